@@ -20,7 +20,9 @@ Error set_removed() {
 /// Members check their requests; this covers what the coordinator's own indexing relies on.
 void check_well_formed(const Descriptor& descriptor, const ProcessSet& set, Rank from) {
   const auto is_scalar = [](const TensorType& type) { return type.shape.empty(); };
+  const bool is_pair = set.size() == 2 && set.ranks.front() < set.ranks.back();
   if (!set.contains(from) ||
+      (descriptor.kind == Kind::send_recv && !(is_pair && set.contains(descriptor.root))) ||
       (has_uneven_rows(descriptor.kind) && std::ranges::any_of(descriptor.tensors, is_scalar)) ||
       (descriptor.kind == Kind::alltoall && descriptor.splits.size() != set.size())) {
     throw wire::malformed("a request does not fit its process set");
@@ -99,8 +101,13 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
   const auto reject = [&](const Error& error) {
     out_.push_back({from, Rejection{request.ticket, error}});
   };
-  const SharedSet set = sets_.find(request.descriptor->set);
+  SharedSet set = sets_.find(request.descriptor->set);
   if (!set) return reject(set_removed());
+  if (request.descriptor->kind == Kind::send_recv) {
+    const std::vector<Rank>& pair = request.descriptor->members;
+    if (!std::ranges::includes(set->ranks, pair)) throw wire::malformed("a send leaves its set");
+    set = part_of(*set, pair);
+  }
   check_well_formed(*request.descriptor, *set, from);
   for (const Rank rank : departed_) {
     if (set->contains(rank)) return reject(verdicts::left(topology_, rank));

@@ -33,6 +33,18 @@ std::set<Rank> stuck_ranks(const std::vector<Wait>& waits,
   return stuck;
 }
 
+const char* remedy_for(const std::vector<SharedDescriptor>& operations) {
+  const auto has = [&](Kind kind) {
+    return std::ranges::count(operations, kind, &Descriptor::kind) != 0;
+  };
+  if (has(Kind::send_recv)) {
+    return "A send waits for a recv of the same name: have one rank receive first, or use "
+           "send_async";
+  }
+  return has(Kind::barrier) ? "A rank that runs out of data first should call join()"
+                            : "Blocking calls must have the same names and order on all ranks";
+}
+
 }  // namespace
 
 std::optional<Deadlock> find_deadlock(std::span<Entry* const> open_entries,
@@ -52,17 +64,13 @@ std::optional<Deadlock> find_deadlock(std::span<Entry* const> open_entries,
   std::erase_if(waits, [&](const Wait& wait) { return !overlap(wait.blocked, caught); });
   std::vector<SharedDescriptor> operations;
   std::vector<std::string> accounts;
-  bool has_barrier = false;
   for (const auto& [entry, blocked, missing] : waits) {
     operations.push_back(entry->descriptor());
     accounts.push_back(concat(topology.name(blocked), blocked.size() == 1 ? " waits" : " wait",
                               " in ", operations.back()->label(), " for ", topology.name(missing)));
-    has_barrier |= operations.back()->kind == Kind::barrier;
     caught.insert(blocked.begin(), blocked.end());
   }
-  const char* const remedy = has_barrier
-                                 ? "A rank that runs out of data first should call join()"
-                                 : "Blocking calls must have the same names and order on all ranks";
+  const char* const remedy = remedy_for(operations);
   return Deadlock{.operations = std::move(operations),
                   .error = {ErrorCode::deadlock,
                             concat("deadlock: ", join(accounts, "; "), ". ", remedy),

@@ -14,21 +14,15 @@ auto fusion_key(const Entry& entry) {
   const Descriptor& descriptor = *entry.descriptor();
   const auto& [op, prescale, postscale] = descriptor.reduction;
   return std::tuple(descriptor.set, descriptor.kind, descriptor.device, op, prescale, postscale,
-                    descriptor.root, entry.joined());
-}
-
-std::size_t input_bytes(const SharedDescriptor& descriptor) {
-  if (!descriptor) return 0;
-  std::size_t bytes = 0;
-  for (const TensorType& type : descriptor->tensors) bytes += type.bytes();
-  return bytes;
+                    descriptor.root, descriptor.members, entry.joined());
 }
 
 std::size_t largest_input(const Entry& entry) {
-  if (!has_uneven_rows(entry.descriptor()->kind)) return input_bytes(entry.descriptor());
+  if (!has_uneven_rows(entry.descriptor()->kind)) return entry.descriptor()->bytes();
   std::size_t most = 0;
-  for (const Entry::Seat& seat : entry.seats)
-    most = std::max(most, input_bytes(seat.request.descriptor));
+  for (const Entry::Seat& seat : entry.seats) {
+    if (!seat.joined) most = std::max(most, seat.request.descriptor->bytes());
+  }
   return most;
 }
 

@@ -121,9 +121,9 @@ Entry* Ledger::find_join(SetId set) {
 
 void Ledger::mark_joined(Entry& entry) {
   if (joins_.empty() && entry.seats_joined == 0) return;
-  // What concerns the whole job needs every rank's own word.
+  // A send, and what concerns the whole job, need every rank's own word.
   const Kind kind = entry.descriptor()->kind;
-  const bool is_collective = moves_data(kind) || kind == Kind::barrier;
+  const bool is_collective = kind <= Kind::barrier;
   const bool may_skip = is_collective || (kind == Kind::join && entry.set->id != SetId::world);
   const std::array joins{may_skip ? find_join(SetId::world) : nullptr,
                          is_collective ? find_join(entry.set->id) : nullptr};

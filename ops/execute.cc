@@ -10,7 +10,8 @@ void execute(const Batch& batch, std::span<Work* const> works, const ProcessSet&
   switch (works.front()->descriptor->kind) {
     case Kind::allreduce: allreduce(league, works); break;
     case Kind::reducescatter: reducescatter(league, works); break;
-    case Kind::broadcast: broadcast(league, works); break;
+    case Kind::broadcast:
+    case Kind::send_recv: broadcast(league, works); break;
     case Kind::allgather: allgather(league, works, batch.rows); break;
     case Kind::alltoall: alltoall(league, works, batch.rows); break;
     // The commit itself is a barrier, and the rest are the controller's business.

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "runtime/base/ids.h"
@@ -27,5 +28,11 @@ struct ProcessSet {
 
 /// Operations hold on to their set, which may be removed while they still run.
 using SharedSet = std::shared_ptr<const ProcessSet>;
+
+/// Some members of a set, for an operation that is the set's but concerns only them.
+inline SharedSet part_of(const ProcessSet& set, std::vector<Rank> ranks) {
+  return std::make_shared<const ProcessSet>(
+      ProcessSet{.id = set.id, .public_id = set.public_id, .ranks = std::move(ranks)});
+}
 
 }  // namespace roundel

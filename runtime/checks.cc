@@ -72,6 +72,11 @@ void check_operation(Descriptor& descriptor, const ProcessSet& set, Rank rank, b
   if (kind == Kind::broadcast && !set.contains(descriptor.root)) {
     throw invalid_argument("root_rank ", descriptor.root, " is not in ", which_set());
   }
+  if (kind == Kind::send_recv) {
+    const Rank peer = descriptor.members[descriptor.members.front() == rank ? 1 : 0];
+    if (peer == rank) throw invalid_argument("rank ", rank, " cannot be at both of its ends");
+    if (!set.contains(peer)) throw invalid_argument("rank ", peer, " is not in ", which_set());
+  }
   const auto is_scalar = [](const TensorType& type) { return type.shape.empty(); };
   if ((has_uneven_rows(kind) || kind == Kind::reducescatter) &&
       std::ranges::any_of(descriptor.tensors, is_scalar)) {

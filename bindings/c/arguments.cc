@@ -1,5 +1,6 @@
 #include "bindings/c/arguments.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstring>
@@ -12,7 +13,7 @@
 namespace roundel {
 namespace {
 
-static_assert(ROUNDEL_BARRIER == static_cast<int>(Kind::barrier));
+static_assert(ROUNDEL_SEND == static_cast<int>(Kind::send_recv));
 static_assert(ROUNDEL_COMPLEX128 == static_cast<int>(DType::last));
 static_assert(ROUNDEL_PRODUCT == static_cast<int>(ReduceOp::product));
 static_assert(ROUNDEL_CUDA == static_cast<int>(Device::last));
@@ -43,7 +44,7 @@ void read_device(const roundel_request& request, Descriptor& descriptor, Work& w
 }
 
 /// Copies the fields that this collective uses. The others must not cause a mismatch.
-void read_parameters(const roundel_request& request, Descriptor& descriptor) {
+void read_parameters(const roundel_request& request, Rank rank, Descriptor& descriptor) {
   if (reduces(descriptor.kind)) {
     if (request.op < 0 || request.op > ROUNDEL_PRODUCT) {
       throw invalid_argument("op ", request.op,
@@ -52,6 +53,9 @@ void read_parameters(const roundel_request& request, Descriptor& descriptor) {
     descriptor.reduction = {static_cast<ReduceOp>(request.op), request.prescale, request.postscale};
   } else if (descriptor.kind == Kind::broadcast) {
     descriptor.root = request.root;
+  } else if (descriptor.kind == Kind::send_recv) {
+    descriptor.root = request.collective == ROUNDEL_SEND ? rank : request.root;
+    descriptor.members = {std::min(rank, request.root), std::max(rank, request.root)};
   } else if (descriptor.kind == Kind::alltoall && request.splits != nullptr) {
     descriptor.splits.assign(request.splits, request.splits + request.split_count);
   }
@@ -93,6 +97,11 @@ void read_outputs(const roundel_request& request, const Descriptor& descriptor, 
     if (descriptor.kind == Kind::alltoall) work.received_splits = request.received_splits;
     return;
   }
+  if (request.collective == ROUNDEL_SEND) {
+    // As the root of a broadcast in place, it writes nothing.
+    work.outputs = work.inputs;
+    return;
+  }
   if (request.outputs == nullptr && descriptor.kind != Kind::reducescatter) {
     for (std::size_t i = 0; i < request.count; ++i) {
       check_writable(request.inputs[i], descriptor.tensors[i]);
@@ -124,10 +133,12 @@ void read_request(const roundel_request& request, Engine& engine, Descriptor& de
     descriptor.tensors.push_back(to_type(input));
     operation.work.inputs.push_back(to_view(input, descriptor.tensors.back()));
   }
-  read_parameters(request, descriptor);
-  read_device(request, descriptor, operation.work);
   const Rank rank = engine.placement().rank;
+  read_parameters(request, rank, descriptor);
+  read_device(request, descriptor, operation.work);
   check_operation(descriptor, *operation.set, rank, /*equal_splits=*/request.splits == nullptr);
+  if (descriptor.kind == Kind::send_recv)
+    operation.set = part_of(*operation.set, descriptor.members);
   read_outputs(request, descriptor, rank, operation);
   check_distinct(operation.work, descriptor);
 
@@ -195,11 +206,12 @@ roundel_tensor to_c(const TensorType& type, void* data) {
 std::shared_ptr<Operation> to_operation(const roundel_request* given, Engine& engine) {
   const roundel_request request = in_full(given);
   const roundel_collective collective = request.collective;
-  if (collective < 0 || collective > ROUNDEL_BARRIER) {
+  if (collective < 0 || collective > ROUNDEL_RECV) {
     throw invalid_argument("collective ", collective, " is unknown");
   }
-  Descriptor descriptor{.kind = static_cast<Kind>(collective),
-                        .name = to_name(request.name, "the name")};
+  Descriptor descriptor{
+      .kind = collective == ROUNDEL_RECV ? Kind::send_recv : static_cast<Kind>(collective),
+      .name = to_name(request.name, "the name")};
   auto operation = std::make_shared<Operation>();
   try {
     read_request(request, engine, descriptor, *operation);

@@ -57,7 +57,7 @@ Collective::Collective(const Mission& mission, Gpu& gpu, Enqueue enqueue)
 }
 
 void Collective::run() {
-  if (descriptor_.kind == Kind::broadcast) return broadcast();
+  if (has_root(descriptor_.kind)) return broadcast();
   if (descriptor_.kind == Kind::allgather) return allgather();
   if (descriptor_.kind == Kind::alltoall) return alltoall();
   for (const DType dtype : dtypes_of(mission_.works)) {

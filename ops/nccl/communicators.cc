@@ -25,9 +25,7 @@ SharedCommunicator Communicators::find(const Mission& mission) {
   // Under the lock. It is looked up anew each time, since an abort removes it.
   const auto own = [&]() -> OfSet& {
     mission.throw_if_interrupted();
-    OfSet& set = sets_[league.set().id];
-    if (set.members.empty()) set.members = league.set().ranks;
-    return set;
+    return sets_[league.set().ranks];
   };
   const auto slot = is_whole ? &OfSet::whole : &OfSet::partial;
   std::unique_lock lock(mutex_);
@@ -116,8 +114,8 @@ std::vector<ncclComm*> Communicators::take(std::optional<std::span<const Rank>> 
   std::vector<ncclComm*> handles;
   const std::scoped_lock lock(mutex_);
   std::erase_if(sets_, [&](const auto& entry) {
-    const OfSet& set = entry.second;
-    if (members_of_set && !std::ranges::equal(set.members, *members_of_set)) return false;
+    const auto& [members, set] = entry;
+    if (members_of_set && !std::ranges::equal(members, *members_of_set)) return false;
     for (const SharedCommunicator& each : {set.whole, set.partial, set.outgoing}) {
       move_handle(each, handles);
     }

@@ -50,7 +50,6 @@ class Communicators : Pinned {
 
  private:
   struct OfSet {
-    std::vector<Rank> members;
     SharedCommunicator whole;
     SharedCommunicator partial;
     /// The previous `partial`, while its successor is being made.
@@ -71,7 +70,8 @@ class Communicators : Pinned {
 
   /// Held for each call of NCCL but the last on a communicator, and never for a wait.
   std::mutex mutex_;
-  std::map<SetId, OfSet> sets_;
+  /// By their members, so that a send shares with all else that is between its two ranks.
+  std::map<std::vector<Rank>, OfSet> sets_;
 };
 
 }  // namespace roundel::nccl

@@ -4,6 +4,7 @@
 #include <array>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include "runtime/base/limits.h"
 
@@ -11,7 +12,7 @@ namespace roundel {
 namespace {
 
 constexpr auto kKindNames = std::to_array<std::string_view>(
-    {"allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier",
+    {"allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier", "send/recv",
      "add_process_set", "remove_process_set", "reset", "join"});
 static_assert(kKindNames.size() == static_cast<std::size_t>(Kind::last) + 1);
 
@@ -25,7 +26,15 @@ std::size_t bytes_of(DType dtype, std::span<const std::int64_t> extents) {
 }
 
 Kind pairing_kind(const Descriptor& descriptor) {
-  return descriptor.name.empty() && moves_data(descriptor.kind) ? Kind::allreduce : descriptor.kind;
+  return descriptor.name.empty() && descriptor.kind < Kind::barrier ? Kind::allreduce
+                                                                    : descriptor.kind;
+}
+
+/// Sender and receiver; the same for all that has none.
+std::pair<Rank, Rank> ends_of(const Descriptor& descriptor) {
+  if (descriptor.kind != Kind::send_recv || descriptor.members.empty()) return {};
+  const Rank first = descriptor.members.front();
+  return {descriptor.root, first == descriptor.root ? descriptor.members.back() : first};
 }
 
 }  // namespace
@@ -63,21 +72,32 @@ std::size_t TensorType::row_bytes() const {
   return bytes_of(dtype, std::span(shape).subspan(1));
 }
 
+std::size_t Descriptor::bytes() const {
+  std::size_t total = 0;
+  for (const TensorType& type : tensors) total += type.bytes();
+  return total;
+}
+
 std::string Descriptor::label() const {
-  if (!name.empty()) return concat(kind, " \"", name, "\"");
-  if (!moves_data(kind)) return to_text(kind);
-  return concat("unnamed ", kind);
+  const auto [sender, receiver] = ends_of(*this);
+  const std::string way =
+      sender == receiver ? "" : concat(" from rank ", sender, " to rank ", receiver);
+  if (!name.empty()) return concat(kind, " \"", name, "\"", way);
+  return concat(moves_data(kind) ? "unnamed " : "", kind, way);
 }
 
 std::size_t PairingKey::operator()(const SharedDescriptor& descriptor) const {
   const std::size_t place = static_cast<std::size_t>(descriptor->set) * kKindNames.size() +
                             static_cast<std::size_t>(pairing_kind(*descriptor));
-  return std::hash<std::string>()(descriptor->name) + place;
+  const auto [sender, receiver] = ends_of(*descriptor);
+  const std::size_t way =
+      static_cast<std::size_t>(sender) * limits::kRanks + static_cast<std::size_t>(receiver);
+  return std::hash<std::string>()(descriptor->name) + place + way * kKindNames.size();
 }
 
 bool PairingKey::operator()(const SharedDescriptor& left, const SharedDescriptor& right) const {
   return left->set == right->set && pairing_kind(*left) == pairing_kind(*right) &&
-         left->name == right->name;
+         left->name == right->name && ends_of(*left) == ends_of(*right);
 }
 
 }  // namespace roundel

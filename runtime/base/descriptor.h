@@ -12,7 +12,7 @@
 
 namespace roundel {
 
-/// Up to `barrier`, the values are those of `roundel_collective`.
+/// Up to `send_recv`, the values are those of `roundel_collective`.
 enum class Kind : std::uint8_t {
   allreduce,
   allgather,
@@ -20,6 +20,8 @@ enum class Kind : std::uint8_t {
   alltoall,
   reducescatter,
   barrier,
+  /// Both ends of a send: a broadcast that only the two of them take part in.
+  send_recv,
   add_set,
   remove_set,
   reset,
@@ -38,7 +40,12 @@ std::string to_text(ReduceOp op);
 std::string to_text(Device device);
 
 inline bool moves_data(Kind kind) {
-  return kind < Kind::barrier;
+  return kind < Kind::barrier || kind == Kind::send_recv;
+}
+
+/// Whether the root's tensors are copied to the others.
+inline bool has_root(Kind kind) {
+  return kind == Kind::broadcast || kind == Kind::send_recv;
 }
 
 inline bool reduces(Kind kind) {
@@ -83,12 +90,15 @@ struct Descriptor {
   std::vector<TensorType> tensors;
   Device device = Device::cpu;
   Reduction reduction;
+  /// For send_recv, the sender.
   Rank root = 0;
   /// alltoall: the rows that go to each member.
   std::vector<std::int64_t> splits;
-  /// add_set, remove_set: the ranks of that set, sorted.
+  /// add_set, remove_set: the ranks of that set. send_recv: its two ranks. Sorted.
   std::vector<Rank> members;
 
+  /// Of all its tensors.
+  [[nodiscard]] std::size_t bytes() const;
   /// `allreduce "fc1.weight"`
   [[nodiscard]] std::string label() const;
   /// `error`, as this operation reports it.
@@ -100,7 +110,8 @@ struct Descriptor {
 using SharedDescriptor = std::shared_ptr<const Descriptor>;
 
 /// Hash and equality of the key by which ranks pair their operations: set, name and kind. Unnamed
-/// operations that move data share one key in their set, and pair in the order of submission.
+/// collectives that move data share one key in their set, and pair in the order of submission.
+/// A send_recv's key also has its sender and receiver.
 struct PairingKey {
   std::size_t operator()(const SharedDescriptor& descriptor) const;
   bool operator()(const SharedDescriptor& left, const SharedDescriptor& right) const;

@@ -19,12 +19,6 @@ double seconds_of(Duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
 
-std::size_t size_of(const Descriptor& operation) {
-  std::size_t bytes = 0;
-  for (const TensorType& type : operation.tensors) bytes += type.bytes();
-  return bytes;
-}
-
 /// The part of the time from `start` to `end` that is after `counted_until`, which moves to `end`.
 Duration not_yet_counted(Clock::time_point start, Clock::time_point end,
                          Clock::time_point& counted_until) {
@@ -78,10 +72,9 @@ void Tally::add(const Gathered& gathered) {
 void Tally::add(const Transferred& transferred) {
   // A batch's time is shared out by size.
   std::size_t shares = 0;
-  for (const SharedDescriptor& operation : transferred.operations)
-    shares += size_of(*operation) + 1;
+  for (const SharedDescriptor& operation : transferred.operations) shares += operation->bytes() + 1;
   for (const SharedDescriptor& operation : transferred.operations) {
-    const std::size_t bytes = size_of(*operation);
+    const std::size_t bytes = operation->bytes();
     const double share = static_cast<double>(bytes + 1) / static_cast<double>(shares);
     for (Cost* cost : {&cost_of(*operation), &total_}) {
       cost->bytes += bytes;

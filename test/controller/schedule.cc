@@ -108,13 +108,16 @@ class Author {
     std::vector<std::vector<Step>> steps(schedule_.programs.size());
     const SharedSet doomed = sets_.size() > 1 && dice_.one_in(5) ? sets_.back() : nullptr;
     for (int index = dice_.below(12); index >= 0; --index) {
-      const SharedSet set = sets_[dice_.below(sets_.size())];
-      const std::size_t operation = plan_collective(*set, index);
-      if (set == doomed)
+      SharedSet set = sets_[dice_.below(sets_.size())];
+      const bool is_doomed = set == doomed;
+      const bool is_send = set->size() > 1 && dice_.one_in(5);
+      if (is_send) set = pair_in(*set);
+      const std::size_t operation = plan_operation(*set, index, is_send);
+      if (is_doomed)
         schedule_.operations[operation].outcomes.emplace_back(ErrorCode::invalid_argument);
       const bool is_named = !schedule_.operations[operation].descriptor->name.empty();
       for (const Rank rank : set->ranks) add_step(steps, rank, {Verb::submit, operation}, is_named);
-      if (set != doomed && dice_.one_in(8)) {
+      if (!is_doomed && dice_.one_in(8)) {
         schedule_.operations[operation].outcomes.emplace_back(ErrorCode::timeout);
         add_step(steps, member_of(*set), {Verb::withdraw, operation}, false);
       }
@@ -133,8 +136,17 @@ class Author {
     all_do({Verb::wait_for_all});
   }
 
-  std::size_t plan_collective(const ProcessSet& set, int index) {
+  SharedSet pair_in(const ProcessSet& set) {
+    const std::size_t second = 1 + dice_.below(set.size() - 1);
+    return part_of(set, {set.ranks[dice_.below(second)], set.ranks[second]});
+  }
+
+  std::size_t plan_operation(const ProcessSet& set, int index, bool is_send) {
     Descriptor descriptor{.kind = static_cast<Kind>(dice_.below(6)), .set = set.id};
+    if (is_send) {
+      descriptor = {
+          .kind = Kind::send_recv, .set = set.id, .root = member_of(set), .members = set.ranks};
+    }
     if (descriptor.kind == Kind::barrier) return plan(descriptor, {kSuccess});
     // Names come back in later bursts, often with the same descriptor, which exercises the cache.
     if (!dice_.one_in(3)) descriptor.name = to_text(index);

@@ -112,6 +112,26 @@ TEST_F(Plane, BroadcastsFromEveryRoot) {
   }
 }
 
+TEST_F(Plane, PassesTensorsRoundARing) {
+  if (size == 1) GTEST_SKIP() << "it takes two";
+  const int before = (rank + size - 1) % size;
+  for (const std::int64_t count : kCounts) {
+    auto sent = Integers::of({count}, [&](int i) { return i * 10 + rank; });
+    auto received = Integers::of({count}, [](int) { return -1; });
+    const std::array views{sent.view(), received.view()};
+    roundel_request send = request_for(ROUNDEL_SEND, views.front());
+    roundel_request receive = request_for(ROUNDEL_RECV, views.back());
+    send.root = (rank + 1) % size;
+    receive.root = before;
+    roundel_handle handle = 0;
+    ASSERT_OK(roundel_submit(&send, &handle));
+    ASSERT_OK(run(receive));
+    ASSERT_OK(roundel_wait(handle, ROUNDEL_NO_TIMEOUT));
+    ASSERT_TRUE(received == Integers::of({count}, [&](int i) { return i * 10 + before; })) << count;
+    ASSERT_TRUE(sent == Integers::of({count}, [&](int i) { return i * 10 + rank; })) << count;
+  }
+}
+
 TEST_F(Plane, GathersUnevenRows) {
   const auto rows_of = [](int rank) { return rank % 3 == 1 ? 0 : 700 * rank + 1; };
   const auto input_of = [&](int rank) {

@@ -219,7 +219,12 @@ enum {
   ROUNDEL_REDUCESCATTER = 4,
   /* Done once all members have submitted it, and this rank's GPU has finished the operations that
    * were agreed before it. It takes no tensors. */
-  ROUNDEL_BARRIER = 5
+  ROUNDEL_BARRIER = 5,
+  /* A send's inputs go to the outputs of a receive. Only their two ranks take part, and each gives
+   * the other as `root`. They pair by process set, direction and name. Nothing is buffered, so a
+   * send is not done until its receive has been submitted. */
+  ROUNDEL_SEND = 6,
+  ROUNDEL_RECV = 7
 };
 
 /* Bools have Min, Max and Product. Complex numbers have Average, Sum and Product. Only real floats
@@ -255,8 +260,8 @@ typedef struct roundel_request {
   /* Several tensors make a group, which is agreed on and done as one. */
   size_t count;
   const roundel_tensor* inputs;
-  /* Allreduce, broadcast, reducescatter. Null means in place, which reducescatter cannot be. An
-   * output is either the very memory of its input, or overlaps nothing that is in use. */
+  /* Allreduce, broadcast, reducescatter, receive. Null means in place, which reducescatter cannot
+   * be. An output is either the very memory of its input, or overlaps nothing that is in use. */
   const roundel_tensor* outputs;
   /* Allgather, alltoall: called for each output once its shape is known, with a null `data`. It
    * returns dense memory that stays the caller's, or null, which fails the operation on this rank
@@ -267,7 +272,7 @@ typedef struct roundel_request {
   roundel_op op;
   double prescale;
   double postscale;
-  /* Broadcast: a rank of the job, not an index in the set. */
+  /* Broadcast, send, receive: a rank of the job, not an index in the set. */
   int32_t root;
   /* Alltoall: the rows for each of the N members. Null means equal parts. */
   const int64_t* splits;
@@ -345,7 +350,7 @@ ROUNDEL_API roundel_status roundel_poll(roundel_handle handle, int* done);
  *
  * A joined rank gives nothing to a reduction, though an Average still divides by N, and no rows to
  * an allgather or alltoall. What would be sent to it is dropped. It cannot be the root of a
- * broadcast. */
+ * broadcast, and a send or receive still waits for it. */
 ROUNDEL_API roundel_status roundel_join(int32_t process_set, double timeout, int32_t* last);
 
 /* Gives up the handle. The operation goes on. */

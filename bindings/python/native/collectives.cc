@@ -76,6 +76,14 @@ class Request {
         request_.root = to_int32(details, "root_rank");
         read_tensors(inputs, arguments[kOutputs], flight);
         break;
+      case ROUNDEL_SEND:
+        request_.root = to_int32(details, "dst");
+        read_tensors(inputs, nullptr, flight);
+        break;
+      case ROUNDEL_RECV:
+        request_.root = to_int32(details, "src");
+        read_tensors(inputs, arguments[kOutputs], flight);
+        break;
       case ROUNDEL_ALLTOALL: read_splits(details, flight); [[fallthrough]];
       default:
         read_tensors(inputs, nullptr, flight);
@@ -89,7 +97,7 @@ class Request {
   [[nodiscard]] const roundel_request* get() const { return &request_; }
 
  private:
-  /// `outputs` is None for in place, and null if the runtime is to make them.
+  /// `outputs` is None for in place, and null if there are none or the runtime is to make them.
   void read_tensors(PyObject* inputs, PyObject* outputs, Flight& flight) {
     const Framework& framework = Framework::from_python(flight.framework.get());
     const auto add_all = [&](PyObject* tuple, bool to_be_overwritten) {

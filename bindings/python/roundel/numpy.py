@@ -33,3 +33,7 @@ reducescatter = _collectives.reducescatter
 reducescatter_async = _collectives.reducescatter_async
 grouped_reducescatter = _collectives.grouped_reducescatter
 grouped_reducescatter_async = _collectives.grouped_reducescatter_async
+send = _collectives.send
+send_async = _collectives.send_async
+recv = _collectives.recv
+recv_async = _collectives.recv_async
