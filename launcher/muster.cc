@@ -180,9 +180,14 @@ class Muster {
         const int share = station.ready.processors / ranks_on_kernel[station.ready.kernel];
         shared.emplace("OMP_NUM_THREADS", to_text(std::max(share, 1)));
       }
+      const net::Endpoint store{
+          stations_.size() == 1 ? "127.0.0.1" : net::Endpoint::parse(addresses_[index]).host,
+          stations_.front().ready.store_port};
       station.start.first_rank = rank;
       for (; rank < station.start.first_rank + station.host.slots; ++rank) {
-        station.start.ranks.emplace_back(shared).merge(place_variables(topology, rank));
+        Environment::Values& variables = station.start.ranks.emplace_back(shared);
+        variables.merge(place_variables(topology, rank));
+        variables.merge(torch_variables(topology, rank, store, brief_.environment));
       }
     }
   }

@@ -1,5 +1,7 @@
 #include "launcher/placement.h"
 
+#include "runtime/net/invitation.h"
+
 namespace roundel::launcher {
 
 Environment::Values place_variables(const Topology& topology, Rank rank) {
@@ -16,6 +18,21 @@ Environment::Values place_variables(const Topology& topology, Rank rank) {
     values.emplace("ROUNDEL_" + name, value);
     values.emplace("HOROVOD_" + name, value);
   }
+  return values;
+}
+
+Environment::Values torch_variables(const Topology& topology, Rank rank, const net::Endpoint& store,
+                                    const Environment::Values& inherited) {
+  const Placement place = topology.place(rank);
+  Environment::Values values{{"RANK", to_text(rank)},
+                             {"WORLD_SIZE", to_text(place.size)},
+                             {"LOCAL_RANK", to_text(place.local_rank)},
+                             {"LOCAL_WORLD_SIZE", to_text(place.local_size)},
+                             {"MASTER_ADDR", store.host},
+                             {"MASTER_PORT", to_text(store.port)}};
+  // Within a rank of another roundelrun, they are those of that job.
+  if (inherited.contains(std::string(net::kAgentVariable))) return values;
+  std::erase_if(values, [&](const auto& entry) { return inherited.contains(entry.first); });
   return values;
 }
 

@@ -123,10 +123,13 @@ struct Ready {
   std::string ssh_server;
   /// In an elastic job, where the others can call whichever of its workers is rank 0.
   std::vector<std::string> rendezvous;
+  /// In any other job, a port that is kept free for the store of torch.distributed.
+  std::uint16_t store_port = 0;
 
   static auto fields(auto& self) {
     return std::tie(self.host_name, self.kernel, self.network, self.processors, self.mpi_version,
-                    self.mpi_obstacle, self.ssh_client, self.ssh_server, self.rendezvous);
+                    self.mpi_obstacle, self.ssh_client, self.ssh_server, self.rendezvous,
+                    self.store_port);
   }
 };
 

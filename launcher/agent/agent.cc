@@ -142,6 +142,7 @@ class Agent : Pinned {
     } else {
       // It would be that of a job around this one.
       brief_.environment.erase(std::string(kLobbyVariable));
+      ready.store_port = routes_->set_port_aside();
     }
     if (brief.may_use_mpi) look_for_mpi(environment, ready);
     if (const auto ends = split(own.text("SSH_CONNECTION"), ' '); !is_local_ && ends.size() == 4) {

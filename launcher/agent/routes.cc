@@ -1,5 +1,7 @@
 #include "launcher/agent/routes.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -39,6 +41,16 @@ std::vector<std::string> Routes::offer() {
     addresses.push_back(to_text(address.with_port(net::Address::of(reserved_port_).port())));
   }
   return addresses;
+}
+
+std::uint16_t Routes::set_port_aside() {
+  spare_port_ = net::reserve(net::any_address(0));
+  // Which is the option that other programs listen with.
+  const int on = 1;
+  if (::setsockopt(spare_port_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0) {
+    throw errno_error("set a port aside");
+  }
+  return net::Address::of(spare_port_).port();
 }
 
 void Routes::probe(const std::vector<std::string>& addresses) {

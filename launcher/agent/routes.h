@@ -23,6 +23,8 @@ class Routes {
 
   /// On any host of an elastic job: reserves a port for rank 0, and returns its addresses.
   std::vector<std::string> offer();
+  /// A port that the kernel will give to nobody by chance, but at which a rank can listen.
+  std::uint16_t set_port_aside();
 
   // On the others.
   void probe(const std::vector<std::string>& addresses);
@@ -35,6 +37,7 @@ class Routes {
   net::Credentials credentials_;
   Settings settings_;
   File reserved_port_;
+  File spare_port_;
   std::optional<net::Doorman> doorman_;
   std::optional<net::Caller> caller_;
   Stopwatch watch_;
