@@ -3,7 +3,7 @@
 import atexit
 import operator
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 from roundel import _membership, _mpi4py, _native, _process_sets, _torchrun
@@ -11,6 +11,10 @@ from roundel._process_sets import ProcessSet
 
 epoch = 0
 """Changes when ranks begin afresh: at an init, after a join, and at a reset after an abort."""
+
+_is_used_by_program = False
+_is_used_by_backend = False
+"""The program and torch.distributed share one job, which the last of them to finish leaves."""
 
 
 def init(
@@ -23,22 +27,40 @@ def init(
     communicator. `process_sets` must be the same on all ranks; they get the ids 1, 2, and so on.
     Sets can always be added later, so "dynamic" changes nothing.
     """
+    global _is_used_by_program
     if isinstance(process_sets, str):
         if process_sets.lower() != "dynamic":
             raise ValueError(f'process_sets must be a list or "dynamic", not {process_sets!r}')
         process_sets = None
     sets = [_process_sets.as_process_set(ranks) for ranks in process_sets or ()]
-    main_thread = threading.main_thread().ident or 0
-    if _native.is_initialized():
-        _native.init((), (), main_thread)  # Which raises in the child of a fork.
-        return
+    if not _native.is_initialized():
+        _enter(comm, sets)
+    else:
+        _native.init((), (), _main_thread())  # Which raises in the child of a fork.
+        if _is_used_by_backend and not _is_used_by_program:
+            _share(comm, sets)
+    _is_used_by_program = True
+
+
+def _share(comm: Any, sets: list[ProcessSet]) -> None:
+    if _members_of(comm) not in ((), tuple(_process_sets.global_process_set.ranks)):
+        raise ValueError("comm must have all ranks, since torch.distributed has begun the job")
+    for each in sets:
+        _process_sets.add_process_set(each)
+
+
+def _main_thread() -> int:
+    return threading.main_thread().ident or 0
+
+
+def _enter(comm: Any, sets: list[ProcessSet]) -> None:
     members = _members_of(comm)
     _mpi4py.warn_if_apart()
 
     def meet(sets: list[ProcessSet]) -> None:
         distinct = _process_sets.prepare_for_init(sets, comm)
         _torchrun.arrange_meeting()
-        _native.init(tuple(tuple(each.ranks) for each in distinct), members, main_thread)
+        _native.init(tuple(tuple(each.ranks) for each in distinct), members, _main_thread())
         begin_epoch()
         _process_sets.after_init(distinct, sets)
 
@@ -61,6 +83,32 @@ def _members_of(comm: Any) -> tuple[int, ...]:
 
 def shutdown() -> None:
     """Leaves the job, which fails the operations that need this rank. Runs at exit by itself."""
+    global _is_used_by_program
+    _is_used_by_program = False
+    if _is_used_by_backend:
+        _process_sets.after_shutdown()
+    else:
+        _leave()
+
+
+def init_for_backend() -> None:
+    global _is_used_by_backend
+    if not _native.is_initialized():
+        _enter(None, [])
+    _is_used_by_backend = True
+
+
+def shutdown_for_backend(before_leaving: Callable[[], None]) -> None:
+    global _is_used_by_backend
+    _is_used_by_backend = False
+    if not _is_used_by_program:
+        try:
+            before_leaving()
+        finally:
+            _leave()
+
+
+def _leave() -> None:
     try:
         _native.shutdown()
     finally:
@@ -85,4 +133,4 @@ def begin_epoch() -> None:
 
 
 # Registered this early so that it runs after the program's own handlers, which may communicate.
-atexit.register(shutdown)
+atexit.register(_leave)

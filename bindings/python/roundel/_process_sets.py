@@ -47,6 +47,8 @@ global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
 _registered: dict[int, ProcessSet] = {0: global_process_set}
+_pinned: dict[tuple[int, ...], int] = {}
+"""The ids of sets that the runtime keeps for torch.distributed, whatever the program does."""
 
 
 def id_of(process_set: ProcessSet) -> int:
@@ -78,7 +80,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     process_set = as_process_set(process_set)
     if process_set.mpi_comm is not None:
         raise NotImplementedError("a set that is based on a communicator must be given to init()")
-    _register(process_set, _native.add_process_set(tuple(process_set.ranks)))
+    set_id = _pinned.get(tuple(process_set.ranks))
+    if set_id is None or set_id in _registered:
+        set_id = _native.add_process_set(tuple(process_set.ranks))
+    _register(process_set, set_id)
     return process_set
 
 
@@ -87,9 +92,23 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     set_id = as_process_set(process_set).process_set_id
     if not set_id or not _is_registered(process_set):
         return False
-    _native.remove_process_set(set_id)
+    if set_id not in _pinned.values():
+        _native.remove_process_set(set_id)
     _registered.pop(set_id).process_set_id = process_set.process_set_id = None
     return True
+
+
+def find_id(ranks: tuple[int, ...]) -> int | None:
+    """Of the set that the runtime has for these ranks, registered by the program or not."""
+    known = (set_id for set_id, each in _registered.items() if tuple(each.ranks) == ranks)
+    return next(known, _pinned.get(ranks))
+
+
+def pin(ranks: tuple[int, ...]) -> int:
+    """The id of a set that lasts as long as the job. If it is new, every rank must call this."""
+    set_id = find_id(ranks)
+    _pinned[ranks] = _native.add_process_set(ranks) if set_id is None else set_id
+    return _pinned[ranks]
 
 
 def _register(process_set: ProcessSet, set_id: int) -> None:
@@ -130,5 +149,10 @@ def after_init(registered: Iterable[ProcessSet], given: Iterable[ProcessSet]) ->
 
 
 def after_shutdown() -> None:
+    """The job goes on if torch.distributed still uses it, and then so do the runtime's sets."""
     for set_id in _registered.keys() - {0}:
-        _registered.pop(set_id).process_set_id = None
+        process_set = _registered.pop(set_id)
+        process_set.process_set_id = None
+        _pinned[tuple(process_set.ranks)] = set_id
+    if not _native.is_initialized():
+        _pinned.clear()

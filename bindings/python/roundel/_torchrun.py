@@ -37,8 +37,12 @@ def arrange_meeting() -> None:
             f"init: rank 0 did not call init, or its store at {place} is out of reach: {error}"
         )
         raise PeerError(message, ranks=[0]) from None
-    os.environ["ROUNDEL_RENDEZVOUS"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    os.environ["ROUNDEL_RENDEZVOUS"] = address(host, port)
     os.environ.setdefault("ROUNDEL_JOB_TOKEN", token)
+
+
+def address(host: str, port: object) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _exchange() -> list[str]:
@@ -49,11 +53,11 @@ def _exchange() -> list[str]:
     _kept.append(store)
     key = f"roundel/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
     if rank == 0:
-        store.set(key, f"{_reserve_port()} {secrets.token_hex(16)}")
+        store.set(key, f"{reserve_port()} {secrets.token_hex(16)}")
     return str(store.get(key).decode()).split()
 
 
-def _reserve_port() -> int:
+def reserve_port() -> int:
     """Like `net::reserve`: only this user can listen at it, and until then it refuses calls."""
     reservation = socket.socket(socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET)
     reservation.bind(("", 0))

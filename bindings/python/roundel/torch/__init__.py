@@ -2,6 +2,7 @@
 
 from roundel._shared import *  # noqa: F403
 from roundel._store import Store as _Store
+from roundel.torch import _distributed
 from roundel.torch import elastic as elastic
 from roundel.torch._adapter import TorchAdapter as _TorchAdapter
 from roundel.torch._autograd import collectives as _collectives
@@ -16,6 +17,8 @@ from roundel.torch._state import broadcast_optimizer_state as broadcast_optimize
 from roundel.torch._state import broadcast_parameters as broadcast_parameters
 from roundel.torch.compression import Compression as Compression
 from roundel.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
+
+_distributed.register_if_too_old()
 
 store = _Store(_TorchAdapter())
 

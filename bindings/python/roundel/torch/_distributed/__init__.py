@@ -1,0 +1,40 @@
+"""The back end of `torch.distributed`. docs/distributed.md is the reference.
+
+PyTorch finds `register` through an entry point. `_groups` joins the job and makes a `_backend` for
+each group, which turns a call into one operation with `_plans`, and into a `_work` if it is async.
+"""
+
+import importlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+NAME = "roundel"
+_OLDEST_TORCH = "2.14"
+"""The first that lets Python subclass a back end, and the first that has the entry point."""
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def register_if_too_old() -> None:
+    """Such a PyTorch would only say that it does not know the name."""
+    if _is_too_old() and dist.is_available() and not hasattr(dist.Backend, NAME.upper()):
+        register()
+
+
+def _is_too_old() -> bool:
+    return bool(torch.__version__ < f"{_OLDEST_TORCH}.0a0")
+
+
+def _create(group: Any, options: object) -> Any:
+    if _is_too_old():
+        raise RuntimeError(
+            f'the back end "{NAME}" needs PyTorch {_OLDEST_TORCH} or later, not '
+            f"{torch.__version__}; roundel.torch works with this one"
+        )
+    if options is not None:
+        raise ValueError(f'the back end "{NAME}" takes no pg_options, but got {options!r}')
+    return importlib.import_module(f"{__name__}._groups").create(group)

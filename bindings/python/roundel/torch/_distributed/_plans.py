@@ -1,0 +1,227 @@
+"""Each call of `torch.distributed` as one of the runtime's operations.
+
+Tensors keep their shapes on the way, so that the runtime can compare them between the ranks.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from roundel import _codes
+from roundel._arguments import Reduction
+from roundel.common.exceptions import MismatchError
+
+
+class Plan(NamedTuple):
+    collective: int
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...] | None
+    details: Any
+    results: list[Tensor]
+    """The caller's tensors, which hold the result in the end."""
+    finish: Callable[[tuple[Tensor, ...]], object] = len
+    """Takes the result there from the runtime's outputs, if they are others."""
+
+
+_OPS = {
+    ReduceOp.SUM: _codes.Sum,
+    ReduceOp.AVG: _codes.Average,
+    ReduceOp.MIN: _codes.Min,
+    ReduceOp.MAX: _codes.Max,
+    ReduceOp.PRODUCT: _codes.Product,
+}
+_BOOL_OPS = _OPS | {ReduceOp.SUM: _codes.Max, ReduceOp.BOR: _codes.Max, ReduceOp.BAND: _codes.Min}
+
+
+def reduction(op: ReduceOp, tensors: Sequence[Tensor]) -> Reduction:
+    kind = op.op
+    dtype = tensors[0].dtype if tensors else None
+    if (code := (_BOOL_OPS if dtype is torch.bool else _OPS).get(kind)) is not None:
+        return (code, 1.0, 1.0)
+    if kind == ReduceOp.PREMUL_SUM:
+        return (_codes.Sum, float(op.factor), 1.0)
+    raise NotImplementedError(f"roundel does not support ReduceOp.{kind.name} on {dtype}")
+
+
+def in_place(collective: int, tensors: list[Tensor], details: Any) -> Plan:
+    return Plan(collective, tuple(tensors), None, details, tensors)
+
+
+def reduce(tensor: Tensor, op: ReduceOp, is_root: bool) -> Plan:
+    outputs = None if is_root else (torch.empty_like(tensor),)
+    return Plan(_codes.ALLREDUCE, (tensor,), outputs, reduction(op, [tensor]), [tensor])
+
+
+def send(tensor: Tensor, peer: int) -> Plan:
+    return Plan(_codes.SEND, (_readable(tensor),), None, peer, [tensor])
+
+
+def all_gather(outputs: list[list[Tensor]], inputs: list[Tensor], size: int) -> Plan:
+    """`outputs[i][m]` gets member m's `inputs[i]`."""
+    for parts, tensor in zip(outputs, inputs, strict=True):
+        _check_parts("all_gather", parts, tensor, size)
+    results = [part for parts in outputs for part in parts]
+
+    def finish(gathered: tuple[Tensor, ...]) -> None:
+        _fill(results, [row for stack in gathered for row in stack])
+
+    return Plan(_codes.ALLGATHER, tuple(map(_as_row, inputs)), None, None, results, finish)
+
+
+def all_gather_single(outputs: list[Tensor], inputs: list[Tensor], size: int) -> Plan:
+    for output, tensor in zip(outputs, inputs, strict=True):
+        _check_whole("all_gather", output, tensor, size)
+    rows = tuple(map(_as_row, inputs))
+    return Plan(_codes.ALLGATHER, rows, None, None, outputs, lambda got: _fill(outputs, got))
+
+
+def gather(parts: list[Tensor], tensor: Tensor, root: int, rank: int, size: int) -> Plan:
+    if rank == root:
+        _check_parts("gather", parts, tensor, size)
+    return _to_root(tensor, root, size, parts, lambda got: _fill(parts, got[0].unbind()))
+
+
+def gather_single(output: Tensor, tensor: Tensor, root: int, rank: int, size: int) -> Plan:
+    if rank != root:
+        return _to_root(tensor, root, size, [], len)
+    _check_whole("gather", output, tensor, size)
+    return _to_root(tensor, root, size, [output], lambda got: _fill([output], got[:1]))
+
+
+def _to_root(tensor: Tensor, root: int, size: int, results: list[Tensor], finish: Any) -> Plan:
+    splits = tuple(int(member == root) for member in range(size))
+    return Plan(_codes.ALLTOALL, (_as_row(tensor),), None, splits, results, finish)
+
+
+def scatter(output: Tensor, parts: list[Tensor], root: int, rank: int, size: int) -> Plan:
+    if rank == root:
+        _check_parts("scatter", parts, output, size)
+    rows = _stack(parts) if rank == root else output.new_empty((0, *output.shape))
+    splits = (int(rank == root),) * size
+    return Plan(
+        _codes.ALLTOALL, (rows,), None, splits, [output], lambda got: _fill([output], got[:1])
+    )
+
+
+def reduce_scatter(output: Tensor, parts: list[Tensor], op: ReduceOp, rank: int, size: int) -> Plan:
+    _check_parts("reduce_scatter", parts, output, size)
+    return reduce_scatter_single([output], [_stack(parts)], op, rank, size)
+
+
+def reduce_scatter_single(
+    outputs: list[Tensor], inputs: list[Tensor], op: ReduceOp, rank: int, size: int
+) -> Plan:
+    stacks = []
+    for output, tensor in zip(outputs, inputs, strict=True):
+        _check_whole("reduce_scatter", tensor, output, size)
+        stacks.append(_readable(tensor).reshape(size, *output.shape))
+    details = reduction(op, inputs)
+    # The runtime scatters only sums, and never into its input.
+    is_sum = details[0] in (_codes.Sum, _codes.Average)
+    if is_sum and not any(map(_share_memory, outputs, inputs)):
+        rows = tuple(output.detach()[None] for output in outputs)
+        return Plan(_codes.REDUCESCATTER, tuple(stacks), rows, details, outputs)
+    scratch = tuple(torch.empty_like(stack[:1] if is_sum else stack) for stack in stacks)
+
+    def finish(reduced: tuple[Tensor, ...]) -> None:
+        _fill(outputs, [stack[0 if is_sum else rank] for stack in reduced])
+
+    collective = _codes.REDUCESCATTER if is_sum else _codes.ALLREDUCE
+    return Plan(collective, tuple(stacks), scratch, details, outputs, finish)
+
+
+def all_to_all(outputs: list[Tensor], inputs: list[Tensor], ranks: Sequence[int]) -> Plan:
+    for tensors in (outputs, inputs):
+        _check_count("all_to_all", tensors, len(ranks))
+    flat = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
+    expected = [output.numel() for output in outputs]
+
+    def finish(got: tuple[Tensor, ...]) -> None:
+        _check_received(got[1].tolist(), expected, ranks)
+        _fill(outputs, got[0].split(expected))
+
+    splits = tuple(tensor.numel() for tensor in inputs)
+    return Plan(_codes.ALLTOALL, (flat,), None, splits, outputs, finish)
+
+
+def all_to_all_single(
+    output: Tensor, tensor: Tensor, wanted: list[int], given: list[int], ranks: Sequence[int]
+) -> Plan:
+    splits = _rows_for_each("input", tensor, given, len(ranks))
+    wanted = _rows_for_each("output", output, wanted, len(ranks))
+    expected = [rows * output.shape[1:].numel() for rows in wanted]
+    row = tensor.shape[1:].numel()
+
+    def finish(got: tuple[Tensor, ...]) -> None:
+        _check_received([rows * row for rows in got[1].tolist()], expected, ranks)
+        _fill([output], got[:1])
+
+    return Plan(_codes.ALLTOALL, (_readable(tensor),), None, tuple(splits), [output], finish)
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
+def _as_row(tensor: Tensor) -> Tensor:
+    return _readable(tensor).unsqueeze(0)
+
+
+def _stack(parts: list[Tensor]) -> Tensor:
+    return torch.stack([part.detach().reshape(parts[0].shape) for part in parts])
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Like the runtime's own writes, unseen by autograd, and whatever mode this thread is in."""
+    with torch.inference_mode():
+        for target, source in zip(targets, sources, strict=True):
+            target.data.copy_(source.view(target.shape))
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _check_count(call: str, parts: list[Tensor], size: int) -> None:
+    if len(parts) != size:
+        raise ValueError(f"{call}: the list has {len(parts)} tensors for a group of {size}")
+
+
+def _check_parts(call: str, parts: list[Tensor], own: Tensor, size: int) -> None:
+    _check_count(call, parts, size)
+    for index, part in enumerate(parts):
+        # Gloo, too, takes a scalar for a tensor of one element.
+        if part.dtype != own.dtype or (part.shape or (1,)) != (own.shape or (1,)):
+            raise ValueError(
+                f"{call}: tensor {index} of the list is {_describe(part)}, but this rank's own is "
+                f"{_describe(own)}; roundel does not support uneven lists"
+            )
+
+
+def _check_whole(call: str, whole: Tensor, part: Tensor, size: int) -> None:
+    if whole.dtype != part.dtype or whole.numel() != size * part.numel():
+        raise ValueError(f"{call}: {_describe(whole)} is not {size} times {_describe(part)}")
+
+
+def _rows_for_each(side: str, tensor: Tensor, splits: list[int], size: int) -> list[int]:
+    rows = splits or [len(tensor) // size] * size
+    if len(rows) != size or sum(rows) != len(tensor):
+        how = f"as {splits}" if splits else "equally"
+        raise ValueError(
+            f"all_to_all: the {side}'s {len(tensor)} rows do not split {how} among {size} ranks"
+        )
+    return rows
+
+
+def _check_received(received: list[int], expected: list[int], ranks: Sequence[int]) -> None:
+    for rank, count, room in zip(ranks, received, expected, strict=True):
+        if count != room:
+            message = f"all_to_all: rank {rank} sent {count} elements, where {room} were expected"
+            raise MismatchError(message, ranks=[rank])
