@@ -59,5 +59,6 @@ IDLE_SECONDS = 2.0
 ONE_BY_ONE, GROUPED = "An op for each gradient", "One op for all"
 
 MODELS = ("Perceptron with 48 MiB of weights", "ResNet-20")
+DDP_STEP = "A DDP step of the perceptron"
 ALONE = "alone"
 """In place of a library: the processes train without communicating."""

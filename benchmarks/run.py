@@ -123,6 +123,20 @@ def training(args: argparse.Namespace) -> None:
     print_table([*header, *libraries], rows)
 
 
+def distributed(args: argparse.Namespace) -> None:
+    ranks = Contender(ROUNDEL, ["roundelrun", "-np", str(args.ranks)], {"GLOO_SOCKET_IFNAME": "lo"})
+    runs: list[Results] = [{} for _ in range(args.runs)]
+    for run in runs:
+        for subject in ("roundel", "gloo", "training"):
+            run |= ranks.measure(HERE / "backends.py", subject)
+    rows = []
+    for label in [*(case.label for case in cases.REDUCTIONS), cases.OBJECT, cases.DDP_STEP]:
+        ours, gloos = ([run[f"{each} {label}"] for run in runs] for each in ("roundel", "gloo"))
+        ratios = [f"**{min(gloos) / min(ours):.1f}x**", f"{min(gloos) / max(ours):.1f}x"]
+        rows.append([label, *ratios, *(f"{min(each) * 1e6:,.0f}" for each in (ours, gloos))])
+    print_table(["`torch.distributed`, µs", "Ratio", "In Roundel's worst run", ROUNDEL, GLOO], rows)
+
+
 def tensorflow(args: argparse.Namespace) -> None:
     runs: dict[str, list[Results]] = defaultdict(list)
     for _ in range(args.runs):
@@ -182,8 +196,8 @@ def start(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    every_part = (collectives, native, training, tensorflow, elastic, memory, start, hosts)
-    parts = {part.__name__: part for part in every_part}
+    on_one_host = (collectives, native, training, distributed, tensorflow, elastic, memory, start)
+    parts = {part.__name__: part for part in (*on_one_host, hosts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; else all")
     parser.add_argument("--horovod", type=Path, required=True, help="Horovod's conda environment")

@@ -59,9 +59,11 @@ class HorovodInterface:
 
 
 class Gloo:
-    def __init__(self) -> None:
+    """Or another back end, through the very same calls of torch.distributed."""
+
+    def __init__(self, backend: str = "gloo") -> None:
         self.dist = importlib.import_module("torch.distributed")
-        self.dist.init_process_group("gloo")
+        self.dist.init_process_group(backend)
         self.rank: int = self.dist.get_rank()
         self.size: int = self.dist.get_world_size()
 
