@@ -1,6 +1,6 @@
 """Changes to a tensor on its way through a reduction, to send fewer bytes."""
 
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 
 class Compressor(Protocol):
@@ -20,3 +20,27 @@ class NoneCompressor(Compressor):
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
         return tensor
+
+
+class CastingCompressor(Compressor):
+    """Sends floating-point tensors as `_DTYPE`. A framework says how to tell and to cast them."""
+
+    _DTYPE: ClassVar[Any]
+
+    @staticmethod
+    def _is_floating(tensor: Any) -> bool:
+        raise NotImplementedError
+
+    @staticmethod
+    def _cast(tensor: Any, dtype: Any) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        if not cls._is_floating(tensor):
+            return tensor, None
+        return cls._cast(tensor, cls._DTYPE), tensor.dtype
+
+    @classmethod
+    def decompress(cls, tensor: Any, ctx: Any) -> Any:
+        return tensor if ctx is None else cls._cast(tensor, ctx)

@@ -3,32 +3,29 @@
 from typing import Any
 
 import tensorflow as tf
-from roundel._compression import Compressor, NoneCompressor
+
+from roundel._compression import CastingCompressor, Compressor, NoneCompressor
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
 
-class _CastingCompressor(Compressor):
-    _DTYPE: Any
-
-    @classmethod
-    def compress(cls, tensor: Any) -> tuple[Any, Any]:
-        if not tensor.dtype.is_floating:
-            return tensor, None
-        return tf.cast(tensor, cls._DTYPE), tensor.dtype
+class _Casting(CastingCompressor):
+    @staticmethod
+    def _is_floating(tensor: Any) -> bool:
+        return bool(tensor.dtype.is_floating)
 
     @staticmethod
-    def decompress(tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else tf.cast(tensor, ctx)
+    def _cast(tensor: Any, dtype: Any) -> Any:
+        return tf.cast(tensor, dtype)
 
 
-class FP16Compressor(_CastingCompressor):
+class FP16Compressor(_Casting):
     """Sends floating-point tensors as float16."""
 
     _DTYPE = tf.float16
 
 
-class BF16Compressor(_CastingCompressor):
+class BF16Compressor(_Casting):
     """Sends floating-point tensors as bfloat16, which has fewer digits but float32's range."""
 
     _DTYPE = tf.bfloat16

@@ -4,33 +4,31 @@ from typing import Any
 
 import torch
 
-from roundel._compression import Compressor, NoneCompressor
+from roundel._compression import CastingCompressor, Compressor, NoneCompressor
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
 
-class FP16Compressor(Compressor):
+class _Casting(CastingCompressor):
+    @staticmethod
+    def _is_floating(tensor: Any) -> bool:
+        return isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+
+    @staticmethod
+    def _cast(tensor: Any, dtype: Any) -> Any:
+        return tensor.to(dtype)
+
+
+class FP16Compressor(_Casting):
     """Sends floating-point tensors as float16."""
 
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-            return tensor.half(), tensor.dtype
-        return tensor, None
-
-    @staticmethod
-    def decompress(tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else tensor.to(ctx)
+    _DTYPE = torch.float16
 
 
-class BF16Compressor(FP16Compressor):
+class BF16Compressor(_Casting):
     """Sends floating-point tensors as bfloat16, which has fewer digits but float32's range."""
 
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-            return tensor.bfloat16(), tensor.dtype
-        return tensor, None
+    _DTYPE = torch.bfloat16
 
 
 class Compression:
