@@ -8,17 +8,22 @@ target_link_options(roundel_python PRIVATE
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
 set_target_properties(roundel_python PROPERTIES OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so)
 
-# TensorFlow's kernels, which roundel.tensorflow has TensorFlow load.
-add_library(roundel_tensorflow MODULE tensorflow/call.cc tensorflow/definitions.cc
-                                      tensorflow/flights.cc tensorflow/interrupt.cc
-                                      tensorflow/kernels.cc tensorflow/tf_api.cc)
-roundel_own_headers(roundel_tensorflow PRIVATE)
-target_link_libraries(roundel_tensorflow PRIVATE roundel Python::Module Threads::Threads
-                                                 ${CMAKE_DL_LIBS})
-target_compile_definitions(roundel_tensorflow PRIVATE Py_LIMITED_API=0x030B0000)
-target_link_options(roundel_tensorflow PRIVATE
-                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/tensorflow/exports.map)
-if(SKBUILD)
-  set_target_properties(roundel_tensorflow PROPERTIES INSTALL_RPATH $ORIGIN)
-  install(TARGETS roundel_tensorflow DESTINATION roundel/_lib)
-endif()
+# A library that a framework calls into, and that its Python package loads.
+function(roundel_framework_library framework)
+  set(target roundel_${framework})
+  list(TRANSFORM ARGN PREPEND ${framework}/ OUTPUT_VARIABLE sources)
+  add_library(${target} MODULE ${sources})
+  roundel_own_headers(${target} PRIVATE)
+  target_link_libraries(${target} PRIVATE roundel Python::Module Threads::Threads ${CMAKE_DL_LIBS})
+  target_compile_definitions(${target} PRIVATE Py_LIMITED_API=0x030B0000)
+  target_link_options(${target} PRIVATE
+                      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/${framework}/exports.map)
+  if(SKBUILD)
+    set_target_properties(${target} PROPERTIES INSTALL_RPATH $ORIGIN)
+    install(TARGETS ${target} DESTINATION roundel/_lib)
+  endif()
+endfunction()
+
+roundel_framework_library(jax call.cc failure.cc handler.cc)
+roundel_framework_library(tensorflow call.cc definitions.cc flights.cc interrupt.cc kernels.cc
+                          tf_api.cc)

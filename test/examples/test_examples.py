@@ -68,6 +68,20 @@ def test_a_run_that_is_killed_and_resumed_ends_with_the_same_bits(tmp_path):
     torch.testing.assert_close(got["model"], expected["model"], rtol=0, atol=0)
 
 
+def test_jax_on_two_ranks_equals_one_process(tmp_path):
+    def train(ranks):
+        # An odd batch, so that the ranks' parts are uneven.
+        options = ["--data", DATA, "--epochs", 1, "--steps", 50, "--batch-size", 127]
+        done = example("jax_fashion_mnist", ranks, *options, "--save", tmp_path / "weights.npz")
+        with np.load(tmp_path / "weights.npz") as weights:
+            return list(scores(done.stdout)), np.concatenate([*weights.values()], axis=None)
+
+    (results, weights), (results_alone, weights_alone) = train(2), train(1)
+    assert results[0] >= 0.7
+    assert results == pytest.approx(results_alone, abs=2e-4)
+    np.testing.assert_allclose(weights, weights_alone, rtol=0, atol=1e-5)
+
+
 def test_a_failed_download_is_explained_and_leaves_no_file(mirror, tmp_path):
     url = f"{mirror[0]}/nowhere"
     done = example("pytorch_fashion_mnist", 2, "--data", tmp_path, "--url", url, check=False)

@@ -1,7 +1,7 @@
 """Collective operations for training on many processes.
 
-Import the module for your framework: `roundel.torch`, `roundel.tensorflow`, `roundel.keras` or
-`roundel.numpy`.
+Import the module for your framework: `roundel.torch`, `roundel.tensorflow`, `roundel.jax`,
+`roundel.keras` or `roundel.numpy`.
 """
 
 from roundel import _native

@@ -1,0 +1,137 @@
+#pragma once
+
+// The part of XLA's foreign function interface that the handler uses. It is declared here, so that
+// the build needs no JAX. Nothing is linked either: XLA passes its functions in each call.
+
+#include <cstddef>
+#include <cstdint>
+
+namespace roundel::xla {
+
+/// XLA refuses a handler whose version it does not serve.
+inline constexpr int kMajorVersion = 0;
+inline constexpr int kMinorVersion = 3;
+
+struct Error;
+
+enum class Code : int {
+  cancelled = 1,
+  invalid_argument = 3,
+  deadline_exceeded = 4,
+  failed_precondition = 9,
+  aborted = 10,
+  unavailable = 14,
+};
+
+enum class DataType : int {
+  boolean = 1,
+  int8 = 2,
+  int16 = 3,
+  int32 = 4,
+  int64 = 5,
+  uint8 = 6,
+  uint16 = 7,
+  uint32 = 8,
+  uint64 = 9,
+  float16 = 10,
+  float32 = 11,
+  float64 = 12,
+  complex64 = 15,
+  bfloat16 = 16,
+  token = 17,
+  complex128 = 18,
+};
+
+enum class AttributeKind : int { scalar = 3, string = 4 };
+enum class ExtensionKind : int { metadata = 1 };
+
+struct Extension {
+  std::size_t struct_size;
+  ExtensionKind kind;
+  Extension* next;
+};
+
+struct Version {
+  std::size_t struct_size;
+  Extension* extensions;
+  int major;
+  int minor;
+};
+
+struct Metadata {
+  std::size_t struct_size;
+  Version version;
+  std::uint32_t traits;
+};
+
+/// In a frame, it asks the handler to describe itself and not to run.
+struct MetadataExtension {
+  Extension base;
+  Metadata* metadata;
+};
+
+struct ErrorArguments {
+  std::size_t struct_size;
+  Extension* extensions;
+  const char* message;
+  Code code;
+};
+
+/// More functions follow.
+struct Api {
+  std::size_t struct_size;
+  Extension* extensions;
+  Version version;
+  const void* internal;
+  Error* (*create_error)(ErrorArguments*);
+};
+
+/// Dense and row-major, since that is the layout that the Python side asks for.
+struct Buffer {
+  std::size_t struct_size;
+  Extension* extensions;
+  DataType type;
+  void* data;
+  std::int64_t rank;
+  const std::int64_t* shape;
+};
+
+struct Buffers {
+  std::size_t struct_size;
+  Extension* extensions;
+  std::int64_t count;
+  const int* kinds;
+  const Buffer* const* buffers;
+};
+
+struct Text {
+  const char* data;
+  std::size_t size;
+};
+
+struct Scalar {
+  DataType type;
+  const void* value;
+};
+
+struct Attributes {
+  std::size_t struct_size;
+  Extension* extensions;
+  std::int64_t count;
+  const AttributeKind* kinds;
+  const Text* const* names;
+  const void* const* values;
+};
+
+struct Frame {
+  std::size_t struct_size;
+  Extension* extensions;
+  const Api* api;
+  void* context;
+  int stage;
+  Buffers arguments;
+  Buffers results;
+  Attributes attributes;
+};
+
+}  // namespace roundel::xla

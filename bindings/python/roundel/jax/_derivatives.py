@@ -1,0 +1,75 @@
+"""Each collective is a linear map of all members' arrays, and is differentiated as just that.
+
+So `grad` gives each rank the gradient of the sum of all ranks' losses, by its own arguments.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from roundel import _codes, _place
+from roundel.jax._call import Call
+from roundel.jax._primitive import bind, primitive
+
+
+def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    if call.op not in (_codes.Sum, _codes.Average):
+        raise NotImplementedError(
+            "only Sum and Average have a derivative; pass the argument through lax.stop_gradient"
+        )
+    results = bind(call, arrays)
+    for index, (array, result) in enumerate(zip(arrays, results, strict=True)):
+        if result.shape != call.result_shape(index, jnp.shape(array)):
+            raise ValueError("under grad, all ranks must give the same number of rows")
+
+    # By dtype, which all ranks agree on, and not by which tangents are known to be zero.
+    chosen = [i for i, each in enumerate(results) if jnp.issubdtype(each.dtype, jnp.inexact)]
+    if call.gathered_rows:
+        call = replace(call, gathered_rows=tuple(call.gathered_rows[i] for i in chosen))
+    moved = bind(call, [ad.instantiate_zeros(tangents[i]) for i in chosen])
+    by_index = dict(zip(chosen, moved, strict=True))
+    zeros = (ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results)
+    return results, [by_index.get(index, zero) for index, zero in enumerate(zeros)]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
+    upstream = [ad.instantiate_zeros(each) for each in cotangents]
+    back = replace(call, name=call.name and f"{call.name}.gradient")
+    match call.collective:
+        case _codes.ALLGATHER:
+            scatter = replace(back, collective=_codes.REDUCESCATTER, op=_codes.Sum)
+            results = bind(scatter, upstream)
+        case _codes.REDUCESCATTER:
+            results = _gather_shares(back, upstream, operands)
+        case _codes.BROADCAST:
+            results = bind(replace(back, collective=_codes.ALLREDUCE, op=_codes.Sum), upstream)
+            if _place.rank() != call.peer:
+                results = [jnp.zeros_like(each) for each in results]
+        case _:
+            results = bind(back, upstream)
+    return [
+        result if ad.is_undefined_primal(operand) else None
+        for result, operand in zip(results, operands, strict=True)
+    ]
+
+
+def _gather_shares(scatter: Call, shares: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    factor = scatter.prescale * scatter.postscale
+    if scatter.op == _codes.Average:
+        factor /= len(scatter.process_set.ranks)
+    rows = tuple(
+        (each.aval if ad.is_undefined_primal(each) else each).shape[0] for each in operands
+    )
+    gather = Call(
+        _codes.ALLGATHER, scatter.name, scatter.process_set, scatter.timeout, gathered_rows=rows
+    )
+    return bind(gather, [share * factor for share in shares])
+
+
+def register() -> None:
+    ad.primitive_jvps[primitive] = _jvp
+    ad.primitive_transposes[primitive] = _transpose

@@ -1,0 +1,36 @@
+"""Gives XLA the handler, which runs the collectives of compiled programs."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from roundel import _errors, _native
+
+TARGET = "roundel_collective"
+
+_library = ctypes.CDLL(str(Path(_native.__file__).with_name("_lib") / "libroundel_jax.so"))
+jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_library.roundel_jax_handler), platform="cpu")
+
+_TakeFailure = ctypes.CFUNCTYPE(
+    None,
+    ctypes.c_int32,
+    ctypes.c_char_p,
+    ctypes.c_char_p,
+    ctypes.POINTER(ctypes.c_int32),
+    ctypes.c_size_t,
+)
+
+
+def own_error(wrapped: Exception) -> Exception | None:
+    """Roundel's error for one of JAX's, if it was the handler that failed."""
+    found = []
+
+    def take(status: int, message: bytes, name: bytes, ranks: Any, count: int) -> None:
+        text, operation = (each.decode(errors="replace") for each in (message, name))
+        if text in str(wrapped):
+            found.append(_errors.from_status(status, text, operation, tuple(ranks[:count])))
+
+    _library.roundel_jax_latest_failure(_TakeFailure(take))
+    return found[0] if found else None

@@ -1,0 +1,52 @@
+"""Reducing gradients, for Optax and for Keras."""
+
+from typing import Any
+
+from roundel import _codes
+from roundel._compression import Compressor, NoneCompressor
+from roundel._policy import Policy
+from roundel._process_sets import ProcessSet, global_process_set
+from roundel.jax._collectives import allreduce
+
+
+def reduce_gradients(gradients: Any, policy: Policy) -> Any:
+    if not policy.communicates():
+        return gradients
+    return allreduce(
+        gradients,
+        name="gradients",
+        compression=policy.compression,
+        op=policy.op,
+        prescale_factor=1 / policy.predivide,
+        postscale_factor=policy.predivide,
+        process_set=policy.process_set,
+    )
+
+
+def DistributedOptimizer(  # noqa: N802 - Horovod's name.
+    optimizer: Any,
+    *,
+    compression: type[Compressor] = NoneCompressor,
+    op: int = _codes.Average,
+    gradient_predivide_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns an Optax transformation that reduces the gradients and gives them to `optimizer`.
+
+    Its state is that of `optimizer`, so a checkpoint also loads without Roundel.
+    """
+    import optax  # Which nothing else needs.
+
+    if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
+        raise TypeError(f"expected an Optax GradientTransformation, not {optimizer!r}")
+    if op == _codes.Adasum:
+        raise ValueError("an Optax optimizer takes op Average or Sum, not Adasum")
+    policy = Policy(
+        compression=compression, process_set=process_set, op=op, predivide=gradient_predivide_factor
+    )
+    inner = optax.with_extra_args_support(optimizer)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        return inner.update(reduce_gradients(updates, policy), state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)

@@ -1,0 +1,86 @@
+"""The one JAX primitive behind all collectives, and how it is run, compiled and batched."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from roundel import _codes
+from roundel._process_sets import id_of
+from roundel.jax import _eager
+from roundel.jax._call import BY_ROWS, Call
+from roundel.jax._internals import COMMUNICATION, TOKEN
+from roundel.jax._library import TARGET
+
+_NO_TIMEOUT = -1.0
+
+primitive = Primitive("roundel")
+primitive.multiple_results = True
+
+
+def bind(call: Call, arrays: Sequence[Any]) -> list[Any]:
+    return list(primitive.bind(*arrays, call=call))
+
+
+def _run(*arrays: Any, call: Call) -> list[Any]:
+    return _eager.run(call, arrays, call.details)[: len(arrays)]
+
+
+def _infer(*operands: Any, call: Call) -> tuple[list[Any], set[Any]]:
+    results = [
+        operand.update(shape=call.result_shape(index, operand.shape), weak_type=False)
+        for index, operand in enumerate(operands)
+    ]
+    return results, {COMMUNICATION}
+
+
+def _lower(context: Any, *operands: Any, call: Call) -> Any:
+    with_token = context.replace(
+        avals_in=[TOKEN, *context.avals_in],
+        avals_out=[TOKEN, *context.avals_out],
+    )
+    token, *results = jax.ffi.ffi_lowering(TARGET, has_side_effect=True)(
+        with_token,
+        context.tokens_in.get(COMMUNICATION),
+        *operands,
+        collective=np.int32(call.collective),
+        name=call.name or "",
+        process_set=np.int32(id_of(call.process_set)),
+        timeout=np.float64(_NO_TIMEOUT if call.timeout is None else call.timeout),
+        op=np.int32(call.op),
+        prescale=np.float64(call.prescale),
+        postscale=np.float64(call.postscale),
+        peer=np.int32(call.peer),
+    )
+    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({COMMUNICATION: token})))
+    return results
+
+
+def _refuse_platform(context: Any, *_: Any, call: Call) -> Any:
+    raise ValueError(
+        f"roundel.jax runs on the CPU, not on {', '.join(context.module_context.platforms)}; "
+        "set JAX_PLATFORMS=cpu, or put the function's arguments on a CPU device"
+    )
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
+    """The whole batch makes one operation."""
+    if call.op == _codes.Adasum:
+        raise NotImplementedError("vmap cannot batch Adasum, which works on whole tensors")
+    place = 1 if call.collective in BY_ROWS else 0
+    moved = [
+        array if axis is None else jnp.moveaxis(array, axis, place)
+        for array, axis in zip(arrays, axes, strict=True)
+    ]
+    return bind(call, moved), [None if axis is None else place for axis in axes]
+
+
+primitive.def_impl(_run)
+primitive.def_effectful_abstract_eval(_infer)
+mlir.register_lowering(primitive, _lower, platform="cpu")
+mlir.register_lowering(primitive, _refuse_platform)
+batching.primitive_batchers[primitive] = _batch

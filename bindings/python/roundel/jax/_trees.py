@@ -1,0 +1,50 @@
+"""Takes a pytree apart into arrays that the runtime knows, and puts the results together."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from roundel._codes import DTYPE_NAMES
+
+_DTYPES = frozenset(map(jnp.dtype, DTYPE_NAMES))
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def map_together(
+    operation: Callable[[list[Any]], list[Any]],
+    tree: Any,
+    *,
+    needs_rows: bool = False,
+    takes_keys: bool = False,
+) -> Any:
+    """`jax.tree.map` with one call for all leaves. Random keys travel as their bits."""
+    pairs, structure = jax.tree.flatten_with_path(tree)
+    if not pairs:
+        return tree
+    arrays = [_as_array(path, leaf, needs_rows, takes_keys) for path, leaf in pairs]
+    return structure.unflatten(
+        jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf)) if is_key(leaf) else result
+        for result, (_, leaf) in zip(operation(arrays), pairs, strict=True)
+    )
+
+
+def _as_array(path: Any, leaf: Any, needs_rows: bool, takes_keys: bool) -> Any:
+    def where() -> str:
+        return f"leaf {jax.tree_util.keystr(path)}" if path else "the argument"
+
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
+        raise TypeError(f"{where()} must be an array or a number, not {type(leaf).__name__}")
+    if needs_rows and not np.ndim(leaf):
+        raise ValueError(f"{where()} is a scalar, which has no rows")
+    if takes_keys and is_key(leaf):
+        return jax.random.key_data(leaf)
+    dtype = getattr(leaf, "dtype", None)
+    if dtype is not None and dtype not in _DTYPES:
+        raise ValueError(f"{where()} has dtype {dtype}; supported are {', '.join(DTYPE_NAMES)}")
+    return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)

@@ -1,0 +1,77 @@
+// test_jax.py compiles this against jaxlib's own header. It holds if it compiles.
+
+#include <xla/ffi/api/c_api.h>
+
+#include "bindings/python/jax/xla_api.h"
+
+namespace roundel::xla {
+
+#define SAME_FIELD(Ours, ours, Theirs, theirs)                      \
+  static_assert(offsetof(Ours, ours) == offsetof(Theirs, theirs) && \
+                sizeof(Ours::ours) == sizeof(Theirs::theirs))
+#define SAME_VALUE(ours, theirs) static_assert(static_cast<int>(ours) == (theirs))
+
+static_assert(kMajorVersion == XLA_FFI_API_MAJOR && kMinorVersion <= XLA_FFI_API_MINOR);
+static_assert(sizeof(Version) == XLA_FFI_Api_Version_STRUCT_SIZE);
+static_assert(sizeof(Frame) == XLA_FFI_CallFrame_STRUCT_SIZE);
+static_assert(sizeof(ErrorArguments) == sizeof(XLA_FFI_Error_Create_Args));
+
+SAME_FIELD(Extension, kind, XLA_FFI_Extension_Base, type);
+SAME_FIELD(Version, major, XLA_FFI_Api_Version, major_version);
+SAME_FIELD(Version, minor, XLA_FFI_Api_Version, minor_version);
+SAME_FIELD(Metadata, version, XLA_FFI_Metadata, api_version);
+SAME_FIELD(Metadata, traits, XLA_FFI_Metadata, traits);
+SAME_FIELD(MetadataExtension, metadata, XLA_FFI_Metadata_Extension, metadata);
+SAME_FIELD(ErrorArguments, message, XLA_FFI_Error_Create_Args, message);
+SAME_FIELD(ErrorArguments, code, XLA_FFI_Error_Create_Args, errc);
+SAME_FIELD(Api, version, XLA_FFI_Api, api_version);
+SAME_FIELD(Api, create_error, XLA_FFI_Api, XLA_FFI_Error_Create);
+SAME_FIELD(Buffer, type, XLA_FFI_Buffer, dtype);
+SAME_FIELD(Buffer, data, XLA_FFI_Buffer, data);
+SAME_FIELD(Buffer, rank, XLA_FFI_Buffer, rank);
+SAME_FIELD(Buffer, shape, XLA_FFI_Buffer, dims);
+SAME_FIELD(Buffers, count, XLA_FFI_Args, size);
+SAME_FIELD(Buffers, buffers, XLA_FFI_Args, args);
+SAME_FIELD(Buffers, count, XLA_FFI_Rets, size);
+SAME_FIELD(Buffers, buffers, XLA_FFI_Rets, rets);
+SAME_FIELD(Text, data, XLA_FFI_ByteSpan, ptr);
+SAME_FIELD(Text, size, XLA_FFI_ByteSpan, len);
+SAME_FIELD(Scalar, type, XLA_FFI_Scalar, dtype);
+SAME_FIELD(Scalar, value, XLA_FFI_Scalar, value);
+SAME_FIELD(Attributes, count, XLA_FFI_Attrs, size);
+SAME_FIELD(Attributes, kinds, XLA_FFI_Attrs, types);
+SAME_FIELD(Attributes, names, XLA_FFI_Attrs, names);
+SAME_FIELD(Attributes, values, XLA_FFI_Attrs, attrs);
+SAME_FIELD(Frame, extensions, XLA_FFI_CallFrame, extension_start);
+SAME_FIELD(Frame, api, XLA_FFI_CallFrame, api);
+SAME_FIELD(Frame, arguments, XLA_FFI_CallFrame, args);
+SAME_FIELD(Frame, results, XLA_FFI_CallFrame, rets);
+SAME_FIELD(Frame, attributes, XLA_FFI_CallFrame, attrs);
+
+SAME_VALUE(ExtensionKind::metadata, XLA_FFI_Extension_Metadata);
+SAME_VALUE(AttributeKind::scalar, XLA_FFI_AttrType_SCALAR);
+SAME_VALUE(AttributeKind::string, XLA_FFI_AttrType_STRING);
+SAME_VALUE(Code::cancelled, XLA_FFI_Error_Code_CANCELLED);
+SAME_VALUE(Code::invalid_argument, XLA_FFI_Error_Code_INVALID_ARGUMENT);
+SAME_VALUE(Code::deadline_exceeded, XLA_FFI_Error_Code_DEADLINE_EXCEEDED);
+SAME_VALUE(Code::failed_precondition, XLA_FFI_Error_Code_FAILED_PRECONDITION);
+SAME_VALUE(Code::aborted, XLA_FFI_Error_Code_ABORTED);
+SAME_VALUE(Code::unavailable, XLA_FFI_Error_Code_UNAVAILABLE);
+SAME_VALUE(DataType::boolean, XLA_FFI_DataType_PRED);
+SAME_VALUE(DataType::int8, XLA_FFI_DataType_S8);
+SAME_VALUE(DataType::int16, XLA_FFI_DataType_S16);
+SAME_VALUE(DataType::int32, XLA_FFI_DataType_S32);
+SAME_VALUE(DataType::int64, XLA_FFI_DataType_S64);
+SAME_VALUE(DataType::uint8, XLA_FFI_DataType_U8);
+SAME_VALUE(DataType::uint16, XLA_FFI_DataType_U16);
+SAME_VALUE(DataType::uint32, XLA_FFI_DataType_U32);
+SAME_VALUE(DataType::uint64, XLA_FFI_DataType_U64);
+SAME_VALUE(DataType::float16, XLA_FFI_DataType_F16);
+SAME_VALUE(DataType::bfloat16, XLA_FFI_DataType_BF16);
+SAME_VALUE(DataType::float32, XLA_FFI_DataType_F32);
+SAME_VALUE(DataType::float64, XLA_FFI_DataType_F64);
+SAME_VALUE(DataType::complex64, XLA_FFI_DataType_C64);
+SAME_VALUE(DataType::complex128, XLA_FFI_DataType_C128);
+SAME_VALUE(DataType::token, XLA_FFI_DataType_TOKEN);
+
+}  // namespace roundel::xla
