@@ -12,9 +12,10 @@ from jobs import environment, raised, run
 from tensorflow_modes import SETTINGS, session
 
 IS_KERAS_2 = importlib.metadata.version("keras").startswith("2.")
+BACKENDS = ["tensorflow"] if IS_KERAS_2 else ["tensorflow", "torch", "jax"]
 
 
-@pytest.fixture(params=["tensorflow"] if IS_KERAS_2 else ["tensorflow", "torch"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
 
@@ -57,6 +58,13 @@ def gradients_of(keras, model, inputs, targets):
         model.zero_grad()
         ((model(inputs) - keras.ops.convert_to_tensor(targets)) ** 2).mean().backward()
         return [weight.value.grad for weight in model.trainable_weights]
+    if keras.backend.backend() == "jax":
+
+        def loss_at(weights):
+            return ((model.stateless_call(weights, [], inputs)[0] - targets) ** 2).mean()
+
+        grad = importlib.import_module("jax").grad
+        return grad(loss_at)([weight.value for weight in model.trainable_weights])
     tf = importlib.import_module("tensorflow")
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean((model(inputs) - targets) ** 2)
@@ -88,6 +96,24 @@ def test_fifty_steps_of_fit_equal_one_process(on_ranks, kind):
     regression.assert_equal_one_process(on_ranks(use))
 
 
+@pytest.mark.skipif(IS_KERAS_2, reason="Keras 2 has only TensorFlow")
+@pytest.mark.parametrize("backend", ["jax"])
+def test_on_jax_passes_are_left_to_keras_and_steps_may_share_a_program(on_ranks):
+    def use(keras, hvd):
+        plain = keras.optimizers.SGD(0.1, momentum=0.9, gradient_accumulation_steps=2)
+        model, alone = network(keras, 0), network(keras, 0)
+        model.compile(hvd.DistributedOptimizer(plain), "mse", steps_per_execution=4)
+        alone.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+        wrap = functools.partial(hvd.DistributedOptimizer, backward_passes_per_step=2)
+        raised(ValueError, wrap, alone.optimizer, match="on JAX, give .*accumulation_steps")
+        fit(model, hvd.rank(), 2, batch=regression.BATCH // 2, steps=10)
+        fit(alone, 0, 1, steps=10)
+        return model.get_weights(), alone.get_weights()
+
+    regression.assert_equal_one_process(on_ranks(use))
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
 def test_passes_add_up_to_one_update(on_ranks):
     def use(keras, hvd):
         model, alone = network(keras, 0), network(keras, 0)

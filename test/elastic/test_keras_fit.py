@@ -2,14 +2,20 @@ import json
 import re
 import sys
 
-from jobs import ROOT, run
+import pytest
+
+from jobs import ROOT, environment, run
 
 
-def test_a_newcomer_gets_weights_optimizer_and_epoch_and_outlives_the_first_worker(tmp_path):
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_a_newcomer_gets_weights_optimizer_and_epoch_and_outlives_the_first_worker(
+    tmp_path, backend
+):
     hosts = tmp_path / "hosts"
     hosts.write_text("127.0.0.2\n")
     flags = ["-np", 1, "--max-np", 2, "--host-discovery-script", f"cat {hosts}"]
-    done = run("roundelrun", *flags, sys.executable, ROOT / "test/support/elastic_fit.py", hosts)
+    program = [sys.executable, ROOT / "test/support/elastic_fit.py", hosts]
+    done = run("roundelrun", *flags, *program, env=environment(KERAS_BACKEND=backend))
     told = [json.loads(line) for line in re.findall(r"<stdout>:(\[.*)", done.stdout)]
     # Size, epochs, batches of the next, and the optimizer's steps.
     assert told == [[1, 0, 0, 0], [2, 1, 2, 6], [2, 1, 2, 6], [1, 2, 1, 9], [1, 3, 0, 12]]

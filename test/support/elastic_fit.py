@@ -48,9 +48,11 @@ def train(state):
 
 
 hvd.init()
-model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
-# Both changes come in the middle of a window.
-model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(), backward_passes_per_step=4), "mse")
+model = keras.Sequential([keras.Input([2]), keras.layers.Dropout(0.1), keras.layers.Dense(1)])
+# Both changes come in the middle of a window, where there are windows.
+passes = 1 if keras.backend.backend() == "jax" else 4
+optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(), backward_passes_per_step=passes)
+model.compile(optimizer, "mse")
 state = hvd.elastic.KerasState(model, epoch=0, batch=0)
 callbacks = [
     hvd.callbacks.BroadcastGlobalVariablesCallback(0),

@@ -12,8 +12,8 @@ is_keras_2 = not hasattr(keras, "ops")
 
 
 def _load_backend(name: str) -> Any:
-    if name not in ("tensorflow", "torch"):
-        raise ImportError(f"roundel.keras runs on Keras's tensorflow or torch back end, not {name}")
+    if name not in ("jax", "tensorflow", "torch"):
+        raise ImportError(f"roundel.keras needs the jax, tensorflow or torch back end, not {name}")
     return importlib.import_module(f"roundel.keras._on_{name}")
 
 

@@ -102,7 +102,8 @@ def _extend_loss_scaling() -> None:
 
     All ranks must decide alike, so the reduction has to come first. Keras 3 has no hook for that.
     """
-    plain = keras.optimizers.LossScaleOptimizer.apply
+    scaling = keras.optimizers.LossScaleOptimizer
+    plain, plain_stateless = scaling.apply, scaling.stateless_apply
 
     @functools.wraps(plain)
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
@@ -111,7 +112,20 @@ def _extend_loss_scaling() -> None:
         else:
             plain(self, grads, trainable_variables)
 
-    keras.optimizers.LossScaleOptimizer.apply = apply
+    @functools.wraps(plain_stateless)
+    def stateless_apply(
+        self: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        def update(gradients: Any) -> Any:
+            return plain_stateless(self, optimizer_variables, gradients, trainable_variables)
+
+        if not isinstance(self.inner_optimizer, Distributed) or not self.built:
+            return update(grads)
+        return self.inner_optimizer._exchange.step(self, grads, self._trainable_variables, update)
+
+    scaling.apply = apply
+    if backend.is_stateless:
+        scaling.stateless_apply = stateless_apply
 
 
 class _Keras2(Distributed):

@@ -2,14 +2,18 @@
 
 from typing import Any
 
-import roundel.tensorflow as binding
 import tensorflow as tf
+
+import roundel.tensorflow as binding
 from roundel.tensorflow._access import for_keras as access
 from roundel.tensorflow._errors import with_tf_errors as with_own_errors
 from roundel.tensorflow._updates import Updates
 from roundel.tensorflow._window import clear_windows
 
 __all__ = ["Updates", "access", "binding", "clear_windows", "with_own_errors"]
+
+is_stateless = False
+"""Whether a step is a pure function of variables that were all made before it."""
 
 now = tf.init_scope
 """A context in which things happen at once, also while a function is being traced."""

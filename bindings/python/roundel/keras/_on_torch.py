@@ -14,6 +14,7 @@ from roundel._variables import EAGER, Access
 
 Value = TypeVar("Value")
 
+is_stateless = False
 now = ready_variables = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
 

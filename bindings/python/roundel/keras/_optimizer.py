@@ -7,7 +7,7 @@ from roundel._codes import Adasum, Average
 from roundel._compression import Compressor, NoneCompressor
 from roundel._policy import Groups, Policy, either_groups
 from roundel._process_sets import ProcessSet, global_process_set
-from roundel.keras._flavor import is_keras_2, keras
+from roundel.keras._flavor import backend, is_keras_2, keras
 from roundel.keras._mixins import Distributed, core_of, is_built, mixin_for
 
 
@@ -19,6 +19,10 @@ def _distribute(optimizer: Any, policy: Policy) -> None:
         raise ValueError("a Keras optimizer takes op Average or Sum, not Adasum")
     if policy.passes > 1 and getattr(core, "gradient_accumulation_steps", None):
         raise ValueError("give backward_passes_per_step or gradient_accumulation_steps, not both")
+    if policy.passes > 1 and backend.is_stateless:
+        raise ValueError(
+            "on JAX, give the optimizer gradient_accumulation_steps, not backward_passes_per_step"
+        )
     plain = core._plain if isinstance(core, Distributed) else type(core)
     module = keras.utils.serialize_keras_object(core)["module"]
     members = {"__module__": module, "_plain": plain, "_policy": policy}

@@ -36,7 +36,28 @@ class KerasState(VariableState):
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         if self.optimizer is not None:  # Now, so that a newcomer has the variables to be given.
             build(self.optimizer, model.trainable_weights)
+        # A stateless step that fails ruins all that it was given, the random seeds too.
+        weights = set(map(id, model.weights))
+        others = model.variables if backend.is_stateless else []
+        seeds = [each for each in others if id(each) not in weights]
+        self._seeds = VariableState(seeds, backend.access(), {})
         super().__init__(variables_of(model, self.optimizer), backend.access(), kwargs)
+
+    def save(self) -> None:
+        self._attach_variables()
+        self._seeds.save()
+        super().save()
+
+    def restore(self) -> None:
+        self._attach_variables()
+        self._seeds.restore()
+        super().restore()
+
+    def _attach_variables(self) -> None:
+        """During `fit`, the values are apart from the variables of a stateless model."""
+        if backend.is_stateless:
+            # The method has had two names.
+            (getattr(self.model, "state_sync", None) or self.model.jax_state_sync)()
 
     def reset(self) -> None:
         backend.clear_windows(self._access)

@@ -73,5 +73,7 @@ def reducescatter(
 def broadcast_global_variables(root_rank: int) -> Any:
     """Only for Keras 2 on a v1 session. Elsewhere, use `BroadcastGlobalVariablesCallback`."""
     if not hasattr(backend.binding, "broadcast_global_variables"):
-        raise RuntimeError("PyTorch has no global variables; use BroadcastGlobalVariablesCallback")
+        raise RuntimeError(
+            "only TensorFlow has global variables; use BroadcastGlobalVariablesCallback"
+        )
     return backend.evaluate(backend.binding.broadcast_global_variables(root_rank))

@@ -56,7 +56,11 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         own = self.model.optimizer
         self._waiting = self._other_optimizers()
         if backend.with_own_errors(build_alike)(self.model, own, self._members):
-            self._broadcast(own)
+            if backend.is_stateless:  # Such a step makes no variables, and cannot be given values.
+                self._broadcast(own, *self._waiting)
+                self._waiting = []
+            else:
+                self._broadcast(own)
             self.broadcast_done = not self._waiting
         elif isinstance(core_of(own), Distributed):
             self._waiting.append(own)
