@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 import cases
-import tensorflow as tf
 
 SAMPLES = 12
 

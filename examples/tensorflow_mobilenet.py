@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 import image_files
 import roundel.tensorflow as hvd
-import tensorflow as tf
 
 CHIEF = 0
 BLOCKS = [(64, 1), (128, 1), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5]

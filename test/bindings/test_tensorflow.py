@@ -9,9 +9,9 @@ import time
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import roundel.tensorflow as hvd
-import tensorflow as tf
 from jobs import Job, environment, raised, run
 from tensorflow_modes import MODES, SETTINGS, evaluate, session
 

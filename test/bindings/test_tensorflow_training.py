@@ -5,10 +5,10 @@ import functools
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import regression
 import roundel.tensorflow as hvd
-import tensorflow as tf
 from jobs import raised
 from tensorflow_modes import MODES, SETTINGS, evaluate, session
 

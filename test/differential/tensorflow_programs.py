@@ -13,8 +13,8 @@ import horovod.keras as plain_keras
 import horovod.tensorflow as hvd
 import horovod.tensorflow.keras as hvd_keras
 import numpy as np
-
 import tensorflow as tf
+
 from recording import Recorder
 
 v1 = tf.compat.v1

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+
 from roundel._variables import EAGER, Access
 
 

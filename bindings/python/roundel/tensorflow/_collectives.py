@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from roundel import _place
 from roundel._arguments import as_group, reduction
 from roundel._codes import Average, Sum

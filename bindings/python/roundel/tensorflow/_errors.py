@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import tensorflow as tf
+
 from roundel import _errors
 from roundel.common import exceptions
 from roundel.tensorflow._library import untraced

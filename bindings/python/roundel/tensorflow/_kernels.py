@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from roundel import _codes
 from roundel.tensorflow._launch import Call, collective, place
 

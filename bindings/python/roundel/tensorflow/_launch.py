@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
 from roundel.tensorflow._library import is_tested, kernels, raise_interrupt, untraced
 
 _NO_TIMEOUT = -1.0

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tensorflow as tf
+
 from roundel import _native
 
 OLDEST, NEWEST = (2, 15), (2, 22)

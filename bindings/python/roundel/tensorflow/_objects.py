@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from roundel import _metrics, _objects, _replicas
 from roundel._numpy_adapter import Array, NumpyAdapter
 from roundel._process_sets import ProcessSet, global_process_set

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
+
 from roundel._codes import Adasum, Average
 from roundel._compression import Compressor, NoneCompressor
 from roundel._policy import Groups, Policy, either_groups

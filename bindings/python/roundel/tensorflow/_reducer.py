@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
 from roundel import _codes
 from roundel._arguments import Reduction
 from roundel._policy import Policy

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from roundel import _codes
 from roundel._arguments import Reduction
 from roundel._compression import Compressor

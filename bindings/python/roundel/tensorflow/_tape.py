@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+
 from roundel._codes import Average
 from roundel._compression import Compressor, NoneCompressor
 from roundel._policy import Groups, Policy, either_groups

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from roundel._policy import Policy
 from roundel.tensorflow import _access
 from roundel.tensorflow._library import untraced

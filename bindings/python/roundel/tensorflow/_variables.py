@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
+
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._buckets import fill_buckets

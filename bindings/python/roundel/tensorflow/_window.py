@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 import tensorflow as tf
+
 from roundel._policy import Policy
 from roundel._variables import Access
 from roundel.tensorflow._reductions import is_sparse

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import tensorflow as tf
+
 from roundel._variables import EAGER, VariableState
 from roundel.common import elastic
 from roundel.common.elastic import ObjectState, State

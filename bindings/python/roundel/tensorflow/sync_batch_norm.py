@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+
 from roundel import _codes
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
