@@ -208,6 +208,29 @@ def test_order_is_kept_and_nothing_is_pruned(on_ranks):
     assert on_ranks(use) == [[1, 3, 5], [2, 4, 6]]
 
 
+@in_each_mode
+def test_send_and_recv_pass_a_pytree_there_and_back(on_ranks, mode):
+    def there_and_back(x):
+        if hvd.rank() == 0:
+            hvd.send({"x": x, "count": 3}, 1)
+            return x * hvd.recv(x, 1, name="answer")
+        got = hvd.recv({"x": x, "count": 0}, 0)
+        hvd.send(got["x"] * got["count"], 0, name="answer")
+        return got["x"]
+
+    def use():
+        def loss(x):
+            return jax.vmap(there_and_back)(x).sum()
+
+        own = jnp.array([1.0, 2.0]) * (1 - hvd.rank())
+        results = lists([finished(mode, jax.value_and_grad(loss), own), own])
+        wrong = functools.partial(hvd.recv, src=0) if hvd.rank() else lambda x: hvd.send(x[1:], 1)
+        raised(hvd.MismatchError, finished, mode, wrong, own, match="shapes differ")
+        return results
+
+    assert on_ranks(use) == [[(15, [3, 6]), [1, 2]], [(3, [0, 0]), [0, 0]]]
+
+
 def test_process_sets_objects_store_and_replicas(on_ranks):
     def use():
         rank = hvd.rank()

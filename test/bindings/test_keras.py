@@ -354,6 +354,8 @@ def test_collectives_on_plain_values(on_ranks):
             hvd.broadcast(np.array([rank]), 1),
             hvd.reducescatter([1.0, 2.0], op=hvd.Sum),
         ]
+        own = np.array([rank + 5], np.int32)
+        results += [hvd.recv(own, 0), own] if rank else [hvd.send(own, 1)]
         return [np.asarray(each).tolist() for each in results]
 
-    assert on_ranks(use) == [[0.5, [0, 1], [1], [2]], [0.5, [0, 1], [1], [4]]]
+    assert on_ranks(use) == [[0.5, [0, 1], [1], [2], None], [0.5, [0, 1], [1], [4], [5], [6]]]

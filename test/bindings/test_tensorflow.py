@@ -386,6 +386,36 @@ def test_an_abort_fails_a_pending_op(on_ranks, mode):
     on_ranks(use)
 
 
+@in_each_mode
+def test_send_and_recv_pair_by_name_and_peer(on_ranks, mode):
+    def program():
+        if hvd.rank() > 0:
+            return hvd.recv(tf.zeros([2]), 0, name="share")
+        sent = [hvd.send([peer, 0.5], peer, name="share") for peer in (1, 2)]
+        with tf.control_dependencies([op for op in sent if op is not None]):
+            return tf.identity([0.0])
+
+    results = on_ranks(lambda: np.asarray(evaluate(mode, program)).tolist())
+    assert results == [[0], [1, 0.5], [2, 0.5]]
+
+
+def test_sends_without_a_name_keep_their_order_between_eager_mode_and_functions(on_ranks):
+    def program():
+        if hvd.rank() == 2:
+            return [hvd.recv(tf.zeros([count]), peer) for peer in (1, 0) for count in range(1, 6)]
+        for count in range(1, 6):
+            hvd.send(tf.fill([count], float(hvd.rank())), 2)
+        return []
+
+    def use():
+        with session():
+            raised(ValueError, hvd.send, 1, 0, match="send needs a name")
+        received = tf.function(program)() if hvd.rank() else program()
+        return [float(tf.reduce_sum(each)) for each in received]
+
+    assert on_ranks(use) == [[], [], [1, 2, 3, 4, 5, 0, 0, 0, 0, 0]]
+
+
 def test_ctrl_c_interrupts_an_eager_op(on_ranks):
     def use():
         if hvd.rank() == 0:

@@ -80,7 +80,8 @@ Call::Call(const Node& node, Context* context)
   read_tensors(first);
   switch (node.collective) {
     case ROUNDEL_ALLREDUCE: read_factors(); [[fallthrough]];
-    case ROUNDEL_BROADCAST: reuse_inputs(first); break;
+    case ROUNDEL_BROADCAST:
+    case ROUNDEL_RECV: reuse_inputs(first); break;
     case ROUNDEL_REDUCESCATTER:
       read_factors();
       allocate_shares();

@@ -31,10 +31,12 @@ Owned<Shape> with_any_rows(ShapeContext* context, const Owned<Shape>& shape) {
 
 template <roundel_collective kCollective>
 void infer_shapes(ShapeContext* context, Status* status) try {
+  if (kCollective == ROUNDEL_SEND) return;
   constexpr int kFirst = first_tensor_input(kCollective);
   for (int index = kFirst; index < api().count_input_shapes(context); ++index) {
     Owned<Shape> shape = input_shape(context, index);
-    if (kCollective != ROUNDEL_ALLREDUCE && kCollective != ROUNDEL_BROADCAST) {
+    if (kCollective != ROUNDEL_ALLREDUCE && kCollective != ROUNDEL_BROADCAST &&
+        kCollective != ROUNDEL_RECV) {
       shape = with_any_rows(context, shape);
     }
     checked(api().set_output_shape, context, index - kFirst, shape.get());
@@ -102,6 +104,9 @@ void define_all() {
   define_collective<ROUNDEL_ALLTOALL>(
       "RoundelAlltoall",
       {{"splits: int64", "tensor: T"}, {"output: T", "received_splits: int64"}, {"T: " + types}});
+  define_collective<ROUNDEL_SEND>("RoundelSend", {{"tensor: T"}, {}, {"T: " + types, "peer: int"}});
+  define_collective<ROUNDEL_RECV>("RoundelRecv",
+                                  {{"like: T"}, {"output: T"}, {"T: " + types, "peer: int"}});
   define_collective<ROUNDEL_BARRIER>("RoundelBarrier", {});
   define("RoundelJoin", {{"timeout: double"}, {"last: int32"}, {"blocking: bool"}},
          infer_scalars<1>, join_kernel("RoundelJoin"));

@@ -55,6 +55,9 @@ Node read_collective(Construction* construction) {
     node.op = int_attribute(construction, "reduce_op");
   }
   if (kCollective == ROUNDEL_BROADCAST) node.root = int_attribute(construction, "root_rank");
+  if (kCollective == ROUNDEL_SEND || kCollective == ROUNDEL_RECV) {
+    node.root = int_attribute(construction, "peer");
+  }
   if (bool_attribute(construction, "named_after_node")) {
     const StringView name = api().node_name(construction);
     node.default_name = without_counters({name.data, name.size});
@@ -146,7 +149,8 @@ KernelBuilder* collective_kernel(const char* op, roundel_collective collective) 
   static constexpr std::array kCreators{
       create<read_collective<ROUNDEL_ALLREDUCE>>,     create<read_collective<ROUNDEL_ALLGATHER>>,
       create<read_collective<ROUNDEL_BROADCAST>>,     create<read_collective<ROUNDEL_ALLTOALL>>,
-      create<read_collective<ROUNDEL_REDUCESCATTER>>, create<read_collective<ROUNDEL_BARRIER>>};
+      create<read_collective<ROUNDEL_REDUCESCATTER>>, create<read_collective<ROUNDEL_BARRIER>>,
+      create<read_collective<ROUNDEL_SEND>>,          create<read_collective<ROUNDEL_RECV>>};
   return api().new_async_kernel(op, kDevice, kCreators.at(static_cast<std::size_t>(collective)),
                                 compute_collective, destroy);
 }

@@ -11,7 +11,9 @@ from roundel.jax._collectives import barrier as barrier
 from roundel.jax._collectives import broadcast as broadcast
 from roundel.jax._collectives import broadcast_parameters as broadcast_parameters
 from roundel.jax._collectives import check_replicas as check_replicas
+from roundel.jax._collectives import recv as recv
 from roundel.jax._collectives import reducescatter as reducescatter
+from roundel.jax._collectives import send as send
 from roundel.jax._eager import store as store
 from roundel.jax._optimizer import DistributedOptimizer as DistributedOptimizer
 from roundel.jax._order import synchronized as synchronized

@@ -23,7 +23,7 @@ class Call:
     prescale: float = 1.0
     postscale: float = 1.0
     peer: int = 0
-    """The root of a broadcast."""
+    """The root of a broadcast, or the other rank of a send or receive."""
     gathered_rows: tuple[int, ...] | None = None
     """Of each result of an allgather, if it is known that the members give unequal shares."""
 

@@ -14,7 +14,7 @@ from roundel.jax import _derivatives, _eager
 from roundel.jax._call import BY_ROWS, Call
 from roundel.jax._order import in_turn
 from roundel.jax._primitive import bind
-from roundel.jax._trees import is_key, map_together
+from roundel.jax._trees import arrays_of, is_key, map_together
 
 _derivatives.register()
 
@@ -112,6 +112,36 @@ def alltoall(
     if isinstance(array, jax.core.Tracer):
         raise TypeError("alltoall with splits cannot be traced, since they decide its shape")
     return tuple(_eager.run(call, [array], as_splits(splits)))
+
+
+def send(
+    tensor: Any,
+    dst: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    timeout: float | None = None,
+) -> None:
+    """Is done once rank `dst` has called `recv`. No gradient comes back.
+
+    The two calls pair by `name`, or in order if there is none. No other rank takes part.
+    """
+    call = Call(_codes.SEND, name, process_set, timeout, peer=dst)
+    if arrays := arrays_of(tensor, takes_keys=True):
+        bind(call, jax.lax.stop_gradient(arrays))
+
+
+def recv(
+    tensor: Any,
+    src: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    timeout: float | None = None,
+) -> Any:
+    """Returns what rank `src` sends, which has the structure, shapes and dtypes of `tensor`."""
+    call = Call(_codes.RECV, name, process_set, timeout, peer=src)
+    return map_together(
+        lambda arrays: bind(call, jax.lax.stop_gradient(arrays)), tensor, takes_keys=True
+    )
 
 
 def barrier(process_set: ProcessSet = global_process_set, timeout: float | None = None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from roundel import _codes
 from roundel._collectives import Collectives
 from roundel._numpy_adapter import Array, NumpyAdapter
 from roundel._store import Store
@@ -43,9 +44,14 @@ class _StoreAdapter(_Adapter):
 
 class _Runner(Collectives[Array]):
     def run(self, call: Call, arrays: Sequence[Any], details: Any) -> list[Any]:
+        inputs = list(map(self._adapter.to_input, arrays))
+        if call.collective == _codes.RECV:  # Which works in place.
+            inputs = list(map(self._adapter.empty_like, inputs))
         outputs = self._run(
-            call.collective, arrays, call.name, call.process_set, details, call.timeout
+            call.collective, inputs, call.name, call.process_set, details, call.timeout
         )
+        if call.collective == _codes.SEND:
+            return []
         # The received splits of an alltoall come last, and follow no input.
         devices = [*map(_chosen_device, arrays), None]
         return list(map(jax.device_put, outputs, devices))

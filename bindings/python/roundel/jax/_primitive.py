@@ -35,7 +35,7 @@ def _infer(*operands: Any, call: Call) -> tuple[list[Any], set[Any]]:
         operand.update(shape=call.result_shape(index, operand.shape), weak_type=False)
         for index, operand in enumerate(operands)
     ]
-    return results, {COMMUNICATION}
+    return [] if call.collective == _codes.SEND else results, {COMMUNICATION}
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
@@ -76,7 +76,8 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> 
         array if axis is None else jnp.moveaxis(array, axis, place)
         for array, axis in zip(arrays, axes, strict=True)
     ]
-    return bind(call, moved), [None if axis is None else place for axis in axes]
+    results = bind(call, moved)
+    return results, [None if axis is None else place for axis in axes[: len(results)]]
 
 
 primitive.def_impl(_run)

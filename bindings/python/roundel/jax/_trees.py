@@ -16,21 +16,20 @@ def is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def map_together(
-    operation: Callable[[list[Any]], list[Any]],
-    tree: Any,
-    *,
-    needs_rows: bool = False,
-    takes_keys: bool = False,
-) -> Any:
-    """`jax.tree.map` with one call for all leaves. Random keys travel as their bits."""
-    pairs, structure = jax.tree.flatten_with_path(tree)
-    if not pairs:
+def arrays_of(tree: Any, *, needs_rows: bool = False, takes_keys: bool = False) -> list[Any]:
+    """Random keys travel as their bits."""
+    pairs = jax.tree.leaves_with_path(tree)
+    return [_as_array(path, leaf, needs_rows, takes_keys) for path, leaf in pairs]
+
+
+def map_together(operation: Callable[[list[Any]], list[Any]], tree: Any, **rules: bool) -> Any:
+    """`jax.tree.map` with one call for all leaves. `rules` are those of `arrays_of`."""
+    leaves, structure = jax.tree.flatten(tree)
+    if not leaves:
         return tree
-    arrays = [_as_array(path, leaf, needs_rows, takes_keys) for path, leaf in pairs]
     return structure.unflatten(
         jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf)) if is_key(leaf) else result
-        for result, (_, leaf) in zip(operation(arrays), pairs, strict=True)
+        for result, leaf in zip(operation(arrays_of(tree, **rules)), leaves, strict=True)
     )
 
 

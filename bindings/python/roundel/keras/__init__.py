@@ -18,7 +18,9 @@ from roundel.keras._values import allgather as allgather
 from roundel.keras._values import allreduce as allreduce
 from roundel.keras._values import broadcast as broadcast
 from roundel.keras._values import broadcast_global_variables as broadcast_global_variables
+from roundel.keras._values import recv as recv
 from roundel.keras._values import reducescatter as reducescatter
+from roundel.keras._values import send as send
 
 Compression = _backend.binding.Compression
 allgather_object = _backend.binding.allgather_object

@@ -19,6 +19,7 @@ Value = TypeVar("Value")
 is_stateless = True
 now = ready_variables = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
+recv = binding.recv
 
 
 def evaluate(tensor: Value) -> Value:

@@ -19,6 +19,7 @@ now = tf.init_scope
 """A context in which things happen at once, also while a function is being traced."""
 
 to_tensor = tf.convert_to_tensor
+recv = binding.recv
 
 
 def ready_variables() -> Any:

@@ -26,6 +26,10 @@ def evaluate(tensor: Value) -> Value:
 with_own_errors = evaluate
 
 
+def recv(like: Any, **options: Any) -> Any:
+    return binding.recv(torch.empty_like(like), **options)
+
+
 def access() -> Access:
     return EAGER
 

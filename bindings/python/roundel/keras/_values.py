@@ -1,4 +1,4 @@
-"""The collectives that Horovod's Keras modules have. They take anything that makes a tensor."""
+"""The collectives of the Keras modules. They take anything that makes a tensor."""
 
 from typing import Any
 
@@ -68,6 +68,29 @@ def reducescatter(
 ) -> Any:
     options = {"name": name, "process_set": process_set, "timeout": timeout}
     return _run(backend.binding.reducescatter, value, op=op, **options)
+
+
+def send(
+    value: Any,
+    dst: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    timeout: float | None = None,
+) -> None:
+    options = {"name": name, "process_set": process_set, "timeout": timeout}
+    _run(backend.binding.send, value, dst=dst, **options)
+
+
+def recv(
+    value: Any,
+    src: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    timeout: float | None = None,
+) -> Any:
+    """Returns a new tensor with the shape and dtype of `value`."""
+    options = {"name": name, "process_set": process_set, "timeout": timeout}
+    return _run(backend.recv, value, src=src, **options)
 
 
 def broadcast_global_variables(root_rank: int) -> Any:

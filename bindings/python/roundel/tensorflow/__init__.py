@@ -15,7 +15,9 @@ from roundel.tensorflow._collectives import local_rank_op as local_rank_op
 from roundel.tensorflow._collectives import local_size_op as local_size_op
 from roundel.tensorflow._collectives import process_set_included_op as process_set_included_op
 from roundel.tensorflow._collectives import rank_op as rank_op
+from roundel.tensorflow._collectives import recv as recv
 from roundel.tensorflow._collectives import reducescatter as reducescatter
+from roundel.tensorflow._collectives import send as send
 from roundel.tensorflow._collectives import size_op as size_op
 from roundel.tensorflow._objects import allgather_object as allgather_object
 from roundel.tensorflow._objects import broadcast_object as broadcast_object

@@ -186,6 +186,35 @@ def _scattering(op: int) -> int:
 
 
 @untraced
+def send(
+    tensor: Any,
+    dst: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    timeout: float | None = None,
+) -> Any:
+    """Is done once rank `dst` has called `recv`. In a graph, it returns an op.
+
+    The two calls pair by `name`, or in order if there is none. No other rank takes part.
+    """
+    call = Call(id_of(process_set), name, timeout=timeout)
+    return _kernels.send_or_recv("send", call, tensor, dst)
+
+
+@untraced
+def recv(
+    tensor: Any,
+    src: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    timeout: float | None = None,
+) -> Any:
+    """Returns what rank `src` sends, which has the shape and dtype of `tensor`."""
+    call = Call(id_of(process_set), name, timeout=timeout)
+    return _kernels.send_or_recv("recv", call, tensor, src)
+
+
+@untraced
 def barrier(process_set: ProcessSet = global_process_set, timeout: float | None = None) -> Any:
     """Is done once all members have reached it. In a graph, it returns an op."""
     return fence("barrier", id_of(process_set), timeout)

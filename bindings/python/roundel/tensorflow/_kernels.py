@@ -51,6 +51,11 @@ def alltoall(call: Call, tensor: Any, splits: Any) -> Any:
     return collective("alltoall", call, tensor, splits, tensor)
 
 
+def send_or_recv(kind: str, call: Call, tensor: Any, peer: int) -> Any:
+    tensor = tf.convert_to_tensor(tensor)
+    return collective(kind, call, tensor, tensor, peer=peer)
+
+
 def _group_gradient(of: Callable[[Any, Call, list[Any], list[Any]], list[Any]]) -> Any:
     """`of` takes the op, a call, and the inputs and upstream gradients that are not integers."""
 
@@ -115,5 +120,5 @@ tf.RegisterGradient("RoundelReducescatter")(_group_gradient(_reducescatter_gradi
 tf.RegisterGradient("RoundelBroadcast")(_group_gradient(_broadcast_gradients))
 tf.RegisterGradient("RoundelAllgather")(_group_gradient(_allgather_gradients))
 tf.RegisterGradient("RoundelAlltoall")(_alltoall_gradient)
-for _name in ("RoundelBarrier", "RoundelJoin", "RoundelPlace"):
+for _name in ("RoundelBarrier", "RoundelJoin", "RoundelPlace", "RoundelRecv", "RoundelSend"):
     tf.no_gradient(_name)

@@ -4,7 +4,7 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -24,12 +24,16 @@ class Call(NamedTuple):
     """In place of a name. A graph qualifies it by the scope, so it need not be unique."""
 
 
+_Pairing: TypeAlias = tuple[str, int, int | None, str]
+"""Kind, process set, the other rank of a send or receive, and name."""
+
+
 class _History:
     """The collectives in one graph, by name, since an op would keep its graph alive."""
 
     def __init__(self) -> None:
-        self.uses: Counter[tuple[str, int, str]] = Counter()
-        self.latest: dict[tuple[str, int, str], str] = {}
+        self.uses: Counter[_Pairing] = Counter()
+        self.latest: dict[_Pairing, str] = {}
         self.fence: list[str] = []
         self.since_fence: list[str] = []
 
@@ -54,7 +58,11 @@ def collective(kind: str, call: Call, first: Any, *inputs: Any, **attributes: An
     if call.ignore_name_scope:
         key = key or node
     graph, history = _current_graph()
-    pairing = (kind, call.process_set_id, key)
+    pairing = (kind, call.process_set_id, attributes.get("peer"), key)
+    # A send and its receive have no node in common, so without a name they keep program order.
+    by_order = not key and "peer" in attributes
+    if by_order and not graph.building_function:
+        raise ValueError(f"in a v1 graph, whose ops have no order, {kind} needs a name")
     after = [*history.fence]
     # A name can be in flight only once. A function runs all its ops, so they can take turns.
     if key and graph.building_function and pairing in history.latest:
@@ -62,15 +70,16 @@ def collective(kind: str, call: Call, first: Any, *inputs: Any, **attributes: An
     elif key and history.uses[pairing]:
         key += f"_{history.uses[pairing]}"
 
-    attributes |= {"blocking": not is_tested, "named_after_node": True, "name": node}
+    attributes |= {"blocking": not is_tested, "named_after_node": not by_order, "name": node}
     with tf.control_dependencies(map(graph.get_operation_by_name, after)):
         outputs = _run(kind, key, *inputs, **attributes)
-    op = outputs[0].op
+    op = outputs if isinstance(outputs, tf.Operation) else tf.nest.flatten(outputs)[0].op
     history.uses[pairing] += 1
     history.latest[pairing] = op.name
     history.since_fence.append(op.name)
     # Ranks may write collectives in different orders, and they overlap with each other.
-    if is_tested and (manager := getattr(graph, "experimental_acd_manager", None)):
+    manager = getattr(graph, "experimental_acd_manager", None)
+    if is_tested and manager and not by_order:
         manager.run_independently(op)
     return outputs
 
