@@ -1,15 +1,28 @@
 """How a tape or an optimizer of TensorFlow or Keras is to reduce its gradients."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from roundel import _codes, _membership, _place
 from roundel._compression import Compressor
 from roundel._process_sets import ProcessSet, id_of
 
 Groups: TypeAlias = int | Sequence[Sequence[Any]] | None
+
+_FIELDS = {
+    "average_aggregated_gradients": "average_passes",
+    "backward_passes_per_step": "passes",
+    "compression": "compression",
+    "gradient_predivide_factor": "predivide",
+    "groups": "groups",
+    "op": "op",
+    "process_set": "process_set",
+    "scale_local_gradients": "scale_local_gradients",
+    "sparse_as_dense": "sparse_as_dense",
+}
+"""By the name of Horovod's argument."""
 
 
 @dataclass(kw_only=True)
@@ -41,7 +54,19 @@ class Policy:
             raise ValueError("Adasum does not take average_aggregated_gradients")
         _check_groups(self.groups)
 
-    def add_local_layers(self, layers: Any) -> None:
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """Takes the `locals()` of a function with Horovod's arguments, or some of them."""
+        fields = {_FIELDS[name]: value for name, value in arguments.items() if name in _FIELDS}
+        if count := arguments.get("num_groups"):
+            warnings.warn("num_groups is the old name of groups", DeprecationWarning, stacklevel=3)
+            if fields["groups"] is None:
+                fields["groups"] = count
+        policy = cls(**fields)
+        policy._add_local_layers(arguments.get("local_layers"))
+        return policy
+
+    def _add_local_layers(self, layers: Any) -> None:
         """Takes None, a Keras layer, or a list of them."""
         if not isinstance(layers, list | tuple):
             layers = [] if layers is None else [layers]
@@ -50,6 +75,8 @@ class Policy:
         self.local_layers += layers
 
     def are_local(self, variables: Sequence[Any]) -> list[bool]:
+        if not self.local_layers and not self.local_variables:
+            return [False] * len(variables)
         # Layers are asked each time, since they make their weights at their first call.
         weights = [weight for layer in self.local_layers for weight in layer.trainable_weights]
         local = set(map(id, [*weights, *self.local_variables]))
@@ -59,13 +86,6 @@ class Policy:
         """In an elastic job, a graph that is traced by one rank may later run on several."""
         id_of(self.process_set)
         return self.process_set.included() and (_membership.is_elastic() or _place.size() > 1)
-
-
-def either_groups(num_groups: int, groups: Groups) -> Groups:
-    if num_groups == 0:
-        return groups
-    warnings.warn("num_groups is the old name of groups", DeprecationWarning, stacklevel=3)
-    return num_groups if groups is None else groups
 
 
 def _check_groups(groups: Groups) -> None:

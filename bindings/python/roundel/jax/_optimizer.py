@@ -41,9 +41,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
         raise TypeError(f"expected an Optax GradientTransformation, not {optimizer!r}")
     if op == _codes.Adasum:
         raise ValueError("an Optax optimizer takes op Average or Sum, not Adasum")
-    policy = Policy(
-        compression=compression, process_set=process_set, op=op, predivide=gradient_predivide_factor
-    )
+    policy = Policy.from_arguments(locals())
     inner = optax.with_extra_args_support(optimizer)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:

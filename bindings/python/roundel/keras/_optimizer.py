@@ -5,7 +5,7 @@ from typing import Any
 
 from roundel._codes import Adasum, Average
 from roundel._compression import Compressor, NoneCompressor
-from roundel._policy import Groups, Policy, either_groups
+from roundel._policy import Groups, Policy
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.keras._flavor import backend, is_keras_2, keras
 from roundel.keras._mixins import Distributed, core_of, is_built, mixin_for
@@ -73,18 +73,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     scale_local_gradients: bool = True,
 ) -> Any:
     """Returns an optimizer that reduces gradients before it checks, clips and applies them."""
-    policy = Policy(
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        op=op,
-        predivide=gradient_predivide_factor,
-        groups=either_groups(num_groups, groups),
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-        passes=backward_passes_per_step,
-        average_passes=average_aggregated_gradients,
-    )
-    return distributed_copy(optimizer, policy)
+    return distributed_copy(optimizer, Policy.from_arguments(locals()))
 
 
 def PartialDistributedOptimizer(  # noqa: N802 - Horovod's name.
@@ -102,17 +91,7 @@ def PartialDistributedOptimizer(  # noqa: N802 - Horovod's name.
     scale_local_gradients: bool = True,
 ) -> Any:
     """`DistributedOptimizer` under which the gradients of `local_layers` stay on this rank."""
-    policy = Policy(
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        op=op,
-        predivide=gradient_predivide_factor,
-        groups=groups,
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-    )
-    policy.add_local_layers(local_layers)
-    return distributed_copy(optimizer, policy)
+    return distributed_copy(optimizer, Policy.from_arguments(locals()))
 
 
 def load_model(

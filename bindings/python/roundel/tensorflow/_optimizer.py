@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from roundel._codes import Adasum, Average
 from roundel._compression import Compressor, NoneCompressor
-from roundel._policy import Groups, Policy, either_groups
+from roundel._policy import Groups, Policy
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.tensorflow._library import untraced
 from roundel.tensorflow._reducer import Reducer
@@ -131,17 +131,9 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     scale_local_gradients: bool = True,
 ) -> Any:
     """Wraps a v1 optimizer, whose `compute_gradients` then reduces, or a Keras optimizer."""
-    policy = Policy(
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        op=op,
-        predivide=gradient_predivide_factor,
-        groups=either_groups(num_groups, groups),
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients and op != Adasum,
-        passes=backward_passes_per_step,
-        average_passes=average_aggregated_gradients,
-    )
+    policy = Policy.from_arguments(locals())
+    if op == Adasum:
+        policy.scale_local_gradients = False
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         from roundel.keras._optimizer import distributed_copy  # Which imports this package.
 

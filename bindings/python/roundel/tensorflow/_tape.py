@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from roundel._codes import Average
 from roundel._compression import Compressor, NoneCompressor
-from roundel._policy import Groups, Policy, either_groups
+from roundel._policy import Groups, Policy
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.tensorflow._library import untraced
 from roundel.tensorflow._reducer import Reducer
@@ -16,6 +16,8 @@ class _Tape(tf.GradientTape):
     __slots__ = ("_plain", "_reducer")
 
     def __init__(self, plain: Any, policy: Policy) -> None:
+        if not isinstance(plain, tf.GradientTape):
+            raise TypeError(f"expected a tf.GradientTape, not {type(plain).__name__}")
         # Shared, so that the two record as one.
         self.__dict__ = plain.__dict__  # type: ignore[misc]
         self._plain: Any = plain._plain if isinstance(plain, _Tape) else plain
@@ -79,18 +81,7 @@ def DistributedGradientTape(  # noqa: N802 - Horovod's name.
     scale_local_gradients: bool = True,
 ) -> Any:
     """Wraps a tape, before or after it records, so that `gradient` returns the ranks' average."""
-    if not isinstance(gradtape, tf.GradientTape):
-        raise TypeError(f"expected a tf.GradientTape, not {type(gradtape).__name__}")
-    policy = Policy(
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        op=op,
-        predivide=gradient_predivide_factor,
-        groups=either_groups(num_groups, groups),
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-    )
-    return _Tape(gradtape, policy)
+    return _Tape(gradtape, Policy.from_arguments(locals()))
 
 
 @untraced
@@ -109,15 +100,4 @@ def PartialDistributedGradientTape(  # noqa: N802 - Horovod's name.
     scale_local_gradients: bool = True,
 ) -> Any:
     """`DistributedGradientTape` under which the gradients of `local_layers` stay on this rank."""
-    tape = DistributedGradientTape(
-        gradtape,
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        op=op,
-        gradient_predivide_factor=gradient_predivide_factor,
-        groups=either_groups(num_groups, groups),
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-    )
-    tape._reducer.policy.add_local_layers(local_layers)
-    return tape
+    return _Tape(gradtape, Policy.from_arguments(locals()))
