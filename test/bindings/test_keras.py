@@ -25,6 +25,8 @@ def on_ranks(shared_job, backend):
     """Passes the function the modules `keras` and `roundel.keras`."""
 
     def with_modules(function):
+        if backend == "jax":  # Keras would take seconds to import it, and nothing may need it.
+            sys.modules["tensorflow"] = None
         return function(*map(importlib.import_module, ("keras", "roundel.keras")))
 
     variables = SETTINGS if backend == "tensorflow" else {"KERAS_BACKEND": backend}
@@ -279,6 +281,8 @@ def test_a_saved_model_loads_without_roundel_and_resumes_from_one_rank(on_ranks,
     program = f"""if True:
         import sys
         sys.modules["roundel"] = None
+        if {backend == "jax"}:
+            sys.modules["tensorflow"] = None
         import keras
         print(keras.models.load_model({path!r}).optimizer.iterations.numpy())"""
     done = run(sys.executable, "-c", program, env=environment(KERAS_BACKEND=backend))
