@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import roundel.torch as hvd
-from jobs import Job, raised, wait_until
+from jobs import Job, kept, raised, wait_until
 
 SIZE = 3
 both_ways = pytest.mark.parametrize("async_op", [False, True])
@@ -19,7 +19,9 @@ both_ways = pytest.mark.parametrize("async_op", [False, True])
 
 @pytest.fixture(scope="module")
 def job():
-    with Job(SIZE, init=False, ROUNDEL_DEADLOCK_TIMEOUT=1) as job:
+    with Job(SIZE, init=False, ROUNDEL_DEADLOCK_TIMEOUT=1, GLOO_SOCKET_IFNAME="lo") as job:
+        # Or else a rank might reach the last test's store just as rank 0's collector closes it.
+        job.run(lambda: kept.update(store=next(dist.rendezvous("env://"))))
         yield job
         assert job.finish() == 0, job.output
 
@@ -194,6 +196,7 @@ def test_groups(ranks):
         if rank < 2:
             assert summed(rank + 1, low) == 3
             dist.destroy_process_group(low)
+            raised(ValueError, low.allreduce, own(rank), match="has been destroyed")
         if rank > 0:
             dist.broadcast(tensor := own(rank), 2, high)
             assert torch.equal(tensor, own(2))
@@ -218,6 +221,30 @@ def test_ranks_go_on_after_rank_0_has_finished(ranks):
         assert not hvd.is_initialized()
 
     ranks(check)
+
+
+def test_a_failing_rank_leaves_at_once(ranks):
+    def check(rank):
+        try:
+            summed(1 // (rank - 2))
+        except ZeroDivisionError:
+            dist.destroy_process_group()
+        except hvd.PeerError as error:
+            return error.ranks
+
+    assert ranks(check) == [[2], [2], None]
+
+
+def test_an_abort_reaches_the_other_ranks(ranks):
+    def check(rank):
+        hvd.init()  # So that the rank stays, and its departure is not what the others hear of.
+        if rank == 1:
+            dist.group.WORLD.abort()
+        else:
+            raised(hvd.AbortedError, dist.barrier, match="rank 1 .*process group was aborted")
+
+    ranks(check)
+    ranks(lambda rank: hvd.shutdown())
 
 
 def test_work_ends_without_a_wait(ranks):
@@ -272,7 +299,10 @@ def test_a_mismatch_is_named(ranks, odd, message):
         def by_future(tensor):
             dist.all_reduce(tensor, async_op=True).get_future().wait()
 
-        for usual in (dist.all_reduce, later, by_future):
+        def by_polling(tensor):
+            wait_until(dist.all_reduce(tensor, async_op=True).is_completed)
+
+        for usual in (dist.all_reduce, later, by_future, by_polling):
             form = odd if rank == 2 else usual
             assert raised(hvd.MismatchError, form, torch.ones(2, 3), match=message).ranks == [2]
         assert summed(1) == SIZE
@@ -368,3 +398,36 @@ def test_beside_roundel_torch(job, first_to_start, first_to_end):
         return hvd.is_initialized()
 
     assert job.run(check) == [False] * SIZE
+
+
+def test_beside_another_back_end(job):
+    def check():
+        dist.init_process_group("cpu:roundel,cuda:gloo")
+        pair = dist.new_group([0, 2])
+        assert dist.get_rank() == 1 or summed(1, pair) == 2
+        assert hvd.is_initialized()
+        dist.destroy_process_group()
+
+    job.run(check)
+
+
+def test_ranks_on_several_hosts_meet_through_the_store(job):
+    def check():
+        rank = int(os.environ["RANK"])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("ROUNDEL_RENDEZVOUS")
+            patch.setattr("roundel.torch._distributed._meeting._machine", lambda: rank)
+            # In another order than the launcher's, which must then be ignored.
+            dist.init_process_group("roundel", rank=-rank % SIZE, world_size=SIZE)
+            assert "ROUNDEL_RENDEZVOUS" not in os.environ
+        dist.broadcast(tensor := torch.tensor(rank), 1)
+        dist.destroy_process_group()
+        return tensor.item()
+
+    assert job.run(check) == [2] * SIZE
+
+
+def test_an_old_pytorch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
+    arguments = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    raised(RuntimeError, dist.init_process_group, "roundel", **arguments, match="2.14 or later")

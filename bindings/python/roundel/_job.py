@@ -12,6 +12,8 @@ from roundel._process_sets import ProcessSet
 epoch = 0
 """Changes when ranks begin afresh: at an init, after a join, and at a reset after an abort."""
 
+after_leaving: list[Callable[[], None]] = []
+
 _is_used_by_program = False
 _is_used_by_backend = False
 """The program and torch.distributed share one job, which the last of them to finish leaves."""
@@ -82,7 +84,10 @@ def _members_of(comm: Any) -> tuple[int, ...]:
 
 
 def shutdown() -> None:
-    """Leaves the job, which fails the operations that need this rank. Runs at exit by itself."""
+    """Leaves the job, which fails the operations that need this rank. Runs at exit by itself.
+
+    While torch.distributed has a group in the job, the rank stays until that is destroyed.
+    """
     global _is_used_by_program
     _is_used_by_program = False
     if _is_used_by_backend:
@@ -114,6 +119,8 @@ def _leave() -> None:
     finally:
         if not _native.is_initialized():
             _process_sets.after_shutdown()
+            for callback in after_leaving:
+                callback()
 
 
 def abort(reason: object) -> None:

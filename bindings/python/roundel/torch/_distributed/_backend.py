@@ -33,6 +33,10 @@ _BARRIER = Plan(_codes.BARRIER, (), None, None, [])
 class Backend(torch._C._distributed_c10d.Backend):
     """Ranks in the arguments are those within the group. A call that has waited returns no work."""
 
+    # Before PyTorch 2.16, the inherited properties recurse without end.
+    supports_coalescing = supports_splitting = supports_shrinking = False
+    supports_reconfigure = supports_window = _supports_time_estimate = False
+
     def __init__(
         self,
         ranks: tuple[int, ...],
@@ -48,6 +52,7 @@ class Backend(torch._C._distributed_c10d.Backend):
         self._set_id = set_id
         self._label = label
         self._on_close = on_close
+        self._is_closed = False
         self._calls: dict[Hashable, itertools.count[int]] = defaultdict(lambda: itertools.count(1))
         self.set_timeout(timeout)
 
@@ -154,13 +159,14 @@ class Backend(torch._C._distributed_c10d.Backend):
         raise NotImplementedError(f"{NAME} does not support a recv from any source; give src")
 
     def shutdown(self) -> None:
+        self._is_closed = True
         self._on_close(self)
 
     def abort(self) -> None:
         """There is no way to abort less than the job."""
         if _native.is_initialized():
             _job.abort("its process group was aborted")
-        self._on_close(self)
+        self.shutdown()
 
     def _global(self, rank: int) -> int:
         if not 0 <= rank < self._size:
@@ -169,6 +175,8 @@ class Backend(torch._C._distributed_c10d.Backend):
 
     def _name(self, purpose: str, channel: Hashable = None) -> str | None:
         """Calls pair in order. Those with a name must count, since one in flight is refused."""
+        if self._is_closed:  # Its set's id may since have gone to other ranks.
+            raise ValueError("this process group has been destroyed")
         if not purpose and not self._label:
             return None
         call = f"call {next(self._calls[purpose, channel])}"

@@ -2,18 +2,15 @@
 
 import atexit
 import contextlib
-import functools
 import os
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from roundel import _codes, _job, _native, _process_sets
 from roundel.common.exceptions import HorovodInternalError
-from roundel.torch._distributed import NAME, _meeting, _work
+from roundel.torch._distributed import NAME, _meeting, _patches, _watchers, _work
 from roundel.torch._distributed._backend import FRAMEWORK, Backend
 
 _open: list[Backend] = []
@@ -26,6 +23,8 @@ def create(group: Any) -> Backend:
     ranks = tuple(group.global_ranks_in_group or range(group.group_size))
     if ranks != tuple(sorted(ranks)):
         raise NotImplementedError(f"{NAME} does not support sort_ranks=False, as in {list(ranks)}")
+    if _open and not group.global_ranks_in_group:
+        raise NotImplementedError(f"{NAME} does not support a second world in one process")
     if not _open:
         if dist.is_initialized() and len(ranks) < dist.get_world_size():
             raise NotImplementedError(
@@ -53,8 +52,6 @@ def _close(backend: Backend) -> None:
         return
     _sets_in_use.clear()
     _job.shutdown_for_backend(before_leaving=lambda: _wait_for_the_others(backend.timeout))
-    if not _native.is_initialized():
-        _work.end_all()
 
 
 def _wait_for_the_others(timeout: float) -> None:
@@ -71,25 +68,13 @@ def _close_all() -> None:
         _open[-1].shutdown()
 
 
-def _add_sets_on_all_ranks() -> None:
-    """Every rank must add a process set, but PyTorch tells a back end nothing on the non-members.
-
-    So this wraps the one function that they all pass through.
-    """
-    make_group = distributed_c10d._new_process_group_helper
-
-    @functools.wraps(make_group)
-    def add_set_first(
-        size: int, rank: Any, ranks: Sequence[int], backend: str, store: Any, name: Any, **rest: Any
-    ) -> Any:
-        is_ours = NAME in (each.rpartition(":")[2] for each in backend.split(","))
-        # A group that only its members ask for has a hash for its name, and not a count.
-        if _open and ranks and is_ours and len(name) < 40:
-            _process_sets.pin(tuple(sorted(ranks)))
-        return make_group(size, rank, list(ranks), backend, store, name, **rest)
-
-    vars(distributed_c10d)[make_group.__name__] = add_set_first
+def _add_set(ranks: tuple[int, ...]) -> None:
+    """Members or not, all ranks must add a set."""
+    if _open:
+        _process_sets.pin(ranks)
 
 
-_add_sets_on_all_ranks()
+_patches.on_new_group(_add_set)
+_patches.leave_out_flight_recorder()
+_job.after_leaving += [_watchers.join_all, _work.forget_all]
 os.register_at_fork(after_in_child=_open.clear)

@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     """Takes the result there from the runtime's outputs, if they are others."""
 
 
+_SUM: Any = ReduceOp.SUM
 _OPS = {
     ReduceOp.SUM: _codes.Sum,
     ReduceOp.AVG: _codes.Average,
@@ -37,8 +38,10 @@ _BOOL_OPS = _OPS | {ReduceOp.SUM: _codes.Max, ReduceOp.BOR: _codes.Max, ReduceOp
 
 
 def reduction(op: ReduceOp, tensors: Sequence[Tensor]) -> Reduction:
-    kind = op.op
     dtype = tensors[0].dtype if tensors else None
+    if op == _SUM and dtype is not torch.bool:  # Which is several times as quick as the table.
+        return (_codes.Sum, 1.0, 1.0)
+    kind = op.op
     if (code := (_BOOL_OPS if dtype is torch.bool else _OPS).get(kind)) is not None:
         return (code, 1.0, 1.0)
     if kind == ReduceOp.PREMUL_SUM:

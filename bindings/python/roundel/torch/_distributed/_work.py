@@ -1,7 +1,6 @@
-"""Operations in flight, as PyTorch's `Work`, and the threads that complete their futures."""
+"""Operations in flight, as PyTorch's `Work`."""
 
 import threading
-from collections import deque
 from collections.abc import Hashable
 from datetime import timedelta
 from typing import Any
@@ -11,11 +10,15 @@ import torch.distributed as dist
 
 from roundel import _native
 from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalError
+from roundel.torch._distributed import _watchers
 
 _FEWEST_TO_SWEEP = 64
+_CAN_SET_EXCEPTION = hasattr(torch._C.Future, "_set_exception")
+"""Before PyTorch 2.16, DDP crashes on a future's error, unless a callback has raised it."""
 
 _unsettled: dict["Work", None] = {}
 _sweep_at = _FEWEST_TO_SWEEP
+_making_future = threading.Lock()
 
 
 class Work(dist.Work):
@@ -39,7 +42,7 @@ class Work(dist.Work):
         self._waiting = threading.Lock()
         self._error: Exception | None = None
         self._future: torch.futures.Future[Any] | None = None
-        self.is_settled = False
+        self._is_settled = False
         _remember(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -52,13 +55,8 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        if not self.is_settled and self._waiting.acquire(blocking=False):
-            try:
-                if not self.is_settled and self._would_not_wait():
-                    self._take(self._timeout)
-            finally:
-                self._waiting.release()
-        return self.is_settled
+        """Raises if it has failed, since PyTorch's `is_success` never asks a Python subclass."""
+        return self.try_to_settle() and self.wait()
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -70,11 +68,14 @@ class Work(dist.Work):
         return self._source
 
     def get_future(self) -> torch.futures.Future[Any]:
-        with _lock:
+        with _making_future:
             if self._future is None:
                 gpus = {each.device for each in self._results if each.is_cuda}
-                self._future = torch.futures.Future(devices=list(gpus))
-                _watch(self, self._future)
+                future = torch.futures.Future[Any](devices=list(gpus))
+                self._future = (
+                    future if _CAN_SET_EXCEPTION else future.then(lambda _: self.result())
+                )
+                _watchers.enqueue(self.queue, lambda: self._complete(future))
         return self._future
 
     def settle(self, timeout: float | None = None) -> None:
@@ -82,14 +83,23 @@ class Work(dist.Work):
         if not self._waiting.acquire(timeout=-1 if timeout is None else timeout):
             raise CollectiveTimeoutError(f"the operation has not ended within {timeout} s")
         try:
-            if not self.is_settled:
+            if not self._is_settled:
                 self._take(self._timeout if timeout is None else timeout)
         finally:
             self._waiting.release()
 
-    def complete(self, future: torch.futures.Future[Any]) -> None:
+    def try_to_settle(self) -> bool:
+        if not self._is_settled and self._waiting.acquire(blocking=False):
+            try:
+                if not self._is_settled and self._would_not_wait():
+                    self._take(self._timeout)
+            finally:
+                self._waiting.release()
+        return self._is_settled
+
+    def _complete(self, future: torch.futures.Future[Any]) -> None:
         self.settle()
-        if self._error is None:
+        if self._error is None or not _CAN_SET_EXCEPTION:
             future.set_result(self._results)
         else:
             future.set_exception(self._error)
@@ -109,7 +119,7 @@ class Work(dist.Work):
             self._error = HorovodInternalError("the wait for this operation was interrupted")
             raise
         finally:
-            self.is_settled = True
+            self._is_settled = True
             _unsettled.pop(self, None)
 
 
@@ -117,44 +127,13 @@ def unsettled(queue: Hashable) -> list[Work]:
     return [work for work in list(_unsettled) if work.queue == queue]
 
 
+def forget_all() -> None:
+    _unsettled.clear()
+
+
 def _remember(work: Work) -> None:
     """A work that nobody waits for keeps its tensors alive until it is settled here."""
     global _sweep_at
     if len(_unsettled) >= _sweep_at:
-        _sweep_at = max(_FEWEST_TO_SWEEP, 2 * sum(not w.is_completed() for w in list(_unsettled)))
+        _sweep_at = max(_FEWEST_TO_SWEEP, 2 * sum(not w.try_to_settle() for w in list(_unsettled)))
     _unsettled[work] = None
-
-
-_lock = threading.Lock()
-_queues: dict[Hashable, deque[tuple[Work, torch.futures.Future[Any]]]] = {}
-_watchers: list[threading.Thread] = []
-
-
-def _watch(work: Work, future: torch.futures.Future[Any]) -> None:
-    """Needs the lock. A queue has a thread for as long as it has futures."""
-    # A callback may itself wait for a future, which must then not be behind it in its own queue.
-    key = (work.queue, threading.current_thread())
-    if key not in _queues:
-        watcher = threading.Thread(target=_drain, args=(key,), name="roundel-future", daemon=True)
-        watcher.start()
-        _watchers[:] = [*filter(threading.Thread.is_alive, _watchers), watcher]
-        _queues[key] = deque()
-    _queues[key].append((work, future))
-
-
-def _drain(key: Hashable) -> None:
-    while True:
-        with _lock:
-            if not _queues[key]:
-                del _queues[key]
-                return
-            work, future = _queues[key].popleft()
-        work.complete(future)
-
-
-def end_all() -> None:
-    """For when the job is left. A thread that is in PyTorch at the exit would crash the process."""
-    _unsettled.clear()
-    for watcher in list(_watchers):
-        if watcher is not threading.current_thread():
-            watcher.join()
