@@ -1,3 +1,7 @@
 add_executable(native_benchmark native.cc)
 target_link_libraries(native_benchmark PRIVATE roundel MPI::MPI_CXX)
 add_dependencies(native_benchmark roundel_mpi)
+
+add_executable(scale_benchmark scale.cc ../test/controller/steady_job.cc)
+target_include_directories(scale_benchmark PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(scale_benchmark PRIVATE roundel_controller)

@@ -47,7 +47,7 @@ void ReportEncoder::encode(const Report& report, wire::Writer& out) {
   std::visit(Overloaded{[&](const Request& request) {
                           out.number(request.ticket);
                           encode(request.descriptor, out);
-                          out.number(std::min(request.age, kOldestRequest).count());
+                          encode_age(request.age, out);
                         },
                         [&](const Blocked& blocked) { out.number(blocked.ticket); },
                         [&](const Withdrawal& withdrawal) {
@@ -83,8 +83,7 @@ void ReportEncoder::encode(const SharedDescriptor& descriptor, wire::Writer& out
 Report ReportDecoder::decode(wire::Reader& in) {
   switch (in.number<std::size_t>()) {
     case tag<Request, Report>():
-      return Request{in.number<Ticket>(), decode_descriptor(in),
-                     Duration(in.number(kOldestRequest.count()))};
+      return Request{in.number<Ticket>(), decode_descriptor(in), decode_age(in)};
     case tag<Heartbeat, Report>(): return Heartbeat{};
     case tag<Blocked, Report>(): return Blocked{in.number<Ticket>()};
     case tag<Withdrawal, Report>(): return Withdrawal{in.number<Ticket>(), in.text()};
@@ -93,6 +92,7 @@ Report ReportDecoder::decode(wire::Reader& in) {
     case tag<Leave, Report>(): return Leave{};
     case tag<Goodbye, Report>(): return Goodbye{};
     case tag<Halt, Report>(): return Halt{in.error()};
+    case tag<Bypass, Report>(): return Bypass{};
     default: throw wire::malformed("unknown report");
   }
 }
@@ -111,31 +111,40 @@ SharedDescriptor ReportDecoder::decode_descriptor(wire::Reader& in) {
   return slots_[slot];
 }
 
+void encode_age(Duration age, wire::Writer& out) {
+  out.number(std::min(age, kOldestRequest).count());
+}
+
+Duration decode_age(wire::Reader& in) {
+  return Duration(in.number(kOldestRequest.count()));
+}
+
 void encode_decision(const Decision& decision, wire::Writer& out) {
   out.number(decision.index());
-  std::visit(Overloaded{[&](const Batch& batch) {
-                          out.number(batch.number);
-                          out.numbers(batch.tickets);
-                          out.numbers(batch.rows);
-                          out.numbers(batch.joined);
-                        },
-                        [&](const Rejection& rejection) {
-                          out.number(rejection.ticket);
-                          out.error(rejection.error);
-                        },
-                        [&](const SetChange& change) {
-                          out.number(change.ticket);
-                          out.number(change.kind);
-                          out.numbers(change.ranks);
-                        },
-                        [&](const Resume& resume) { out.number(resume.ticket); },
-                        [&](const Reunion& reunion) {
-                          out.number(reunion.ticket);
-                          out.number(reunion.last);
-                        },
-                        [&](const Roll& roll) { out.numbers(roll.silent); },
-                        [&](const JustAnError auto& message) { out.error(message.error); }},
-             decision);
+  std::visit(
+      Overloaded{[&](const Batch& batch) {
+                   out.number(batch.number);
+                   out.numbers(batch.tickets);
+                   out.numbers(batch.rows);
+                   out.numbers(batch.joined);
+                 },
+                 [&](const Rejection& rejection) {
+                   out.number(rejection.ticket);
+                   out.error(rejection.error);
+                 },
+                 [&](const SetChange& change) {
+                   out.number(change.ticket);
+                   out.number(change.kind);
+                   out.numbers(change.ranks);
+                 },
+                 [&](const Resume& resume) { out.number(resume.ticket); },
+                 [&](const Reunion& reunion) {
+                   out.number(reunion.ticket);
+                   out.number(reunion.last);
+                 },
+                 [&](const Roll& roll) { out.numbers(roll.silent); },
+                 [&](const JustAnError auto& message) { out.error(message.error); }, [](Bypass) {}},
+      decision);
 }
 
 Decision decode_decision(wire::Reader& in) {
@@ -152,6 +161,7 @@ Decision decode_decision(wire::Reader& in) {
     case tag<Reunion, Decision>(): return Reunion{in.number<Ticket>(), in.number<Rank>()};
     case tag<Dismissal, Decision>(): return Dismissal{in.error()};
     case tag<Halt, Decision>(): return Halt{in.error()};
+    case tag<Bypass, Decision>(): return Bypass{};
     default: throw wire::malformed("unknown decision");
   }
 }

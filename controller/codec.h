@@ -47,6 +47,9 @@ class ReportDecoder {
   std::vector<SharedDescriptor> slots_;
 };
 
+void encode_age(Duration age, wire::Writer& out);
+Duration decode_age(wire::Reader& in);
+
 void encode_decision(const Decision& decision, wire::Writer& out);
 Decision decode_decision(wire::Reader& in);
 

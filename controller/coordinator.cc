@@ -58,7 +58,8 @@ void Coordinator::receive(Rank from, Report report, Duration now) {
           },
           [&](const Abort& message) { abort(message.error); }, [&](Quiet) { sender.stale = false; },
           [&](Leave) { leave(from); }, [&](Goodbye) { sender.presence = Presence::gone; },
-          [&](const Halt& message) { halt(message.error); }, [](Heartbeat) {}},
+          [&](const Halt& message) { halt(message.error); }, [](Heartbeat) {},
+          [](Bypass) { throw wire::malformed("there is no relay to bypass"); }},
       report);
 }
 

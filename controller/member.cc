@@ -96,7 +96,8 @@ void Member::receive(Decision decision, Duration now) {
                    actions_.emplace_back(Drain::after_dismissal);
                  },
                  [&](const Halt& message) { enter_halt(message.error); },
-                 [&](Roll& roll) { silent_ = std::move(roll.silent); }},
+                 [&](Roll& roll) { silent_ = std::move(roll.silent); },
+                 [](Bypass) { throw wire::malformed("there is no relay to bypass"); }},
       decision);
 }
 

@@ -25,7 +25,8 @@ struct Heartbeat {};
 struct Request {
   Ticket ticket{};
   SharedDescriptor descriptor;
-  /// For how long it has been ready, in the vote lane. Only the timeline and the report care.
+  /// For how long it has been ready, in the vote lane or at a relay. Only the timeline and the
+  /// report care.
   Duration age{};
 };
 
@@ -59,9 +60,13 @@ struct Halt {
   Error error;
 };
 
+/// Sent both ways, as the last message through a relay whose rank is leaving. What was sent
+/// straight after it must wait for it. Only the routes see it.
+struct Bypass {};
+
 /// From a member to the coordinator.
-using Report =
-    std::variant<Request, Heartbeat, Blocked, Withdrawal, Abort, Quiet, Leave, Goodbye, Halt>;
+using Report = std::variant<Request, Heartbeat, Blocked, Withdrawal, Abort, Quiet, Leave, Goodbye,
+                            Halt, Bypass>;
 
 /// The coordinator's heartbeat.
 struct Roll {
@@ -99,8 +104,8 @@ struct Dismissal {
 };
 
 /// From the coordinator to a member. A `Batch` is a commit.
-using Decision =
-    std::variant<Batch, Roll, Rejection, SetChange, Abort, Resume, Reunion, Dismissal, Halt>;
+using Decision = std::variant<Batch, Roll, Rejection, SetChange, Abort, Resume, Reunion, Dismissal,
+                              Halt, Bypass>;
 
 struct Envelope {
   Rank to = 0;

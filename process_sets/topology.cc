@@ -11,11 +11,11 @@ namespace roundel {
 Placement Topology::place(Rank rank) const {
   std::map<std::string_view, Rank> ranks_on;
   std::vector<Rank> local_ranks;
-  local_ranks.reserve(hosts_.size());
-  for (const std::string& host : hosts_) local_ranks.push_back(ranks_on[host]++);
+  local_ranks.reserve(hosts_->size());
+  for (const std::string& each : *hosts_) local_ranks.push_back(ranks_on[each]++);
 
   const Rank local_rank = local_ranks.at(static_cast<std::size_t>(rank));
-  const Rank local_size = ranks_on[hosts_[static_cast<std::size_t>(rank)]];
+  const Rank local_size = ranks_on[host(rank)];
   const auto counterparts_below = [&](Rank end) {
     return static_cast<Rank>(
         std::count(local_ranks.begin(), local_ranks.begin() + end, local_rank));

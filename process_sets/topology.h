@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -24,14 +25,15 @@ struct Placement {
   bool operator==(const Placement&) const = default;
 };
 
-/// Which host each rank runs on. It never changes.
+/// Which host each rank runs on. It never changes, and is cheap to copy.
 class Topology {
  public:
-  explicit Topology(std::vector<std::string> host_of_rank) : hosts_(std::move(host_of_rank)) {}
+  explicit Topology(std::vector<std::string> host_of_rank)
+      : hosts_(std::make_shared<const std::vector<std::string>>(std::move(host_of_rank))) {}
 
-  [[nodiscard]] Rank size() const { return static_cast<Rank>(hosts_.size()); }
+  [[nodiscard]] Rank size() const { return static_cast<Rank>(hosts_->size()); }
   [[nodiscard]] const std::string& host(Rank rank) const {
-    return hosts_.at(static_cast<std::size_t>(rank));
+    return hosts_->at(static_cast<std::size_t>(rank));
   }
   [[nodiscard]] Placement place(Rank rank) const;
 
@@ -50,7 +52,7 @@ class Topology {
                                       std::span<const std::string> values) const;
 
  private:
-  std::vector<std::string> hosts_;
+  std::shared_ptr<const std::vector<std::string>> hosts_;
 };
 
 }  // namespace roundel

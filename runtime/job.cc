@@ -1,10 +1,12 @@
 #include "runtime/job.h"
 
+#include <iterator>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "runtime/base/processors.h"
+#include "runtime/net/mesh.h"
 #include "runtime/planes.h"
 
 namespace roundel {
@@ -40,6 +42,7 @@ net::Introduction introduce(const net::Invitation& invitation, const Settings& s
               {"the values of ROUNDEL_CPU_OPERATIONS", to_text(settings.plane)},
               {"the values of ROUNDEL_DETERMINISTIC", settings.deterministic ? "1" : "0"},
               {"the values of ROUNDEL_CACHE_CAPACITY", settings.cache_capacity == 0 ? "0" : "more"},
+              {"the values of ROUNDEL_RELAY_RANKS", to_text(settings.relay_ranks)},
               {"the values of ROUNDEL_STAGING_BYTES", to_text(settings.staging_bytes)},
               {"the values of ROUNDEL_PEER_TIMEOUT", to_text(settings.peer_timeout.value_or(0s))}}};
 }
@@ -105,7 +108,10 @@ Job join_job(const Environment& environment, const InitOptions& options, Heritag
     mpi.start(meeting);
     job.mpi_multithreaded = mpi.is_multithreaded();
     job.fabric = open_planes(meeting, job, mpi);
-    job.links = meeting.adjourn();
+    job.parties = form_parties(job.topology, settings.relay_ranks);
+    if (!job.parties.empty())
+      job.links = net::connect_to_first(meeting, party_of(invitation.rank, job.parties));
+    std::ranges::move(meeting.adjourn(), std::back_inserter(job.links));
   } catch (...) {
     meeting.fail(current_error());
     throw;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "controller/routing/routes.h"
 #include "ops/fabric.h"
 #include "process_sets/registry.h"
 #include "process_sets/topology.h"
@@ -42,6 +43,8 @@ struct Job {
   Settings settings;
   Topology topology;
   SetRegistry sets;
+  std::vector<Party> parties;
+  /// To the coordinator and within this rank's party; on rank 0, to all.
   std::vector<net::Link> links;
   Fabric fabric;
   /// How long a wait polls before it sleeps.

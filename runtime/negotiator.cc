@@ -12,9 +12,6 @@ using namespace std::chrono_literals;
 /// other operations are open, a request waits this long for company, unless the program waits.
 constexpr Duration kGatherTime = 500us;
 
-/// More than this is sent as several messages.
-constexpr std::size_t kMessageTarget = std::size_t{1} << 20;
-
 /// Short enough to keep each deadline closely, and for a rank that was paused to hear from its
 /// peers before it gives up on them.
 Duration tick_period(const Settings& settings) {
@@ -38,21 +35,28 @@ insight::Gathered gathered(const Entry& entry, Duration now) {
 
 }  // namespace
 
+Negotiator::Chair::Chair(const Job& job, insight::Recorder& recorder)
+    : coordinator(job.topology, job.sets, job.settings,
+                  [&recorder](const Entry& entry, Duration now) {
+                    if (recorder.is_active()) recorder.record(gathered(entry, now));
+                  }),
+      hub(coordinator, job.topology.size(), job.parties) {}
+
 Negotiator::Negotiator(const Job& job, net::Switchboard& switchboard, VoteLane& lane,
                        insight::Recorder& recorder, Callbacks callbacks)
     : switchboard_(switchboard),
       lane_(lane),
+      recorder_(recorder),
       callbacks_(std::move(callbacks)),
       log_(job.settings.log, job.invitation.rank),
       tick_period_(tick_period(job.settings)),
       clock_(tick_period_),
-      member_(job.topology, job.sets, job.settings.peer_timeout),
-      encoder_(job.settings.cache_capacity) {
-  if (job.invitation.rank == kCoordinatorRank) {
-    coordinator_.emplace(job.topology, job.sets, job.settings,
-                         [&recorder](const Entry& entry, Duration now) {
-                           if (recorder.is_active()) recorder.record(gathered(entry, now));
-                         });
+      member_(job.topology, job.sets, job.settings.peer_timeout) {
+  if (const Rank rank = job.invitation.rank; rank == kCoordinatorRank) {
+    chair_ = std::make_unique<Chair>(job, recorder);
+  } else {
+    uplink_ = Uplink::create(rank, party_of(rank, job.parties), job.topology,
+                             job.settings.cache_capacity);
   }
   switchboard_.listen(net::Channel::negotiation, *this);
   switchboard_.after(tick_period_, [this] { tick(); });
@@ -80,23 +84,22 @@ bool Negotiator::await_finished() {
 
 void Negotiator::on_message(Rank from, std::span<const std::byte> message) {
   const std::scoped_lock lock(mutex_);
-  const Duration now = clock_.elapsed();
-  for (wire::Reader in(message); !in.empty();) {
-    if (coordinator_) {
-      coordinator_->receive(from, decoders_[from].decode(in), now);
-    } else {
-      member_.receive(decode_decision(in), now);
-    }
+  if (chair_) {
+    chair_->hub.receive(from, message, clock_.elapsed());
+  } else {
+    hear(uplink_->receive(from, message, clock_.elapsed(), mail_));
   }
   pump();
 }
 
 void Negotiator::on_closed(Rank peer, std::string_view evidence) {
   const std::scoped_lock lock(mutex_);
-  if (coordinator_) {
-    coordinator_->lost(peer, evidence);
-  } else {
+  if (chair_) {
+    chair_->hub.lost(peer, evidence);
+  } else if (peer == kCoordinatorRank) {
     member_.lost(evidence);
+  } else {
+    hear(uplink_->lost(peer, evidence, mail_));
   }
   pump();
 }
@@ -107,7 +110,7 @@ void Negotiator::tick() {
     const std::scoped_lock lock(mutex_);
     const Duration now = clock_.elapsed();
     member_.tick(now);
-    if (coordinator_) warning = coordinator_->tick(now);
+    if (chair_) warning = chair_->coordinator.tick(now);
     pump();
   }
   if (warning) log_.warning(*warning);
@@ -115,14 +118,10 @@ void Negotiator::tick() {
 }
 
 void Negotiator::pump() {
-  std::vector<Report> reports = member_.take_reports();
-  if (coordinator_) {
-    const Duration now = clock_.elapsed();
-    for (Report& report : reports) coordinator_->receive(kCoordinatorRank, std::move(report), now);
-    send_decisions(*coordinator_);
-  } else {
-    send_reports(reports);
-  }
+  chair_ ? coordinate(*chair_, member_.take_reports()) : send_up(member_.take_reports());
+  mail_.deliver([this](Rank to, const wire::Bytes& message) {
+    switchboard_.send(to, net::Channel::negotiation, message);
+  });
   callbacks_.act(member_.take_actions());
 
   if (const auto& closure = member_.closure()) {
@@ -131,40 +130,38 @@ void Negotiator::pump() {
   }
 }
 
-void Negotiator::send_reports(const std::vector<Report>& reports) {
-  wire::Bytes& message = outgoing_[kCoordinatorRank];
-  wire::Writer out(message);
-  for (const Report& report : reports) {
-    encoder_.encode(report, out);
-    if (message.size() >= kMessageTarget) send(kCoordinatorRank, message);
+void Negotiator::coordinate(Chair& chair, std::vector<Report> reports) {
+  const Duration now = clock_.elapsed();
+  for (Report& report : reports)
+    chair.coordinator.receive(kCoordinatorRank, std::move(report), now);
+  std::vector<Envelope> envelopes = chair.coordinator.take_decisions();
+  lane_.rule(!envelopes.empty(), chair.coordinator.is_idle());
+  const auto is_own = [](const Envelope& envelope) { return envelope.to == kCoordinatorRank; };
+  for (Envelope& envelope : envelopes) {
+    if (is_own(envelope)) member_.receive(std::move(envelope.decision), now);
   }
-  send(kCoordinatorRank, message);
+  std::erase_if(envelopes, is_own);
+  chair.hub.send(std::move(envelopes), recorder_.is_active(), mail_);
 }
 
-void Negotiator::send_decisions(Coordinator& coordinator) {
-  std::vector<Envelope> envelopes = coordinator.take_decisions();
-  lane_.rule(!envelopes.empty(), coordinator.is_idle());
-  if (envelopes.empty()) return;
-  for (auto& [to, decision] : envelopes) {
-    if (to == kCoordinatorRank) {
-      member_.receive(std::move(decision), clock_.elapsed());
-      continue;
-    }
-    wire::Bytes& message = outgoing_[to];
-    wire::Writer out(message);
-    encode_decision(decision, out);
-    if (message.size() >= kMessageTarget) send(to, message);
-  }
-  for (auto& [to, message] : outgoing_) send(to, message);
+void Negotiator::send_up(std::vector<Report> reports) {
+  const Duration now = clock_.elapsed();
+  for (Report& report : reports) uplink_->send(std::move(report), now, mail_);
+  const std::optional<Duration> deadline = uplink_->deadline();
+  if (!deadline) return;
+  if (*deadline <= now) return uplink_->release(now, mail_);
+  if (std::exchange(awaits_deadline_, true)) return;
+  switchboard_.after(*deadline - now,
+                     [this] { tell([this](Member&) { awaits_deadline_ = false; }); });
 }
 
-void Negotiator::send(Rank to, wire::Bytes& message) {
-  if (!message.empty()) switchboard_.send(to, net::Channel::negotiation, message);
-  message.clear();
+void Negotiator::hear(std::vector<Decision> decisions) {
+  const Duration now = clock_.elapsed();
+  for (Decision& decision : decisions) member_.receive(std::move(decision), now);
 }
 
 bool Negotiator::finished() const {
-  return member_.finished() && (!coordinator_ || coordinator_->finished());
+  return member_.finished() && (!chair_ || chair_->coordinator.finished());
 }
 
 }  // namespace roundel

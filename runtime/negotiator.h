@@ -2,15 +2,15 @@
 
 #include <condition_variable>
 #include <functional>
-#include <map>
+#include <memory>
 #include <mutex>
-#include <optional>
 #include <utility>
 #include <vector>
 
-#include "controller/codec.h"
 #include "controller/coordinator.h"
 #include "controller/member.h"
+#include "controller/routing/hub.h"
+#include "controller/routing/uplink.h"
 #include "runtime/insight/recorder.h"
 #include "runtime/job.h"
 #include "runtime/net/switchboard.h"
@@ -64,19 +64,28 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
   bool await_finished();
 
  private:
+  /// What only rank 0 has.
+  struct Chair {
+    Chair(const Job& job, insight::Recorder& recorder);
+
+    Coordinator coordinator;
+    Hub hub;
+  };
+
   void on_message(Rank from, std::span<const std::byte> message) override;
   void on_closed(Rank peer, std::string_view evidence) override;
   void tick();
 
   // These need the lock.
   void pump();
-  void send_reports(const std::vector<Report>& reports);
-  void send_decisions(Coordinator& coordinator);
-  void send(Rank to, wire::Bytes& message);
+  void coordinate(Chair& chair, std::vector<Report> reports);
+  void send_up(std::vector<Report> reports);
+  void hear(std::vector<Decision> decisions);
   [[nodiscard]] bool finished() const;
 
   net::Switchboard& switchboard_;
   VoteLane& lane_;
+  const insight::Recorder& recorder_;
   Callbacks callbacks_;
   Log log_;
   Duration tick_period_;
@@ -85,11 +94,12 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
   std::condition_variable on_finished_;
   Stopwatch clock_;
   Member member_;
-  std::optional<Coordinator> coordinator_;
-  ReportEncoder encoder_;
-  std::map<Rank, ReportDecoder> decoders_;
-  std::map<Rank, wire::Bytes> outgoing_;
+  /// It has one of these two.
+  std::unique_ptr<Chair> chair_;
+  std::unique_ptr<Uplink> uplink_;
+  Mail mail_;
   bool gathering_ = false;
+  bool awaits_deadline_ = false;
   bool closed_ = false;
 };
 

@@ -23,8 +23,9 @@ endfunction()
 
 roundel_test_program(unit_tests
   SOURCES controller/scenario_test.cc controller/schedule.cc controller/simulator.cc
-          controller/simulator_test.cc ops/kernels_test.cc process_sets/process_sets_test.cc
-          runtime/base_test.cc runtime/net_test.cc runtime/store_test.cc
+          controller/simulator_test.cc controller/steady_job.cc ops/kernels_test.cc
+          process_sets/process_sets_test.cc runtime/base_test.cc runtime/net_test.cc
+          runtime/store_test.cc
   USES roundel_engine hwy::hwy GTest::gtest_main)
 if(ROUNDEL_SANITIZERS)
   target_compile_definitions(unit_tests PRIVATE SIMULATED_SCHEDULES=300)
@@ -57,14 +58,16 @@ foreach(plane shm mpi tcp)
     roundel_job_test(${plane}.${ranks} -np ${ranks} -x ROUNDEL_CPU_OPERATIONS=${plane})
   endforeach()
 endforeach()
-# Shared memory within pretend hosts, and a network plane between them.
+# Shared memory within pretend hosts, and a network plane between them. From 6 ranks, with relays.
 foreach(network mpi gloo)
   roundel_job_test(${network}.2+2 --${network} -np 4 -H 127.0.0.2:2,127.0.0.3:2)
-  roundel_job_test(${network}.1+2+3 --${network} -np 6 -H 127.0.0.2:1,127.0.0.3:2,127.0.0.4:3)
+  roundel_job_test(${network}.1+2+3 --${network} -np 6 -H 127.0.0.2:1,127.0.0.3:2,127.0.0.4:3
+                   -x ROUNDEL_RELAY_RANKS=6)
   if(ROUNDEL_SANITIZERS)
     continue()
   endif()
-  roundel_job_test(${network}.3+2+2 --${network} -np 7 -H 127.0.0.2:3,127.0.0.3:2,127.0.0.4:2)
+  roundel_job_test(${network}.3+2+2 --${network} -np 7 -H 127.0.0.2:3,127.0.0.3:2,127.0.0.4:2
+                   -x ROUNDEL_RELAY_RANKS=6)
 endforeach()
 
 add_custom_target(test_programs DEPENDS unit_tests job_tests roundelrun)

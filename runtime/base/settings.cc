@@ -52,6 +52,7 @@ Settings Settings::from(const Environment& environment) {
   read_size("FUSION_THRESHOLD", std::numeric_limits<std::int64_t>::max(),
             settings.fusion_threshold);
   read_size("CACHE_CAPACITY", limits::kCacheSlots, settings.cache_capacity);
+  read_size("RELAY_RANKS", limits::kRanks, settings.relay_ranks);
   read_size("STAGING_BYTES", std::size_t{1} << 30, settings.staging_bytes);
 
   read_timeout("START_TIMEOUT", settings.start_timeout);

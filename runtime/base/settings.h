@@ -35,6 +35,8 @@ struct Settings {
   bool deterministic = false;
   std::size_t fusion_threshold = std::size_t{128} << 20;
   std::size_t cache_capacity = 1024;
+  /// Jobs of this many ranks or more have a relay on each host; 0 is none.
+  std::size_t relay_ranks = 32;
   /// The size of an outbox; 0 leaves it to the plane.
   std::size_t staging_bytes = 0;
 

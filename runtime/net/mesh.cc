@@ -74,6 +74,22 @@ std::string own_addresses(const Meeting& meeting, std::span<const std::string> i
   return join(addresses, ",");
 }
 
+std::map<Rank, Line> connect_on_host(Meeting& meeting, std::span<const Rank> neighbours) {
+  if (neighbours.empty() || meeting.invitation().rank != neighbours.front()) {
+    return connect(meeting, {}, neighbours.first(neighbours.empty() ? 0 : 1), meeting.pool(""));
+  }
+  const Address address = Address::parse("@roundel-" + random_token());
+  File listener = listen_at(address);
+  return connect(meeting, std::move(listener), neighbours, meeting.pool(to_text(address)));
+}
+
+std::vector<Link> to_links(std::map<Rank, Line> lines) {
+  std::vector<Link> links;
+  links.reserve(lines.size());
+  for (auto& [peer, line] : lines) links.push_back({peer, line.take_socket()});
+  return links;
+}
+
 }  // namespace
 
 std::vector<Link> connect_all(Meeting& meeting, std::span<const std::string> interfaces) {
@@ -85,28 +101,24 @@ std::vector<Link> connect_all(Meeting& meeting, std::span<const std::string> int
   const std::vector<std::string> addresses =
       meeting.pool(is_one_machine ? to_text(own) : own_addresses(meeting, interfaces, own.port()));
 
-  std::vector<Link> links;
   const std::vector<Rank> everyone = ranks_below(meeting.invitation().size);
-  for (auto& [peer, line] : connect(meeting, std::move(listener), everyone, addresses)) {
-    links.push_back({peer, line.take_socket()});
-  }
-  return links;
+  return to_links(connect(meeting, std::move(listener), everyone, addresses));
+}
+
+std::vector<Link> connect_to_first(Meeting& meeting, std::span<const Rank> neighbours) {
+  return to_links(connect_on_host(meeting, neighbours));
 }
 
 File share_with_neighbours(Meeting& meeting, std::span<const Rank> neighbours, File file) {
   const Rank owner = neighbours.front();
+  std::map<Rank, Line> lines = connect_on_host(meeting, neighbours);
   if (meeting.invitation().rank == owner) {
-    const Address address = Address::parse("@roundel-" + random_token());
-    File listener = listen_at(address);
     Patience patience(meeting.timeout(), [&] { meeting.check(); });
-    for (const auto& [peer, line] :
-         connect(meeting, std::move(listener), neighbours, meeting.pool(to_text(address)))) {
-      line.send("", patience, file);
-    }
+    for (const auto& [peer, line] : lines) line.send("", patience, file);
     return file;
   }
 
-  Line line = std::move(connect(meeting, {}, {&owner, 1}, meeting.pool("")).at(owner));
+  Line& line = lines.at(owner);
   Patience patience(extended(meeting.timeout(), 2s), [&] { meeting.check(); });
   do {
     if (line.read()) return line.take_attachment();

@@ -172,8 +172,9 @@ class Author {
     if (dice_.one_in(4)) {
       // A departure would fail the join and leave the other sets running, but out of step.
       const std::size_t fates = has_join_ ? 2 : 3;
-      schedule_.victim =
-          strike(std::array{Verb::crash, Verb::freeze, Verb::leave}.at(dice_.below(fates)));
+      const Verb fate = std::array{Verb::crash, Verb::freeze, Verb::leave}.at(dice_.below(fates));
+      schedule_.victim = strike(fate);
+      schedule_.can_halt = fate != Verb::leave;
     }
   }
 
@@ -215,6 +216,8 @@ Schedule::Schedule(Dice& dice)
   // The deadline would end a stuck job too, and so hide it.
   settings.stall_deadline = std::nullopt;
   has_lane = dice.one_in(2);
+  const int host_count = has_lane ? 1 : 1 + dice.below(3);
+  for (Rank rank = 0; rank < ranks; ++rank) hosts.push_back(to_text(dice.below(host_count)));
   Author(*this, dice).write();
 }
 

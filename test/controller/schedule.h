@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <random>
+#include <string>
 #include <vector>
 
 #include "process_sets/registry.h"
@@ -62,8 +63,12 @@ struct Schedule {
   SetRegistry initial_sets;
   std::vector<Planned> operations;
   std::vector<std::vector<Step>> programs;
+  /// By rank. A job on several has relays.
+  std::vector<std::string> hosts;
   bool has_lane = false;
   bool has_abort = false;
+  /// Whether a rank crashes or freezes.
+  bool can_halt = false;
   /// The rank that crashes, freezes or leaves early.
   std::optional<Rank> victim;
 };

@@ -8,9 +8,10 @@
 #include <set>
 
 #include "controller/ballot.h"
-#include "controller/codec.h"
 #include "controller/coordinator.h"
 #include "controller/member.h"
+#include "controller/routing/hub.h"
+#include "controller/routing/uplink.h"
 #include "runtime/base/overloaded.h"
 #include "test/controller/schedule.h"
 
@@ -43,10 +44,12 @@ struct Vote {
 struct Node {
   Rank rank;
   Member member;
-  ReportEncoder encoder;
-  ReportDecoder decoder;
+  Party party;
+  std::unique_ptr<Uplink> uplink;
   Link up;
   Link down;
+  Link to_relay;
+  Link from_relay;
   /// False once it has crashed, frozen or shut down.
   bool runs = true;
   bool is_leaving = false;
@@ -67,6 +70,7 @@ struct Node {
   std::unique_ptr<Vote> vote;
   std::array<SharedDescriptor, 2> papers;
 
+  [[nodiscard]] bool is_relay() const { return !party.empty() && party.front() == rank; }
   [[nodiscard]] std::size_t operation(Ticket ticket) const {
     return submitted.at(static_cast<std::size_t>(ticket));
   }
@@ -80,16 +84,20 @@ class Simulator {
   Simulator(std::uint64_t seed, const Bug& bug, Result& result)
       : dice_(seed),
         schedule_(dice_),
-        topology_(std::vector<std::string>(schedule_.programs.size(), "host")),
+        topology_(schedule_.hosts),
+        parties_(form_parties(topology_, 1)),
         coordinator_(topology_, schedule_.initial_sets, schedule_.settings),
+        hub_(coordinator_, schedule_.ranks, parties_),
         bug_(bug),
         result_(result) {
     result_.ranks = schedule_.ranks;
     for (Rank rank = 0; rank < schedule_.ranks; ++rank) {
+      const Party party = party_of(rank, parties_);
       nodes_.push_back(
           {.rank = rank,
            .member = {topology_, schedule_.initial_sets, schedule_.settings.peer_timeout},
-           .encoder = ReportEncoder(schedule_.settings.cache_capacity)});
+           .party = party,
+           .uplink = Uplink::create(rank, party, topology_, schedule_.settings.cache_capacity)});
     }
   }
 
@@ -102,7 +110,7 @@ class Simulator {
   }
 
  private:
-  static constexpr int kEventKinds = 7;
+  static constexpr int kEventKinds = 9;
 
   bool try_random_events() {
     for (int attempt = 0; attempt < 50; ++attempt) {
@@ -127,12 +135,15 @@ class Simulator {
       case 3: return nodes_[0].runs && send_decisions();
       case 4: return node.runs && deliver_decision(node);
       case 5: return node.runs && node.vote && follow_vote(node);
+      case 6: return !node.party.empty() && deliver_to_relay(node);
+      case 7: return node.runs && deliver_from_relay(node);
       default: return node.runs && execute(node);
     }
   }
 
   bool end_a_delay() {
-    return dice_.one_in(2) ? lose_patience() || wake_up() : wake_up() || lose_patience();
+    const auto give_up = [&] { return lose_patience() || release_held(); };
+    return dice_.one_in(2) ? give_up() || wake_up() : wake_up() || give_up();
   }
 
   bool wake_up() {
@@ -279,6 +290,7 @@ class Simulator {
     if (send_reports(node)) return true;
     if (node.rank == 0 && (send_decisions() || !coordinator_.finished())) return false;
     require(node.open.empty(), "rank ", node.rank, " shut down with operations open");
+    require(!node.member.halted() || schedule_.can_halt, "the job has halted for no reason");
     end_process(node);
     return true;
   }
@@ -286,30 +298,27 @@ class Simulator {
   void end_process(Node& node) {
     node.runs = false;
     node.up.closed = true;
+    node.to_relay.closed = !node.is_relay();
     if (node.rank != 0) return;
     for (Node& other : nodes_) other.down.closed = true;
   }
 
   // The links.
 
-  static bool send_reports(Node& node) {
-    wire::Bytes message;
-    wire::Writer out(message);
-    for (const Report& report : node.member.take_reports()) node.encoder.encode(report, out);
-    if (message.empty()) return false;
-    node.up.messages.push_back(std::move(message));
-    return true;
+  bool send_reports(Node& node) {
+    std::vector<Report> reports = node.member.take_reports();
+    for (Report& report : reports) node.uplink->send(std::move(report), now_, mail_);
+    post(node);
+    return !reports.empty();
   }
 
   bool deliver_reports(Node& node) {
     if (node.up.messages.empty()) {
       if (!std::exchange(node.up.closed, false)) return false;
-      coordinator_.lost(node.rank, "closed");
+      bug_.ignores_relays ? coordinator_.lost(node.rank, "closed") : hub_.lost(node.rank, "closed");
       return true;
     }
-    for (wire::Reader in(node.up.messages.front()); !in.empty();) {
-      coordinator_.receive(node.rank, node.decoder.decode(in), now_);
-    }
+    hub_.receive(node.rank, node.up.messages.front(), now_);
     node.up.messages.pop_front();
     return true;
   }
@@ -321,24 +330,80 @@ class Simulator {
     }
     if (bug_.tamper) bug_.tamper(envelopes);
     ballot_ = ballot_.ruled(!envelopes.empty(), coordinator_.is_idle() || bug_.never_bars);
-    for (const auto& [to, decision] : envelopes) {
-      wire::Writer out(node(to).down.messages.emplace_back());
-      encode_decision(decision, out);
+    const bool has_any = !envelopes.empty();
+    // One at a time, they can be overtaken anywhere. Together, a relay's are merged.
+    const bool together = dice_.one_in(2);
+    while (!envelopes.empty()) {
+      const auto end = together ? envelopes.end() : envelopes.begin() + 1;
+      hub_.send({envelopes.begin(), end}, /*with_ages=*/dice_.one_in(2), mail_);
+      envelopes.erase(envelopes.begin(), end);
+      mail_.deliver([&](Rank to, wire::Bytes message) {
+        node(to).down.messages.push_back(std::move(message));
+      });
     }
-    return !envelopes.empty();
+    return has_any;
   }
 
   bool deliver_decision(Node& node) {
     if (node.down.messages.empty()) {
       if (!std::exchange(node.down.closed, false)) return false;
       node.member.lost("closed");
+      take_actions(node);
     } else {
-      wire::Reader in(node.down.messages.front());
-      node.member.receive(decode_decision(in), now_);
-      node.down.messages.pop_front();
+      receive(node, kCoordinatorRank, node.down);
     }
-    take_actions(node);
     return true;
+  }
+
+  bool deliver_to_relay(Node& sender) {
+    Node& relay = node(sender.party.front());
+    if (!relay.runs) return false;
+    if (!sender.to_relay.messages.empty()) {
+      receive(relay, sender.rank, sender.to_relay);
+      return true;
+    }
+    if (!std::exchange(sender.to_relay.closed, false)) return false;
+    hear(relay, relay.uplink->lost(sender.rank, "closed", mail_));
+    return true;
+  }
+
+  bool deliver_from_relay(Node& node) {
+    if (node.from_relay.messages.empty()) return false;
+    receive(node, node.party.front(), node.from_relay);
+    ++result_.relayed;
+    return true;
+  }
+
+  bool release_held() {
+    bool released = false;
+    for (Node& each : nodes_) {
+      if (!each.runs || !each.uplink->deadline()) continue;
+      each.uplink->release(now_, mail_);
+      released |= post(each);
+    }
+    return released;
+  }
+
+  void receive(Node& node, Rank from, Link& link) {
+    hear(node, node.uplink->receive(from, link.messages.front(), now_, mail_));
+    link.messages.pop_front();
+  }
+
+  void hear(Node& node, std::vector<Decision> decisions) {
+    for (Decision& decision : decisions) node.member.receive(std::move(decision), now_);
+    take_actions(node);
+    if (dice_.one_in(30)) node.uplink->release(now_, mail_);
+    post(node);
+  }
+
+  bool post(Node& sender) {
+    bool posted = false;
+    mail_.deliver([&](Rank to, wire::Bytes message) {
+      Link& within_party = sender.is_relay() ? node(to).from_relay : sender.to_relay;
+      (to == kCoordinatorRank ? sender.up : within_party).messages.push_back(std::move(message));
+      posted = true;
+    });
+    return posted;
   }
 
   // The executor.
@@ -442,7 +507,10 @@ class Simulator {
   Dice dice_;
   Schedule schedule_;
   Topology topology_;
+  std::vector<Party> parties_;
   Coordinator coordinator_;
+  Hub hub_;
+  Mail mail_;
   const Bug& bug_;
   Result& result_;
   std::vector<Node> nodes_;

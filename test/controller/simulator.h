@@ -19,6 +19,8 @@ struct Bug {
   /// Each breaks a rule of `Ballot`.
   bool votes_while_busy = false;
   bool never_bars = false;
+  /// The coordinator takes the end of a relayed rank's link for its death.
+  bool ignores_relays = false;
 };
 
 struct Result {
@@ -27,12 +29,14 @@ struct Result {
   Rank ranks = 0;
   /// The operations that the vote lane has agreed on.
   int voted = 0;
+  /// The messages that have gone from a relay to its party.
+  int relayed = 0;
   /// All that became of operations; nothing stands for success.
   std::set<std::optional<ErrorCode>> outcomes;
 };
 
-/// Runs the real members, coordinator, ballot and codec through one random job, with every step of
-/// every program, link and executor in a random order. The rules are:
+/// Runs the real members, coordinator, ballot, routes and codec through one random job, with every
+/// step of every program, link and executor in a random order. The rules are:
 ///
 ///  - each rank runs its batches in the one order, and members agree on what is in each;
 ///  - each operation completes exactly once, in a way that its circumstances allow;

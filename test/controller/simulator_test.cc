@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "test/controller/steady_job.h"
+
 namespace roundel::simulation {
 namespace {
 
@@ -11,15 +13,18 @@ TEST(Simulator, FindsNoViolationInRandomSchedules) {
   std::set<std::optional<ErrorCode>> outcomes;
   Rank most_ranks = 0;
   int voted = 0;
+  int relayed = 0;
   for (std::uint64_t seed = 0; seed < SIMULATED_SCHEDULES; ++seed) {
     Result result = simulate(seed);
     ASSERT_EQ(result.violation, "") << "seed " << seed << ", " << result.ranks << " ranks";
     voted += result.voted;
+    relayed += result.relayed;
     outcomes.merge(result.outcomes);
     most_ranks = std::max(most_ranks, result.ranks);
   }
   EXPECT_GE(most_ranks, SIMULATED_SCHEDULES >= 10'000 ? 64 : 32);
   EXPECT_GT(voted, SIMULATED_SCHEDULES / 10);
+  EXPECT_GT(relayed, SIMULATED_SCHEDULES);
   using enum ErrorCode;
   EXPECT_THAT(outcomes,
               testing::UnorderedElementsAre(std::nullopt, invalid_argument, not_initialized,
@@ -64,8 +69,27 @@ TEST(Simulator, CatchesARankThatVotesWithAnOperationOpen) {
 }
 
 TEST(Simulator, CatchesALaneThatLetsALateRankPassByItsError) {
-  EXPECT_THAT(violations({.never_bars = true}),
+  EXPECT_THAT(violations({.never_bars = true}, 1000),
               testing::Contains(testing::HasSubstr("unexpected success")));
+}
+
+TEST(Simulator, CatchesTheEndOfALinkThatOvertakesARelayedGoodbye) {
+  EXPECT_THAT(violations({.ignores_relays = true}),
+              testing::Contains(testing::HasSubstr("halted")));
+}
+
+TEST(Simulator, FindsThatASteadyStepsTrafficDependsOnHostsAndNotOnRanks) {
+  const std::vector<std::int64_t> counts(40, 1000);
+  const Load few =
+      measure_steady_step({.hosts = 4, .ranks_per_host = 3, .has_relays = true}, counts);
+  const Load many =
+      measure_steady_step({.hosts = 4, .ranks_per_host = 24, .has_relays = true}, counts);
+  const Load direct = measure_steady_step({.hosts = 4, .ranks_per_host = 24}, counts);
+  // Five bursts, each asked for and committed once on each host.
+  EXPECT_EQ(many.messages, 4U * 5 * 2);
+  EXPECT_EQ(many.messages, few.messages);
+  EXPECT_EQ(many.bytes, few.bytes);
+  EXPECT_EQ(direct.messages, 95U * 5 * 2);
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include "controller/codec.h"
 #include "controller/coordinator.h"
 #include "controller/member.h"
+#include "controller/routing/hub.h"
+#include "controller/routing/uplink.h"
 #include "runtime/net/frames.h"
 #include "runtime/net/handshake.h"
 #include "runtime/store/protocol.h"
@@ -49,14 +51,30 @@ void decisions(Input message) {
   for (wire::Reader in(message); !in.empty();) member.receive(decode_decision(in), {});
 }
 
+/// As if it came to a relay from either side, and to the coordinator from the relay.
+void relayed(std::uint8_t way, Input message) {
+  const Topology topology({"a", "b", "b"});
+  const Party party{1, 2};
+  Mail mail;
+  if (way % 3 == 1) {
+    Coordinator coordinator(topology, SetRegistry(3), {});
+    Hub hub(coordinator, 3, {party});
+    hub.receive(1, message, {});
+    hub.send(coordinator.take_decisions(), /*with_ages=*/true, mail);
+  } else {
+    Uplink::create(1, party, topology, 2)->receive(way % 3, message, {}, mail);
+  }
+}
+
 void decode(std::uint8_t decoder, Input input) {
-  switch (decoder % 7) {
+  switch (decoder % 8) {
     case 0: frames(input); break;
     case 1: reports(input); break;
     case 2: decisions(input); break;
     case 3: store::decode_command(input); break;
     case 4: store::decode_reply(input); break;
     case 5: net::decode_hello(input); break;
+    case 6: relayed(decoder / 8, input); break;
     default: net::decode_welcome(input);
   }
 }

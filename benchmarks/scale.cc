@@ -1,0 +1,21 @@
+// Takes the numbers of hosts and of ranks on each, then the sizes of a step's tensors. Prints the
+// messages, bytes and seconds that a simulated step costs the coordinator, with relays and without.
+
+#include <cstdio>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "test/controller/steady_job.h"
+
+int main(int argc, char** argv) {
+  const std::span arguments(argv, static_cast<std::size_t>(argc));
+  if (arguments.size() < 4) return 2;
+  std::vector<std::int64_t> counts;
+  for (const char* count : arguments.subspan(3)) counts.push_back(std::stoll(count));
+  for (const bool has_relays : {true, false}) {
+    const auto [messages, bytes, time] = roundel::simulation::measure_steady_step(
+        {std::stoi(arguments[1]), std::stoi(arguments[2]), has_relays}, counts);
+    std::printf("%zu %zu %g\n", messages, bytes, std::chrono::duration<double>(time).count());
+  }
+}

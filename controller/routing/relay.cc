@@ -1,0 +1,157 @@
+#include "controller/routing/relay.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "controller/verdicts.h"
+#include "runtime/base/overloaded.h"
+
+namespace roundel {
+namespace {
+
+bool needs_every_rank(const Descriptor& descriptor) {
+  return descriptor.set == SetId::world && descriptor.kind <= Kind::barrier;
+}
+
+}  // namespace
+
+Relay::Relay(const Party& party, Topology topology, std::size_t cache_capacity)
+    : topology_(std::move(topology)), trunk_(party, cache_capacity), clients_(party.size()) {}
+
+void Relay::send(Report report, Duration now, Mail& mail) {
+  pass_up(0, std::move(report), now, mail);
+}
+
+std::vector<Decision> Relay::receive(Rank from, std::span<const std::byte> message, Duration now,
+                                     Mail& mail) {
+  const Trunk::Take<Decision> take = [&](std::size_t member, Decision decision) {
+    pass_down(member, std::move(decision), now, mail);
+  };
+  for (wire::Reader in(message); !in.empty();) {
+    if (from == kCoordinatorRank) {
+      trunk_.read(in, take);
+    } else {
+      pass_up(member_of(from), clients_[member_of(from)].decoder.decode(in), now, mail);
+    }
+  }
+  return take_own();
+}
+
+std::vector<Decision> Relay::lost(Rank peer, std::string_view evidence, Mail& mail) {
+  // Only here does the end of its link keep its place behind its goodbye.
+  if (!clients_[member_of(peer)].is_through) {
+    send_alone(member_of(peer), Halt{verdicts::died(topology_, peer, evidence)}, mail);
+  }
+  return take_own();
+}
+
+std::optional<Duration> Relay::deadline() const {
+  std::optional<Duration> earliest;
+  for (const Client& client : clients_) {
+    if (client.held.empty()) continue;
+    const Duration due = client.held.front().since + kPatience;
+    earliest = std::min(earliest.value_or(due), due);
+  }
+  return earliest;
+}
+
+void Relay::release(Duration now, Mail& mail) {
+  for (std::size_t member = 0; member < clients_.size(); ++member) {
+    Client& client = clients_[member];
+    while (!client.held.empty()) send_alone(member, take_held(client, now), mail);
+  }
+}
+
+void Relay::pass_up(std::size_t member, Report report, Duration now, Mail& mail) {
+  Client& client = clients_[member];
+  auto* const request = std::get_if<Request>(&report);
+  if (request != nullptr && needs_every_rank(*request->descriptor) && is_in_step()) {
+    client.held.push_back({std::move(*request), now});
+    if (client.held.size() == 1) send_together(now, mail);
+    return;
+  }
+  if (!client.held.empty() && !is_express(report)) release(now, mail);
+  send_alone(member, report, mail);
+  if (!is_in_step()) release(now, mail);
+}
+
+void Relay::send_together(Duration now, Mail& mail) {
+  if (std::ranges::any_of(clients_, [](const Client& each) { return each.held.empty(); })) return;
+  const Descriptor& first = *clients_.front().held.front().request.descriptor;
+  const auto agrees = [&](const Client& each) {
+    return *each.held.front().request.descriptor == first;
+  };
+  if (!std::ranges::all_of(clients_, agrees)) return release(now, mail);
+  together_.clear();
+  for (Client& client : clients_) together_.push_back(take_held(client, now));
+  trunk_.write(together_, mail);
+}
+
+void Relay::send_alone(std::size_t member, const Report& report, Mail& mail) {
+  Client& client = clients_[member];
+  std::visit(
+      Overloaded{[&](const Request& request) {
+                   const Descriptor& asked = *request.descriptor;
+                   if (needs_every_rank(asked) || asked.kind == Kind::join) {
+                     client.alone.insert(request.ticket);
+                   }
+                 },
+                 // What it has asked for before an abort gets no answer.
+                 [&](Quiet) { client.alone.clear(); }, [&](Goodbye) { client.is_through = true; },
+                 [&](Bypass) { client.is_through = true; },
+                 [&](const Halt&) { client.is_through = true; }, [](const auto&) {}},
+      report);
+  trunk_.write(member, report, mail);
+}
+
+void Relay::pass_down(std::size_t member, Decision decision, Duration now, Mail& mail) {
+  std::unordered_set<Ticket>& alone = clients_[member].alone;
+  std::visit(
+      Overloaded{[&](const Batch& batch) {
+                   if (alone.empty()) return;
+                   for (const Ticket ticket : batch.tickets) alone.erase(ticket);
+                 },
+                 [&](const Rejection& rejection) { alone.erase(rejection.ticket); },
+                 [&](const Reunion& reunion) { alone.erase(reunion.ticket); }, [](const auto&) {}},
+      decision);
+  const auto forward = [&](std::size_t to, const Decision& what) {
+    wire::Writer out = mail.to(trunk_.party()[to]);
+    encode_decision(what, out);
+  };
+  if (member != 0) return forward(member, decision);
+
+  if (std::holds_alternative<Dismissal>(decision)) {
+    after_handover_.emplace();
+    release(now, mail);
+    for (std::size_t other = 1; other < clients_.size(); ++other) forward(other, Bypass{});
+  }
+  (after_handover_ && !is_express(decision) ? *after_handover_ : own_)
+      .push_back(std::move(decision));
+}
+
+std::vector<Decision> Relay::take_own() {
+  if (after_handover_ && std::ranges::all_of(std::span(clients_).subspan(1), &Client::is_through)) {
+    std::ranges::move(std::exchange(*after_handover_, {}), std::back_inserter(own_));
+  }
+  return std::exchange(own_, {});
+}
+
+Request Relay::take_held(Client& client, Duration now) {
+  Held held = std::move(client.held.front());
+  client.held.pop_front();
+  held.request.age += now - held.since;
+  return std::move(held.request);
+}
+
+bool Relay::is_in_step() const {
+  const auto is_answered = [](const Client& client) { return client.alone.empty(); };
+  return !after_handover_ && std::ranges::all_of(clients_, is_answered);
+}
+
+std::size_t Relay::member_of(Rank rank) const {
+  const Party& party = trunk_.party();
+  return static_cast<std::size_t>(std::ranges::lower_bound(party, rank) - party.begin());
+}
+
+}  // namespace roundel

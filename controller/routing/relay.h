@@ -1,0 +1,64 @@
+#pragma once
+
+#include <deque>
+#include <unordered_set>
+
+#include "controller/routing/trunk.h"
+#include "controller/routing/uplink.h"
+
+namespace roundel {
+
+/// The uplink of a party's first rank, which serves the others too.
+///
+/// An operation of the global set cannot run before the whole party has asked for it, so nothing is
+/// lost by holding a request until then. Whenever the party is out of step, the relay passes on all
+/// that it has and gets, until those requests are answered. No member's order ever changes.
+class Relay final : public Uplink {
+ public:
+  /// The longest that it holds a request. Meanwhile an error may name that rank among the missing.
+  static constexpr Duration kPatience = std::chrono::milliseconds(50);
+
+  Relay(const Party& party, Topology topology, std::size_t cache_capacity);
+
+  void send(Report report, Duration now, Mail& mail) override;
+  std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
+                                Mail& mail) override;
+  std::vector<Decision> lost(Rank peer, std::string_view evidence, Mail& mail) override;
+  [[nodiscard]] std::optional<Duration> deadline() const override;
+  void release(Duration now, Mail& mail) override;
+
+ private:
+  struct Held {
+    Request request;
+    Duration since;
+  };
+
+  struct Client {
+    ReportDecoder decoder;
+    std::deque<Held> held;
+    /// Unanswered requests that the others must not be held for: those sent alone, and joins.
+    std::unordered_set<Ticket> alone;
+    /// Whether it has sent its last through this relay.
+    bool is_through = false;
+  };
+
+  void pass_up(std::size_t member, Report report, Duration now, Mail& mail);
+  void send_together(Duration now, Mail& mail);
+  void send_alone(std::size_t member, const Report& report, Mail& mail);
+  void pass_down(std::size_t member, Decision decision, Duration now, Mail& mail);
+  std::vector<Decision> take_own();
+  static Request take_held(Client& client, Duration now);
+  [[nodiscard]] bool is_in_step() const;
+  [[nodiscard]] std::size_t member_of(Rank rank) const;
+
+  Topology topology_;
+  Trunk trunk_;
+  /// The first is this rank's own member.
+  std::vector<Client> clients_;
+  std::vector<Request> together_;
+  std::vector<Decision> own_;
+  /// From this rank's dismissal on. Its member hears of that once the others do without the relay.
+  std::optional<std::vector<Decision>> after_handover_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <variant>
+#include <vector>
+
+#include "controller/messages.h"
+#include "process_sets/topology.h"
+
+// The way that messages take between the members and the coordinator.
+//
+// Every rank has a link to the coordinator. In a large job, the ranks of a host also have one to a
+// relay among them, and what must keep its order goes that way. The relay says once what all of
+// them ask for, and hears once what all are to run. It only ever delays a message, so members and
+// coordinator need not know of it.
+namespace roundel {
+
+/// The ranks that share a relay, which is the first of them.
+using Party = std::vector<Rank>;
+
+/// A host's party is its ranks other than the coordinator's, if they are several. There are none in
+/// a job of one host or fewer than `least_ranks`, where the extra hop costs more than it saves, or
+/// if that is 0.
+std::vector<Party> form_parties(const Topology& topology, std::size_t least_ranks);
+
+/// Empty if the rank is in none.
+Party party_of(Rank rank, const std::vector<Party>& parties);
+
+/// Whether it may overtake other messages. These do not wait for a relay, which may have stopped.
+inline bool is_express(const Report& report) {
+  return std::holds_alternative<Heartbeat>(report) || std::holds_alternative<Halt>(report);
+}
+inline bool is_express(const Decision& decision) {
+  return std::holds_alternative<Roll>(decision) || std::holds_alternative<Halt>(decision);
+}
+
+}  // namespace roundel

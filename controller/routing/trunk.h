@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "controller/codec.h"
+#include "controller/routing/mail.h"
+#include "controller/routing/routes.h"
+
+namespace roundel {
+
+/// One end of the link between a relay and the coordinator, which carries a whole party's messages.
+/// What is alike for all of the party is written once, whatever its size.
+class Trunk {
+ public:
+  /// `member` is a place in the party.
+  template <typename Message>
+  using Take = std::function<void(std::size_t member, Message)>;
+
+  Trunk(Party party, std::size_t cache_capacity);
+
+  [[nodiscard]] const Party& party() const { return party_; }
+
+  // The relay's end.
+  void write(std::size_t member, const Report& report, Mail& mail);
+  /// A request of each member, all with equal descriptors.
+  void write(std::span<const Request> requests, Mail& mail);
+  void read(wire::Reader& in, const Take<Decision>& take);
+
+  // The coordinator's end.
+  /// Takes decisions for members of the party.
+  void write(std::span<const Envelope> envelopes, Mail& mail);
+  /// Whether to say how long each member has waited, as a timeline must. At first it is said.
+  void ask_for_ages(bool wanted, Mail& mail);
+  void read(wire::Reader& in, const Take<Report>& take);
+
+ private:
+  /// What to add to the first member's tickets to get each member's. Ranks count their own, but
+  /// while they submit alike, these stay the same, and are not written again.
+  class Offsets {
+   public:
+    explicit Offsets(std::size_t members) : values_(members) {}
+
+    void write(std::span<const Ticket> tickets, wire::Writer& out);
+    void read(wire::Reader& in);
+    [[nodiscard]] Ticket apply(std::size_t member, Ticket first) const;
+
+   private:
+    std::vector<std::uint64_t> values_;
+  };
+
+  /// Whether these begin with one batch for the whole party. If so, `firsts_` has its first
+  /// tickets.
+  bool begins_with_common_batch(std::span<const Envelope> envelopes);
+
+  Party party_;
+  ReportEncoder encoder_;
+  ReportDecoder decoder_;
+  Offsets asked_;
+  Offsets committed_;
+  bool with_ages_ = true;
+  std::vector<Ticket> firsts_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,146 @@
+#include "test/controller/steady_job.h"
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+#include "controller/member.h"
+#include "controller/routing/hub.h"
+#include "controller/routing/uplink.h"
+
+namespace roundel::simulation {
+namespace {
+
+constexpr std::size_t kBurst = 8;
+
+Topology topology_of(const Cluster& cluster) {
+  std::vector<std::string> hosts;
+  for (const Rank rank : ranks_below(cluster.hosts * cluster.ranks_per_host)) {
+    hosts.push_back(to_text(rank / cluster.ranks_per_host));
+  }
+  return Topology(std::move(hosts));
+}
+
+class SteadyJob {
+ public:
+  explicit SteadyJob(const Cluster& cluster)
+      : topology_(topology_of(cluster)),
+        sets_(topology_.size()),
+        parties_(form_parties(topology_, cluster.has_relays ? 1 : 0)),
+        coordinator_(topology_, sets_, {}),
+        hub_(coordinator_, topology_.size(), parties_) {
+    for (const Rank rank : ranks_below(topology_.size())) {
+      workers_.push_back({.member = {topology_, sets_, std::nullopt},
+                          .uplink = Uplink::create(rank, party_of(rank, parties_), topology_,
+                                                   Settings().cache_capacity),
+                          // As if ranks had made different numbers of calls before.
+                          .next_ticket = 1000 + static_cast<std::uint64_t>(rank % 3)});
+    }
+  }
+
+  Load step(std::span<const SharedDescriptor> tensors) {
+    load_ = {};
+    std::vector<Rank> order = ranks_below(topology_.size());
+    for (std::size_t first = 0; first < tensors.size(); first += kBurst) {
+      std::ranges::shuffle(order, random_);
+      for (const Rank rank : order) {
+        submit(rank, tensors.subspan(first, std::min(kBurst, tensors.size() - first)));
+        while (!letters_.empty()) deliver();
+      }
+    }
+    for (Worker& each : workers_) {
+      std::size_t committed = 0;
+      for (const Action& action : each.member.take_actions()) {
+        committed += std::get<Batch>(action).tickets.size();
+      }
+      if (committed != tensors.size()) throw std::logic_error("a tensor is left over");
+    }
+    return load_;
+  }
+
+ private:
+  /// Tells the coordinator from the member on its rank.
+  static constexpr Rank kHub = -1;
+
+  struct Worker {
+    Member member;
+    std::unique_ptr<Uplink> uplink;
+    std::uint64_t next_ticket;
+  };
+
+  struct Letter {
+    Rank from;
+    Rank to;
+    wire::Bytes message;
+  };
+
+  void submit(Rank rank, std::span<const SharedDescriptor> tensors) {
+    Worker& worker = workers_[static_cast<std::size_t>(rank)];
+    for (const SharedDescriptor& tensor : tensors) {
+      worker.member.submit({Ticket{worker.next_ticket++}, tensor});
+    }
+    for (Report& report : worker.member.take_reports())
+      worker.uplink->send(std::move(report), {}, mail_);
+    post(rank);
+  }
+
+  void deliver() {
+    const Letter letter = std::move(letters_.front());
+    letters_.pop_front();
+    if (letter.to == kHub) {
+      const Clock::time_point start = Clock::now();
+      hub_.receive(letter.from, letter.message, {});
+      hub_.send(coordinator_.take_decisions(), /*with_ages=*/false, mail_);
+      load_.time += Clock::now() - start;
+    } else {
+      Worker& worker = workers_[static_cast<std::size_t>(letter.to)];
+      const Rank from = letter.from == kHub ? kCoordinatorRank : letter.from;
+      for (Decision& decision : worker.uplink->receive(from, letter.message, {}, mail_)) {
+        worker.member.receive(std::move(decision), {});
+      }
+    }
+    post(letter.to);
+  }
+
+  void post(Rank from) {
+    mail_.deliver([&](Rank to, wire::Bytes message) {
+      if (from != kHub && to == kCoordinatorRank) to = kHub;
+      if (std::min(from, to) == kHub && std::max(from, to) != kCoordinatorRank) {
+        ++load_.messages;
+        load_.bytes += message.size();
+      }
+      letters_.push_back({from, to, std::move(message)});
+    });
+  }
+
+  Topology topology_;
+  SetRegistry sets_;
+  std::vector<Party> parties_;
+  Coordinator coordinator_;
+  Hub hub_;
+  std::vector<Worker> workers_;
+  Mail mail_;
+  std::deque<Letter> letters_;
+  std::mt19937 random_;
+  Load load_;
+};
+
+}  // namespace
+
+Load measure_steady_step(const Cluster& cluster, std::span<const std::int64_t> counts) {
+  std::vector<SharedDescriptor> tensors;
+  for (const std::int64_t count : counts) {
+    tensors.push_back(std::make_shared<const Descriptor>(Descriptor{
+        .name = concat("gradient.", tensors.size()), .tensors = {{DType::float32, {count}}}}));
+  }
+  SteadyJob job(cluster);
+  job.step(tensors);
+  std::vector<Load> loads{job.step(tensors), job.step(tensors), job.step(tensors)};
+  std::ranges::sort(loads, {}, &Load::time);
+  return loads[1];
+}
+
+}  // namespace roundel::simulation

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "runtime/base/ids.h"
+#include "runtime/base/time.h"
+
+namespace roundel::simulation {
+
+/// What one step costs the coordinator's rank, in both directions together.
+struct Load {
+  std::size_t messages = 0;
+  std::size_t bytes = 0;
+  /// Spent in the coordinator and its codec.
+  Duration time{};
+};
+
+struct Cluster {
+  Rank hosts = 0;
+  Rank ranks_per_host = 0;
+  bool has_relays = false;
+};
+
+/// Trains with the real members, routes and coordinator, on a network that takes no time. In a
+/// step, all ranks sum float32 tensors with these numbers of elements, and send their requests
+/// eight at a time. Returns the load of a step after the first. Throws if a tensor is left over.
+Load measure_steady_step(const Cluster& cluster, std::span<const std::int64_t> counts);
+
+}  // namespace roundel::simulation
