@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <span>
+#include <utility>
 
 namespace roundel {
 namespace {
@@ -74,9 +75,11 @@ std::optional<Error> find_mismatch(const Entry& entry, const Topology& topology)
         concat("its root, ", topology.name(first.root), ", has joined and has nothing to send"),
         {first.root});
   }
+  // The ranks behind a relay share one copy.
+  const Descriptor* checked = &first;
   const auto identical = [&](const Entry::Seat& seat) {
-    return seat.joined || seat.request.descriptor.get() == &first ||
-           *seat.request.descriptor == first;
+    const Descriptor* const own = seat.request.descriptor.get();
+    return seat.joined || own == std::exchange(checked, own) || *own == first;
   };
   if (std::ranges::all_of(entry.seats, identical)) return std::nullopt;
 

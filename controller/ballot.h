@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "runtime/base/batch.h"
 #include "runtime/base/descriptor.h"
 
 namespace roundel {
@@ -60,10 +61,22 @@ struct Ballot {
   bool operator==(const Ballot&) const = default;
 };
 
-/// Whether equal descriptors are all that ranks need to know in order to run it.
 inline bool may_be_voted_on(const Descriptor& descriptor) {
   return descriptor.set == SetId::world && descriptor.device == Device::cpu &&
-         descriptor.kind <= Kind::barrier && !has_uneven_rows(descriptor.kind);
+         descriptor.kind <= Kind::barrier;
+}
+
+/// The batch of an operation for which all ranks have given this very descriptor.
+inline Batch voted_batch(const Descriptor& descriptor, Rank rank, Rank ranks) {
+  Batch batch;
+  if (!has_uneven_rows(descriptor.kind)) return batch;
+  for (const TensorType& type : descriptor.tensors) {
+    const std::int64_t rows = descriptor.kind == Kind::alltoall
+                                  ? descriptor.splits[static_cast<std::size_t>(rank)]
+                                  : type.shape.front();
+    batch.rows.insert(batch.rows.end(), static_cast<std::size_t>(ranks), rows);
+  }
+  return batch;
 }
 
 }  // namespace roundel

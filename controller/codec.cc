@@ -32,16 +32,6 @@ concept JustAnError = std::is_same_v<Message, Abort> || std::is_same_v<Message, 
 
 }  // namespace
 
-std::size_t ReportEncoder::WholeDescriptor::operator()(const SharedDescriptor& descriptor) const {
-  std::size_t hash = PairingKey()(descriptor);
-  const auto mix = [&](const std::vector<std::int64_t>& values) {
-    for (const std::int64_t value : values) hash = hash * 31 + static_cast<std::size_t>(value);
-  };
-  for (const TensorType& type : descriptor->tensors) mix(type.shape);
-  mix(descriptor->splits);
-  return hash;
-}
-
 void ReportEncoder::encode(const Report& report, wire::Writer& out) {
   out.number(report.index());
   std::visit(Overloaded{[&](const Request& request) {

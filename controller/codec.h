@@ -22,9 +22,9 @@ class ReportEncoder {
 
  private:
   struct WholeDescriptor {
-    std::size_t operator()(const SharedDescriptor& descriptor) const;
+    std::size_t operator()(const SharedDescriptor& descriptor) const { return descriptor->hash(); }
     bool operator()(const SharedDescriptor& left, const SharedDescriptor& right) const {
-      return *left == *right;
+      return left == right || *left == *right;
     }
   };
 

@@ -10,8 +10,8 @@ roundel_layer(roundel_ops
           nccl/watcher.cc
           shm/segment.cc shm/shm_plane.cc
           tcp/stream.cc tcp/tcp_plane.cc
-  USES roundel_net roundel_process_sets)
-target_link_libraries(roundel_ops PRIVATE Boost::headers hwy::hwy ${CMAKE_DL_LIBS})
+  USES roundel_net roundel_process_sets Boost::headers)
+target_link_libraries(roundel_ops PRIVATE hwy::hwy ${CMAKE_DL_LIBS})
 # It includes itself once for each instruction set.
 set_source_files_properties(kernels/vectors.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # A fused multiply-add rounds differently, and only some processors have one.

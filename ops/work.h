@@ -1,11 +1,11 @@
 #pragma once
 
+#include <boost/container/small_vector.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "runtime/base/descriptor.h"
 #include "runtime/base/tensor_view.h"
@@ -28,12 +28,15 @@ struct GpuWork {
   std::shared_ptr<CUevent_st> done;
 };
 
+/// Most operations have one tensor, which then needs no allocation.
+using Views = boost::container::small_vector<TensorView, 1>;
+
 /// The memory of one operation on this rank.
 struct Work {
   SharedDescriptor descriptor;
-  std::vector<TensorView> inputs;
+  Views inputs;
   /// For allgather and alltoall, they come from `allocate` once their sizes are known.
-  std::vector<TensorView> outputs;
+  Views outputs;
   Allocator allocate;
   /// alltoall: if not null, gets the number of rows that came from each member.
   std::int64_t* received_splits = nullptr;

@@ -86,10 +86,8 @@ void check_operation(Descriptor& descriptor, const ProcessSet& set, Rank rank, b
   if (kind == Kind::alltoall) check_splits(descriptor, set, equal_splits);
 }
 
-TensorType output_type(Kind kind, TensorType input, const ProcessSet& set, Rank rank) {
-  if (kind == Kind::reducescatter) {
-    input.shape.front() = scattered_rows(input.shape.front(), set.index_of(rank), set.size());
-  }
+TensorType scattered_type(TensorType input, const ProcessSet& set, Rank rank) {
+  input.shape.front() = scattered_rows(input.shape.front(), set.index_of(rank), set.size());
   return input;
 }
 

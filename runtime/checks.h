@@ -9,7 +9,7 @@ namespace roundel {
 /// An alltoall that is to go in `equal_splits` gets its splits here.
 void check_operation(Descriptor& descriptor, const ProcessSet& set, Rank rank, bool equal_splits);
 
-/// The type of an output whose size is known before the negotiation, given that of its input.
-TensorType output_type(Kind kind, TensorType input, const ProcessSet& set, Rank rank);
+/// What this rank gets of a reducescatter's input.
+TensorType scattered_type(TensorType input, const ProcessSet& set, Rank rank);
 
 }  // namespace roundel

@@ -47,19 +47,25 @@ Engine::~Engine() {
 }
 
 SharedSet Engine::find_set(std::int32_t public_id) {
+  if (public_id == 0) return job_.sets.at(0);
   return negotiator_.ask([=](const Member& member) { return member.sets().at(public_id); });
 }
 
-Ticket Engine::submit(const std::shared_ptr<Operation>& operation) {
+Ticket Engine::submit(Task&& task, bool released) {
+  const auto operation = std::make_shared<Operation>(std::move(task));
+  operation->released = released;
   start(operation, /*will_wait=*/false);
   return operation->ticket;
 }
 
-void Engine::run(const std::shared_ptr<Operation>& operation, Timeout timeout) {
+std::int32_t Engine::run(Task&& task, Timeout timeout) {
   check_may_wait();
-  if (run_by_vote(*operation, timeout)) return;
-  start(operation, /*will_wait=*/true);
+  const std::optional<Duration> age = run_by_vote(task, timeout);
+  if (!age) return 0;
+  const auto operation = std::make_shared<Operation>(std::move(task));
+  start(operation, /*will_wait=*/true, *age);
   await(*operation, timeout);
+  return operation->value;
 }
 
 void Engine::wait(Ticket ticket, Timeout timeout) {
@@ -150,37 +156,39 @@ Engine::Ending Engine::shutdown() {
           .halted = negotiator_.ask(std::mem_fn(&Member::halted))};
 }
 
-bool Engine::run_by_vote(Operation& operation, Timeout timeout) {
-  Work& work = operation.work;
-  if (!may_be_voted_on(*work.descriptor) || operation.on_done) return false;
+std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
+  if (!lane_.exists() || !may_be_voted_on(*task.work.descriptor) || task.on_done) return Duration();
   // `Ballot` explains why these come in this order.
   Executor::Turn turn(executor_);
   const std::optional<Ballot> seen = turn ? lane_.look() : std::nullopt;
   if (!seen || !handles_.is_empty() ||
       !negotiator_.ask(std::mem_fn(&Member::is_in_good_standing))) {
-    return false;
+    return Duration();
   }
   const Clock::time_point arrival = Clock::now();
-  const VoteLane::Outcome outcome = lane_.vote(*seen, arrival, work, timeout);
-  if (outcome == VoteLane::Outcome::undecided) operation.spent_voting = Clock::now() - arrival;
-  if (outcome != VoteLane::Outcome::agreed) return outcome == VoteLane::Outcome::done;
+  const VoteLane::Outcome outcome = lane_.vote(*seen, arrival, task.work, timeout);
+  if (outcome == VoteLane::Outcome::undecided) return Clock::now() - arrival;
+  if (outcome == VoteLane::Outcome::done) return std::nullopt;
 
+  Operation operation(std::move(task));
+  const Work& work = operation.work;
   Vigil vigil(job_, negotiator_, operation, timeout, interrupted_);
-  turn.run(operation, [&vigil] { vigil.check(); });
+  turn.run(voted_batch(*work.descriptor, placement_.rank, placement_.size), operation,
+           [&vigil] { vigil.check(); });
   operation.done = true;
   if (const auto error = vigil.verdict()) throw work.descriptor->blame(*error);
   if (work.failure) throw work.descriptor->blame(*work.failure);
-  return true;
+  return std::nullopt;
 }
 
-void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait) {
+void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age) {
   using Send = Negotiator::Send;
   const SharedDescriptor& descriptor = operation->work.descriptor;
   try {
     if (descriptor->device == Device::cuda) nccl_.admit(operation->work);
     const bool in_burst = handles_.open(operation);
     const Send unless_waiting = in_burst ? Send::soon : Send::now;
-    negotiator_.submit({operation->ticket, descriptor, operation->spent_voting},
+    negotiator_.submit({operation->ticket, descriptor, age},
                        will_wait ? Send::on_flush : unless_waiting);
   } catch (const Error& error) {
     if (operation->ticket != Ticket{}) handles_.discard(*operation);
@@ -214,11 +222,8 @@ void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> s
 }
 
 std::int32_t Engine::agree_on(Descriptor descriptor, SharedSet set, Timeout timeout) {
-  const auto operation = std::make_shared<Operation>();
-  operation->set = std::move(set);
-  operation->work.descriptor = std::make_shared<const Descriptor>(std::move(descriptor));
-  run(operation, timeout);
-  return operation->value;
+  return run({std::move(set), {std::make_shared<const Descriptor>(std::move(descriptor))}},
+             timeout);
 }
 
 void Engine::break_down(const Error& error) {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/descriptors.h"
 #include "runtime/executor.h"
 #include "runtime/handles.h"
 #include "runtime/job.h"
@@ -23,14 +24,15 @@ class Engine : Pinned {
 
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] const Job& job() const { return job_; }
+  Descriptors& descriptors() { return descriptors_; }
   Store& store() { return store_; }
   insight::Recorder& recorder() { return recorder_; }
   SharedSet find_set(std::int32_t public_id);
 
-  /// The operation must have passed `check_operation`.
-  Ticket submit(const std::shared_ptr<Operation>& operation);
-  /// Submits and waits.
-  void run(const std::shared_ptr<Operation>& operation, Timeout timeout);
+  /// The task must have passed `check_operation`. With `released`, nobody will wait for it.
+  Ticket submit(Task&& task, bool released);
+  /// Submits and waits. Returns `Finish::value`.
+  std::int32_t run(Task&& task, Timeout timeout);
   /// Returns, or throws the operation's error, once it is done. Either way the ticket is released.
   void wait(Ticket ticket, Timeout timeout);
   /// Like `wait`, but once the operation is queued on the GPU, it leaves the waiting to `stream`.
@@ -66,9 +68,10 @@ class Engine : Pinned {
   void close_after_fork() noexcept { switchboard_.close_after_fork(); }
 
  private:
-  /// Returns false if the coordinator must be asked.
-  bool run_by_vote(Operation& operation, Timeout timeout);
-  void start(const std::shared_ptr<Operation>& operation, bool will_wait);
+  /// Returns nothing if it is done. Otherwise the task is left for the coordinator, and this is the
+  /// time that it has already waited.
+  std::optional<Duration> run_by_vote(Task& task, Timeout timeout);
+  void start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age = {});
   /// With a stream, it returns as soon as that can wait in its place.
   void await(Operation& operation, Timeout timeout, std::optional<void*> stream = std::nullopt);
   /// For what moves no data. Returns `Finish::value`.
@@ -82,6 +85,7 @@ class Engine : Pinned {
   InterruptCheck interrupted_;
   std::atomic<bool> has_complained_ = false;
 
+  Descriptors descriptors_;
   insight::Recorder recorder_;
   NcclPlane nccl_;
   Handles handles_;

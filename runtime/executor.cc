@@ -46,11 +46,11 @@ Executor::Turn::~Turn() {
   executor_.announce(lock);
 }
 
-void Executor::Turn::run(Operation& operation, const Pulse& pulse) {
+void Executor::Turn::run(const Batch& batch, Operation& operation, const Pulse& pulse) {
   const std::array works{&operation.work};
   try {
     const insight::TransferSpan span(executor_.recorder_, works);
-    execute({}, works, *operation.set, executor_.rank_, executor_.fabric_, pulse);
+    execute(batch, works, *operation.set, executor_.rank_, executor_.fabric_, pulse);
   } catch (...) {
     executor_.fail_in_transfer(works);
   }

@@ -51,7 +51,7 @@ class Executor : Pinned {
 
     explicit operator bool() const { return has_it_; }
     /// Runs an operation that the coordinator does not know of.
-    void run(Operation& operation, const Pulse& pulse);
+    void run(const Batch& batch, Operation& operation, const Pulse& pulse);
 
    private:
     Executor& executor_;

@@ -9,6 +9,7 @@
 #include <span>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "ops/work.h"
@@ -18,15 +19,19 @@
 
 namespace roundel {
 
-/// One submitted operation. Until it is `done`, only the executor touches what is not constant.
-struct Operation {
-  Ticket ticket{};
+/// What a caller asks for.
+struct Task {
   SharedSet set;
   Work work;
   /// Gets null on success.
   std::function<void(const Error*)> on_done;
+};
 
-  Duration spent_voting{};
+/// One submitted task. Until it is `done`, only the executor touches what is not constant.
+struct Operation : Task {
+  explicit Operation(Task&& task) : Task(std::move(task)) {}
+
+  Ticket ticket{};
   /// See `Finish::value`.
   std::int32_t value = 0;
   /// Whether it is done, or else queued on a GPU, so that `work.gpu` has its event.

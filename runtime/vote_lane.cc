@@ -23,7 +23,9 @@ constexpr std::size_t kMostProposalBytes = shm::kPaperBytes - kTimeBytes - kMost
 /// Nothing if it needs the plane. It depends on the descriptor alone, so all ranks judge alike.
 std::optional<std::size_t> payload_bytes(const Descriptor& descriptor) {
   if (descriptor.kind == Kind::barrier) return 0;
-  if (descriptor.kind == Kind::reducescatter || descriptor.reduction.op == ReduceOp::adasum ||
+  const bool is_plain_reduction =
+      descriptor.kind == Kind::allreduce && descriptor.reduction.op != ReduceOp::adasum;
+  if (!(is_plain_reduction || descriptor.kind == Kind::broadcast) ||
       descriptor.tensors.size() != 1 || descriptor.tensors.front().bytes() > kMostPayloadBytes) {
     return std::nullopt;
   }
@@ -38,10 +40,11 @@ VoteLane::VoteLane(const Job& job, insight::Recorder& recorder)
       recorder_(recorder),
       rank_(job.invitation.rank),
       ranks_(job.topology.size()),
-      spin_(job.spin) {}
+      spin_(job.spin) {
+  proposal_.reserve(kMostProposalBytes);
+}
 
 std::optional<Ballot> VoteLane::look() const {
-  if (segment_ == nullptr) return std::nullopt;
   const Ballot seen = ballot();
   return seen.barred ? std::nullopt : std::optional(seen);
 }

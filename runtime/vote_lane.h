@@ -29,6 +29,7 @@ class VoteLane : Pinned {
 
   VoteLane(const Job& job, insight::Recorder& recorder);
 
+  [[nodiscard]] bool exists() const { return segment_ != nullptr; }
   /// Nothing if a vote would be in vain.
   [[nodiscard]] std::optional<Ballot> look() const;
   /// Waits a few milliseconds at most, and no longer than the timeout.

@@ -70,6 +70,13 @@ foreach(network mpi gloo)
                    -x ROUNDEL_RELAY_RANKS=6)
 endforeach()
 
+# The sanitizers have an operator new of their own.
+if(NOT ROUNDEL_SANITIZERS)
+  roundel_test_program(allocation_test
+    SOURCES bindings/allocation_test.cc USES roundel GTest::gtest_main)
+  add_test(NAME allocation COMMAND roundelrun -np 2 $<TARGET_FILE:allocation_test>)
+endif()
+
 add_custom_target(test_programs DEPENDS unit_tests job_tests roundelrun)
 
 if(TARGET roundel_nccl)

@@ -152,16 +152,14 @@ size_t roundel_dtype_size(roundel_dtype dtype) {
 roundel_status roundel_run(const roundel_request* request, double timeout) {
   return guarded([&] {
     const auto runtime = engine();
-    runtime->run(to_operation(request, *runtime), to_timeout(timeout));
+    runtime->run(to_task(request, *runtime), to_timeout(timeout));
   });
 }
 
 roundel_status roundel_submit(const roundel_request* request, roundel_handle* handle) {
   return guarded([&] {
     const auto runtime = engine();
-    const auto operation = to_operation(request, *runtime);
-    operation->released = handle == nullptr;
-    const Ticket ticket = runtime->submit(operation);
+    const Ticket ticket = runtime->submit(to_task(request, *runtime), handle == nullptr);
     if (handle != nullptr) *handle = static_cast<roundel_handle>(ticket);
   });
 }

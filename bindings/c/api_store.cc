@@ -52,7 +52,8 @@ struct Operands {
 };
 
 store::Reply call(Verb verb, const char* key, const Operands& operands) {
-  store::Command command{.verb = verb, .key = to_name(&required(key, "key"), "the key")};
+  store::Command command{.verb = verb,
+                         .key = std::string(to_name(&required(key, "key"), "the key"))};
   try {
     if (operands.value != nullptr) command.value = to_value(*operands.value);
     if (operands.expected != nullptr) command.expected = to_value(*operands.expected);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstring>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 
@@ -27,6 +28,27 @@ roundel_request in_full(const roundel_request* request) {
   roundel_request full = ROUNDEL_REQUEST_INIT;
   std::memcpy(&full, request, kFirstSize);
   return full;
+}
+
+/// Also refuses a tensor whose size or dtype is unknown.
+std::span<const std::int64_t> checked_shape(const roundel_tensor& tensor) {
+  versioned(&tensor, "a tensor");
+  if (tensor.dtype < 0 || tensor.dtype > ROUNDEL_COMPLEX128) {
+    throw invalid_argument("dtype ", tensor.dtype, " is unknown");
+  }
+  const auto dimensions = static_cast<std::size_t>(tensor.ndim);
+  if (dimensions > limits::kDimensions) {
+    throw invalid_argument("a tensor has ", tensor.ndim, " dimensions; the limit is ",
+                           limits::kDimensions);
+  }
+  return to_span(tensor.shape, dimensions, "a tensor's shape");
+}
+
+void read_type(const roundel_tensor& tensor, TensorType& type) {
+  const auto shape = checked_shape(tensor);
+  type.dtype = static_cast<DType>(tensor.dtype);
+  type.shape.assign(shape.begin(), shape.end());
+  type.check();
 }
 
 void read_device(const roundel_request& request, Descriptor& descriptor, Work& work) {
@@ -85,8 +107,8 @@ void check_distinct(const Work& work, const Descriptor& descriptor) {
 }
 
 void read_outputs(const roundel_request& request, const Descriptor& descriptor, Rank rank,
-                  Operation& operation) {
-  Work& work = operation.work;
+                  Task& task) {
+  Work& work = task.work;
   if (has_uneven_rows(descriptor.kind)) {
     if (request.allocate == nullptr) throw invalid_argument("allocate is null");
     work.allocate = [allocate = request.allocate, context = request.context](
@@ -111,10 +133,15 @@ void read_outputs(const roundel_request& request, const Descriptor& descriptor, 
   }
   for (const roundel_tensor& output : to_span(request.outputs, request.count, "outputs")) {
     const TensorType& input = descriptor.tensors[work.outputs.size()];
-    const TensorType expected = output_type(descriptor.kind, input, *operation.set, rank);
-    if (const TensorType given = to_type(output); given != expected) {
-      throw invalid_argument("an output is ", given.dtype, " ", bracketed(given.shape),
-                             " but must be ", expected.dtype, " ", bracketed(expected.shape));
+    std::optional<TensorType> share;
+    if (descriptor.kind == Kind::reducescatter) share = scattered_type(input, *task.set, rank);
+    const TensorType& expected = share ? *share : input;
+    const auto shape = checked_shape(output);
+    if (static_cast<DType>(output.dtype) != expected.dtype ||
+        !std::ranges::equal(shape, expected.shape)) {
+      throw invalid_argument("an output is ", static_cast<DType>(output.dtype), " ",
+                             bracketed(shape), " but must be ", expected.dtype, " ",
+                             bracketed(expected.shape));
     }
     check_writable(output, expected);
     work.outputs.push_back(to_view(output, expected));
@@ -122,28 +149,29 @@ void read_outputs(const roundel_request& request, const Descriptor& descriptor, 
 }
 
 void read_request(const roundel_request& request, Engine& engine, Descriptor& descriptor,
-                  Operation& operation) {
-  operation.set = engine.find_set(request.process_set);
-  descriptor.set = operation.set->id;
+                  Task& task) {
+  task.set = engine.find_set(request.process_set);
+  descriptor.set = task.set->id;
   const std::size_t most = moves_data(descriptor.kind) ? limits::kGroupTensors : 0;
   if (request.count > most) {
     throw invalid_argument("it takes at most ", most, " tensors, not ", request.count);
   }
+  descriptor.tensors.resize(request.count);
   for (const roundel_tensor& input : to_span(request.inputs, request.count, "inputs")) {
-    descriptor.tensors.push_back(to_type(input));
-    operation.work.inputs.push_back(to_view(input, descriptor.tensors.back()));
+    TensorType& type = descriptor.tensors[task.work.inputs.size()];
+    read_type(input, type);
+    task.work.inputs.push_back(to_view(input, type));
   }
   const Rank rank = engine.placement().rank;
   read_parameters(request, rank, descriptor);
-  read_device(request, descriptor, operation.work);
-  check_operation(descriptor, *operation.set, rank, /*equal_splits=*/request.splits == nullptr);
-  if (descriptor.kind == Kind::send_recv)
-    operation.set = part_of(*operation.set, descriptor.members);
-  read_outputs(request, descriptor, rank, operation);
-  check_distinct(operation.work, descriptor);
+  read_device(request, descriptor, task.work);
+  check_operation(descriptor, *task.set, rank, /*equal_splits=*/request.splits == nullptr);
+  if (descriptor.kind == Kind::send_recv) task.set = part_of(*task.set, descriptor.members);
+  read_outputs(request, descriptor, rank, task);
+  check_distinct(task.work, descriptor);
 
   if (request.on_done == nullptr) return;
-  operation.on_done = [on_done = request.on_done, context = request.context](const Error* error) {
+  task.on_done = [on_done = request.on_done, context = request.context](const Error* error) {
     if (error == nullptr) return on_done(context, nullptr);
     const roundel_error view = to_c(*error);
     on_done(context, &view);
@@ -165,27 +193,17 @@ Timeout to_timeout(double seconds) {
   return timeout_from_seconds(seconds);
 }
 
-std::string to_name(const char* name, std::string_view argument) {
+std::string_view to_name(const char* name, std::string_view argument) {
   if (name == nullptr) return {};
   const std::string_view text(name, ::strnlen(name, limits::kNameBytes + 1));
-  if (text.size() <= limits::kNameBytes) return std::string(text);
+  if (text.size() <= limits::kNameBytes) return text;
   throw invalid_argument(argument, " \"", text.substr(0, 40), "...\" is longer than ",
                          limits::kNameBytes, " bytes");
 }
 
 TensorType to_type(const roundel_tensor& tensor) {
-  versioned(&tensor, "a tensor");
-  if (tensor.dtype < 0 || tensor.dtype > ROUNDEL_COMPLEX128) {
-    throw invalid_argument("dtype ", tensor.dtype, " is unknown");
-  }
-  const auto dimensions = static_cast<std::size_t>(tensor.ndim);
-  if (dimensions > limits::kDimensions) {
-    throw invalid_argument("a tensor has ", tensor.ndim, " dimensions; the limit is ",
-                           limits::kDimensions);
-  }
-  const auto shape = to_span(tensor.shape, dimensions, "a tensor's shape");
-  TensorType type{.dtype = static_cast<DType>(tensor.dtype), .shape = {shape.begin(), shape.end()}};
-  type.check();
+  TensorType type;
+  read_type(tensor, type);
   return type;
 }
 
@@ -203,23 +221,24 @@ roundel_tensor to_c(const TensorType& type, void* data) {
   return tensor;
 }
 
-std::shared_ptr<Operation> to_operation(const roundel_request* given, Engine& engine) {
+Task to_task(const roundel_request* given, Engine& engine) {
   const roundel_request request = in_full(given);
   const roundel_collective collective = request.collective;
   if (collective < 0 || collective > ROUNDEL_RECV) {
     throw invalid_argument("collective ", collective, " is unknown");
   }
-  Descriptor descriptor{
-      .kind = collective == ROUNDEL_RECV ? Kind::send_recv : static_cast<Kind>(collective),
-      .name = to_name(request.name, "the name")};
-  auto operation = std::make_shared<Operation>();
-  try {
-    read_request(request, engine, descriptor, *operation);
-  } catch (const Error& error) {
-    throw descriptor.blame(error);
-  }
-  operation->work.descriptor = std::make_shared<const Descriptor>(std::move(descriptor));
-  return operation;
+  const std::string_view name = to_name(request.name, "the name");
+  Task task;
+  task.work.descriptor = engine.descriptors().make([&](Descriptor& descriptor) {
+    descriptor.kind = collective == ROUNDEL_RECV ? Kind::send_recv : static_cast<Kind>(collective);
+    descriptor.name = name;
+    try {
+      read_request(request, engine, descriptor, task);
+    } catch (const Error& error) {
+      throw descriptor.blame(error);
+    }
+  });
+  return task;
 }
 
 }  // namespace roundel

@@ -2,9 +2,8 @@
 
 #include <roundel.h>
 
-#include <memory>
 #include <span>
-#include <string>
+#include <string_view>
 #include <vector>
 
 #include "bindings/c/status.h"
@@ -31,7 +30,7 @@ std::span<const T> to_span(const T* items, std::size_t count, std::string_view a
 std::vector<Rank> to_ranks(roundel_ranks ranks);
 Timeout to_timeout(double seconds);
 /// Null is empty.
-std::string to_name(const char* name, std::string_view argument);
+std::string_view to_name(const char* name, std::string_view argument);
 
 TensorType to_type(const roundel_tensor& tensor);
 /// `type` is `to_type(tensor)`.
@@ -39,6 +38,6 @@ TensorView to_view(const roundel_tensor& tensor, const TensorType& type);
 /// Points into `type`.
 roundel_tensor to_c(const TensorType& type, void* data);
 
-std::shared_ptr<Operation> to_operation(const roundel_request* given, Engine& engine);
+Task to_task(const roundel_request* given, Engine& engine);
 
 }  // namespace roundel

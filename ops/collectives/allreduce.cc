@@ -22,7 +22,7 @@ void one_shot(const Team& team, const Reduction& reduction, const Sequence& inpu
     for (std::size_t member = 0; member < team.size(); ++member) {
       rounds.expect(member, 0, chunk.size);
     }
-    reducer.reduce(reduction, chunk, {team.me, inputs}, rounds.exchange());
+    reducer.reduce(reduction, chunk, {team.me, inputs, /*goes_on=*/true}, rounds.exchange());
   }
 }
 

@@ -22,10 +22,16 @@ void Reducer::reduce(const Reduction& reduction, Range range, const Own& own,
   const auto own_place =
       std::ranges::lower_bound(others, own.member, {}, &Rounds::Arrival::member) - others.begin();
   const auto reduce_into = [&](std::span<std::byte> into, const std::byte* mine, std::size_t from) {
+    const Range ahead = own.bytes.part(range.offset + range.size + from, into.size());
+    const bool fetches = own.goes_on && ahead.size == into.size();
     sources_.clear();
     for (const Rounds::Arrival& arrival : others) sources_.push_back(&arrival.bytes[from]);
     sources_.insert(sources_.begin() + own_place, mine);
-    kernels::reduce(dtype_, reduction, {.sources = sources_, .into = into, .absent = absent_});
+    kernels::reduce(dtype_, reduction,
+                    {.sources = sources_,
+                     .into = into,
+                     .absent = absent_,
+                     .next = fetches ? own.bytes.find_dense(ahead) : nullptr});
   };
 
   outputs_.for_each(range, [&](const TensorView& view, Range within, std::size_t done) {

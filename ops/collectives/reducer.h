@@ -19,6 +19,8 @@ class Reducer : Pinned {
   struct Own {
     std::size_t member;
     const Sequence& bytes;
+    /// Whether the range that follows in `bytes` is the next to be read.
+    bool goes_on = false;
   };
 
   /// For `absent`, see `kernels::Operands`.

@@ -17,7 +17,8 @@ void scatter(const Team& team, const Reduction& reduction, std::span<const Seque
       rounds.send(member, member, shares[member], shares[member].part(offset, step));
       rounds.expect(member, team.me, mine.size);
     }
-    reducer.reduce(reduction, mine, {team.me, shares[team.me]}, rounds.exchange());
+    reducer.reduce(reduction, mine, {team.me, shares[team.me], /*goes_on=*/true},
+                   rounds.exchange());
   }
 }
 

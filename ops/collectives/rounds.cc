@@ -12,9 +12,10 @@ void Rounds::begin() {
   arrivals_.clear();
 }
 
-std::span<const std::byte> Rounds::fill(std::size_t slot, const Sequence& from, Range range) {
+std::span<const std::byte> Rounds::fill(std::size_t slot, const Sequence& from, Range range,
+                                        Cache cache) {
   const std::span<std::byte> copy(outbox_ + slot * slot_bytes_, range.size);
-  from.read(range.offset, copy);
+  from.read(range.offset, copy, cache);
   return copy;
 }
 

@@ -26,7 +26,8 @@ class Rounds {
 
   void begin();
   /// Copies `range` of `from` into `slot`, and returns the copy.
-  std::span<const std::byte> fill(std::size_t slot, const Sequence& from, Range range);
+  std::span<const std::byte> fill(std::size_t slot, const Sequence& from, Range range,
+                                  Cache cache = Cache::use);
   void fill(std::size_t slot, std::span<const std::byte> from);
   /// Sends the first `size` bytes of a slot that has been filled.
   void send(std::size_t member, std::size_t slot, std::size_t size);

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "ops/kernels/copy.h"
 #include "runtime/base/tensor_view.h"
 
 namespace roundel {
@@ -67,14 +68,18 @@ class Sequence {
     return found;
   }
 
-  void read(std::size_t offset, std::span<std::byte> into) const {
+  void read(std::size_t offset, std::span<std::byte> into, Cache cache = Cache::use) const {
     for_each({offset, into.size()}, [&](const TensorView& view, Range range, std::size_t done) {
+      if (streams(cache, view, range))
+        return kernels::stream({view.data() + range.offset, range.size}, &into[done]);
       view.read(range.offset, into.subspan(done, range.size));
     });
   }
 
-  void write(std::size_t offset, std::span<const std::byte> from) const {
+  void write(std::size_t offset, std::span<const std::byte> from, Cache cache = Cache::use) const {
     for_each({offset, from.size()}, [&](const TensorView& view, Range range, std::size_t done) {
+      if (streams(cache, view, range))
+        return kernels::stream(from.subspan(done, range.size), view.data() + range.offset);
       view.write(range.offset, from.subspan(done, range.size));
     });
   }
@@ -87,10 +92,20 @@ class Sequence {
     std::size_t end;
   };
 
+  static bool streams(Cache cache, const TensorView& view, Range range) {
+    return cache == Cache::bypass && view.dense() && range.size >= kernels::kLeastStreamBytes;
+  }
+
   std::vector<Piece> pieces_;
   std::size_t size_ = 0;
   std::size_t alignment_ = 1;
 };
+
+inline std::size_t total_size(std::span<const Sequence> sequences) {
+  std::size_t total = 0;
+  for (const Sequence& sequence : sequences) total += sequence.size();
+  return total;
+}
 
 inline std::size_t longest(std::span<const Sequence> sequences) {
   return std::ranges::max_element(sequences, {}, &Sequence::size)->size();

@@ -15,6 +15,7 @@ struct Shares {
   /// `outputs[m]` takes what comes from member m.
   std::vector<Sequence> outputs;
   std::size_t senders;
+  Cache cache = cache_for(total_size(outputs));
 
   [[nodiscard]] std::size_t slot_of(std::size_t sender) const { return senders == 1 ? 0 : sender; }
 };
@@ -22,17 +23,19 @@ struct Shares {
 void share_on_host(const Team& team, const Shares& shares) {
   Rounds rounds(team, shares.senders);
   const std::size_t step = rounds.slot_bytes();
+  // A lone sender cannot trade outboxes, so it would take each line back from a reader's core.
+  const Cache outbox = shares.senders == 1 ? shares.cache : Cache::use;
   for (std::size_t offset = 0, end = longest(shares.outputs); offset < end; offset += step) {
     rounds.begin();
-    const auto own = rounds.fill(0, shares.inputs, shares.inputs.part(offset, step));
+    const auto own = rounds.fill(0, shares.inputs, shares.inputs.part(offset, step), outbox);
     rounds.send_to_all(0, own.size());
     for (std::size_t member = 0; member < team.size(); ++member) {
       rounds.expect(member, 0, shares.outputs[member].part(offset, step).size);
     }
-    const auto arrivals = rounds.exchange();
-    shares.outputs[team.me].write(offset, own);
-    for (const Rounds::Arrival& arrival : arrivals) {
-      shares.outputs[arrival.member].write(offset, arrival.bytes);
+    rounds.post();
+    shares.outputs[team.me].write(offset, own, shares.cache);
+    for (const Rounds::Arrival& arrival : rounds.await()) {
+      shares.outputs[arrival.member].write(offset, arrival.bytes, shares.cache);
     }
   }
 }
@@ -55,7 +58,7 @@ void share_by_host(const League& league, const Shares& shares) {
       return shares.outputs[sender].part(offset, step).size;
     };
     const auto relay = [&](std::size_t sender, std::span<const std::byte> bytes) {
-      shares.outputs[sender].write(offset, bytes);
+      shares.outputs[sender].write(offset, bytes, shares.cache);
       if (hosts[here.host].size() == 1) return;
       local.fill(shares.slot_of(sender), bytes);
       local.send_to_all(shares.slot_of(sender), bytes.size());
@@ -81,7 +84,7 @@ void share_by_host(const League& league, const Shares& shares) {
     for (const Rounds::Arrival& arrival : network.await()) relay(arrival.member, arrival.bytes);
     auto sender = relayed.begin();
     for (const Rounds::Arrival& arrival : local.exchange()) {
-      shares.outputs[*sender++].write(offset, arrival.bytes);
+      shares.outputs[*sender++].write(offset, arrival.bytes, shares.cache);
     }
   }
 }
@@ -120,6 +123,7 @@ void alltoall(const League& league, Works works, std::span<const std::int64_t> r
 
   Rounds rounds(team, team.size());
   const std::size_t step = rounds.slot_bytes();
+  const Cache cache = cache_for(total_size(outputs));
   const std::size_t end = std::max(longest(inputs), longest(outputs));
   for (std::size_t offset = 0; offset < end; offset += step) {
     rounds.begin();
@@ -128,10 +132,12 @@ void alltoall(const League& league, Works works, std::span<const std::int64_t> r
       rounds.expect(member, team.me, outputs[member].part(offset, step).size);
     }
     rounds.post();
-    const auto own = rounds.fill(team.me, inputs[team.me], inputs[team.me].part(offset, step));
-    outputs[team.me].write(offset, own);
+    const Range kept = inputs[team.me].part(offset, step);
+    const std::byte* own = inputs[team.me].find_dense(kept);
+    if (own == nullptr) own = rounds.fill(team.me, inputs[team.me], kept).data();
+    outputs[team.me].write(offset, {own, kept.size}, cache);
     for (const Rounds::Arrival& arrival : rounds.await()) {
-      outputs[arrival.member].write(offset, arrival.bytes);
+      outputs[arrival.member].write(offset, arrival.bytes, cache);
     }
   }
 }

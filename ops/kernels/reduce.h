@@ -30,6 +30,8 @@ struct Operands {
   std::span<std::byte> into;
   /// Members that have joined. They have no source, and only count in an Average, as zeros.
   std::size_t absent = 0;
+  /// If not null, as many bytes that are needed next. They are fetched from memory meanwhile.
+  const std::byte* next = nullptr;
 
   [[nodiscard]] std::size_t divisor(ReduceOp op) const {
     return op == ReduceOp::average ? sources.size() + absent : 1;

@@ -6,12 +6,15 @@
 #include <cstring>
 #include <type_traits>
 
+#include "ops/kernels/copy.h"
 #include "ops/kernels/paths.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/kernels/vectors.cc"
 #include <hwy/foreach_target.h>  // Must come before highway.h.
 #include <hwy/highway.h>
+// Its flush comes from here.
+#include <hwy/cache_control.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace roundel::kernels::HWY_NAMESPACE {
@@ -141,6 +144,7 @@ void fold(const Reduction& reduction, const Operands& operands) {
   // Local copies, since a store through `into` could otherwise be changing them.
   const std::span sources = operands.sources;
   const std::span into = operands.into;
+  const std::byte* const next = operands.next != nullptr ? operands.next : into.data();
   const auto reduce_vector = [&](auto locate, Stored* to) HWY_ATTR {
     const auto load = [&](const std::byte* source) HWY_ATTR {
       auto values = Format::load(locate(source));
@@ -161,6 +165,7 @@ void fold(const Reduction& reduction, const Operands& operands) {
   const std::size_t step = hn::Lanes(lanes) * sizeof(Stored);
   std::size_t done = 0;
   for (; done + step <= into.size(); done += step) {
+    __builtin_prefetch(next + done, /*for_writing=*/0, /*into the second-level cache*/ 2);
     reduce_vector(
         [done](const std::byte* from) { return reinterpret_cast<const Stored*>(from + done); },
         reinterpret_cast<Stored*>(into.data() + done));
@@ -224,6 +229,19 @@ void reduce_on_target(DType dtype, const Reduction& reduction, const Operands& o
   }
 }
 
+void stream_on_target(std::span<const std::byte> from, std::byte* to) {
+  const hn::ScalableTag<std::uint32_t> lanes;
+  const std::size_t step = hn::Lanes(lanes) * sizeof(std::uint32_t);
+  std::size_t done = std::min(from.size(), -reinterpret_cast<std::uintptr_t>(to) % step);
+  std::memcpy(to, from.data(), done);
+  for (; done + step <= from.size(); done += step) {
+    const auto words = hn::LoadU(lanes, reinterpret_cast<const std::uint32_t*>(from.data() + done));
+    hn::Stream(words, lanes, reinterpret_cast<std::uint32_t*>(to + done));
+  }
+  std::memcpy(to + done, from.data() + done, from.size() - done);
+  hwy::FlushStream();
+}
+
 void widen_on_target(DType dtype, const std::byte* from, std::span<double> to) {
   with_float_format(dtype, [&]<typename Format>(Format) HWY_ATTR {
     in_vectors<Format>(to.size(), [&](auto first, auto count, auto* stored, auto* lanes) HWY_ATTR {
@@ -255,8 +273,13 @@ HWY_AFTER_NAMESPACE();
 namespace roundel::kernels {
 
 HWY_EXPORT(reduce_on_target);
+HWY_EXPORT(stream_on_target);
 HWY_EXPORT(widen_on_target);
 HWY_EXPORT(narrow_on_target);
+
+void stream(std::span<const std::byte> from, std::byte* to) {
+  HWY_DYNAMIC_DISPATCH(stream_on_target)(from, to);
+}
 
 void widen(DType dtype, const std::byte* from, std::span<double> to) {
   HWY_DYNAMIC_DISPATCH(widen_on_target)(dtype, from, to);

@@ -18,9 +18,9 @@ class Mirror {
   }
 
   /// Call it after the last `add`.
-  std::vector<TensorView> views_on_host() {
+  Views views_on_host() {
     on_host_.resize(on_gpu_.size());
-    std::vector<TensorView> views;
+    Views views;
     for (const auto& [offset, type] : places_) views.emplace_back(on_host_.data() + offset, type);
     return views;
   }

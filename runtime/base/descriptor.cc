@@ -78,6 +78,19 @@ std::size_t Descriptor::bytes() const {
   return total;
 }
 
+std::size_t Descriptor::hash() const {
+  std::size_t hash = std::hash<std::string>()(name);
+  const auto mix = [&](auto value) { hash = hash * 31 + static_cast<std::size_t>(value); };
+  mix(kind);
+  mix(set);
+  mix(root);
+  for (const TensorType& type : tensors) std::ranges::for_each(type.shape, mix);
+  std::ranges::for_each(splits, mix);
+  std::ranges::for_each(members, mix);
+  // Extents are mostly multiples of a power of two, which would leave the low bits alike.
+  return hash ^ ((hash * 0x9E37'79B9'7F4A'7C15U) >> 32U);
+}
+
 std::string Descriptor::label() const {
   const auto [sender, receiver] = ends_of(*this);
   const std::string way =
@@ -96,6 +109,7 @@ std::size_t PairingKey::operator()(const SharedDescriptor& descriptor) const {
 }
 
 bool PairingKey::operator()(const SharedDescriptor& left, const SharedDescriptor& right) const {
+  if (left == right) return true;
   return left->set == right->set && pairing_kind(*left) == pairing_kind(*right) &&
          left->name == right->name && ends_of(*left) == ends_of(*right);
 }

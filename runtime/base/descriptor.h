@@ -99,6 +99,8 @@ struct Descriptor {
 
   /// Of all its tensors.
   [[nodiscard]] std::size_t bytes() const;
+  /// Of what commonly tells descriptors apart.
+  [[nodiscard]] std::size_t hash() const;
   /// `allreduce "fc1.weight"`
   [[nodiscard]] std::string label() const;
   /// `error`, as this operation reports it.

@@ -112,6 +112,33 @@ TEST_F(Plane, BroadcastsFromEveryRoot) {
   }
 }
 
+TEST_F(Plane, CopiesWhatIsTooLargeForACache) {
+  if (test_device != nullptr) GTEST_SKIP() << "only a processor's copies change with the size";
+  TearDown();
+  staging_bytes = "0";
+  SetUp();
+  // Odd, so that no share begins or ends with a vector.
+  const int share = ((2 << 20) / size + 1) | 1;
+  auto input = Floats::of({size * share}, [&](int i) { return i + rank; });
+  Floats output;
+  roundel_tensor view = input.view();
+  roundel_request request = request_for(ROUNDEL_ALLTOALL, view);
+  request.allocate = &Floats::allocate;
+  request.context = &output;
+  ASSERT_OK(run(request));
+  ASSERT_TRUE(output ==
+              Floats::of(input.shape, [&](int i) { return rank * share + i % share + i / share; }));
+
+  const std::int64_t rows = share;
+  view.shape = &rows;
+  request.collective = ROUNDEL_ALLGATHER;
+  ASSERT_OK(run(request));
+  ASSERT_TRUE(output == Floats::of(input.shape, [&](int i) { return i % share + i / share; }));
+
+  ASSERT_OK(run(request_for(ROUNDEL_BROADCAST, input.view())));
+  ASSERT_TRUE(input == Floats::of(input.shape, [](int i) { return i; }));
+}
+
 TEST_F(Plane, PassesTensorsRoundARing) {
   if (size == 1) GTEST_SKIP() << "it takes two";
   const int before = (rank + size - 1) % size;

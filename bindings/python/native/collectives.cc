@@ -94,6 +94,8 @@ class Request {
     }
   }
 
+  /// The flight has moved here.
+  void follow(Flight& flight) { request_.context = &flight; }
   [[nodiscard]] const roundel_request* get() const { return &request_; }
 
  private:
@@ -147,10 +149,10 @@ Ref take_outputs(Module& module, Flight& flight) {
   const std::size_t made = flight.blocks.size() + flight.made.size();
   if (made == 0) {
     const std::size_t first = flight.in_place ? 0 : flight.tensors.size() / 2;
-    return make_tuple(flight.tensors.size() - first, [&](std::size_t i) {
-      if (flight.in_place) framework.note_overwritten(flight.tensors[i].get());
-      return std::move(flight.tensors[first + i]);
-    });
+    Ref outputs = make_tuple(flight.tensors.size() - first,
+                             [&](std::size_t i) { return std::move(flight.tensors[first + i]); });
+    if (flight.in_place) framework.note_overwritten(outputs.get());
+    return outputs;
   }
   return make_tuple(made + (flight.received_splits.empty() ? 0 : 1), [&](std::size_t i) {
     if (i == made) return framework.tensor_from(flight.received_splits);
@@ -236,12 +238,16 @@ Ref address(Module& /*module*/, Arguments arguments) {
 }
 
 Ref run(Module& module, Arguments arguments) {
-  auto flight = std::make_unique<Flight>();
-  const Request request(arguments, *flight);
+  Flight flight;
+  Request request(arguments, flight);
   const double timeout = to_timeout(arguments[kLast]);
-  if (flight->gpu) return finish(module, start(module, request, std::move(flight)), timeout);
+  if (flight.gpu) {
+    auto lasting = std::make_unique<Flight>(std::move(flight));
+    request.follow(*lasting);
+    return finish(module, start(module, request, std::move(lasting)), timeout);
+  }
   check(without_gil([&] { return roundel_run(request.get(), timeout); }));
-  return take_outputs(module, *flight);
+  return take_outputs(module, flight);
 }
 
 Ref submit(Module& module, Arguments arguments) {

@@ -101,8 +101,8 @@ Ref Framework::memory_of(PyObject* tensor) const {
   return call(memory_of_, tensor);
 }
 
-void Framework::note_overwritten(PyObject* tensor) const {
-  call(overwritten_, tensor);
+void Framework::note_overwritten(PyObject* tensors) const {
+  call(overwritten_, tensors);
 }
 
 Ref Framework::tensor_from(Block block, PyObject* buffer_type) const {

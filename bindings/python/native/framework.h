@@ -19,7 +19,7 @@ class Framework {
 
   void describe(PyObject* tensor, bool to_be_overwritten, Tensors& into) const;
   [[nodiscard]] Ref memory_of(PyObject* tensor) const;
-  void note_overwritten(PyObject* tensor) const;
+  void note_overwritten(PyObject* tensors) const;
   [[nodiscard]] Ref tensor_from(Block block, PyObject* buffer_type) const;
   [[nodiscard]] Ref tensor_from(std::span<const std::int64_t> splits) const;
 

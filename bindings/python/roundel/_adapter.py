@@ -18,11 +18,11 @@ class Adapter(ABC, Generic[Tensor]):
     is_lazy: Callable[[Tensor], bool]
     """Whether a tensor's values are not what its memory holds."""
 
-    # These two are called for every tensor, so they are attributes that can be native functions.
+    # These two are called all the time, so they are attributes that can be native functions.
     memory_of: Callable[[Tensor], object] = staticmethod(lambda tensor: tensor)
     """An object that keeps the tensor's present memory alive."""
-    overwritten: Callable[[Tensor], object] = staticmethod(lambda tensor: None)
-    """Tells the framework that a tensor has changed behind its back."""
+    overwritten: Callable[[tuple[Tensor, ...]], object] = staticmethod(lambda tensors: None)
+    """Tells the framework that tensors have changed behind its back."""
 
     @abstractmethod
     def to_input(self, value: object) -> Tensor:

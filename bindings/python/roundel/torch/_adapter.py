@@ -42,9 +42,10 @@ def _check_supported(tensor: torch.Tensor) -> None:
         raise ValueError(f"dtype {tensor.dtype} is not supported; these are: {supported}")
 
 
-def _increment_version_if_any(tensor: torch.Tensor) -> None:
-    if not tensor.is_inference():
-        increment_version(tensor)
+def _increment_versions(tensors: tuple[torch.Tensor, ...]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)
 
 
 class TorchAdapter(Adapter[torch.Tensor]):
@@ -52,9 +53,12 @@ class TorchAdapter(Adapter[torch.Tensor]):
     # Conjugate views are lazy too, but complex tensors always come to `view`.
     is_lazy = staticmethod(torch.Tensor.is_neg)
     memory_of = staticmethod(torch.Tensor.untyped_storage)
-    # Older versions refuse a tensor from inference mode, which has no counter.
+    # The public function is a Python wrapper round this one, which in older versions takes one
+    # tensor, and none from inference mode.
     overwritten = staticmethod(
-        increment_version if torch.__version__ >= "2.5" else _increment_version_if_any
+        getattr(torch._C, "_increment_version", _increment_versions)
+        if torch.__version__ >= "2.5"
+        else _increment_versions
     )
 
     def to_input(self, value: object) -> torch.Tensor:

@@ -1,0 +1,29 @@
+#include "runtime/descriptors.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace roundel {
+
+void Descriptors::clear_draft() {
+  draft_.name.clear();
+  draft_ = {.name = std::move(draft_.name), .tensors = std::move(draft_.tensors)};
+}
+
+SharedDescriptor Descriptors::share_draft() {
+  if (draft_.tensors.size() > 1)
+    return std::make_shared<const Descriptor>(std::exchange(draft_, {}));
+  const std::size_t hash = draft_.hash();
+  auto& [hashes, descriptors] = rows_.at(hash % kRows);
+  for (std::size_t way = 0; way < kWays; ++way) {
+    const SharedDescriptor& known = descriptors.at(way);
+    if (hashes.at(way) == hash && known && *known == draft_) return known;
+  }
+  auto made = std::make_shared<const Descriptor>(draft_);
+  std::shift_right(hashes.begin(), hashes.end(), 1);
+  std::shift_right(descriptors.begin(), descriptors.end(), 1);
+  hashes.front() = hash;
+  return descriptors.front() = std::move(made);
+}
+
+}  // namespace roundel
