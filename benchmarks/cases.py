@@ -7,6 +7,8 @@ from dataclasses import dataclass
 KIB = 1024
 MIB = 1024 * KIB
 FLOAT_BYTES = 4
+RESNET50_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))
+"""Width, and number of blocks."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ def resnet50_gradients() -> tuple[int, ...]:
 
     counts = convolution(3, 64, 7)
     channels = 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+    for width, blocks in RESNET50_STAGES:
         for block in range(blocks):
             counts += convolution(channels, width, 1)
             counts += convolution(width, width, 3)
@@ -49,6 +51,11 @@ REDUCTIONS = (
     Case("1,000 tensors of 1 KiB", (KIB // FLOAT_BYTES,) * 1000, samples=5, calls=3),
     Case("ResNet-50 gradients", resnet50_gradients(), samples=5, calls=3),
 )
+BETWEEN = tuple(
+    Case(f"{size} B", (size // FLOAT_BYTES,), samples=10, calls=10)
+    for size in (64, KIB, 8 * KIB, 256 * KIB, 4 * MIB, 16 * MIB)
+)
+"""More sizes, for the plot."""
 OBJECT = "Small object"
 OBJECT_SAMPLES = 15
 OBJECT_CALLS = 20
@@ -57,6 +64,8 @@ IDLE = "Idle CPU"
 IDLE_SECONDS = 2.0
 
 ONE_BY_ONE, GROUPED = "An op for each gradient", "One op for all"
+
+IN_FLIGHT = (10_000, 100_000)
 
 MODELS = ("Perceptron with 48 MiB of weights", "ResNet-20")
 DDP_STEP = "A DDP step of the perceptron"

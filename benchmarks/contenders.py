@@ -23,17 +23,27 @@ AS_TORCHRUN = ["sh", "-c", 'RANK=$ROUNDEL_RANK WORLD_SIZE=$ROUNDEL_SIZE exec "$@
 """After roundelrun, for torch.distributed of any version and on any hosts."""
 LINK = "ib0"
 """The interface that all use between two hosts."""
+SUM = """import sys, numpy as np, roundel.numpy as hvd
+hvd.init()
+assert (hvd.allreduce_(np.ones(int(sys.argv[1]), np.float32), op=hvd.Sum) == hvd.size()).all()"""
+LONGEST_RUN = 240
+"""Seconds, after which a library counts as hung."""
 
 Results = dict[str, float]
 Command = Sequence[str | Path]
 
 
+class RunFailed(SystemExit):
+    pass
+
+
 def execute(command: Command, variables: dict[str, str] | None = None) -> str:
     print("running", *command, file=sys.stderr)
     environment = os.environ | (variables or {}) | {"OMP_NUM_THREADS": "1"}
+    command = ["timeout", "--kill-after=10", str(LONGEST_RUN), *command]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode != 0:
-        raise SystemExit(f"{done.stdout}{done.stderr}that failed with status {done.returncode}")
+        raise RunFailed(f"{done.stdout}{done.stderr}that failed with status {done.returncode}")
     return done.stdout
 
 
@@ -46,12 +56,18 @@ class Contender:
     variables: dict[str, str] = field(default_factory=dict)
     python: str | Path = sys.executable
 
-    def measure(self, script: Path, *arguments: str) -> Results:
-        """Each case's figure on the rank where it is worst."""
+    def measure(self, script: Path, *arguments: str, may_fail: bool = False) -> Results:
+        """Each case's figure on the rank where it is worst, as far as the run has got."""
         with tempfile.TemporaryDirectory() as folder:
-            execute([*self.launcher, self.python, script, *arguments, folder], self.variables)
-            ranks = [json.loads(file.read_text()) for file in Path(folder).iterdir()]
-        return {label: max(rank[label] for rank in ranks) for label in ranks[0]}
+            try:
+                execute([*self.launcher, self.python, script, *arguments, folder], self.variables)
+            except RunFailed as failure:
+                if not may_fail:
+                    raise
+                print(str(failure)[-500:], file=sys.stderr)
+            ranks = [json.loads(file.read_text() or "{}") for file in Path(folder).iterdir()]
+        labels = min(ranks, key=len, default={})
+        return {label: max(rank[label] for rank in ranks) for label in labels}
 
     @property
     def module(self) -> str:

@@ -10,86 +10,10 @@ from pathlib import Path
 import cases
 import contenders
 import recovery
-from cluster import Cluster, obstacle
-from contenders import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, Command, Contender, Results, execute
-
-PLAIN_MPI, MEMCPY = "`MPI_Allreduce`", "`memcpy`"
-NATIVE_COLUMNS = (
-    "allreduce",
-    PLAIN_MPI,
-    "allgather",
-    "`MPI_Allgather`",
-    "broadcast",
-    "`MPI_Bcast`",
-    MEMCPY,
-)
-SUM = """import sys, numpy as np, roundel.numpy as hvd
-hvd.init()
-assert (hvd.allreduce_(np.ones(int(sys.argv[1]), np.float32), op=hvd.Sum) == hvd.size()).all()"""
-
-
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    for row in [header, ["---", *["--:"] * (len(header) - 1)], *rows]:
-        print("| " + " | ".join(row) + " |")
-    print(flush=True)
-
-
-def measure_native(command: Command) -> dict[str, Results]:
-    """By column of native.cc, on one buffer as large as all of a case's tensors."""
-    lines = execute([*command, *(str(sum(case.counts)) for case in cases.REDUCTIONS)]).splitlines()
-    rows = [map(float, line.rpartition(":")[2].split()) for line in lines]
-    labels = [case.label for case in cases.REDUCTIONS]
-    columns = zip(NATIVE_COLUMNS, zip(*rows, strict=True), strict=True)
-    return {name: dict(zip(labels, times, strict=True)) for name, times in columns}
-
-
-def report_speed(field: list[Contender], baseline: Command, rounds: int) -> None:
-    runs: dict[str, list[Results]] = defaultdict(list)
-    for _ in range(rounds):
-        for contender in field:
-            runs[contender.library].append(contender.measure(HERE / "worker.py", contender.module))
-        from_c = measure_native(baseline)
-        for library in (PLAIN_MPI, MEMCPY):
-            runs[library].append(from_c[library])
-
-    def figures(library: str, label: str) -> list[float]:
-        return [run[label] for run in runs[library] if label in run]
-
-    def microseconds(library: str, label: str) -> str:
-        values = figures(library, label)
-        return f"{min(values) * 1e6:,.{1 if min(values) < 1e-5 else 0}f}" if values else ""
-
-    rows = []
-    for label in [*(case.label for case in cases.REDUCTIONS), cases.OBJECT]:
-        peer = min(figures(HOROVOD, label) + figures(GLOO, label))
-        ours = figures(ROUNDEL, label)
-        ratios = [f"**{peer / min(ours):.1f}x**", f"{peer / max(ours):.1f}x"]
-        rows.append([label, *ratios, *(microseconds(library, label) for library in runs)])
-    print_table(["Median time, µs", "Ratio", "In Roundel's worst run", *runs], rows)
-
-    idle = {each.library: figures(each.library, cases.IDLE) for each in field}
-    spans = [f"{min(shares):.2%} to {max(shares):.2%}" for shares in idle.values()]
-    print_table(["Share of a core", *idle], [[cases.IDLE, *spans]])
-
-
-def collectives(args: argparse.Namespace) -> None:
-    baseline = [*MPIRUN, "-np", str(args.ranks), args.baseline]
-    report_speed(contenders.on_one_host(args.ranks, args.horovod), baseline, args.runs)
-
-
-def native(args: argparse.Namespace) -> None:
-    runs = [
-        measure_native([*MPIRUN, "-np", str(args.ranks), args.baseline]) for _ in range(args.runs)
-    ]
-    rows = [
-        [
-            case.label,
-            *(f"{min(run[c][case.label] for run in runs) * 1e6:,.1f}" for c in NATIVE_COLUMNS),
-        ]
-        for case in cases.REDUCTIONS
-        if len(case.counts) == 1
-    ]
-    print_table(["From C: median time, µs", *NATIVE_COLUMNS], rows)
+import scaling
+import speed
+from contenders import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, SUM, Command, Results, execute
+from tables import print_table
 
 
 def elastic(args: argparse.Namespace) -> None:
@@ -152,25 +76,6 @@ def tensorflow(args: argparse.Namespace) -> None:
     print_table(["ResNet-50's gradients in a `tf.function`, ms", "Ratio", *runs], rows)
 
 
-def hosts(args: argparse.Namespace) -> None:
-    if reason := obstacle():
-        raise SystemExit(reason)
-    with Cluster(2) as cluster:
-        baseline = [*contenders.roundelrun_on(cluster, 1, "--mpi"), args.baseline]
-        report_speed(contenders.on_two_hosts(cluster, args.horovod), baseline, args.runs)
-
-        least = 64 * cases.MIB
-        cells = []
-        for plane in ("--mpi", "--gloo"):
-            program = [sys.executable, "-c", SUM, str(least // cases.FLOAT_BYTES)]
-            before = [cluster.bytes_sent(host, contenders.LINK) for host in cluster.names]
-            execute([*contenders.roundelrun_on(cluster, 2, plane), *program])
-            after = [cluster.bytes_sent(host, contenders.LINK) for host in cluster.names]
-            cells.append(f"{(sum(after) - sum(before)) / (2 * least):.3f}")
-        header = ["Bytes on the link, over the least possible", "MPI", "TCP"]
-        print_table(header, [["64 MiB on 2 hosts with 2 ranks each", *cells]])
-
-
 def memory(args: argparse.Namespace) -> None:
     field = contenders.on_one_host(args.ranks, args.horovod)[:2]
     results = [contender.measure(HERE / "memory.py") for contender in field]
@@ -196,12 +101,17 @@ def start(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    on_one_host = (collectives, native, training, distributed, tensorflow, elastic, memory, start)
-    parts = {part.__name__: part for part in (*on_one_host, hosts)}
+    every_part = (
+        *(speed.collectives, speed.native, speed.crowded, speed.hosts),
+        *(training, distributed, tensorflow, elastic, memory, start),
+        *(scaling.tensors, scaling.coordinator, scaling.timeline),
+    )
+    parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; else all")
     parser.add_argument("--horovod", type=Path, required=True, help="Horovod's conda environment")
-    parser.add_argument("--baseline", type=Path, required=True, help="the built native_benchmark")
+    parser.add_argument("--programs", type=Path, required=True, help="where the C++ ones are built")
+    parser.add_argument("--plot", type=Path, default="build/performance.svg", help="to write")
     parser.add_argument("--ranks", type=int, default=2, help="on one host")
     parser.add_argument("--runs", type=int, default=3, help="of each library and setting")
     args = parser.parse_args()

@@ -147,16 +147,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["roundel", "horovod", "gloo"])
     parser.add_argument("output", type=Path, help="folder for one JSON file a rank")
+    parser.add_argument("--all-sizes", action="store_true", help="also those for the plot")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
     library: Library = (
         Gloo() if args.library == "gloo" else HorovodInterface(f"{args.library}.torch")
     )
-    results = {case.label: time_reduction(library, case) for case in cases.REDUCTIONS}
-    results[cases.OBJECT] = time_object(library)
-    results[cases.IDLE] = idle_cpu(library)
-    (args.output / f"{library.rank}.json").write_text(json.dumps(results))
+    results = {}
+
+    def note(label: str, figure: float) -> None:
+        # At once, so that a library that crashes keeps the figures that it has earned.
+        results[label] = figure
+        (args.output / f"{library.rank}.json").write_text(json.dumps(results))
+
+    note(cases.OBJECT, time_object(library))
+    note(cases.IDLE, idle_cpu(library))
+    for case in cases.REDUCTIONS + (cases.BETWEEN if args.all_sizes else ()):
+        note(case.label, time_reduction(library, case))
     library.barrier()
     library.close()
 

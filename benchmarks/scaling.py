@@ -1,0 +1,47 @@
+"""The parts that compare Roundel with itself: more tensors, more ranks, and the timeline."""
+
+import argparse
+import statistics
+
+import cases
+import contenders
+from contenders import HERE, Results, execute
+from tables import print_table
+
+CLUSTERS = ((8, 8), (64, 8), (512, 8), (64, 64))
+"""Hosts, and ranks on each."""
+
+
+def _measure(args: argparse.Namespace, what: str) -> list[Results]:
+    roundel = contenders.on_one_host(args.ranks, args.horovod)[0]
+    return [roundel.measure(HERE / "scaling_worker.py", what) for _ in range(args.runs)]
+
+
+def tensors(args: argparse.Namespace) -> None:
+    runs = _measure(args, "tensors")
+    few, many = (min(run[str(count)] for run in runs) for count in cases.IN_FLIGHT)
+    header = ["Tensors of 1 KiB in flight", *(f"{count:,}" for count in cases.IN_FLIGHT), "Ratio"]
+    times = [f"{few * 1e3:.1f}", f"{many * 1e3:.1f}"]
+    print_table(header, [["Median time, ms", *times, f"**{many / few:.1f}x**"]])
+
+
+def timeline(args: argparse.Namespace) -> None:
+    runs = _measure(args, "timeline")
+    off, on = (statistics.median(run[state] for run in runs) for state in ("off", "on"))
+    row = [f"{off * 1e3:.2f}", f"{on * 1e3:.2f}", f"**{on / off - 1:+.1%}**"]
+    print_table(["A step, ms", "Without", "With a timeline", "Cost"], [["ResNet-50", *row]])
+
+
+def coordinator(args: argparse.Namespace) -> None:
+    def cells(line: str) -> list[str]:
+        messages, size, seconds = map(float, line.split())
+        return [f"{messages:,.0f}", f"{size / cases.KIB:,.0f}", f"{seconds * 1e3:.1f}"]
+
+    rows = []
+    for hosts, each in CLUSTERS:
+        numbers = map(str, (hosts, each, *cases.resnet50_gradients()))
+        relayed, direct = execute([args.programs / "scale_benchmark", *numbers]).splitlines()
+        rows.append([f"{hosts * each:,} ranks on {hosts} hosts", *cells(relayed), *cells(direct)])
+    columns = ["messages", "KiB", "ms"]
+    header = [*(f"With relays: {c}" for c in columns), *(f"Without: {c}" for c in columns)]
+    print_table(["A simulated ResNet-50 step", *header], rows)

@@ -1,0 +1,101 @@
+"""One rank of the parts in scaling.py."""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import cases
+import roundel.torch as hvd
+from worker import HorovodInterface
+
+TURNS = 9
+
+
+def tensors(library: HorovodInterface) -> dict[str, float]:
+    most = max(cases.IN_FLIGHT)
+    values = [torch.ones(cases.KIB // cases.FLOAT_BYTES) for _ in range(most)]
+    names = [f"tensor/{index}" for index in range(most)]
+    seconds = defaultdict(list)
+    for _ in range(TURNS):
+        for count in cases.IN_FLIGHT:
+            chosen = values[:count], names[:count]
+            for _ in range(3):
+                library.barrier()
+                start = time.perf_counter()
+                library.reduce_many(*chosen)
+                seconds[str(count)].append(time.perf_counter() - start)
+    if not (values[-1] == library.size ** (3 * TURNS)).all():
+        raise SystemExit("wrong sum")
+    return {count: statistics.median(times) for count, times in seconds.items()}
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *(*normalized(inputs, width, 1), nn.ReLU()),
+            *(*normalized(width, width, 3, stride), nn.ReLU()),
+            *normalized(width, 4 * width, 1),
+        )
+        is_first = inputs != 4 * width
+        self.skip = nn.Sequential(*normalized(inputs, 4 * width, 1, stride) if is_first else ())
+
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.body(batch) + self.skip(batch))
+
+
+def normalized(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return [convolution, nn.BatchNorm2d(outputs)]
+
+
+def resnet50() -> nn.Module:
+    layers = [*normalized(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    channels = 64
+    for width, blocks in cases.RESNET50_STAGES:
+        for block in range(blocks):
+            layers.append(Bottleneck(channels, width, 2 if block == 0 and width > 64 else 1))
+            channels = 4 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+
+
+def timeline(library: HorovodInterface) -> dict[str, float]:
+    """One small image a step, which leaves the timeline the least computing to hide behind."""
+    model, batch = resnet50(), torch.randn(1, 3, 64, 64)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), 0), model.named_parameters()
+    )
+    steps = 4
+    seconds = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        for state in ("off", "on") * 2 * TURNS:
+            if state == "on":
+                hvd.start_timeline(f"{folder}/timeline.json")
+            library.barrier()
+            start = time.perf_counter()
+            for _ in range(steps):
+                optimizer.zero_grad()
+                model(batch).sum().backward()
+                optimizer.step()
+            hvd.stop_timeline()  # It writes what is left, which counts.
+            seconds[state].append((time.perf_counter() - start) / steps)
+    return {state: statistics.median(times) for state, times in seconds.items()}
+
+
+def main() -> None:
+    what, folder = sys.argv[1:]
+    torch.set_num_threads(1)
+    library = HorovodInterface("roundel.torch")
+    results = {"tensors": tensors, "timeline": timeline}[what](library)
+    Path(folder, f"{library.rank}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

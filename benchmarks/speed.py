@@ -1,0 +1,155 @@
+"""The parts that time single collectives beside the peers."""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import cases
+import contenders
+import plot
+from cluster import Cluster, obstacle
+from contenders import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, Command, Contender, Results, execute
+from tables import print_table
+
+PLAIN_MPI, MEMCPY = "`MPI_Allreduce`", "`memcpy`"
+NATIVE_COLUMNS = (
+    *("allreduce", PLAIN_MPI),
+    *("allgather", "`MPI_Allgather`"),
+    *("broadcast", "`MPI_Bcast`"),
+    MEMCPY,
+)
+LABELS = [*(case.label for case in cases.REDUCTIONS), cases.OBJECT]
+
+Runs: TypeAlias = dict[str, list[Results]]
+"""By library."""
+
+
+def _figures(runs: Runs, library: str, label: str) -> list[float]:
+    return [run[label] for run in runs[library] if label in run]
+
+
+def _best_peer(runs: Runs, label: str) -> float:
+    return min(_figures(runs, HOROVOD, label) + _figures(runs, GLOO, label))
+
+
+def _microseconds(values: list[float]) -> str:
+    return f"{min(values) * 1e6:,.{1 if min(values) < 1e-5 else 0}f}" if values else ""
+
+
+def _measure_native(command: Command, chosen: tuple[cases.Case, ...]) -> dict[str, Results]:
+    """By column of native.cc, on one buffer as large as all of a case's tensors."""
+    lines = execute([*command, *(str(sum(case.counts)) for case in chosen)]).splitlines()
+    rows = [map(float, line.rpartition(":")[2].split()) for line in lines]
+    labels = [case.label for case in chosen]
+    columns = zip(NATIVE_COLUMNS, zip(*rows, strict=True), strict=True)
+    return {name: dict(zip(labels, times, strict=True)) for name, times in columns}
+
+
+def _report(field: list[Contender], baseline: Command, rounds: int, all_sizes: bool) -> Runs:
+    runs: Runs = defaultdict(list)
+    options = ["--all-sizes"] if all_sizes else []
+    for _ in range(rounds):
+        for each in field:
+            runs[each.library].append(each.measure(HERE / "worker.py", *options, each.module))
+        from_c = _measure_native(baseline, cases.REDUCTIONS + (cases.BETWEEN if all_sizes else ()))
+        for library in (PLAIN_MPI, MEMCPY):
+            runs[library].append(from_c[library])
+
+    rows = []
+    for label in LABELS:
+        peer, ours = _best_peer(runs, label), _figures(runs, ROUNDEL, label)
+        ratios = [f"**{peer / min(ours):.1f}x**", f"{peer / max(ours):.1f}x"]
+        rows.append([label, *ratios, *(_microseconds(_figures(runs, r, label)) for r in runs)])
+    print_table(["Median time, µs", "Ratio", "In Roundel's worst run", *runs], rows)
+
+    idle = {each.library: _figures(runs, each.library, cases.IDLE) for each in field}
+    spans = [f"{min(shares):.2%} to {max(shares):.2%}" for shares in idle.values()]
+    print_table(["Share of a core", *idle], [[cases.IDLE, *spans]])
+    return runs
+
+
+def _native_on_one_host(args: argparse.Namespace) -> Command:
+    return [*MPIRUN, "-np", str(args.ranks), args.programs / "native_benchmark"]
+
+
+def collectives(args: argparse.Namespace) -> None:
+    field = contenders.on_one_host(args.ranks, args.horovod)
+    runs = _report(field, _native_on_one_host(args), args.runs, all_sizes=True)
+    singles = [case for case in cases.REDUCTIONS + cases.BETWEEN if len(case.counts) == 1]
+    curves = {
+        library.strip("`"): {
+            case.counts[0] * cases.FLOAT_BYTES: min(_figures(runs, library, case.label))
+            for case in singles
+        }
+        for library in (ROUNDEL, HOROVOD, GLOO, PLAIN_MPI)
+    }
+    plot.draw(curves, f"A float32 sum over {args.ranks} ranks on one host", args.plot)
+
+
+def native(args: argparse.Namespace) -> None:
+    singles = tuple(case for case in cases.REDUCTIONS if len(case.counts) == 1)
+    runs = [_measure_native(_native_on_one_host(args), singles) for _ in range(args.runs)]
+    rows = [
+        [label, *(f"{min(run[c][label] for run in runs) * 1e6:,.1f}" for c in NATIVE_COLUMNS)]
+        for label in (case.label for case in singles)
+    ]
+    print_table(["From C: median time, µs", *NATIVE_COLUMNS], rows)
+
+
+@contextlib.contextmanager
+def _busy_cores() -> Iterator[None]:
+    """A process computes on each, until its input ends."""
+    program = """import os, select, sys
+os.sched_setaffinity(0, {int(sys.argv[1])})
+while not select.select([0], [], [], 0)[0]: sum(range(1_000_000))"""
+    with contextlib.ExitStack() as held:
+        for core in os.sched_getaffinity(0):
+            command = [sys.executable, "-c", program, str(core)]
+            held.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+        yield
+
+
+def crowded(args: argparse.Namespace) -> None:
+    columns = {}
+    for ranks, is_busy in ((4, False), (8, False), (2, True)):
+        runs: Runs = defaultdict(list)
+        with _busy_cores() if is_busy else contextlib.nullcontext():
+            for each in contenders.on_one_host(ranks, args.horovod) * args.runs:
+                if each.library in (ROUNDEL, GLOO, HOROVOD):
+                    is_peer = each.library != ROUNDEL
+                    results = each.measure(HERE / "worker.py", each.module, may_fail=is_peer)
+                    runs[each.library].append(results)
+        columns[f"{ranks} ranks{', all cores busy' if is_busy else ''}"] = runs
+
+    def cell(runs: Runs, label: str) -> str:
+        times = [_microseconds(_figures(runs, each, label)) or "failed" for each in runs]
+        ratio = _best_peer(runs, label) / min(_figures(runs, ROUNDEL, label))
+        return f"**{ratio:.1f}x** ({' / '.join(times)})"
+
+    rows = [[label, *(cell(runs, label) for runs in columns.values())] for label in LABELS]
+    print_table([f"Ratio (µs of {' / '.join(runs)})", *columns], rows)
+
+
+def hosts(args: argparse.Namespace) -> None:
+    if reason := obstacle():
+        raise SystemExit(reason)
+    with Cluster(2) as cluster:
+        launcher = contenders.roundelrun_on(cluster, 1, "--mpi")
+        field = contenders.on_two_hosts(cluster, args.horovod)
+        _report(field, [*launcher, args.programs / "native_benchmark"], args.runs, all_sizes=False)
+
+        least = 64 * cases.MIB
+        cells = []
+        for plane in ("--mpi", "--gloo"):
+            program = [sys.executable, "-c", contenders.SUM, str(least // cases.FLOAT_BYTES)]
+            before = [cluster.bytes_sent(host, contenders.LINK) for host in cluster.names]
+            execute([*contenders.roundelrun_on(cluster, 2, plane), *program])
+            after = [cluster.bytes_sent(host, contenders.LINK) for host in cluster.names]
+            cells.append(f"{(sum(after) - sum(before)) / (2 * least):.3f}")
+        header = ["Bytes on the link, over the least possible", "MPI", "TCP"]
+        print_table(header, [["64 MiB on 2 hosts with 2 ranks each", *cells]])
