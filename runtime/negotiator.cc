@@ -8,10 +8,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A message and the wake-ups that follow cost as much as submitting dozens of tensors. So while
-/// other operations are open, a request waits this long for company, unless the program waits.
-constexpr Duration kGatherTime = 500us;
-
 /// Short enough to keep each deadline closely, and for a rank that was paused to hear from its
 /// peers before it gives up on them.
 Duration tick_period(const Settings& settings) {
@@ -64,12 +60,19 @@ Negotiator::Negotiator(const Job& job, net::Switchboard& switchboard, VoteLane& 
 
 void Negotiator::submit(Request request, Send send) {
   const std::scoped_lock lock(mutex_);
+  const std::size_t bytes = request.descriptor->bytes();
   member_.submit(std::move(request));
-  if (send == Send::now) {
-    pump();
-  } else if (send == Send::soon && !std::exchange(gathering_, true)) {
-    switchboard_.after(kGatherTime, [this] { tell([this](Member&) { gathering_ = false; }); });
-  }
+  if (send == Send::now) return pump();
+  if (send == Send::on_flush) return;
+  burst_.add(bytes);
+  if (!std::exchange(gathering_, true))
+    switchboard_.after(Burst::kPeriod, [this] { check_burst(); });
+}
+
+void Negotiator::check_burst() {
+  const std::scoped_lock lock(mutex_);
+  gathering_ = burst_.goes_on();
+  gathering_ ? switchboard_.after(Burst::kPeriod, [this] { check_burst(); }) : pump();
 }
 
 void Negotiator::flush() {
@@ -118,6 +121,7 @@ void Negotiator::tick() {
 }
 
 void Negotiator::pump() {
+  burst_ = {};
   chair_ ? coordinate(*chair_, member_.take_reports()) : send_up(member_.take_reports());
   mail_.deliver([this](Rank to, const wire::Bytes& message) {
     switchboard_.send(to, net::Channel::negotiation, message);

@@ -11,6 +11,7 @@
 #include "controller/member.h"
 #include "controller/routing/hub.h"
 #include "controller/routing/uplink.h"
+#include "runtime/burst.h"
 #include "runtime/insight/recorder.h"
 #include "runtime/job.h"
 #include "runtime/net/switchboard.h"
@@ -75,6 +76,7 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
   void on_message(Rank from, std::span<const std::byte> message) override;
   void on_closed(Rank peer, std::string_view evidence) override;
   void tick();
+  void check_burst();
 
   // These need the lock.
   void pump();
@@ -98,6 +100,7 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
   std::unique_ptr<Chair> chair_;
   std::unique_ptr<Uplink> uplink_;
   Mail mail_;
+  Burst burst_;
   bool gathering_ = false;
   bool awaits_deadline_ = false;
   bool closed_ = false;
