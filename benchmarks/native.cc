@@ -1,6 +1,7 @@
 // Times Roundel's C API beside plain MPI and memcpy, in turns, for each number of floats on the
 // command line. Rank 0 prints a line for each, with the median seconds of Roundel's and MPI's
-// allreduce, allgather and broadcast, and of the copy.
+// allreduce, of the copy, and of both libraries' allgather and broadcast. If the floats divide
+// among the ranks, alltoall and reducescatter follow.
 
 #include <mpi.h>
 #include <roundel.h>
@@ -29,20 +30,33 @@ class Case {
     const auto last = static_cast<float>(size_);
     float* const data = values_.data();
     auto* const world = MPI_COMM_WORLD;
-    const std::array seconds{
-        median([&] { run(ROUNDEL_ALLREDUCE); }, values_, sum),
+    float* const out = gathered_.data();
+    const int share = count_ / size_;
+    float& whole_end = values_.back();
+    float& gathered_end = gathered_.back();
+    float& exchanged_end = gathered_[values_.size() - 1];
+    float& share_start = gathered_.front();
+    std::vector seconds{
+        median([&] { run(ROUNDEL_ALLREDUCE); }, whole_end, sum),
         median([&] { MPI_Allreduce(MPI_IN_PLACE, data, count_, MPI_FLOAT, MPI_SUM, world); },
-               values_, sum),
-        median([&] { run(ROUNDEL_ALLGATHER); }, gathered_, last),
-        median(
-            [&] {
-              MPI_Allgather(data, count_, MPI_FLOAT, gathered_.data(), count_, MPI_FLOAT, world);
-            },
-            gathered_, last),
-        median([&] { run(ROUNDEL_BROADCAST); }, values_, 1),
-        median([&] { MPI_Bcast(data, count_, MPI_FLOAT, 0, world); }, values_, 1),
-        median([&] { std::ranges::copy(values_, gathered_.end() - count_); }, gathered_,
-               static_cast<float>(rank_ + 1))};
+               whole_end, sum),
+        median([&] { std::ranges::copy(values_, gathered_.end() - count_); }, gathered_end,
+               static_cast<float>(rank_ + 1)),
+        median([&] { run(ROUNDEL_ALLGATHER); }, gathered_end, last),
+        median([&] { MPI_Allgather(data, count_, MPI_FLOAT, out, count_, MPI_FLOAT, world); },
+               gathered_end, last),
+        median([&] { run(ROUNDEL_BROADCAST); }, whole_end, 1),
+        median([&] { MPI_Bcast(data, count_, MPI_FLOAT, 0, world); }, whole_end, 1)};
+    if (share * size_ == count_) {
+      seconds.insert(
+          seconds.end(),
+          {median([&] { run(ROUNDEL_ALLTOALL); }, exchanged_end, last),
+           median([&] { MPI_Alltoall(data, share, MPI_FLOAT, out, share, MPI_FLOAT, world); },
+                  exchanged_end, last),
+           median([&] { run(ROUNDEL_REDUCESCATTER); }, share_start, sum),
+           median([&] { MPI_Reduce_scatter_block(data, out, share, MPI_FLOAT, MPI_SUM, world); },
+                  share_start, sum)});
+    }
     if (rank_ != 0) return;
     for (const double each : seconds) std::printf("%g ", each);
     std::printf("\n");
@@ -60,6 +74,11 @@ class Case {
     request.name = "values";
     request.count = 1;
     request.inputs = &tensor;
+    const std::int64_t rows = count_ / size_;
+    roundel_tensor share = tensor;
+    share.data = gathered_.data();
+    share.shape = &rows;
+    if (collective == ROUNDEL_REDUCESCATTER) request.outputs = &share;
     request.op = ROUNDEL_SUM;
     request.allocate = [](void* memory, std::size_t, const roundel_tensor*) { return memory; };
     request.context = gathered_.data();
@@ -68,17 +87,17 @@ class Case {
     }
   }
 
-  /// On the slowest rank. Each call must leave `expected` at the end of `result`.
-  double median(const std::function<void()>& call, std::vector<float>& result, float expected) {
+  /// On the slowest rank. Each call must leave `expected` in `result`.
+  double median(const std::function<void()>& call, float& result, float expected) {
     std::vector<double> seconds(count_ > (1 << 20) ? 11 : 201);
     for (double& sample : seconds) {
-      gathered_.back() = 0;
+      result = 0;
       std::ranges::fill(values_, static_cast<float>(rank_ + 1));
       MPI_Barrier(MPI_COMM_WORLD);
       const auto start = std::chrono::steady_clock::now();
       call();
       sample = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-      if (result.back() != expected) throw std::runtime_error("a result is wrong");
+      if (result != expected) throw std::runtime_error("a result is wrong");
     }
     std::ranges::sort(seconds);
     double middle = seconds[seconds.size() / 2];

@@ -12,7 +12,18 @@ import contenders
 import recovery
 import scaling
 import speed
-from contenders import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, SUM, Command, Results, execute
+from contenders import (
+    GLOO,
+    HERE,
+    HOROVOD,
+    MPIRUN,
+    ROUNDEL,
+    SUM,
+    Command,
+    Contender,
+    Results,
+    execute,
+)
 from tables import print_table
 
 

@@ -17,11 +17,12 @@ from contenders import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, Command, Contender,
 from tables import print_table
 
 PLAIN_MPI, MEMCPY = "`MPI_Allreduce`", "`memcpy`"
-NATIVE_COLUMNS = (
-    *("allreduce", PLAIN_MPI),
+NATIVE_CALLS = (
+    *("allreduce", PLAIN_MPI, MEMCPY),
     *("allgather", "`MPI_Allgather`"),
     *("broadcast", "`MPI_Bcast`"),
-    MEMCPY,
+    *("alltoall", "`MPI_Alltoall`"),
+    *("reducescatter", "`MPI_Reduce_scatter_block`"),
 )
 LABELS = [*(case.label for case in cases.REDUCTIONS), cases.OBJECT]
 
@@ -42,12 +43,13 @@ def _microseconds(values: list[float]) -> str:
 
 
 def _measure_native(command: Command, chosen: tuple[cases.Case, ...]) -> dict[str, Results]:
-    """By column of native.cc, on one buffer as large as all of a case's tensors."""
+    """By call of native.cc, on one buffer as large as all of a case's tensors."""
     lines = execute([*command, *(str(sum(case.counts)) for case in chosen)]).splitlines()
-    rows = [map(float, line.rpartition(":")[2].split()) for line in lines]
-    labels = [case.label for case in chosen]
-    columns = zip(NATIVE_COLUMNS, zip(*rows, strict=True), strict=True)
-    return {name: dict(zip(labels, times, strict=True)) for name, times in columns}
+    results: dict[str, Results] = defaultdict(dict)
+    for case, line in zip(chosen, lines, strict=True):
+        for call, seconds in zip(NATIVE_CALLS, line.rpartition(":")[2].split(), strict=False):
+            results[call][case.label] = float(seconds)
+    return results
 
 
 def _report(field: list[Contender], baseline: Command, rounds: int, all_sizes: bool) -> Runs:
@@ -93,12 +95,15 @@ def collectives(args: argparse.Namespace) -> None:
 
 def native(args: argparse.Namespace) -> None:
     singles = tuple(case for case in cases.REDUCTIONS if len(case.counts) == 1)
-    runs = [_measure_native(_native_on_one_host(args), singles) for _ in range(args.runs)]
+    runs: Runs = defaultdict(list)
+    for _ in range(args.runs):
+        for call, results in _measure_native(_native_on_one_host(args), singles).items():
+            runs[call].append(results)
+    labels = [case.label for case in singles]
     rows = [
-        [label, *(f"{min(run[c][label] for run in runs) * 1e6:,.1f}" for c in NATIVE_COLUMNS)]
-        for label in (case.label for case in singles)
+        [call, *(_microseconds(_figures(runs, call, each)) for each in labels)] for call in runs
     ]
-    print_table(["From C: median time, µs", *NATIVE_COLUMNS], rows)
+    print_table(["From C: median time, µs", *labels], rows)
 
 
 @contextlib.contextmanager
