@@ -266,6 +266,7 @@ def test_faults_are_roundel_s_own_errors(on_ranks, mode):
         reduce = functools.partial(hvd.allreduce, name="pair")
         error = raised(hvd.MismatchError, finished, mode, reduce, unlike, match=r"1 .*gave \[3\]")
         assert (error.name, error.ranks) == ("pair", [0, 1])
+        assert {"eager": "leaf ['b']", "jit": "tensor 2 of 2"}[mode] in str(error)
         still_works()
 
         if rank == 0:

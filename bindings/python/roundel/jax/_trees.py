@@ -1,5 +1,6 @@
 """Takes a pytree apart into arrays that the runtime knows, and puts the results together."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from roundel._codes import DTYPE_NAMES
+from roundel.common.exceptions import MismatchError
 
 _DTYPES = frozenset(map(jnp.dtype, DTYPE_NAMES))
 
@@ -27,9 +29,22 @@ def map_together(operation: Callable[[list[Any]], list[Any]], tree: Any, **rules
     leaves, structure = jax.tree.flatten(tree)
     if not leaves:
         return tree
+    try:
+        results = operation(arrays_of(tree, **rules))
+    except MismatchError as error:
+        error.args = (_with_path(str(error), tree),)
+        raise
     return structure.unflatten(
         jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf)) if is_key(leaf) else result
-        for result, leaf in zip(operation(arrays_of(tree, **rules)), leaves, strict=True)
+        for result, leaf in zip(results, leaves, strict=True)
+    )
+
+
+def _with_path(message: str, tree: Any) -> str:
+    """The runtime knows a leaf only by its number."""
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+    return re.sub(
+        rf": tensor (\d+) of {len(paths)}:", lambda at: f": leaf {paths[int(at[1]) - 1]}:", message
     )
 
 
