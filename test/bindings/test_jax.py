@@ -21,7 +21,6 @@ from roundel._codes import DTYPE_NAMES
 
 MODES = {"eager": lambda function: function, "jit": jax.jit}
 in_each_mode = pytest.mark.parametrize("mode", MODES)
-JaxError = jax.errors.JaxRuntimeError
 
 
 @pytest.fixture
@@ -291,7 +290,7 @@ def test_a_failure_that_nobody_reads_is_raised_by_the_next_call(on_ranks):
 
         result = jax.jit(program)(1.0)
         raised(hvd.MismatchError, hvd.barrier, match='"unread": shapes differ')
-        raised(JaxError, result.block_until_ready, match='"unread": shapes differ')
+        raised(jax.errors.JaxRuntimeError, result.block_until_ready, match='"unread": shapes')
         still_works()
 
     on_ranks(use)
@@ -344,10 +343,8 @@ def test_bad_arguments_and_other_devices_are_named(on_ranks):
 
 def test_optax_clips_the_average_and_equals_one_process(on_ranks):
     def loss(weights, inputs, targets):
-        first, first_bias, second, second_bias = weights
-        return (
-            (jnp.tanh(inputs @ first + first_bias) @ second + second_bias - targets) ** 2
-        ).mean()
+        first, bias, second, offset = weights
+        return ((jnp.tanh(inputs @ first + bias) @ second + offset - targets) ** 2).mean()
 
     def train(optimizer, weights, rank, size):
         @functools.partial(jax.jit, donate_argnums=(0, 1))

@@ -13,6 +13,10 @@ from tensorflow_modes import SETTINGS, session
 
 IS_KERAS_2 = importlib.metadata.version("keras").startswith("2.")
 BACKENDS = ["tensorflow"] if IS_KERAS_2 else ["tensorflow", "torch", "jax"]
+slow_on_jax = pytest.mark.parametrize(
+    "backend",
+    [pytest.param(each, marks=[pytest.mark.repetition] * (each == "jax")) for each in BACKENDS],
+)
 
 
 @pytest.fixture(params=BACKENDS)
@@ -98,8 +102,7 @@ def test_fifty_steps_of_fit_equal_one_process(on_ranks, kind):
     regression.assert_equal_one_process(on_ranks(use))
 
 
-@pytest.mark.skipif(IS_KERAS_2, reason="Keras 2 has only TensorFlow")
-@pytest.mark.parametrize("backend", ["jax"])
+@pytest.mark.parametrize("backend", BACKENDS[2:])
 def test_on_jax_passes_are_left_to_keras_and_steps_may_share_a_program(on_ranks):
     def use(keras, hvd):
         plain = keras.optimizers.SGD(0.1, momentum=0.9, gradient_accumulation_steps=2)
@@ -187,6 +190,32 @@ def test_a_train_step_with_two_optimizers_resumes_from_one_rank(on_ranks):
     regression.assert_equal_one_process(on_ranks(use))
 
 
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+def test_on_jax_a_second_optimizer_has_the_root_s_state_before_the_first_step(on_ranks):
+    def use(keras, hvd):
+        class Pair(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.weight = self.add_weight((), "zeros")
+                self.other = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, momentum=0.5))
+                self.other.build([self.weight])
+                self.slots = list(self.other.variables)  # So that the step is given them.
+                self.compile("sgd")
+                self.built = True
+
+            def train_step(self, state, _):
+                weights, slots = self.other.stateless_apply(state[1], [1.0 * hvd.rank()], state[0])
+                return {}, (weights, slots, *state[2:])
+
+        model = Pair()
+        model.other.momentums[0].assign(8.0 * hvd.rank())
+        fit(model, 0, 1, steps=1, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(1)])
+        return float(model.weight.numpy())
+
+    assert on_ranks(use) == [3.5, 3.5]
+
+
+@slow_on_jax
 def test_a_custom_loop_clips_the_average(on_ranks):
     def use(keras, hvd):
         def train(optimizer, rank, size):
@@ -257,6 +286,7 @@ def test_local_layers_stay_apart(on_ranks):
     assert first != second
 
 
+@slow_on_jax
 def test_a_saved_model_loads_without_roundel_and_resumes_from_one_rank(on_ranks, backend, tmp_path):
     path = str(tmp_path / "model.keras")
 

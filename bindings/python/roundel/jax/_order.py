@@ -10,6 +10,7 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from roundel import _job
+from roundel.common.exceptions import HorovodInternalError
 from roundel.jax._internals import wait_for_programs
 from roundel.jax._library import own_error
 
@@ -33,6 +34,10 @@ def synchronized() -> Iterator[None]:
         if own is None:
             raise
         raise own from None
+    except HorovodInternalError:
+        # What has failed an eager call, such as a lost rank, is not to be raised a second time.
+        _wait_and_forget_failure()
+        raise
 
 
 def in_turn(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
