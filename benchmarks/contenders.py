@@ -66,7 +66,7 @@ class Contender:
                     raise
                 print(str(failure)[-500:], file=sys.stderr)
             ranks = [json.loads(file.read_text() or "{}") for file in Path(folder).iterdir()]
-        labels = min(ranks, key=len, default={})
+        labels: Results = min(ranks, key=len, default={})
         return {label: max(rank[label] for rank in ranks) for label in labels}
 
     @property

@@ -22,9 +22,9 @@ function(roundel_test_program name)
 endfunction()
 
 roundel_test_program(unit_tests
-  SOURCES controller/scenario_test.cc controller/schedule.cc controller/simulator.cc
-          controller/simulator_test.cc controller/steady_job.cc ops/kernels_test.cc
-          process_sets/process_sets_test.cc runtime/base_test.cc runtime/net_test.cc
+  SOURCES controller/network.cc controller/scenario_test.cc controller/schedule.cc
+          controller/simulator.cc controller/simulator_test.cc controller/steady_job.cc
+          ops/kernels_test.cc process_sets/process_sets_test.cc runtime/base_test.cc runtime/net_test.cc
           runtime/store_test.cc
   USES roundel_engine hwy::hwy GTest::gtest_main)
 if(ROUNDEL_SANITIZERS)

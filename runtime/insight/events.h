@@ -30,9 +30,10 @@ struct Transferred {
 
 using Event = std::variant<Gathered, Transferred>;
 
-/// Its name, or else what it is.
+/// Its name, or else what it is. Sends of one name differ by their ends.
 inline std::string title_of(const Descriptor& operation) {
-  return operation.name.empty() ? operation.label() : operation.name;
+  return operation.name.empty() || operation.kind == Kind::send_recv ? operation.label()
+                                                                     : operation.name;
 }
 
 }  // namespace roundel::insight

@@ -23,7 +23,7 @@ std::int64_t microseconds(Duration duration) {
 std::string activity(const Descriptor& operation) {
   const bool is_adasum = reduces(operation.kind) && operation.reduction.op == ReduceOp::adasum;
   std::string name = is_adasum ? "adasum" : to_text(operation.kind);
-  for (char& letter : name) letter = letter == '_' ? letter : static_cast<char>(letter - 'a' + 'A');
+  for (char& letter : name) letter = letter < 'a' ? '_' : static_cast<char>(letter - 'a' + 'A');
   return name;
 }
 

@@ -36,6 +36,8 @@ def test_every_operation_has_each_ranks_arrival_in_either_lane(tmp_path):
             hvd.broadcast(np.ones(5000), 1, name="large")
         for handle in [hvd.allgather_async(np.ones((1, 2), np.int8)) for _ in range(20)]:
             hvd.synchronize(handle)
+        if hvd.rank() < 2:
+            [hvd.send, hvd.recv][hvd.rank()](np.ones(1), 1 - hvd.rank(), "x")
 
     with Job(3, HOROVOD_TIMELINE=tmp_path / "t.json") as job:
         job.run(use)
@@ -49,6 +51,8 @@ def test_every_operation_has_each_ranks_arrival_in_either_lane(tmp_path):
         seen = collections.Counter(event.get("name") for event in tracks[name])
         assert seen == {f"NEGOTIATE_{kind}": 20, kind: 20, "0": 20, "1": 20, "2": 20, None: 40}
         assert tracks[name][-1]["args"] == {"dtype": dtype, "shape": shape, "tensors": 1}
+    sent = {event.get("name") for event in tracks['send/recv "x" from rank 0 to rank 1']}
+    assert sent == {"NEGOTIATE_SEND_RECV", "0", "1", "SEND_RECV", None}
 
 
 def test_a_timeline_is_started_switched_and_stopped(shared_job, tmp_path):

@@ -10,9 +10,8 @@
 #include "controller/ballot.h"
 #include "controller/coordinator.h"
 #include "controller/member.h"
-#include "controller/routing/hub.h"
-#include "controller/routing/uplink.h"
 #include "runtime/base/overloaded.h"
+#include "test/controller/network.h"
 #include "test/controller/schedule.h"
 
 namespace roundel::simulation {
@@ -27,12 +26,6 @@ void require(bool holds, const Words&... words) {
   if (!holds) throw std::logic_error(concat(words...));
 }
 
-/// One direction of a link.
-struct Link {
-  std::deque<wire::Bytes> messages;
-  bool closed = false;
-};
-
 /// A call in the vote lane, which has the executor's turn and holds up the program.
 struct Vote {
   Ballot seen;
@@ -44,12 +37,6 @@ struct Vote {
 struct Node {
   Rank rank;
   Member member;
-  Party party;
-  std::unique_ptr<Uplink> uplink;
-  Link up;
-  Link down;
-  Link to_relay;
-  Link from_relay;
   /// False once it has crashed, frozen or shut down.
   bool runs = true;
   bool is_leaving = false;
@@ -70,7 +57,6 @@ struct Node {
   std::unique_ptr<Vote> vote;
   std::array<SharedDescriptor, 2> papers;
 
-  [[nodiscard]] bool is_relay() const { return !party.empty() && party.front() == rank; }
   [[nodiscard]] std::size_t operation(Ticket ticket) const {
     return submitted.at(static_cast<std::size_t>(ticket));
   }
@@ -85,19 +71,15 @@ class Simulator {
       : dice_(seed),
         schedule_(dice_),
         topology_(schedule_.hosts),
-        parties_(form_parties(topology_, 1)),
         coordinator_(topology_, schedule_.initial_sets, schedule_.settings),
-        hub_(coordinator_, schedule_.ranks, parties_),
+        network_(topology_, coordinator_, schedule_.settings.cache_capacity, dice_),
         bug_(bug),
         result_(result) {
     result_.ranks = schedule_.ranks;
     for (Rank rank = 0; rank < schedule_.ranks; ++rank) {
-      const Party party = party_of(rank, parties_);
       nodes_.push_back(
           {.rank = rank,
-           .member = {topology_, schedule_.initial_sets, schedule_.settings.peer_timeout},
-           .party = party,
-           .uplink = Uplink::create(rank, party, topology_, schedule_.settings.cache_capacity)});
+           .member = {topology_, schedule_.initial_sets, schedule_.settings.peer_timeout}});
     }
   }
 
@@ -128,15 +110,18 @@ class Simulator {
   }
 
   bool try_event(Node& node, int kind) {
+    const std::optional<Rank> relay = network_.relay_of(node.rank);
     switch (kind) {
       case 0: return node.runs && step_program(node);
       case 1: return node.runs && send_reports(node);
-      case 2: return nodes_[0].runs && deliver_reports(node);
+      case 2:
+        return nodes_[0].runs &&
+               network_.deliver_to_coordinator(node.rank, now_, bug_.ignores_relays);
       case 3: return nodes_[0].runs && send_decisions();
-      case 4: return node.runs && deliver_decision(node);
+      case 4: return deliver(&Network::deliver_from_coordinator, node.rank, node);
       case 5: return node.runs && node.vote && follow_vote(node);
-      case 6: return !node.party.empty() && deliver_to_relay(node);
-      case 7: return node.runs && deliver_from_relay(node);
+      case 6: return relay && deliver(&Network::deliver_to_relay, node.rank, this->node(*relay));
+      case 7: return relay && deliver(&Network::deliver_from_relay, node.rank, node);
       default: return node.runs && execute(node);
     }
   }
@@ -297,29 +282,15 @@ class Simulator {
 
   void end_process(Node& node) {
     node.runs = false;
-    node.up.closed = true;
-    node.to_relay.closed = !node.is_relay();
-    if (node.rank != 0) return;
-    for (Node& other : nodes_) other.down.closed = true;
+    network_.hang_up(node.rank);
   }
 
   // The links.
 
   bool send_reports(Node& node) {
     std::vector<Report> reports = node.member.take_reports();
-    for (Report& report : reports) node.uplink->send(std::move(report), now_, mail_);
-    post(node);
-    return !reports.empty();
-  }
-
-  bool deliver_reports(Node& node) {
-    if (node.up.messages.empty()) {
-      if (!std::exchange(node.up.closed, false)) return false;
-      bug_.ignores_relays ? coordinator_.lost(node.rank, "closed") : hub_.lost(node.rank, "closed");
-      return true;
-    }
-    hub_.receive(node.rank, node.up.messages.front(), now_);
-    node.up.messages.pop_front();
+    if (reports.empty()) return false;
+    network_.send(node.rank, std::move(reports), now_);
     return true;
   }
 
@@ -330,80 +301,24 @@ class Simulator {
     }
     if (bug_.tamper) bug_.tamper(envelopes);
     ballot_ = ballot_.ruled(!envelopes.empty(), coordinator_.is_idle() || bug_.never_bars);
-    const bool has_any = !envelopes.empty();
-    // One at a time, they can be overtaken anywhere. Together, a relay's are merged.
-    const bool together = dice_.one_in(2);
-    while (!envelopes.empty()) {
-      const auto end = together ? envelopes.end() : envelopes.begin() + 1;
-      hub_.send({envelopes.begin(), end}, /*with_ages=*/dice_.one_in(2), mail_);
-      envelopes.erase(envelopes.begin(), end);
-      mail_.deliver([&](Rank to, wire::Bytes message) {
-        node(to).down.messages.push_back(std::move(message));
-      });
-    }
-    return has_any;
-  }
-
-  bool deliver_decision(Node& node) {
-    if (node.down.messages.empty()) {
-      if (!std::exchange(node.down.closed, false)) return false;
-      node.member.lost("closed");
-      take_actions(node);
-    } else {
-      receive(node, kCoordinatorRank, node.down);
-    }
+    if (envelopes.empty()) return false;
+    network_.send(std::move(envelopes));
     return true;
   }
 
-  bool deliver_to_relay(Node& sender) {
-    Node& relay = node(sender.party.front());
-    if (!relay.runs) return false;
-    if (!sender.to_relay.messages.empty()) {
-      receive(relay, sender.rank, sender.to_relay);
-      return true;
-    }
-    if (!std::exchange(sender.to_relay.closed, false)) return false;
-    hear(relay, relay.uplink->lost(sender.rank, "closed", mail_));
-    return true;
-  }
-
-  bool deliver_from_relay(Node& node) {
-    if (node.from_relay.messages.empty()) return false;
-    receive(node, node.party.front(), node.from_relay);
-    ++result_.relayed;
+  /// `way` is the function of the network that brings `receiver` a message on a link of `rank`.
+  template <typename Way>
+  bool deliver(Way way, Rank rank, Node& receiver) {
+    if (!receiver.runs || !(network_.*way)(rank, receiver.member, now_)) return false;
+    result_.relayed += way == &Network::deliver_from_relay ? 1 : 0;
+    take_actions(receiver);
     return true;
   }
 
   bool release_held() {
     bool released = false;
-    for (Node& each : nodes_) {
-      if (!each.runs || !each.uplink->deadline()) continue;
-      each.uplink->release(now_, mail_);
-      released |= post(each);
-    }
+    for (const Node& each : nodes_) released |= each.runs && network_.release(each.rank, now_);
     return released;
-  }
-
-  void receive(Node& node, Rank from, Link& link) {
-    hear(node, node.uplink->receive(from, link.messages.front(), now_, mail_));
-    link.messages.pop_front();
-  }
-
-  void hear(Node& node, std::vector<Decision> decisions) {
-    for (Decision& decision : decisions) node.member.receive(std::move(decision), now_);
-    take_actions(node);
-    if (dice_.one_in(30)) node.uplink->release(now_, mail_);
-    post(node);
-  }
-
-  bool post(Node& sender) {
-    bool posted = false;
-    mail_.deliver([&](Rank to, wire::Bytes message) {
-      Link& within_party = sender.is_relay() ? node(to).from_relay : sender.to_relay;
-      (to == kCoordinatorRank ? sender.up : within_party).messages.push_back(std::move(message));
-      posted = true;
-    });
-    return posted;
   }
 
   // The executor.
@@ -507,10 +422,8 @@ class Simulator {
   Dice dice_;
   Schedule schedule_;
   Topology topology_;
-  std::vector<Party> parties_;
   Coordinator coordinator_;
-  Hub hub_;
-  Mail mail_;
+  Network network_;
   const Bug& bug_;
   Result& result_;
   std::vector<Node> nodes_;

@@ -20,9 +20,7 @@ from roundel._codes import (
     ALLREDUCE,
     ALLTOALL,
     BROADCAST,
-    RECV,
     REDUCESCATTER,
-    SEND,
     Average,
 )
 from roundel._compression import Compressor, NoneCompressor
@@ -36,10 +34,6 @@ _first: _Present = operator.itemgetter(0)
 
 def _first_as_number(outputs: tuple[Any, ...]) -> Any:
     return outputs[0].item()
-
-
-def _nothing(outputs: tuple[Any, ...]) -> None:
-    return None
 
 
 class Collectives(Generic[Tensor]):
@@ -376,55 +370,6 @@ class Collectives(Generic[Tensor]):
         """Starts a `grouped_reducescatter`, and returns a handle for `synchronize`."""
         details = (op, prescale_factor, postscale_factor)
         return self._submit(REDUCESCATTER, as_group(tensors), name, process_set, details, tuple)
-
-    def send(
-        self,
-        tensor: Tensor,
-        dst: int,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-        timeout: float | None = None,
-    ) -> None:
-        """Returns once rank `dst` has called `recv`, and `tensor` may be changed again.
-
-        The two calls pair by `name`, or in order if there is none. No other rank takes part.
-        """
-        _native.run(*self._request(SEND, (tensor,), name, process_set, dst), timeout)
-
-    def send_async(
-        self,
-        tensor: Tensor,
-        dst: int,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Starts a `send`, and returns a handle for `synchronize`."""
-        return self._submit(SEND, (tensor,), name, process_set, dst, _nothing)
-
-    def recv(
-        self,
-        tensor: Tensor,
-        src: int,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-        timeout: float | None = None,
-    ) -> Any:
-        """Overwrites `tensor` with what rank `src` sends, and returns it."""
-        return _native.run(
-            self._framework, RECV, name, id_of(process_set), (tensor,), None, src, timeout
-        )[0]
-
-    def recv_async(
-        self,
-        tensor: Tensor,
-        src: int,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Starts a `recv`, and returns a handle for `synchronize`."""
-        return _native.submit(
-            self._framework, RECV, name, id_of(process_set), (tensor,), None, src, _first
-        )
 
     def _tensor_or_number(
         self, value: Any, collective: int, details: Any

@@ -1,0 +1,76 @@
+"""Send and receive, written once for every framework whose tensors can be overwritten."""
+
+import operator
+from typing import Any, Generic
+
+from roundel import _native
+from roundel._adapter import Adapter, Tensor
+from roundel._codes import RECV, SEND
+from roundel._process_sets import ProcessSet, global_process_set, id_of
+
+_first = operator.itemgetter(0)
+
+
+def _nothing(outputs: tuple[Any, ...]) -> None:
+    return None
+
+
+class PointToPoint(Generic[Tensor]):
+    """A binding makes one of these, and exports its methods as its functions."""
+
+    def __init__(self, adapter: Adapter[Tensor]) -> None:
+        self._adapter = adapter
+        self._framework = _native.framework(adapter)
+
+    def send(
+        self,
+        tensor: Tensor,
+        dst: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        timeout: float | None = None,
+    ) -> None:
+        """Returns once rank `dst` has called `recv`, and `tensor` may be changed again.
+
+        The two calls pair by `name`, or in order if there is none. No other rank takes part.
+        """
+        inputs = (self._adapter.to_input(tensor),)
+        _native.run(self._framework, SEND, name, id_of(process_set), inputs, None, dst, timeout)
+
+    def send_async(
+        self,
+        tensor: Tensor,
+        dst: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts a `send`, and returns a handle for `synchronize`."""
+        inputs = (self._adapter.to_input(tensor),)
+        return _native.submit(
+            self._framework, SEND, name, id_of(process_set), inputs, None, dst, _nothing
+        )
+
+    def recv(
+        self,
+        tensor: Tensor,
+        src: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        timeout: float | None = None,
+    ) -> Any:
+        """Overwrites `tensor` with what rank `src` sends, and returns it."""
+        return _native.run(
+            self._framework, RECV, name, id_of(process_set), (tensor,), None, src, timeout
+        )[0]
+
+    def recv_async(
+        self,
+        tensor: Tensor,
+        src: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts a `recv`, and returns a handle for `synchronize`."""
+        return _native.submit(
+            self._framework, RECV, name, id_of(process_set), (tensor,), None, src, _first
+        )

@@ -1,0 +1,105 @@
+#include "test/controller/network.h"
+
+#include <utility>
+
+namespace roundel::simulation {
+
+Network::Network(const Topology& topology, Coordinator& coordinator, std::size_t cache_capacity,
+                 Dice& dice)
+    : dice_(dice),
+      coordinator_(coordinator),
+      hub_(coordinator, topology.size(), form_parties(topology, 1)) {
+  const std::vector<Party> parties = form_parties(topology, 1);
+  for (const Rank rank : ranks_below(topology.size())) {
+    const Party party = party_of(rank, parties);
+    stations_.push_back({party, Uplink::create(rank, party, topology, cache_capacity)});
+  }
+}
+
+std::optional<Rank> Network::relay_of(Rank rank) const {
+  const Party& party = stations_[static_cast<std::size_t>(rank)].party;
+  return party.empty() || party.front() == rank ? std::nullopt : std::optional(party.front());
+}
+
+void Network::send(Rank from, std::vector<Report> reports, Duration now) {
+  for (Report& report : reports) station(from).uplink->send(std::move(report), now, mail_);
+  post(from);
+}
+
+void Network::send(std::vector<Envelope> envelopes) {
+  // One at a time, they can be overtaken anywhere. Together, a relay's are merged.
+  const bool together = dice_.one_in(2);
+  while (!envelopes.empty()) {
+    const auto end = together ? envelopes.end() : envelopes.begin() + 1;
+    hub_.send({envelopes.begin(), end}, /*with_ages=*/dice_.one_in(2), mail_);
+    envelopes.erase(envelopes.begin(), end);
+    mail_.deliver([&](Rank to, wire::Bytes message) {
+      station(to).down.messages.push_back(std::move(message));
+    });
+  }
+}
+
+void Network::hang_up(Rank rank) {
+  station(rank).up.closed = station(rank).to_relay.closed = true;
+  if (rank != kCoordinatorRank) return;
+  for (Station& other : stations_) other.down.closed = true;
+}
+
+bool Network::release(Rank rank, Duration now) {
+  if (!station(rank).uplink->deadline()) return false;
+  station(rank).uplink->release(now, mail_);
+  post(rank);
+  return true;
+}
+
+bool Network::deliver_to_coordinator(Rank from, Duration now, bool past_hub) {
+  Link& link = station(from).up;
+  if (link.ends()) {
+    past_hub ? coordinator_.lost(from, "closed") : hub_.lost(from, "closed");
+    return true;
+  }
+  if (link.messages.empty()) return false;
+  hub_.receive(from, link.messages.front(), now);
+  link.messages.pop_front();
+  return true;
+}
+
+bool Network::deliver_from_coordinator(Rank to, Member& member, Duration now) {
+  if (!station(to).down.ends()) return deliver(station(to).down, kCoordinatorRank, to, member, now);
+  member.lost("closed");
+  return true;
+}
+
+bool Network::deliver_to_relay(Rank from, Member& relay, Duration now) {
+  const Rank to = station(from).party.front();
+  if (!station(from).to_relay.ends()) return deliver(station(from).to_relay, from, to, relay, now);
+  hear(to, relay, station(to).uplink->lost(from, "closed", mail_), now);
+  return true;
+}
+
+bool Network::deliver_from_relay(Rank to, Member& member, Duration now) {
+  return deliver(station(to).from_relay, station(to).party.front(), to, member, now);
+}
+
+bool Network::deliver(Link& link, Rank from, Rank to, Member& member, Duration now) {
+  if (link.messages.empty()) return false;
+  hear(to, member, station(to).uplink->receive(from, link.messages.front(), now, mail_), now);
+  link.messages.pop_front();
+  return true;
+}
+
+void Network::hear(Rank rank, Member& member, std::vector<Decision> decisions, Duration now) {
+  for (Decision& decision : decisions) member.receive(std::move(decision), now);
+  post(rank);
+  if (dice_.one_in(30)) release(rank, now);
+}
+
+void Network::post(Rank from) {
+  mail_.deliver([&](Rank to, wire::Bytes message) {
+    Link& within_party = relay_of(from) ? station(from).to_relay : station(to).from_relay;
+    (to == kCoordinatorRank ? station(from).up : within_party)
+        .messages.push_back(std::move(message));
+  });
+}
+
+}  // namespace roundel::simulation

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "controller/member.h"
+#include "controller/routing/hub.h"
+#include "controller/routing/uplink.h"
+#include "test/controller/schedule.h"
+
+namespace roundel::simulation {
+
+/// The links of a simulated job, with the real routes at their ends. A message moves only when it
+/// is told to, and each of those calls returns whether one has.
+class Network {
+ public:
+  Network(const Topology& topology, Coordinator& coordinator, std::size_t cache_capacity,
+          Dice& dice);
+
+  /// Nothing for a relay, and for a rank that has none.
+  [[nodiscard]] std::optional<Rank> relay_of(Rank rank) const;
+
+  void send(Rank from, std::vector<Report> reports, Duration now);
+  void send(std::vector<Envelope> envelopes);
+  void hang_up(Rank rank);
+  /// Makes a relay pass on what it is holding.
+  bool release(Rank rank, Duration now);
+
+  /// With `past_hub`, the coordinator hears at once that a link has ended, which is a bug.
+  bool deliver_to_coordinator(Rank from, Duration now, bool past_hub);
+  bool deliver_from_coordinator(Rank to, Member& member, Duration now);
+  bool deliver_to_relay(Rank from, Member& relay, Duration now);
+  bool deliver_from_relay(Rank to, Member& member, Duration now);
+
+ private:
+  /// One direction of a link.
+  struct Link {
+    std::deque<wire::Bytes> messages;
+    bool closed = false;
+
+    /// True once, after its last message.
+    bool ends() { return messages.empty() && std::exchange(closed, false); }
+  };
+
+  struct Station {
+    Party party;
+    std::unique_ptr<Uplink> uplink;
+    Link up;
+    Link down;
+    Link to_relay;
+    Link from_relay;
+  };
+
+  bool deliver(Link& link, Rank from, Rank to, Member& member, Duration now);
+  void hear(Rank rank, Member& member, std::vector<Decision> decisions, Duration now);
+  void post(Rank from);
+  Station& station(Rank rank) { return stations_[static_cast<std::size_t>(rank)]; }
+
+  Dice& dice_;
+  Coordinator& coordinator_;
+  Hub hub_;
+  std::vector<Station> stations_;
+  Mail mail_;
+};
+
+}  // namespace roundel::simulation
