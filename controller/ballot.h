@@ -3,21 +3,22 @@
 #include <cstdint>
 #include <optional>
 
-#include "runtime/base/batch.h"
 #include "runtime/base/descriptor.h"
 
 namespace roundel {
 
-/// The state of the vote lane, by which the ranks of a host agree on one operation of the global
-/// set without the coordinator. They share one of these, and change it atomically.
+/// The state of the vote lane, by which the ranks of a host agree on operations of the global
+/// set without the coordinator: one blocking call, or the burst that a rank has begun to wait for.
+/// They share one of these, and change it atomically.
 ///
-/// Each rank shows its descriptor and votes. The last vote seals the round, and if all descriptors
-/// are equal, the operation is agreed. Otherwise, or if anyone closes the round first, the voters
+/// Each rank shows its descriptors and votes. The last vote seals the round, and if all have shown
+/// the same, the operations are agreed. Otherwise, or if anyone closes the round first, the voters
 /// ask the coordinator as if nothing had happened, so it remains the only source of errors.
 ///
 /// Three rules keep the two lanes in one order:
 ///
-///  1. A rank looks at the ballot, then finds that it has no operation open, and then votes in the
+///  1. A rank looks at the ballot, then finds that it has no other operation open, and then votes
+///  in the
 ///     round that it saw. From the look until it has acted on the outcome, it runs nothing else.
 ///  2. The coordinator closes the round before it sends any decision. So an operation that a rank
 ///     submits after the check is either behind the sealed one on every rank, or prevents the seal.
@@ -64,19 +65,6 @@ struct Ballot {
 inline bool may_be_voted_on(const Descriptor& descriptor) {
   return descriptor.set == SetId::world && descriptor.device == Device::cpu &&
          descriptor.kind <= Kind::barrier;
-}
-
-/// The batch of an operation for which all ranks have given this very descriptor.
-inline Batch voted_batch(const Descriptor& descriptor, Rank rank, Rank ranks) {
-  Batch batch;
-  if (!has_uneven_rows(descriptor.kind)) return batch;
-  for (const TensorType& type : descriptor.tensors) {
-    const std::int64_t rows = descriptor.kind == Kind::alltoall
-                                  ? descriptor.splits[static_cast<std::size_t>(rank)]
-                                  : type.shape.front();
-    batch.rows.insert(batch.rows.end(), static_cast<std::size_t>(ranks), rows);
-  }
-  return batch;
 }
 
 }  // namespace roundel

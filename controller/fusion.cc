@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <tuple>
+#include <utility>
 
 namespace roundel {
 namespace {
@@ -10,12 +11,38 @@ namespace {
 /// Keeps a commit small when the tensors are tiny or empty.
 constexpr std::size_t kMostEntries = 4096;
 
-auto fusion_key(const Entry& entry) {
-  const Descriptor& descriptor = *entry.descriptor();
-  const auto& [op, prescale, postscale] = descriptor.reduction;
-  return std::tuple(descriptor.set, descriptor.kind, descriptor.device, op, prescale, postscale,
-                    descriptor.root, descriptor.members, entry.joined());
-}
+/// Deals operations out to batches, which it numbers in the order of their first ones.
+class Dealer {
+ public:
+  explicit Dealer(std::size_t threshold) : threshold_(threshold) {}
+
+  std::size_t place(const Descriptor& descriptor, std::size_t bytes, std::vector<Rank> joined) {
+    const auto& [op, prescale, postscale] = descriptor.reduction;
+    const auto [found, is_first] =
+        open_.try_emplace({descriptor.set, descriptor.kind, descriptor.device, op, prescale,
+                           postscale, descriptor.root, descriptor.members, std::move(joined)});
+    Open& open = found->second;
+    const bool joins = !is_first && moves_data(descriptor.kind) && threshold_ > 0 &&
+                       open.bytes + bytes <= threshold_ && open.entries < kMostEntries;
+    if (!joins) open = {.number = batches_++};
+    ++open.entries;
+    open.bytes += bytes;
+    return open.number;
+  }
+
+ private:
+  using Key = std::tuple<SetId, Kind, Device, ReduceOp, double, double, Rank, std::vector<Rank>,
+                         std::vector<Rank>>;
+  struct Open {
+    std::size_t number = 0;
+    std::size_t entries = 0;
+    std::size_t bytes = 0;
+  };
+
+  std::size_t threshold_;
+  std::size_t batches_ = 0;
+  std::map<Key, Open> open_;
+};
 
 std::size_t largest_input(const Entry& entry) {
   if (!has_uneven_rows(entry.descriptor()->kind)) return entry.descriptor()->bytes();
@@ -26,34 +53,19 @@ std::size_t largest_input(const Entry& entry) {
   return most;
 }
 
-std::int64_t rows_from(const Entry::Seat& sender, std::size_t tensor, std::size_t receiver) {
-  if (sender.joined) return 0;
-  const Descriptor& sent = *sender.request.descriptor;
+std::int64_t rows_from(const Descriptor& sent, std::size_t tensor, std::size_t receiver) {
   return sent.kind == Kind::alltoall ? sent.splits[receiver] : sent.tensors[tensor].shape.front();
 }
 
 }  // namespace
 
 std::vector<Fused> fuse(std::span<const Entry> agreed, std::size_t threshold) {
-  struct Open {
-    std::size_t index = 0;
-    std::size_t bytes = 0;
-  };
-  std::map<decltype(fusion_key(agreed.front())), Open> open_batches;
+  Dealer dealer(threshold);
   std::vector<Fused> batches;
   for (const Entry& entry : agreed) {
-    const Descriptor& descriptor = *entry.descriptor();
-    const std::size_t bytes = largest_input(entry);
-    const auto [place, is_first] = open_batches.try_emplace(fusion_key(entry));
-    Open& open = place->second;
-    const bool joins = !is_first && moves_data(descriptor.kind) && threshold > 0 &&
-                       open.bytes + bytes <= threshold && batches[open.index].size() < kMostEntries;
-    if (!joins) {
-      open = {.index = batches.size(), .bytes = 0};
-      batches.emplace_back();
-    }
-    batches[open.index].push_back(&entry);
-    open.bytes += bytes;
+    const std::size_t number =
+        dealer.place(*entry.descriptor(), largest_input(entry), entry.joined());
+    (number < batches.size() ? batches[number] : batches.emplace_back()).push_back(&entry);
   }
   return batches;
 }
@@ -67,11 +79,33 @@ Batch make_batch(const Fused& entries, std::size_t member, std::uint64_t number)
     if (!has_uneven_rows(own->kind)) continue;
     for (std::size_t tensor = 0; tensor < own->tensors.size(); ++tensor) {
       for (const Entry::Seat& sender : entry->seats) {
-        batch.rows.push_back(rows_from(sender, tensor, member));
+        batch.rows.push_back(sender.joined ? 0
+                                           : rows_from(*sender.request.descriptor, tensor, member));
       }
     }
   }
   return batch;
+}
+
+std::vector<Batch> make_voted_batches(std::span<const Request> requests, Rank rank, Rank ranks,
+                                      std::size_t threshold) {
+  Dealer dealer(threshold);
+  std::vector<Batch> batches;
+  for (const Request& request : requests) {
+    const std::size_t number = dealer.place(*request.descriptor, request.descriptor->bytes(), {});
+    Batch& batch = number < batches.size() ? batches[number] : batches.emplace_back();
+    batch.tickets.push_back(request.ticket);
+    add_voted_rows(*request.descriptor, rank, ranks, batch);
+  }
+  return batches;
+}
+
+void add_voted_rows(const Descriptor& descriptor, Rank rank, Rank ranks, Batch& batch) {
+  if (!has_uneven_rows(descriptor.kind)) return;
+  for (std::size_t tensor = 0; tensor < descriptor.tensors.size(); ++tensor) {
+    batch.rows.insert(batch.rows.end(), static_cast<std::size_t>(ranks),
+                      rows_from(descriptor, tensor, static_cast<std::size_t>(rank)));
+  }
 }
 
 }  // namespace roundel

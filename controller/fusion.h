@@ -18,4 +18,10 @@ std::vector<Fused> fuse(std::span<const Entry> agreed, std::size_t threshold);
 /// The batch as the member with this index must run it.
 Batch make_batch(const Fused& entries, std::size_t member, std::uint64_t number);
 
+/// The batches of requests that every rank has made alike, in this order.
+std::vector<Batch> make_voted_batches(std::span<const Request> requests, Rank rank, Rank ranks,
+                                      std::size_t threshold);
+/// Appends the `Batch::rows` of such an operation.
+void add_voted_rows(const Descriptor& descriptor, Rank rank, Rank ranks, Batch& batch);
+
 }  // namespace roundel

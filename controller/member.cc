@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <iterator>
+#include <span>
 #include <utility>
 
+#include "controller/ballot.h"
 #include "controller/verdicts.h"
 #include "runtime/base/overloaded.h"
 #include "runtime/base/wire.h"
@@ -71,6 +73,34 @@ void Member::drained(Drain drain) {
   }
 }
 
+std::vector<Request> Member::propose() {
+  const auto is_votable = [](const Report& report) {
+    const auto* const request = std::get_if<Request>(&report);
+    return request != nullptr && may_be_voted_on(*request->descriptor);
+  };
+  if (!is_in_good_standing() || proposal_ || reports_.empty() ||
+      reports_.size() != unanswered_.size() || !std::ranges::all_of(reports_, is_votable)) {
+    return {};
+  }
+  std::vector<Request> requests;
+  requests.reserve(reports_.size());
+  for (const Report& report : reports_) requests.push_back(std::get<Request>(report));
+  proposal_ = {.reports = take_reports(), .requests = requests.size()};
+  return requests;
+}
+
+void Member::conclude(std::vector<Batch> batches, Duration waited) {
+  // An abort or a halt has not waited for the outcome.
+  if (!proposal_) return;
+  auto [reports, requests, dismissal] = std::move(*proposal_);
+  proposal_.reset();
+  for (Report& report : std::span(reports).first(requests)) std::get<Request>(report).age += waited;
+  std::ranges::move(std::span(reports).subspan(batches.empty() ? 0 : requests),
+                    std::back_inserter(reports_));
+  for (Batch& batch : batches) commit(std::move(batch));
+  if (dismissal) dismiss(*dismissal);
+}
+
 void Member::receive(Decision decision, Duration now) {
   if (finished_) return;
   last_heard_ = now;
@@ -90,11 +120,7 @@ void Member::receive(Decision decision, Duration now) {
                    finish(resume.ticket, undoes ? 1 : 0);
                  },
                  [&](const Reunion& reunion) { finish(reunion.ticket, reunion.last); },
-                 [&](const Dismissal& dismissal) {
-                   if (!closure_) closure_ = dismissal.error;
-                   fail_unanswered(dismissal.error);
-                   actions_.emplace_back(Drain::after_dismissal);
-                 },
+                 [&](const Dismissal& dismissal) { dismiss(dismissal); },
                  [&](const Halt& message) { enter_halt(message.error); },
                  [&](Roll& roll) { silent_ = std::move(roll.silent); },
                  [](Bypass) { throw wire::malformed("there is no relay to bypass"); }},
@@ -115,7 +141,18 @@ void Member::tick(Duration now) {
 }
 
 void Member::send(Report report) {
+  if (proposal_) return proposal_->reports.push_back(std::move(report));
   (held_ ? *held_ : reports_).push_back(std::move(report));
+}
+
+void Member::dismiss(const Dismissal& dismissal) {
+  if (!closure_) closure_ = dismissal.error;
+  if (proposal_) {
+    proposal_->dismissal = dismissal;
+    return;
+  }
+  fail_unanswered(dismissal.error);
+  actions_.emplace_back(Drain::after_dismissal);
 }
 
 void Member::commit(Batch batch) {
@@ -150,6 +187,7 @@ void Member::fail_unanswered(const Error& error) {
 
 void Member::enter_abort(const Error& error) {
   if (abort_) return;
+  conclude({});
   abort_ = error;
   held_.emplace();
   actions_.emplace_back(Interrupt{error});
@@ -159,6 +197,7 @@ void Member::enter_abort(const Error& error) {
 
 void Member::enter_halt(const Error& error) {
   closure_ = error;
+  proposal_.reset();
   finished_ = halted_ = true;
   actions_.emplace_back(Interrupt{error});
   fail_unanswered(error);

@@ -37,6 +37,13 @@ class Member {
   void halt(const Error& error);
   void drained(Drain drain);
 
+  /// Sets the unsent requests aside for a vote, and returns them. There are none unless they are
+  /// all that is unanswered, and all may be voted on. Later reports wait behind them until
+  /// `conclude`.
+  std::vector<Request> propose();
+  /// Commits these batches of the proposal, or without any, sends it to the coordinator.
+  void conclude(std::vector<Batch> batches, Duration waited = {});
+
   /// Throws if the decision is one that no coordinator would send.
   void receive(Decision decision, Duration now);
   /// The link to the coordinator has ended.
@@ -61,7 +68,16 @@ class Member {
   [[nodiscard]] const std::vector<Rank>& silent() const { return silent_; }
 
  private:
+  struct Proposal {
+    /// Its requests, and then what has been reported since.
+    std::vector<Report> reports;
+    std::size_t requests = 0;
+    /// The other ranks may be running the proposal, so this must not fail it.
+    std::optional<Dismissal> dismissal;
+  };
+
   void send(Report report);
+  void dismiss(const Dismissal& dismissal);
   void commit(Batch batch);
   void change_sets(const SetChange& change);
   void finish(Ticket ticket, std::int32_t value);
@@ -84,6 +100,7 @@ class Member {
 
   /// Between an abort and its drain, reports wait here, because they must follow the `Quiet`.
   std::optional<std::vector<Report>> held_;
+  std::optional<Proposal> proposal_;
   std::vector<Report> reports_;
   std::vector<Action> actions_;
 };

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "controller/fusion.h"
 #include "runtime/checks.h"
 #include "runtime/net/complaints.h"
 #include "runtime/vigil.h"
@@ -64,7 +65,7 @@ std::int32_t Engine::run(Task&& task, Timeout timeout) {
   if (!age) return 0;
   const auto operation = std::make_shared<Operation>(std::move(task));
   start(operation, /*will_wait=*/true, *age);
-  await(*operation, timeout);
+  await(*operation, timeout, std::nullopt, /*may_vote=*/*age == Duration());
   return operation->value;
 }
 
@@ -173,12 +174,24 @@ std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
   Operation operation(std::move(task));
   const Work& work = operation.work;
   Vigil vigil(job_, negotiator_, operation, timeout, interrupted_);
-  turn.run(voted_batch(*work.descriptor, placement_.rank, placement_.size), operation,
-           [&vigil] { vigil.check(); });
+  Batch batch;
+  add_voted_rows(*work.descriptor, placement_.rank, placement_.size, batch);
+  turn.run(batch, operation, [&vigil] { vigil.check(); });
   operation.done = true;
   if (const auto error = vigil.verdict()) throw work.descriptor->blame(*error);
   if (work.failure) throw work.descriptor->blame(*work.failure);
   return std::nullopt;
+}
+
+void Engine::vote_on_burst(Timeout timeout) {
+  const Executor::Turn turn(executor_);
+  const std::optional<Ballot> seen = turn ? lane_.look() : std::nullopt;
+  const std::vector<Request> requests = seen ? negotiator_.propose() : std::vector<Request>();
+  if (!seen || requests.empty()) return;
+  const Clock::time_point arrival = Clock::now();
+  std::vector<Batch> batches = lane_.vote(*seen, arrival, requests, timeout);
+  negotiator_.tell(
+      [&](Member& member) { member.conclude(std::move(batches), Clock::now() - arrival); });
 }
 
 void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age) {
@@ -187,7 +200,9 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
   try {
     if (descriptor->device == Device::cuda) nccl_.admit(operation->work);
     const bool in_burst = handles_.open(operation);
-    const Send unless_waiting = in_burst ? Send::soon : Send::now;
+    // If the program goes on to wait for it, a vote is quicker than the coordinator.
+    const bool may_vote = lane_.exists() && may_be_voted_on(*descriptor) && !operation->on_done;
+    const Send unless_waiting = in_burst || may_vote ? Send::soon : Send::now;
     negotiator_.submit({operation->ticket, descriptor, age},
                        will_wait ? Send::on_flush : unless_waiting);
   } catch (const Error& error) {
@@ -196,7 +211,8 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
   }
 }
 
-void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> stream) {
+void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> stream,
+                   bool may_vote) {
   const std::atomic<bool>& goal = stream ? operation.launched : operation.done;
   std::optional<Error> verdict;
   if (!goal) {
@@ -206,6 +222,7 @@ void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> s
       {
         // In this order, so that a prompt commit does not wake the executor's thread for nothing.
         Executor::Helper helper(executor_);
+        if (std::exchange(may_vote, false) && lane_.exists()) vote_on_burst(timeout);
         negotiator_.flush();
         helper.help_until(goal, vigil.slice(), pulse);
       }

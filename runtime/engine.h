@@ -71,9 +71,12 @@ class Engine : Pinned {
   /// Returns nothing if it is done. Otherwise the task is left for the coordinator, and this is the
   /// time that it has already waited.
   std::optional<Duration> run_by_vote(Task& task, Timeout timeout);
+  /// Puts the unsent requests to the vote, if they can be.
+  void vote_on_burst(Timeout timeout);
   void start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age = {});
   /// With a stream, it returns as soon as that can wait in its place.
-  void await(Operation& operation, Timeout timeout, std::optional<void*> stream = std::nullopt);
+  void await(Operation& operation, Timeout timeout, std::optional<void*> stream = std::nullopt,
+             bool may_vote = true);
   /// For what moves no data. Returns `Finish::value`.
   std::int32_t agree_on(Descriptor descriptor, SharedSet set, Timeout timeout);
   /// NCCL or CUDA has failed, or hangs.

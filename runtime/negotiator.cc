@@ -80,6 +80,11 @@ void Negotiator::flush() {
   pump();
 }
 
+std::vector<Request> Negotiator::propose() {
+  const std::scoped_lock lock(mutex_);
+  return member_.propose();
+}
+
 bool Negotiator::await_finished() {
   std::unique_lock lock(mutex_);
   return on_finished_.wait_for(lock, kPulsePeriod, [this] { return finished(); });

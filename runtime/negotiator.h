@@ -45,6 +45,8 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
 
   void submit(Request request, Send send);
   void flush();
+  /// See `Member::propose`.
+  std::vector<Request> propose();
 
   /// Calls a function on the member, and sends and carries out whatever that leads to.
   template <typename Event>

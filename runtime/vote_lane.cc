@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 
+#include "controller/fusion.h"
 #include "ops/kernels/reduce.h"
 #include "runtime/base/thread.h"
 
@@ -15,10 +16,13 @@ namespace {
 constexpr Duration kPatience = std::chrono::milliseconds(5);
 constexpr std::size_t kMostPayloadBytes = 1024;
 
-/// A rank's paper holds the time of its vote, the encoded descriptor, and then any payload. No
-/// descriptor's encoding begins with another's, so papers can be compared without their lengths.
+/// A rank's paper holds the time of its vote, the proposal, and then any payload. No proposal
+/// begins with another, so papers can be compared without their lengths.
 constexpr std::size_t kTimeBytes = sizeof(Clock::time_point);
 constexpr std::size_t kMostProposalBytes = shm::kPaperBytes - kTimeBytes - kMostPayloadBytes;
+
+/// Begins a burst's proposal, where a single descriptor has its kind.
+constexpr int kBurstMark = static_cast<int>(Kind::last) + 1;
 
 /// Nothing if it needs the plane. It depends on the descriptor alone, so all ranks judge alike.
 std::optional<std::size_t> payload_bytes(const Descriptor& descriptor) {
@@ -40,9 +44,8 @@ VoteLane::VoteLane(const Job& job, insight::Recorder& recorder)
       recorder_(recorder),
       rank_(job.invitation.rank),
       ranks_(job.topology.size()),
-      spin_(job.spin) {
-  proposal_.reserve(kMostProposalBytes);
-}
+      spin_(job.spin),
+      fusion_threshold_(job.settings.fusion_threshold) {}
 
 std::optional<Ballot> VoteLane::look() const {
   const Ballot seen = ballot();
@@ -54,29 +57,34 @@ VoteLane::Outcome VoteLane::vote(const Ballot& seen, Clock::time_point arrival, 
   const Descriptor& descriptor = *work.descriptor;
   proposal_.clear();
   wire::Writer(proposal_).descriptor(descriptor);
-  if (proposal_.size() > kMostProposalBytes) return Outcome::undecided;
-
-  // Others may still be reading this rank's paper of the last seal, which has the other parity.
-  std::byte* const paper = segment_->paper(rank_, seen.parity);
-  std::memcpy(paper, &arrival, kTimeBytes);
-  std::byte* const payload = std::ranges::copy(proposal_, paper + kTimeBytes).out;
+  std::byte* const payload = show(seen, arrival);
+  if (payload == nullptr) return Outcome::undecided;
   const std::optional<std::size_t> bytes = payload_bytes(descriptor);
   const bool gives = descriptor.kind == Kind::allreduce || descriptor.root == rank_;
   if (bytes.value_or(0) != 0 && gives) work.inputs.front().read(0, {payload, *bytes});
 
-  if (!change([&](const Ballot& now) { return now.with_vote(seen, ranks_); }) ||
-      !await_seal(seen, std::min(kPatience, timeout.value_or(kPatience)))) {
-    return Outcome::undecided;
-  }
-  for (Rank rank = 0; rank < ranks_; ++rank) {
-    const std::byte* const theirs = segment_->paper(rank, seen.parity) + kTimeBytes;
-    if (std::memcmp(theirs, proposal_.data(), proposal_.size()) != 0) return Outcome::undecided;
-  }
+  if (!cast(seen, timeout)) return Outcome::undecided;
   if (recorder_.is_active()) record_arrivals(seen, work.descriptor);
   if (!bytes) return Outcome::agreed;
   const insight::TransferSpan span(recorder_, std::array{&work});
   if (*bytes != 0) combine_payloads(seen, work, *bytes);
   return Outcome::done;
+}
+
+std::vector<Batch> VoteLane::vote(const Ballot& seen, Clock::time_point arrival,
+                                  std::span<const Request> requests, Timeout timeout) {
+  proposal_.clear();
+  wire::Writer out(proposal_);
+  out.number(kBurstMark);
+  out.number(fusion_threshold_);
+  out.number(requests.size());
+  for (const Request& request : requests) {
+    if (proposal_.size() <= kMostProposalBytes) out.descriptor(*request.descriptor);
+  }
+  if (show(seen, arrival) == nullptr || !cast(seen, timeout)) return {};
+  for (const Request& request : recorder_.is_active() ? requests : requests.first(0))
+    record_arrivals(seen, request.descriptor);
+  return make_voted_batches(requests, rank_, ranks_, fusion_threshold_);
 }
 
 void VoteLane::rule(bool has_decisions, bool is_idle) {
@@ -106,6 +114,26 @@ bool VoteLane::change(Change next_of) {
 
 Ballot VoteLane::ballot() const {
   return std::bit_cast<Ballot>(segment_->ballot().load());
+}
+
+std::byte* VoteLane::show(const Ballot& seen, Clock::time_point arrival) {
+  if (proposal_.size() > kMostProposalBytes) return nullptr;
+  // Others may still be reading this rank's paper of the last seal, which has the other parity.
+  std::byte* const paper = segment_->paper(rank_, seen.parity);
+  std::memcpy(paper, &arrival, kTimeBytes);
+  return std::ranges::copy(proposal_, paper + kTimeBytes).out;
+}
+
+bool VoteLane::cast(const Ballot& seen, Timeout timeout) {
+  if (!change([&](const Ballot& now) { return now.with_vote(seen, ranks_); }) ||
+      !await_seal(seen, std::min(kPatience, timeout.value_or(kPatience)))) {
+    return false;
+  }
+  for (Rank rank = 0; rank < ranks_; ++rank) {
+    const std::byte* const theirs = segment_->paper(rank, seen.parity) + kTimeBytes;
+    if (std::memcmp(theirs, proposal_.data(), proposal_.size()) != 0) return false;
+  }
+  return true;
 }
 
 bool VoteLane::await_seal(const Ballot& seen, Duration patience) {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "controller/ballot.h"
+#include "controller/messages.h"
 #include "ops/shm/segment.h"
 #include "ops/work.h"
 #include "runtime/base/wire.h"
@@ -34,6 +36,9 @@ class VoteLane : Pinned {
   [[nodiscard]] std::optional<Ballot> look() const;
   /// Waits a few milliseconds at most, and no longer than the timeout.
   Outcome vote(const Ballot& seen, Clock::time_point arrival, Work& work, Timeout timeout);
+  /// The same for a burst. Returns its batches, or none if the coordinator must be asked.
+  std::vector<Batch> vote(const Ballot& seen, Clock::time_point arrival,
+                          std::span<const Request> requests, Timeout timeout);
   /// See `Ballot::ruled`.
   void rule(bool has_decisions, bool is_idle);
 
@@ -42,6 +47,11 @@ class VoteLane : Pinned {
   template <typename Change>
   bool change(Change next_of);
   [[nodiscard]] Ballot ballot() const;
+  /// Writes `proposal_` on this rank's paper, and returns the room after it; null if it does not
+  /// fit.
+  std::byte* show(const Ballot& seen, Clock::time_point arrival);
+  /// Returns whether all ranks have voted for the same.
+  bool cast(const Ballot& seen, Timeout timeout);
   bool await_seal(const Ballot& seen, Duration patience);
   void record_arrivals(const Ballot& seen, const SharedDescriptor& operation);
   void combine_payloads(const Ballot& seen, Work& work, std::size_t bytes);
@@ -52,6 +62,7 @@ class VoteLane : Pinned {
   Rank rank_;
   Rank ranks_;
   Duration spin_;
+  std::size_t fusion_threshold_;
   /// Kept for their memory.
   wire::Bytes proposal_;
   std::vector<const std::byte*> sources_;

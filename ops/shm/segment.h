@@ -13,8 +13,8 @@ namespace roundel::shm {
 /// A rank fills one outbox while its peers still read the other.
 inline constexpr std::size_t kOutboxes = 2;
 
-/// What a rank can show with its vote.
-inline constexpr std::size_t kPaperBytes = 4096;
+/// What a rank can show with its vote. Only the pages that it has used take memory.
+inline constexpr std::size_t kPaperBytes = std::size_t{256} << 10;
 
 /// What a rank posts to a peer in one round.
 struct Post {

@@ -10,7 +10,7 @@ namespace roundel {
 /// Operations that all members of one set have agreed to run as one, as one member sees them.
 /// They have the same kind, device, reduction and root.
 struct Batch {
-  /// Its place in the one order of all sets' batches.
+  /// Its place in the one order of all sets' batches, if the coordinator has made it.
   std::uint64_t number = 0;
   std::vector<Ticket> tickets;
   /// allgather, alltoall: for each tensor of each operation, the rows that come from each member.

@@ -173,6 +173,22 @@ TEST(Member, SucceedsInAChangeOfSetsThatCrossesItsOwnAbort) {
   EXPECT_THAT(std::get<Fail>(actions[1]).tickets, ElementsAre(Ticket{2}));
 }
 
+TEST(Member, RunsAVotedBurstThatADismissalHasOvertaken) {
+  Member member(Topology({"a", "a"}), SetRegistry(2), std::nullopt);
+  member.submit({Ticket{1}, std::make_shared<Descriptor>(allreduce("voted"))});
+  ASSERT_EQ(member.propose().size(), 1U);
+  member.submit({Ticket{2}, std::make_shared<Descriptor>(allreduce("later"))});
+  EXPECT_THAT(member.take_reports(), IsEmpty());
+  EXPECT_THAT(member.propose(), IsEmpty());
+
+  member.receive(Dismissal{{ErrorCode::peer, "rank 0 left"}}, {});
+  member.conclude({Batch{.tickets = {Ticket{1}}}});
+  const std::vector<Action> actions = member.take_actions();
+  ASSERT_EQ(actions.size(), 3U);
+  EXPECT_THAT(std::get<Batch>(actions[0]).tickets, ElementsAre(Ticket{1}));
+  EXPECT_THAT(std::get<Fail>(actions[1]).tickets, ElementsAre(Ticket{2}));
+}
+
 TEST(ReportCodec, ShrinksARepeatedDescriptorAndNoticesAChange) {
   ReportEncoder encoder(2);
   ReportDecoder decoder;

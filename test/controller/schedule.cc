@@ -28,6 +28,7 @@ class Author {
       if (dice_.one_in(6)) deadlock();
       if (dice_.one_in(3)) run_out_of_data();
       if (dice_.one_in(3)) blocking_calls();
+      if (dice_.one_in(3)) steady_step();
       burst();
     }
     add_faults();
@@ -67,6 +68,14 @@ class Author {
       }
       if (call == 0 || !dice_.one_in(3)) all_do({Verb::wait_for_all});
     }
+  }
+
+  /// All submit the same operations in the same order, and then wait.
+  void steady_step() {
+    for (int index = 1 + dice_.below(4); index >= 0; --index) {
+      all_do({Verb::submit, plan_operation(*sets_.front(), index, /*is_send=*/false)});
+    }
+    all_do({Verb::wait_for_all});
   }
 
   /// Ranks block in two different operations on the global set.

@@ -9,6 +9,7 @@
 
 #include "controller/ballot.h"
 #include "controller/coordinator.h"
+#include "controller/fusion.h"
 #include "controller/member.h"
 #include "runtime/base/overloaded.h"
 #include "test/controller/network.h"
@@ -19,6 +20,8 @@ namespace {
 
 using Verb = Step::Verb;
 constexpr std::size_t kReset = ~std::size_t{0};
+/// The number that the batches of a voted burst get here.
+constexpr std::uint64_t kVoted = ~std::uint64_t{0};
 constexpr Duration kLongestJob = std::chrono::seconds(100);
 
 template <typename... Words>
@@ -29,10 +32,15 @@ void require(bool holds, const Words&... words) {
 /// A call in the vote lane, which has the executor's turn and holds up the program.
 struct Vote {
   Ballot seen;
-  Request request;
+  std::vector<Request> requests;
+  /// Otherwise it is one blocking call, of which the member knows nothing.
+  bool is_burst = false;
   bool is_cast = false;
   bool is_agreed = false;
 };
+
+/// Whether it is a burst, and its descriptors.
+using Paper = std::pair<bool, std::vector<Descriptor>>;
 
 struct Node {
   Rank rank;
@@ -55,7 +63,7 @@ struct Node {
   std::optional<std::uint64_t> last_batch;
   std::optional<Error> interruption;
   std::unique_ptr<Vote> vote;
-  std::array<SharedDescriptor, 2> papers;
+  std::array<Paper, 2> papers;
 
   [[nodiscard]] std::size_t operation(Ticket ticket) const {
     return submitted.at(static_cast<std::size_t>(ticket));
@@ -76,6 +84,7 @@ class Simulator {
         bug_(bug),
         result_(result) {
     result_.ranks = schedule_.ranks;
+    members_[kVoted] = ranks_below(schedule_.ranks);
     for (Rank rank = 0; rank < schedule_.ranks; ++rank) {
       nodes_.push_back(
           {.rank = rank,
@@ -113,7 +122,7 @@ class Simulator {
     const std::optional<Rank> relay = network_.relay_of(node.rank);
     switch (kind) {
       case 0: return node.runs && step_program(node);
-      case 1: return node.runs && send_reports(node);
+      case 1: return node.runs && !is_gathering(node) && send_reports(node);
       case 2:
         return nodes_[0].runs &&
                network_.deliver_to_coordinator(node.rank, now_, bug_.ignores_relays);
@@ -154,10 +163,14 @@ class Simulator {
 
   // The program.
 
+  [[nodiscard]] Step next_step(const Node& node) const {
+    return schedule_.programs[static_cast<std::size_t>(node.rank)].at(node.next_step);
+  }
+
   bool step_program(Node& node) {
     if (node.vote || node.is_late) return false;
     if (node.is_leaving) return exit_if_finished(node);
-    const Step step = schedule_.programs[static_cast<std::size_t>(node.rank)].at(node.next_step);
+    const Step step = next_step(node);
     switch (step.verb) {
       case Verb::submit: submit(node, step.operation); break;
       case Verb::withdraw:
@@ -166,7 +179,7 @@ class Simulator {
         }
         break;
       case Verb::wait_for_all:
-        if (!node.open.empty()) return false;
+        if (!node.open.empty()) return vote_on_burst(node);
         break;
       case Verb::reset:
         if (!node.open.empty()) return false;
@@ -184,6 +197,12 @@ class Simulator {
     return true;
   }
 
+  /// Whether its next submission is a blocking call. One that another follows seldom is.
+  bool is_blocking(const Node& node) {
+    const auto& program = schedule_.programs[static_cast<std::size_t>(node.rank)];
+    return (program.at(node.next_step + 1).verb == Verb::submit) == dice_.one_in(8);
+  }
+
   void submit(Node& node, std::size_t operation) {
     Descriptor descriptor{.kind = Kind::reset};
     if (operation != kReset) {
@@ -195,14 +214,13 @@ class Simulator {
     }
     const Request request{Ticket{node.submitted.size()},
                           std::make_shared<const Descriptor>(descriptor)};
-    // Now and then it stands for an asynchronous call, which never votes.
     const bool votes = schedule_.has_lane && may_be_voted_on(descriptor) && !ballot_.barred &&
                        (node.open.empty() || bug_.votes_while_busy) && node.actions.empty() &&
-                       node.member.is_in_good_standing() && !dice_.one_in(6);
+                       node.member.is_in_good_standing() && is_blocking(node);
     node.submitted.push_back(operation);
     node.open.insert(request.ticket);
     if (votes) {
-      node.vote = std::make_unique<Vote>(Vote{.seen = ballot_, .request = request});
+      node.vote = std::make_unique<Vote>(Vote{.seen = ballot_, .requests = {request}});
     } else {
       ask_coordinator(node, request);
     }
@@ -218,11 +236,26 @@ class Simulator {
 
   // The vote lane.
 
+  /// Mostly, a rank's requests stay with it until its program waits.
+  bool is_gathering(Node& node) {
+    if (!schedule_.has_lane || node.vote || node.is_late || node.is_leaving) return false;
+    return !dice_.one_in(10) && (next_step(node).verb == Verb::submit || vote_on_burst(node));
+  }
+
+  bool vote_on_burst(Node& node) {
+    if (!schedule_.has_lane || ballot_.barred || !node.actions.empty()) return false;
+    std::vector<Request> requests = node.member.propose();
+    if (requests.empty()) return false;
+    node.vote = std::make_unique<Vote>(Vote{ballot_, std::move(requests), /*is_burst=*/true});
+    return true;
+  }
+
   bool follow_vote(Node& node) {
     Vote& vote = *node.vote;
     if (vote.is_agreed) return transfer_voted(node);
     if (!std::exchange(vote.is_cast, true)) {
-      node.papers.at(vote.seen.parity) = vote.request.descriptor;
+      Paper& paper = node.papers.at(vote.seen.parity) = {vote.is_burst, {}};
+      for (const Request& request : vote.requests) paper.second.push_back(*request.descriptor);
       const std::optional<Ballot> next = ballot_.with_vote(vote.seen, schedule_.ranks);
       if (!next) return give_up_vote(node);
       ballot_ = *next;
@@ -232,13 +265,24 @@ class Simulator {
     if (fate == Ballot::Fate::open) return dice_.one_in(50) && lose_patience();
     vote.is_agreed =
         fate == Ballot::Fate::sealed && std::ranges::all_of(nodes_, [&](const Node& n) {
-          return *n.papers.at(vote.seen.parity) == *vote.request.descriptor;
+          return n.papers.at(vote.seen.parity) == node.papers.at(vote.seen.parity);
         });
-    return vote.is_agreed || give_up_vote(node);
+    if (!vote.is_agreed) return give_up_vote(node);
+    if (!vote.is_burst) return true;
+    std::vector<Batch> batches = make_voted_batches(vote.requests, node.rank, schedule_.ranks,
+                                                    schedule_.settings.fusion_threshold);
+    for (Batch& batch : batches) batch.number = kVoted;
+    result_.voted_bursts += node.rank == 0 && vote.requests.size() > 1 ? 1 : 0;
+    node.vote.reset();
+    node.member.conclude(std::move(batches));
+    take_actions(node);
+    return true;
   }
 
   bool give_up_vote(Node& node) {
-    ask_coordinator(node, std::exchange(node.vote, nullptr)->request);
+    const std::unique_ptr<Vote> vote = std::move(node.vote);
+    vote->is_burst ? node.member.conclude({}) : ask_coordinator(node, vote->requests.front());
+    take_actions(node);
     return true;
   }
 
@@ -254,14 +298,14 @@ class Simulator {
   /// It needs all ranks at once, like any batch, unless an interruption is waiting behind it.
   bool transfer_voted(Node& node) {
     if (const std::optional<Error> error = node.interruption) {
-      complete(node, std::exchange(node.vote, nullptr)->request.ticket, &*error);
+      complete(node, std::exchange(node.vote, nullptr)->requests.front().ticket, &*error);
       return true;
     }
     const auto is_there = [](const Node& n) { return n.runs && n.vote && n.vote->is_agreed; };
     if (!std::ranges::all_of(nodes_, is_there)) return false;
     std::set<std::size_t> operations;
     for (Node& each : nodes_) {
-      const Ticket ticket = std::exchange(each.vote, nullptr)->request.ticket;
+      const Ticket ticket = std::exchange(each.vote, nullptr)->requests.front().ticket;
       operations.insert(each.operation(ticket));
       complete(each, ticket, nullptr);
     }
@@ -369,7 +413,7 @@ class Simulator {
     for (const Rank rank : members) {
       Node& member = node(rank);
       require(member.last_batch < number, "rank ", rank, " ran batch ", number, " out of order");
-      member.last_batch = number;
+      if (number != kVoted) member.last_batch = number;
       std::vector<std::size_t> operations;
       for (const Ticket ticket : std::get<Batch>(member.actions.front()).tickets) {
         operations.push_back(member.operation(ticket));

@@ -29,6 +29,8 @@ struct Result {
   Rank ranks = 0;
   /// The operations that the vote lane has agreed on.
   int voted = 0;
+  /// And its bursts of several.
+  int voted_bursts = 0;
   /// The messages that have gone from a relay to its party.
   int relayed = 0;
   /// All that became of operations; nothing stands for success.

@@ -13,17 +13,20 @@ TEST(Simulator, FindsNoViolationInRandomSchedules) {
   std::set<std::optional<ErrorCode>> outcomes;
   Rank most_ranks = 0;
   int voted = 0;
+  int voted_bursts = 0;
   int relayed = 0;
   for (std::uint64_t seed = 0; seed < SIMULATED_SCHEDULES; ++seed) {
     Result result = simulate(seed);
     ASSERT_EQ(result.violation, "") << "seed " << seed << ", " << result.ranks << " ranks";
     voted += result.voted;
+    voted_bursts += result.voted_bursts;
     relayed += result.relayed;
     outcomes.merge(result.outcomes);
     most_ranks = std::max(most_ranks, result.ranks);
   }
   EXPECT_GE(most_ranks, SIMULATED_SCHEDULES >= 10'000 ? 64 : 32);
   EXPECT_GT(voted, SIMULATED_SCHEDULES / 10);
+  EXPECT_GT(voted_bursts, SIMULATED_SCHEDULES / 100);
   EXPECT_GT(relayed, SIMULATED_SCHEDULES);
   using enum ErrorCode;
   EXPECT_THAT(outcomes,

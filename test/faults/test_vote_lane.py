@@ -36,6 +36,30 @@ def test_voted_and_coordinated_operations_keep_one_order(shared_job):
     shared_job(use, size=3)
 
 
+def test_bursts_are_right_whether_they_are_voted_on_or_not(shared_job):
+    def use():
+        rank, dice = hvd.rank(), random.Random(hvd.rank())
+        for step in range(400):
+            order = [2, 1, 0] if step % 7 == rank else [0, 1, 2]
+            odd = step % 50 == 0 and rank == 1
+            sums = {
+                i: hvd.allreduce_async(np.full(2, i + step), name=f"{i}", op=hvd.Sum) for i in order
+            }
+            time.sleep(dice.choice([0] * 30 + [0.001, 0.007]))
+            rows = hvd.allgather_async(np.full(1 + rank * (step % 5 == 0), rank))
+            last = hvd.broadcast_async(np.full(2 + odd, rank), 2)
+            assert [hvd.synchronize(sums[i])[0] for i in range(3)] == [
+                3 * step + 3 * i for i in range(3)
+            ]
+            assert hvd.synchronize(rows).tolist() == ([0, 1, 2] if step % 5 else [0, 1, 1, 2, 2, 2])
+            if step % 50:
+                assert hvd.synchronize(last).tolist() == [2, 2]
+            else:
+                assert raised(hvd.MismatchError, hvd.synchronize, last).ranks == [1]
+
+    shared_job(use, size=3)
+
+
 def test_a_timeout_names_a_rank_that_stops_after_its_vote():
     def use():
         values = np.ones(1 << 24, np.float32)
