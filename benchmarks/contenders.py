@@ -19,8 +19,6 @@ ROUNDEL, HOROVOD, GLOO = "Roundel", "Horovod", "Gloo"
 ROUNDEL_MPI, ROUNDEL_TCP = "Roundel over MPI", "Roundel over TCP"
 STRATEGY = "`MultiWorkerMirroredStrategy`"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
-AS_TORCHRUN = ["sh", "-c", 'RANK=$ROUNDEL_RANK WORLD_SIZE=$ROUNDEL_SIZE exec "$@"', "sh"]
-"""After roundelrun, for torch.distributed of any version and on any hosts."""
 LINK = "ib0"
 """The interface that all use between two hosts."""
 SUM = """import sys, numpy as np, roundel.numpy as hvd
@@ -108,8 +106,8 @@ def on_tensorflow(ranks: int, horovod: Path) -> list[Contender]:
 
 
 def without_library(ranks: int, python: str | Path) -> Contender:
-    store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_ports(1), "GLOO_SOCKET_IFNAME": "lo"}
-    return Contender(ALONE, ["roundelrun", "-np", str(ranks), *AS_TORCHRUN], store, python)
+    store = {"GLOO_SOCKET_IFNAME": "lo"}
+    return Contender(ALONE, ["roundelrun", "-np", str(ranks)], store, python)
 
 
 def roundelrun_on(cluster: Cluster, slots: int, plane: str) -> list[str]:
@@ -129,10 +127,10 @@ def on_two_hosts(cluster: Cluster, horovod: Path) -> list[Contender]:
     # The two hosts share their cores, so each rank is bound to the one with its number.
     bound = ["sh", "-c", 'exec taskset -c "$PMI_RANK" "$@"', "sh"]
 
-    gloo = {"MASTER_ADDR": "10.2.0.1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": LINK}
+    gloo = {"GLOO_SOCKET_IFNAME": LINK}
     return [
         Contender(ROUNDEL, roundelrun_on(cluster, 1, "--mpi")),
         Contender(ROUNDEL_TCP, roundelrun_on(cluster, 1, "--gloo")),
-        Contender(GLOO, [*roundelrun_on(cluster, 1, "--gloo"), *AS_TORCHRUN], gloo),
+        Contender(GLOO, roundelrun_on(cluster, 1, "--gloo"), gloo),
         *_horovods(horovod, [mpich, [*mpich, *bound]]),
     ]

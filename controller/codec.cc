@@ -34,19 +34,20 @@ concept JustAnError = std::is_same_v<Message, Abort> || std::is_same_v<Message, 
 
 void ReportEncoder::encode(const Report& report, wire::Writer& out) {
   out.number(report.index());
-  std::visit(Overloaded{[&](const Request& request) {
-                          out.number(request.ticket);
-                          encode(request.descriptor, out);
-                          encode_age(request.age, out);
-                        },
-                        [&](const Blocked& blocked) { out.number(blocked.ticket); },
-                        [&](const Withdrawal& withdrawal) {
-                          out.number(withdrawal.ticket);
-                          out.text(withdrawal.reason);
-                        },
-                        [&](const JustAnError auto& message) { out.error(message.error); },
-                        [](const Bare auto&) {}},
-             report);
+  std::visit(
+      Overloaded{[&](const Request& request) {
+                   out.number(request.ticket);
+                   encode(request.descriptor, out);
+                   encode_age(request.age, out);
+                 },
+                 [&](const Blocked& blocked) { out.number(blocked.ticket); },
+                 [&](const Withdrawal& withdrawal) {
+                   out.number(withdrawal.ticket);
+                   out.text(withdrawal.reason);
+                 },
+                 [&](const JustAnError auto& message) { out.error(message.error); },
+                 [&](Receipt receipt) { out.number(receipt.count); }, [](const Bare auto&) {}},
+      report);
 }
 
 void ReportEncoder::encode(const SharedDescriptor& descriptor, wire::Writer& out) {
@@ -82,7 +83,7 @@ Report ReportDecoder::decode(wire::Reader& in) {
     case tag<Leave, Report>(): return Leave{};
     case tag<Goodbye, Report>(): return Goodbye{};
     case tag<Halt, Report>(): return Halt{in.error()};
-    case tag<Bypass, Report>(): return Bypass{};
+    case tag<Receipt, Report>(): return Receipt{in.number<std::uint64_t>()};
     default: throw wire::malformed("unknown report");
   }
 }
@@ -111,30 +112,34 @@ Duration decode_age(wire::Reader& in) {
 
 void encode_decision(const Decision& decision, wire::Writer& out) {
   out.number(decision.index());
-  std::visit(
-      Overloaded{[&](const Batch& batch) {
-                   out.number(batch.number);
-                   out.numbers(batch.tickets);
-                   out.numbers(batch.rows);
-                   out.numbers(batch.joined);
-                 },
-                 [&](const Rejection& rejection) {
-                   out.number(rejection.ticket);
-                   out.error(rejection.error);
-                 },
-                 [&](const SetChange& change) {
-                   out.number(change.ticket);
-                   out.number(change.kind);
-                   out.numbers(change.ranks);
-                 },
-                 [&](const Resume& resume) { out.number(resume.ticket); },
-                 [&](const Reunion& reunion) {
-                   out.number(reunion.ticket);
-                   out.number(reunion.last);
-                 },
-                 [&](const Roll& roll) { out.numbers(roll.silent); },
-                 [&](const JustAnError auto& message) { out.error(message.error); }, [](Bypass) {}},
-      decision);
+  std::visit(Overloaded{[&](const Batch& batch) {
+                          out.number(batch.number);
+                          out.numbers(batch.tickets);
+                          out.numbers(batch.rows);
+                          out.numbers(batch.joined);
+                        },
+                        [&](const Rejection& rejection) {
+                          out.number(rejection.ticket);
+                          out.error(rejection.error);
+                        },
+                        [&](const SetChange& change) {
+                          out.number(change.ticket);
+                          out.number(change.kind);
+                          out.numbers(change.ranks);
+                        },
+                        [&](const Resume& resume) { out.number(resume.ticket); },
+                        [&](const Reunion& reunion) {
+                          out.number(reunion.ticket);
+                          out.number(reunion.last);
+                        },
+                        [&](const Roll& roll) { out.numbers(roll.silent); },
+                        [&](const JustAnError auto& message) { out.error(message.error); },
+                        [&](Receipt receipt) { out.number(receipt.count); },
+                        [&](Bypass bypass) {
+                          out.number(bypass.heard);
+                          out.number(bypass.next);
+                        }},
+             decision);
 }
 
 Decision decode_decision(wire::Reader& in) {
@@ -151,7 +156,9 @@ Decision decode_decision(wire::Reader& in) {
     case tag<Reunion, Decision>(): return Reunion{in.number<Ticket>(), in.number<Rank>()};
     case tag<Dismissal, Decision>(): return Dismissal{in.error()};
     case tag<Halt, Decision>(): return Halt{in.error()};
-    case tag<Bypass, Decision>(): return Bypass{};
+    case tag<Receipt, Decision>(): return Receipt{in.number<std::uint64_t>()};
+    case tag<Bypass, Decision>():
+      return Bypass{in.number<std::uint64_t>(), in.number<std::uint64_t>()};
     default: throw wire::malformed("unknown decision");
   }
 }

@@ -59,7 +59,7 @@ void Coordinator::receive(Rank from, Report report, Duration now) {
           [&](const Abort& message) { abort(message.error); }, [&](Quiet) { sender.stale = false; },
           [&](Leave) { leave(from); }, [&](Goodbye) { sender.presence = Presence::gone; },
           [&](const Halt& message) { halt(message.error); }, [](Heartbeat) {},
-          [](Bypass) { throw wire::malformed("there is no relay to bypass"); }},
+          [](Receipt) { throw wire::malformed("a receipt has come through a relay"); }},
       report);
 }
 

@@ -11,6 +11,13 @@
 #include "runtime/base/wire.h"
 
 namespace roundel {
+namespace {
+
+Error no_relay() {
+  return wire::malformed("this rank has no relay");
+}
+
+}  // namespace
 
 Member::Member(Topology topology, SetRegistry sets, Timeout peer_timeout)
     : topology_(std::move(topology)), sets_(std::move(sets)), peer_timeout_(peer_timeout) {}
@@ -123,12 +130,12 @@ void Member::receive(Decision decision, Duration now) {
                  [&](const Dismissal& dismissal) { dismiss(dismissal); },
                  [&](const Halt& message) { enter_halt(message.error); },
                  [&](Roll& roll) { silent_ = std::move(roll.silent); },
-                 [](Bypass) { throw wire::malformed("there is no relay to bypass"); }},
+                 [](Receipt) { throw no_relay(); }, [](Bypass) { throw no_relay(); }},
       decision);
 }
 
-void Member::lost(std::string_view evidence) {
-  halt(verdicts::died(topology_, kCoordinatorRank, evidence));
+void Member::lost(Rank peer, std::string_view evidence) {
+  halt(verdicts::died(topology_, peer, evidence));
 }
 
 void Member::tick(Duration now) {

@@ -46,8 +46,8 @@ class Member {
 
   /// Throws if the decision is one that no coordinator would send.
   void receive(Decision decision, Duration now);
-  /// The link to the coordinator has ended.
-  void lost(std::string_view evidence);
+  /// A link that this rank cannot do without has ended.
+  void lost(Rank peer, std::string_view evidence);
   void tick(Duration now);
 
   std::vector<Report> take_reports() { return std::exchange(reports_, {}); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <variant>
 #include <vector>
@@ -60,13 +61,15 @@ struct Halt {
   Error error;
 };
 
-/// Sent both ways, as the last message through a relay whose rank is leaving. What was sent
-/// straight after it must wait for it. Only the routes see it.
-struct Bypass {};
+/// Sent both ways beside the heartbeats: how many messages have come through the relay. Only the
+/// routes see it.
+struct Receipt {
+  std::uint64_t count = 0;
+};
 
 /// From a member to the coordinator.
 using Report = std::variant<Request, Heartbeat, Blocked, Withdrawal, Abort, Quiet, Leave, Goodbye,
-                            Halt, Bypass>;
+                            Halt, Receipt>;
 
 /// The coordinator's heartbeat.
 struct Roll {
@@ -103,9 +106,18 @@ struct Dismissal {
   Error error;
 };
 
+/// This rank is to do without its relay. Both ends send again what may be stuck there. Only the
+/// routes see it.
+struct Bypass {
+  /// How many of this rank's reports have arrived.
+  std::uint64_t heard = 0;
+  /// The number of the decision that follows, which this rank may have had already.
+  std::uint64_t next = 0;
+};
+
 /// From the coordinator to a member. A `Batch` is a commit.
 using Decision = std::variant<Batch, Roll, Rejection, SetChange, Abort, Resume, Reunion, Dismissal,
-                              Halt, Bypass>;
+                              Halt, Receipt, Bypass>;
 
 struct Envelope {
   Rank to = 0;

@@ -51,8 +51,7 @@ Negotiator::Negotiator(const Job& job, net::Switchboard& switchboard, VoteLane& 
   if (const Rank rank = job.invitation.rank; rank == kCoordinatorRank) {
     chair_ = std::make_unique<Chair>(job, recorder);
   } else {
-    uplink_ = Uplink::create(rank, party_of(rank, job.parties), job.topology,
-                             job.settings.cache_capacity);
+    uplink_ = Uplink::create(rank, party_of(rank, job.parties), job.settings.cache_capacity);
   }
   switchboard_.listen(net::Channel::negotiation, *this);
   switchboard_.after(tick_period_, [this] { tick(); });
@@ -95,19 +94,18 @@ void Negotiator::on_message(Rank from, std::span<const std::byte> message) {
   if (chair_) {
     chair_->hub.receive(from, message, clock_.elapsed());
   } else {
-    hear(uplink_->receive(from, message, clock_.elapsed(), mail_));
+    hear(from, message);
   }
   pump();
 }
 
 void Negotiator::on_closed(Rank peer, std::string_view evidence) {
   const std::scoped_lock lock(mutex_);
+  // The end of a link within the party is either no fault, or one that the coordinator will report.
   if (chair_) {
-    chair_->hub.lost(peer, evidence);
+    chair_->coordinator.lost(peer, evidence);
   } else if (peer == kCoordinatorRank) {
-    member_.lost(evidence);
-  } else {
-    hear(uplink_->lost(peer, evidence, mail_));
+    member_.lost(peer, evidence);
   }
   pump();
 }
@@ -164,9 +162,12 @@ void Negotiator::send_up(std::vector<Report> reports) {
                      [this] { tell([this](Member&) { awaits_deadline_ = false; }); });
 }
 
-void Negotiator::hear(std::vector<Decision> decisions) {
+void Negotiator::hear(Rank from, std::span<const std::byte> message) try {
   const Duration now = clock_.elapsed();
-  for (Decision& decision : decisions) member_.receive(std::move(decision), now);
+  for (Decision& decision : uplink_->receive(from, message, now, mail_))
+    member_.receive(std::move(decision), now);
+} catch (...) {
+  member_.lost(from, concat("its message could not be handled (", current_error().what(), ")"));
 }
 
 bool Negotiator::finished() const {

@@ -84,7 +84,7 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
   void pump();
   void coordinate(Chair& chair, std::vector<Report> reports);
   void send_up(std::vector<Report> reports);
-  void hear(std::vector<Decision> decisions);
+  void hear(Rank from, std::span<const std::byte> message);
   [[nodiscard]] bool finished() const;
 
   net::Switchboard& switchboard_;

@@ -1,78 +1,98 @@
 #include "controller/routing/hub.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace roundel {
+namespace {
+
+void send_straight(Rank to, const Decision& decision, Mail& mail) {
+  wire::Writer out = mail.to(to);
+  encode_decision(decision, out);
+}
+
+}  // namespace
 
 Hub::Hub(Coordinator& coordinator, Rank ranks, const std::vector<Party>& parties)
     : coordinator_(coordinator), lines_(static_cast<std::size_t>(ranks)) {
   branches_.reserve(parties.size());
   for (const Party& party : parties) {
     Branch& branch = branches_.emplace_back(Branch{.trunk = Trunk(party, /*cache_capacity=*/0)});
-    for (const Rank rank : party)
-      line(rank) = {.branch = &branch, .is_relayed = rank != party.front()};
+    for (const Rank rank : party) line(rank).branch = &branch;
   }
 }
 
 void Hub::receive(Rank from, std::span<const std::byte> message, Duration now) {
   Line& sender = line(from);
   wire::Reader in(message);
-  if (sender.branch != nullptr && from == sender.branch->trunk.party().front()) {
+  if (sender.branch != nullptr && from == sender.branch->relay()) {
     Trunk& trunk = sender.branch->trunk;
     const Trunk::Take<Report> take = [&](std::size_t member, Report report) {
-      take_relayed(trunk.party()[member], std::move(report), now);
+      const Rank author = trunk.party()[member];
+      // After a bypass, its author sends it again.
+      if (line(author).branch == nullptr) return;
+      ++line(author).heard;
+      coordinator_.receive(author, std::move(report), now);
     };
     while (!in.empty()) trunk.read(in, take);
     return;
   }
   while (!in.empty()) {
     Report report = sender.decoder.decode(in);
-    if (sender.is_relayed && !is_express(report)) {
-      sender.early.push_back(std::move(report));
+    if (const auto* const receipt = std::get_if<Receipt>(&report)) {
+      if (sender.branch != nullptr) sender.journal.acknowledge(receipt->count);
     } else {
       coordinator_.receive(from, std::move(report), now);
     }
   }
 }
 
-void Hub::lost(Rank rank, std::string_view evidence) {
-  if (line(rank).is_relayed) {
-    line(rank).ending = evidence;
-  } else {
-    coordinator_.lost(rank, evidence);
-  }
-}
-
 void Hub::send(std::vector<Envelope> envelopes, bool with_ages, Mail& mail) {
   std::vector<Branch*> busy;
-  for (Envelope& envelope : envelopes) {
-    Branch* const branch = line(envelope.to).branch;
-    const bool is_for_relay = branch != nullptr && envelope.to == branch->trunk.party().front();
-    if (!is_for_relay &&
-        (branch == nullptr || branch->is_closed || is_express(envelope.decision))) {
-      wire::Writer out = mail.to(envelope.to);
-      encode_decision(envelope.decision, out);
+  for (auto& [to, decision] : envelopes) {
+    Branch* const branch = line(to).branch;
+    const auto* const roll = std::get_if<Roll>(&decision);
+    const bool is_dismissal = std::holds_alternative<Dismissal>(decision);
+    if (branch != nullptr && to == branch->relay()) {
+      if (is_dismissal || (roll != nullptr && std::ranges::binary_search(roll->silent, to))) {
+        disband(*branch, mail);
+      }
+    } else if (branch == nullptr || is_dismissal || is_express(decision)) {
+      // A goodbye must not be overtaken by the end of its rank's own link.
+      if (is_dismissal) bypass(to, mail);
+      if (branch != nullptr && roll != nullptr) send_straight(to, Receipt{line(to).heard}, mail);
+      send_straight(to, decision, mail);
       continue;
     }
-    branch->is_closed |= is_for_relay && std::holds_alternative<Dismissal>(envelope.decision);
     if (branch->outgoing.empty()) busy.push_back(branch);
-    branch->outgoing.push_back(std::move(envelope));
+    branch->outgoing.push_back({to, std::move(decision)});
   }
   for (Branch* const branch : busy) {
     branch->trunk.ask_for_ages(with_ages, mail);
-    branch->trunk.write(branch->outgoing, mail);
-    branch->outgoing.clear();
+    flush(*branch, mail);
   }
 }
 
-void Hub::take_relayed(Rank from, Report report, Duration now) {
-  if (!std::holds_alternative<Bypass>(report))
-    return coordinator_.receive(from, std::move(report), now);
-  Line& sender = line(from);
-  sender.is_relayed = false;
-  for (Report& early : std::exchange(sender.early, {}))
-    coordinator_.receive(from, std::move(early), now);
-  if (sender.ending) coordinator_.lost(from, *sender.ending);
+void Hub::flush(Branch& branch, Mail& mail) {
+  branch.trunk.write(branch.outgoing, mail);
+  for (auto& [to, decision] : branch.outgoing) {
+    if (to != branch.relay()) line(to).journal.keep(std::move(decision));
+  }
+  branch.outgoing.clear();
+}
+
+void Hub::bypass(Rank rank, Mail& mail) {
+  Line& bypassed = line(rank);
+  if (bypassed.branch == nullptr) return;
+  flush(*std::exchange(bypassed.branch, nullptr), mail);
+  send_straight(rank, Bypass{.heard = bypassed.heard, .next = bypassed.journal.first()}, mail);
+  for (const Decision& decision : bypassed.journal.take()) send_straight(rank, decision, mail);
+}
+
+void Hub::disband(Branch& branch, Mail& mail) {
+  for (const Rank rank : std::span(branch.trunk.party()).subspan(1)) bypass(rank, mail);
+  branch.outgoing.push_back({branch.relay(), Bypass{}});
+  flush(branch, mail);
 }
 
 }  // namespace roundel

@@ -1,49 +1,48 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
+#include <cstdint>
 #include <span>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "controller/coordinator.h"
+#include "controller/routing/journal.h"
 #include "controller/routing/trunk.h"
 #include "runtime/base/pinned.h"
 
 namespace roundel {
 
-/// The coordinator's end of every `Uplink`. A pure state machine. Not thread-safe.
+/// The coordinator's end of every `Uplink`. It takes a rank off its relay for good when either of
+/// them is dismissed, or the relay is silent. A pure state machine. Not thread-safe.
 class Hub : Pinned {
  public:
   Hub(Coordinator& coordinator, Rank ranks, const std::vector<Party>& parties);
 
   /// Throws if the message is malformed.
   void receive(Rank from, std::span<const std::byte> message, Duration now);
-  /// The link to `rank` has ended.
-  void lost(Rank rank, std::string_view evidence);
   /// `with_ages` is whether the times of the ranks' next requests matter.
   void send(std::vector<Envelope> envelopes, bool with_ages, Mail& mail);
 
  private:
   struct Branch {
     Trunk trunk;
-    /// Once the relay's rank is dismissed, the rest of its party hears from the coordinator itself.
-    bool is_closed = false;
     std::vector<Envelope> outgoing;
+
+    [[nodiscard]] Rank relay() const { return trunk.party().front(); }
   };
 
   struct Line {
-    /// Null if the rank is in no party.
+    /// Null if the rank's messages go straight. A relay's own go on its trunk.
     Branch* branch = nullptr;
-    /// Until its `Bypass`, what happens on its own link waits in `early` and `ending`.
-    bool is_relayed = false;
     ReportDecoder decoder;
-    std::vector<Report> early;
-    std::optional<std::string> ending;
+    /// How many reports have come through the relay, and the decisions that are on that way.
+    std::uint64_t heard = 0;
+    Journal<Decision> journal;
   };
 
-  void take_relayed(Rank from, Report report, Duration now);
+  void flush(Branch& branch, Mail& mail);
+  void bypass(Rank rank, Mail& mail);
+  void disband(Branch& branch, Mail& mail);
   Line& line(Rank rank) { return lines_.at(static_cast<std::size_t>(rank)); }
 
   Coordinator& coordinator_;

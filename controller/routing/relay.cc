@@ -1,10 +1,8 @@
 #include "controller/routing/relay.h"
 
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
-#include "controller/verdicts.h"
 #include "runtime/base/overloaded.h"
 
 namespace roundel {
@@ -16,8 +14,8 @@ bool needs_every_rank(const Descriptor& descriptor) {
 
 }  // namespace
 
-Relay::Relay(const Party& party, Topology topology, std::size_t cache_capacity)
-    : topology_(std::move(topology)), trunk_(party, cache_capacity), clients_(party.size()) {}
+Relay::Relay(const Party& party, std::size_t cache_capacity)
+    : trunk_(party, cache_capacity), clients_(party.size()) {}
 
 void Relay::send(Report report, Duration now, Mail& mail) {
   pass_up(0, std::move(report), now, mail);
@@ -35,15 +33,7 @@ std::vector<Decision> Relay::receive(Rank from, std::span<const std::byte> messa
       pass_up(member_of(from), clients_[member_of(from)].decoder.decode(in), now, mail);
     }
   }
-  return take_own();
-}
-
-std::vector<Decision> Relay::lost(Rank peer, std::string_view evidence, Mail& mail) {
-  // Only here does the end of its link keep its place behind its goodbye.
-  if (!clients_[member_of(peer)].is_through) {
-    send_alone(member_of(peer), Halt{verdicts::died(topology_, peer, evidence)}, mail);
-  }
-  return take_own();
+  return std::exchange(own_, {});
 }
 
 std::optional<Duration> Relay::deadline() const {
@@ -90,18 +80,15 @@ void Relay::send_together(Duration now, Mail& mail) {
 
 void Relay::send_alone(std::size_t member, const Report& report, Mail& mail) {
   Client& client = clients_[member];
-  std::visit(
-      Overloaded{[&](const Request& request) {
-                   const Descriptor& asked = *request.descriptor;
-                   if (needs_every_rank(asked) || asked.kind == Kind::join) {
-                     client.alone.insert(request.ticket);
-                   }
-                 },
-                 // What it has asked for before an abort gets no answer.
-                 [&](Quiet) { client.alone.clear(); }, [&](Goodbye) { client.is_through = true; },
-                 [&](Bypass) { client.is_through = true; },
-                 [&](const Halt&) { client.is_through = true; }, [](const auto&) {}},
-      report);
+  std::visit(Overloaded{[&](const Request& request) {
+                          const Descriptor& asked = *request.descriptor;
+                          if (needs_every_rank(asked) || asked.kind == Kind::join) {
+                            client.alone.insert(request.ticket);
+                          }
+                        },
+                        // What it has asked for before an abort gets no answer.
+                        [&](Quiet) { client.alone.clear(); }, [](const auto&) {}},
+             report);
   trunk_.write(member, report, mail);
 }
 
@@ -115,26 +102,15 @@ void Relay::pass_down(std::size_t member, Decision decision, Duration now, Mail&
                  [&](const Rejection& rejection) { alone.erase(rejection.ticket); },
                  [&](const Reunion& reunion) { alone.erase(reunion.ticket); }, [](const auto&) {}},
       decision);
-  const auto forward = [&](std::size_t to, const Decision& what) {
-    wire::Writer out = mail.to(trunk_.party()[to]);
-    encode_decision(what, out);
-  };
-  if (member != 0) return forward(member, decision);
-
-  if (std::holds_alternative<Dismissal>(decision)) {
-    after_handover_.emplace();
+  if (member != 0) {
+    wire::Writer out = mail.to(trunk_.party()[member]);
+    encode_decision(decision, out);
+  } else if (std::holds_alternative<Bypass>(decision)) {
+    is_bypassed_ = true;
     release(now, mail);
-    for (std::size_t other = 1; other < clients_.size(); ++other) forward(other, Bypass{});
+  } else {
+    own_.push_back(std::move(decision));
   }
-  (after_handover_ && !is_express(decision) ? *after_handover_ : own_)
-      .push_back(std::move(decision));
-}
-
-std::vector<Decision> Relay::take_own() {
-  if (after_handover_ && std::ranges::all_of(std::span(clients_).subspan(1), &Client::is_through)) {
-    std::ranges::move(std::exchange(*after_handover_, {}), std::back_inserter(own_));
-  }
-  return std::exchange(own_, {});
 }
 
 Request Relay::take_held(Client& client, Duration now) {
@@ -146,7 +122,7 @@ Request Relay::take_held(Client& client, Duration now) {
 
 bool Relay::is_in_step() const {
   const auto is_answered = [](const Client& client) { return client.alone.empty(); };
-  return !after_handover_ && std::ranges::all_of(clients_, is_answered);
+  return !is_bypassed_ && std::ranges::all_of(clients_, is_answered);
 }
 
 std::size_t Relay::member_of(Rank rank) const {

@@ -18,12 +18,11 @@ class Relay final : public Uplink {
   /// The longest that it holds a request. Meanwhile an error may name that rank among the missing.
   static constexpr Duration kPatience = std::chrono::milliseconds(50);
 
-  Relay(const Party& party, Topology topology, std::size_t cache_capacity);
+  Relay(const Party& party, std::size_t cache_capacity);
 
   void send(Report report, Duration now, Mail& mail) override;
   std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
                                 Mail& mail) override;
-  std::vector<Decision> lost(Rank peer, std::string_view evidence, Mail& mail) override;
   [[nodiscard]] std::optional<Duration> deadline() const override;
   void release(Duration now, Mail& mail) override;
 
@@ -38,27 +37,23 @@ class Relay final : public Uplink {
     std::deque<Held> held;
     /// Unanswered requests that the others must not be held for: those sent alone, and joins.
     std::unordered_set<Ticket> alone;
-    /// Whether it has sent its last through this relay.
-    bool is_through = false;
   };
 
   void pass_up(std::size_t member, Report report, Duration now, Mail& mail);
   void send_together(Duration now, Mail& mail);
   void send_alone(std::size_t member, const Report& report, Mail& mail);
   void pass_down(std::size_t member, Decision decision, Duration now, Mail& mail);
-  std::vector<Decision> take_own();
   static Request take_held(Client& client, Duration now);
   [[nodiscard]] bool is_in_step() const;
   [[nodiscard]] std::size_t member_of(Rank rank) const;
 
-  Topology topology_;
   Trunk trunk_;
   /// The first is this rank's own member.
   std::vector<Client> clients_;
   std::vector<Request> together_;
   std::vector<Decision> own_;
-  /// From this rank's dismissal on. Its member hears of that once the others do without the relay.
-  std::optional<std::vector<Decision>> after_handover_;
+  /// Whether the others have been told to do without it.
+  bool is_bypassed_ = false;
 };
 
 }  // namespace roundel

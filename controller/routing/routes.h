@@ -12,7 +12,8 @@
 // Every rank has a link to the coordinator. In a large job, the ranks of a host also have one to a
 // relay among them, and what must keep its order goes that way. The relay says once what all of
 // them ask for, and hears once what all are to run. It only ever delays a message, so members and
-// coordinator need not know of it.
+// coordinator need not know of it. Both ends keep what they have given to a relay until it has
+// arrived, so they can go on without one that leaves or stops.
 namespace roundel {
 
 /// The ranks that share a relay, which is the first of them.

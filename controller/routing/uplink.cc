@@ -1,10 +1,10 @@
 #include "controller/routing/uplink.h"
 
-#include <algorithm>
-#include <iterator>
+#include <cstdint>
 #include <utility>
 
 #include "controller/codec.h"
+#include "controller/routing/journal.h"
 #include "controller/routing/relay.h"
 
 namespace roundel {
@@ -17,39 +17,33 @@ class Spur final : public Uplink {
       : via_(via), direct_(cache_capacity), relayed_(cache_capacity) {}
 
   void send(Report report, Duration /*now*/, Mail& mail) override {
-    if (!is_relayed() || is_express(report)) {
-      wire::Writer out = mail.to(kCoordinatorRank);
-      direct_.encode(report, out);
-    }
-    // A halt goes both ways, or the relay might report the end of this link as the cause.
-    if (is_relayed() && !std::holds_alternative<Heartbeat>(report)) {
-      wire::Writer out = mail.to(via_);
-      relayed_.encode(report, out);
-    }
+    if (!is_relayed()) return send_straight(report, mail);
+    if (std::holds_alternative<Heartbeat>(report)) send_straight(Receipt{heard_}, mail);
+    if (is_express(report)) return send_straight(report, mail);
+    wire::Writer out = mail.to(via_);
+    relayed_.encode(report, out);
+    journal_.keep(std::move(report));
   }
 
-  std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
+  std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration /*now*/,
                                 Mail& mail) override {
     std::vector<Decision> decisions;
+    // After a bypass, the coordinator sends it again.
+    if (from != kCoordinatorRank && !is_relayed()) return decisions;
     for (wire::Reader in(message); !in.empty();) {
       Decision decision = decode_decision(in);
-      if (from != via_ && !is_express(decision)) {
-        early_.push_back(std::move(decision));
-      } else if (is_relayed() && std::holds_alternative<Bypass>(decision)) {
-        send(Bypass{}, now, mail);
-        via_ = kCoordinatorRank;
-        std::ranges::move(std::exchange(early_, {}), std::back_inserter(decisions));
+      if (const auto* const receipt = std::get_if<Receipt>(&decision)) {
+        journal_.acknowledge(receipt->count);
+      } else if (const auto* const order = std::get_if<Bypass>(&decision)) {
+        bypass(*order, mail);
+      } else if (repeats_ > 0) {
+        --repeats_;
       } else {
+        heard_ += from != kCoordinatorRank ? 1 : 0;
         decisions.push_back(std::move(decision));
       }
     }
     return decisions;
-  }
-
-  /// If the relay has died, the coordinator will say so.
-  std::vector<Decision> lost(Rank /*peer*/, std::string_view /*evidence*/,
-                             Mail& /*mail*/) override {
-    return {};
   }
 
   [[nodiscard]] std::optional<Duration> deadline() const override { return std::nullopt; }
@@ -58,20 +52,34 @@ class Spur final : public Uplink {
  private:
   [[nodiscard]] bool is_relayed() const { return via_ != kCoordinatorRank; }
 
+  void send_straight(const Report& report, Mail& mail) {
+    wire::Writer out = mail.to(kCoordinatorRank);
+    direct_.encode(report, out);
+  }
+
+  void bypass(const Bypass& order, Mail& mail) {
+    via_ = kCoordinatorRank;
+    repeats_ = heard_ - order.next;
+    journal_.acknowledge(order.heard);
+    for (const Report& report : journal_.take()) send_straight(report, mail);
+  }
+
   Rank via_;
   ReportEncoder direct_;
   ReportEncoder relayed_;
-  /// What has come straight from the coordinator ahead of the relay's `Bypass`.
-  std::vector<Decision> early_;
+  /// How many decisions have come through the relay, and the reports that are on that way.
+  std::uint64_t heard_ = 0;
+  Journal<Report> journal_;
+  /// How many of the decisions that follow a `Bypass` had come through the relay after all.
+  std::uint64_t repeats_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Uplink> Uplink::create(Rank rank, const Party& party, const Topology& topology,
-                                       std::size_t cache_capacity) {
+std::unique_ptr<Uplink> Uplink::create(Rank rank, const Party& party, std::size_t cache_capacity) {
   if (party.empty()) return std::make_unique<Spur>(kCoordinatorRank, cache_capacity);
   if (rank != party.front()) return std::make_unique<Spur>(party.front(), cache_capacity);
-  return std::make_unique<Relay>(party, topology, cache_capacity);
+  return std::make_unique<Relay>(party, cache_capacity);
 }
 
 }  // namespace roundel

@@ -4,7 +4,6 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include "controller/routing/mail.h"
@@ -17,16 +16,13 @@ namespace roundel {
 class Uplink : Pinned {
  public:
   /// `party` is this rank's, and may be empty.
-  static std::unique_ptr<Uplink> create(Rank rank, const Party& party, const Topology& topology,
-                                        std::size_t cache_capacity);
+  static std::unique_ptr<Uplink> create(Rank rank, const Party& party, std::size_t cache_capacity);
   virtual ~Uplink() = default;
 
   virtual void send(Report report, Duration now, Mail& mail) = 0;
   /// Returns what is for this rank's member. Throws if the message is malformed.
   virtual std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
                                         Mail& mail) = 0;
-  /// The same, once the link to a rank of the party has ended.
-  virtual std::vector<Decision> lost(Rank peer, std::string_view evidence, Mail& mail) = 0;
 
   /// When to call `release`, if it is holding anything back.
   [[nodiscard]] virtual std::optional<Duration> deadline() const = 0;

@@ -166,7 +166,8 @@ void Collective::share(const Sequence& input, std::span<const Sequence> outputs)
     enqueue_(calls);
     Packer unpacker(gpu_, unpack, staging_);
     for (std::size_t slot = 0; slot < calls.size(); ++slot) {
-      if (calls[slot].to != staging_ + slot * step) continue;
+      const bool is_own_send = descriptor_.kind == Kind::send_recv && calls[slot].peer == me_;
+      if (calls[slot].to != staging_ + slot * step || is_own_send) continue;
       unpacker.add(outputs[calls[slot].peer], {offset, calls[slot].count}, slot * step);
     }
     unpacker.launch();

@@ -47,6 +47,8 @@ void Tally::add(const Gathered& gathered) {
   std::ranges::sort(arrivals, {}, &Arrival::time);
   const Arrival last = arrivals.back();
   arrivals.pop_back();
+  // A receive is often posted long before its message is due, which makes nobody late.
+  if (gathered.operation->kind == Kind::send_recv) arrivals.clear();
 
   Duration longest{};
   for (const auto& [rank, time] : arrivals) {

@@ -54,8 +54,7 @@ Timeline::Timeline(std::string path)
 void Timeline::add(const Gathered& gathered) {
   std::vector<Arrival> arrivals = gathered.arrivals;
   std::ranges::sort(arrivals, {}, &Arrival::time);
-  const Clock::time_point start = arrivals.front().time;
-  const Clock::time_point end = arrivals.back().time;
+  const auto [start, end] = span_of(arrivals.front().time, arrivals.back().time);
   const std::string row = place(*gathered.operation, start, end);
   append(row, "B", start, concat(R"(,"name":"NEGOTIATE_)", activity(*gathered.operation), "\""));
   for (const auto& [rank, time] : arrivals) {
@@ -65,10 +64,11 @@ void Timeline::add(const Gathered& gathered) {
 }
 
 void Timeline::add(const Transferred& transferred) {
+  const auto [start, end] = span_of(transferred.start, transferred.end);
   for (const SharedDescriptor& operation : transferred.operations) {
-    const std::string row = place(*operation, transferred.start, transferred.end);
-    append(row, "B", transferred.start, concat(R"(,"name":")", activity(*operation), "\""));
-    append(row, "E", transferred.end, tensor_fields(*operation));
+    const std::string row = place(*operation, start, end);
+    append(row, "B", start, concat(R"(,"name":")", activity(*operation), "\""));
+    append(row, "E", end, tensor_fields(*operation));
   }
 }
 
@@ -84,6 +84,13 @@ void Timeline::flush() {
     write_at(file_, written_, kClosing);
   }
   throw Error(error);
+}
+
+std::pair<Clock::time_point, Clock::time_point> Timeline::span_of(Clock::time_point start,
+                                                                  Clock::time_point end) const {
+  start = std::max(start, start_);
+  // Perfetto leaves a span open that ends when it begins.
+  return {start, std::max(end, start + std::chrono::nanoseconds(2))};
 }
 
 std::string Timeline::place(const Descriptor& operation, Clock::time_point start,
@@ -105,7 +112,9 @@ std::string Timeline::place(const Descriptor& operation, Clock::time_point start
 
 void Timeline::append(const std::string& place, std::string_view phase, Clock::time_point time,
                       std::string_view fields) {
-  const std::int64_t since_start = std::max<std::int64_t>(microseconds(time - start_), 0);
+  const std::int64_t nanoseconds = std::max(Duration(time - start_), Duration()).count();
+  const std::string since_start =
+      concat(nanoseconds / 1000, ".", to_text(1000 + nanoseconds % 1000).substr(1));
   pending_ += concat(",\n{", place, R"(,"ph":")", phase, R"(","ts":)", since_start, fields, "}");
 }
 

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "runtime/base/file.h"
@@ -27,6 +28,9 @@ class Timeline {
     std::vector<Clock::time_point> rows;
   };
 
+  /// Within the timeline, and never of no length.
+  [[nodiscard]] std::pair<Clock::time_point, Clock::time_point> span_of(
+      Clock::time_point start, Clock::time_point end) const;
   /// The fields that put an event into a row which is free for that span.
   std::string place(const Descriptor& operation, Clock::time_point start, Clock::time_point end);
   void append(const std::string& place, std::string_view phase, Clock::time_point time,

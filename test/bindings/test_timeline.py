@@ -25,6 +25,8 @@ def tracks_of(path):
         rows[event["pid"], event["tid"]].append(event)
     for row in rows.values():
         assert re.fullmatch("(BX*E)+", "".join(event["ph"] for event in row))
+        begins, ends = ([event["ts"] for event in row if event["ph"] == phase] for phase in "BE")
+        assert all(begin < end for begin, end in zip(begins, ends, strict=True))
         assert sorted(row, key=lambda event: event["ts"]) == row
     return tracks
 
@@ -106,13 +108,19 @@ def test_the_report_names_a_rank_that_sleeps_and_for_how_long(tensors):
     def use():
         """Returns the report, and for how long this rank has really been behind the others."""
         starts = []
+        early = hvd.recv_async(np.ones(0), 0, "end") if hvd.rank() == 1 else None
         for _ in range(8):
             time.sleep(0.05 if hvd.rank() == 2 else 0)
             starts.append(time.monotonic())
             arrays = [np.ones(256, np.float32) for _ in range(tensors)]
             for handle in [hvd.allreduce_async_(a, name=f"w{i}") for i, a in enumerate(arrays)]:
                 hvd.synchronize(handle)
-        return hvd.report(), starts
+        report = hvd.report()
+        if hvd.rank() < 2:
+            hvd.synchronize(early or hvd.send_async(np.ones(0), 1, "end"))
+        if hvd.rank() == 0:
+            assert hvd.report()["ranks"] == report["ranks"]
+        return report, starts
 
     with Job(4, launcher=["roundelrun", "--report"]) as job:
         reports, starts = zip(*job.run(use), strict=True)

@@ -12,7 +12,7 @@ Network::Network(const Topology& topology, Coordinator& coordinator, std::size_t
   const std::vector<Party> parties = form_parties(topology, 1);
   for (const Rank rank : ranks_below(topology.size())) {
     const Party party = party_of(rank, parties);
-    stations_.push_back({party, Uplink::create(rank, party, topology, cache_capacity)});
+    stations_.push_back({party, Uplink::create(rank, party, cache_capacity)});
   }
 }
 
@@ -27,6 +27,11 @@ void Network::send(Rank from, std::vector<Report> reports, Duration now) {
 }
 
 void Network::send(std::vector<Envelope> envelopes) {
+  // Now and then, a relay seems to have stopped.
+  if (const auto relay = relay_of(envelopes.front().to); relay && dice_.one_in(40)) {
+    envelopes.insert(envelopes.begin() + dice_.below(std::ssize(envelopes)),
+                     {*relay, Roll{{*relay}}});
+  }
   // One at a time, they can be overtaken anywhere. Together, a relay's are merged.
   const bool together = dice_.one_in(2);
   while (!envelopes.empty()) {
@@ -40,7 +45,7 @@ void Network::send(std::vector<Envelope> envelopes) {
 }
 
 void Network::hang_up(Rank rank) {
-  station(rank).up.closed = station(rank).to_relay.closed = true;
+  station(rank).up.closed = true;
   if (rank != kCoordinatorRank) return;
   for (Station& other : stations_) other.down.closed = true;
 }
@@ -52,10 +57,10 @@ bool Network::release(Rank rank, Duration now) {
   return true;
 }
 
-bool Network::deliver_to_coordinator(Rank from, Duration now, bool past_hub) {
+bool Network::deliver_to_coordinator(Rank from, Duration now) {
   Link& link = station(from).up;
   if (link.ends()) {
-    past_hub ? coordinator_.lost(from, "closed") : hub_.lost(from, "closed");
+    coordinator_.lost(from, "closed");
     return true;
   }
   if (link.messages.empty()) return false;
@@ -66,15 +71,12 @@ bool Network::deliver_to_coordinator(Rank from, Duration now, bool past_hub) {
 
 bool Network::deliver_from_coordinator(Rank to, Member& member, Duration now) {
   if (!station(to).down.ends()) return deliver(station(to).down, kCoordinatorRank, to, member, now);
-  member.lost("closed");
+  member.lost(kCoordinatorRank, "closed");
   return true;
 }
 
 bool Network::deliver_to_relay(Rank from, Member& relay, Duration now) {
-  const Rank to = station(from).party.front();
-  if (!station(from).to_relay.ends()) return deliver(station(from).to_relay, from, to, relay, now);
-  hear(to, relay, station(to).uplink->lost(from, "closed", mail_), now);
-  return true;
+  return deliver(station(from).to_relay, from, station(from).party.front(), relay, now);
 }
 
 bool Network::deliver_from_relay(Rank to, Member& member, Duration now) {
@@ -83,15 +85,13 @@ bool Network::deliver_from_relay(Rank to, Member& member, Duration now) {
 
 bool Network::deliver(Link& link, Rank from, Rank to, Member& member, Duration now) {
   if (link.messages.empty()) return false;
-  hear(to, member, station(to).uplink->receive(from, link.messages.front(), now, mail_), now);
+  for (Decision& decision : station(to).uplink->receive(from, link.messages.front(), now, mail_)) {
+    member.receive(std::move(decision), now);
+  }
   link.messages.pop_front();
+  post(to);
+  if (dice_.one_in(30)) release(to, now);
   return true;
-}
-
-void Network::hear(Rank rank, Member& member, std::vector<Decision> decisions, Duration now) {
-  for (Decision& decision : decisions) member.receive(std::move(decision), now);
-  post(rank);
-  if (dice_.one_in(30)) release(rank, now);
 }
 
 void Network::post(Rank from) {

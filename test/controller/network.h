@@ -28,8 +28,7 @@ class Network {
   /// Makes a relay pass on what it is holding.
   bool release(Rank rank, Duration now);
 
-  /// With `past_hub`, the coordinator hears at once that a link has ended, which is a bug.
-  bool deliver_to_coordinator(Rank from, Duration now, bool past_hub);
+  bool deliver_to_coordinator(Rank from, Duration now);
   bool deliver_from_coordinator(Rank to, Member& member, Duration now);
   bool deliver_to_relay(Rank from, Member& relay, Duration now);
   bool deliver_from_relay(Rank to, Member& member, Duration now);
@@ -54,7 +53,6 @@ class Network {
   };
 
   bool deliver(Link& link, Rank from, Rank to, Member& member, Duration now);
-  void hear(Rank rank, Member& member, std::vector<Decision> decisions, Duration now);
   void post(Rank from);
   Station& station(Rank rank) { return stations_[static_cast<std::size_t>(rank)]; }
 

@@ -123,9 +123,7 @@ class Simulator {
     switch (kind) {
       case 0: return node.runs && step_program(node);
       case 1: return node.runs && !is_gathering(node) && send_reports(node);
-      case 2:
-        return nodes_[0].runs &&
-               network_.deliver_to_coordinator(node.rank, now_, bug_.ignores_relays);
+      case 2: return nodes_[0].runs && network_.deliver_to_coordinator(node.rank, now_);
       case 3: return nodes_[0].runs && send_decisions();
       case 4: return deliver(&Network::deliver_from_coordinator, node.rank, node);
       case 5: return node.runs && node.vote && follow_vote(node);

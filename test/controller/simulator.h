@@ -19,8 +19,6 @@ struct Bug {
   /// Each breaks a rule of `Ballot`.
   bool votes_while_busy = false;
   bool never_bars = false;
-  /// The coordinator takes the end of a relayed rank's link for its death.
-  bool ignores_relays = false;
 };
 
 struct Result {

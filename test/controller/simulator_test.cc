@@ -76,11 +76,6 @@ TEST(Simulator, CatchesALaneThatLetsALateRankPassByItsError) {
               testing::Contains(testing::HasSubstr("unexpected success")));
 }
 
-TEST(Simulator, CatchesTheEndOfALinkThatOvertakesARelayedGoodbye) {
-  EXPECT_THAT(violations({.ignores_relays = true}),
-              testing::Contains(testing::HasSubstr("halted")));
-}
-
 TEST(Simulator, FindsThatASteadyStepsTrafficDependsOnHostsAndNotOnRanks) {
   const std::vector<std::int64_t> counts(40, 1000);
   const Load few =

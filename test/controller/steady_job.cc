@@ -33,11 +33,11 @@ class SteadyJob {
         coordinator_(topology_, sets_, {}),
         hub_(coordinator_, topology_.size(), parties_) {
     for (const Rank rank : ranks_below(topology_.size())) {
-      workers_.push_back({.member = {topology_, sets_, std::nullopt},
-                          .uplink = Uplink::create(rank, party_of(rank, parties_), topology_,
-                                                   Settings().cache_capacity),
-                          // As if ranks had made different numbers of calls before.
-                          .next_ticket = 1000 + static_cast<std::uint64_t>(rank % 3)});
+      workers_.push_back(
+          {.member = {topology_, sets_, std::nullopt},
+           .uplink = Uplink::create(rank, party_of(rank, parties_), Settings().cache_capacity),
+           // As if ranks had made different numbers of calls before.
+           .next_ticket = 1000 + static_cast<std::uint64_t>(rank % 3)});
     }
   }
 

@@ -51,6 +51,23 @@ def test_its_host_goes_on_when_the_relay_has_left():
         assert job.finish() == 0
 
 
+def test_its_host_goes_on_while_the_relay_is_stopped():
+    def talk():
+        [hvd.send, hvd.recv][hvd.rank() - 2](np.ones(1), 5 - hvd.rank())
+
+    def miss_it():
+        return raised(hvd.CollectiveTimeoutError, hvd.allreduce, 1, timeout=0.5).ranks
+
+    with relayed_job(ROUNDEL_PEER_TIMEOUT=0) as job:
+        job.signal(1, signal.SIGSTOP)
+        job.run(talk, ranks=[2, 3])
+        job.run(lambda: kept.update(handle=hvd.allreduce_async(1)), ranks=[2, 3])
+        assert job.run(miss_it, ranks=[0]) == [[1]]
+        job.signal(1, signal.SIGCONT)
+        job.run(miss_it, ranks=[1])
+        assert job.run(lambda: hvd.allreduce(1, op=hvd.Sum)) == [4] * 4
+
+
 @pytest.mark.parametrize(("fate", "word"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "froze")])
 @pytest.mark.parametrize("victim", [1, 2])
 def test_a_lost_rank_is_named_whether_it_relays_or_is_relayed(victim, fate, word):

@@ -51,7 +51,7 @@ void decisions(Input message) {
   for (wire::Reader in(message); !in.empty();) member.receive(decode_decision(in), {});
 }
 
-/// As if it came to a relay from either side, and to the coordinator from the relay.
+/// As if it came to a party from either side, and to the coordinator from the relay.
 void relayed(std::uint8_t way, Input message) {
   const Topology topology({"a", "b", "b"});
   const Party party{1, 2};
@@ -62,7 +62,8 @@ void relayed(std::uint8_t way, Input message) {
     hub.receive(1, message, {});
     hub.send(coordinator.take_decisions(), /*with_ages=*/true, mail);
   } else {
-    Uplink::create(1, party, topology, 2)->receive(way % 3, message, {}, mail);
+    for (const Rank rank : party)
+      Uplink::create(rank, party, 2)->receive(way % 3, message, {}, mail);
   }
 }
 
