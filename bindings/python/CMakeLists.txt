@@ -1,6 +1,6 @@
 add_library(roundel_python MODULE native/block.cc native/collectives.cc native/framework.cc
-                                  native/job.cc native/module.cc native/python.cc native/store.cc
-                                  native/tensors.cc)
+                                  native/job.cc native/module.cc native/python.cc native/shortcut.cc
+                                  native/store.cc native/tensors.cc)
 roundel_own_headers(roundel_python PRIVATE)
 target_link_libraries(roundel_python PRIVATE roundel Boost::headers Python::Module)
 target_compile_definitions(roundel_python PRIVATE Py_LIMITED_API=0x030B0000)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import cloudpickle
+import numpy as np
 import pytest
 
 import roundel
@@ -20,6 +21,17 @@ def weighted_sum(value, *, weight):
 def test_results_come_back_by_rank():
     results = roundel.run(weighted_sum, (2,), {"weight": 10}, 3, hosts="127.0.0.2:1,127.0.0.3:2")
     assert results == [(0, 2, 60), (1, 2, 60), (2, 1, 60)]
+
+
+def test_functions_that_were_imported_by_name_travel_along():
+    from roundel.numpy import allgather, allreduce_async_, recv, send, synchronize
+
+    def use():
+        hvd.init()
+        total = synchronize(allreduce_async_(allgather(np.ones(1)), op=hvd.Sum))
+        return send(total, 1) if hvd.rank() == 0 else recv(np.zeros(2), 0).tolist()
+
+    assert roundel.run(use, num_proc=2) == [None, [2, 2]]
 
 
 def test_a_failure_brings_the_traceback_of_the_rank_that_caused_it():

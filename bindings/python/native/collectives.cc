@@ -219,6 +219,7 @@ Ref finish(Module& module, roundel_handle handle, double timeout) {
   Flight& flight = *node.mapped();
   Ref outputs = take_outputs(module, flight);
   if (!flight.present) return outputs;
+  if (flight.present.get() == Py_None) return share(item(outputs.get(), 0));
   return own(PyObject_CallFunctionObjArgs(flight.present.get(), outputs.get(), nullptr));
 }
 

@@ -24,7 +24,7 @@ struct Flight {
   bool in_place = false;
   std::vector<Block> blocks;
   std::vector<std::int64_t> received_splits;
-  /// Makes the user's result out of the outputs. Without it, they are the result.
+  /// Makes the user's result out of the outputs. If None, that is the first. If null, it is all.
   Ref present;
 
   std::optional<std::int32_t> gpu;
@@ -35,9 +35,12 @@ struct Flight {
   SavedException failure;
 };
 
+Ref make_shortcut_type();
+
 /// The module's state, guarded by the GIL.
 struct Module {
   Ref buffer_type = Block::make_type();
+  Ref shortcut_type = make_shortcut_type();
   /// Kept here, not in Python, where a KeyboardInterrupt could come between a submission and the
   /// line that keeps its tensors alive.
   std::unordered_map<roundel_handle, std::unique_ptr<Flight>> flights;
@@ -56,6 +59,8 @@ Function version, mpi_built, nccl_built, init, shutdown, is_initialized, info, a
 Function add_process_set, remove_process_set, switch_timeline, report;
 // collectives.cc
 Function framework, address, run, submit, wait, poll;
+// shortcut.cc
+Function shortcut;
 // store.cc
 Function store_set, store_get, store_delete, store_add, store_compare_set;
 

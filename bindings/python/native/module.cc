@@ -1,5 +1,4 @@
 #include <array>
-#include <new>
 
 #include "bindings/python/native/functions.h"
 
@@ -8,16 +7,6 @@ namespace {
 
 Module*& state_of(PyObject* module) {
   return *static_cast<Module**>(PyModule_GetState(module));
-}
-
-/// Turns exceptions into Python's way of failing.
-template <typename Body>
-PyObject* translated(Body body) try {
-  return body().release();
-} catch (const PythonError&) {
-  return nullptr;
-} catch (const std::bad_alloc&) {
-  return PyErr_NoMemory();
 }
 
 template <Function* kFunction, Py_ssize_t kCount>
@@ -62,6 +51,7 @@ PyObject* define_module() {
                             method<submit, 8>("submit"),
                             method<wait, 2>("wait"),
                             method<poll, 1>("poll"),
+                            method<shortcut, 5>("shortcut"),
                             method<store_set, 2>("store_set"),
                             method<store_get, 2>("store_get"),
                             method<store_delete, 1>("store_delete"),

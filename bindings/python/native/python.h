@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <span>
 
 namespace roundel::python {
@@ -26,6 +27,16 @@ using Arguments = std::span<PyObject* const>;
 /// Owns what a Python function returned, or throws if that failed.
 Ref own(PyObject* result);
 Ref share(PyObject* object);
+
+/// Turns exceptions into Python's way of failing.
+template <typename Body>
+PyObject* translated(Body body) try {
+  return body().release();
+} catch (const PythonError&) {
+  return nullptr;
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+}
 
 /// An exception that has been taken off its thread.
 class SavedException {

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from roundel import _native
+
 if TYPE_CHECKING:
     from roundel._native import View
 
@@ -53,3 +55,15 @@ class Adapter(ABC, Generic[Tensor]):
 
     def from_splits(self, rows: tuple[int, ...]) -> Tensor:
         return self.from_values(rows, "int32" if max(rows) < 2**31 else "int64")
+
+
+class Functions(Generic[Tensor]):
+    """A binding makes one of these, and exports its methods as its functions."""
+
+    def __init__(self, adapter: Adapter[Tensor]) -> None:
+        self._adapter = adapter
+        self._framework = _native.framework(adapter)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function that is given to `roundel.run` takes along those that it has imported."""
+        return type(self), (self._adapter,)

@@ -2,10 +2,10 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeAlias
+from typing import Any, TypeAlias
 
 from roundel import _native
-from roundel._adapter import Adapter, Tensor
+from roundel._adapter import Adapter, Functions, Tensor
 from roundel._arguments import (
     Reduction,
     as_group,
@@ -25,6 +25,7 @@ from roundel._codes import (
 )
 from roundel._compression import Compressor, NoneCompressor
 from roundel._process_sets import ProcessSet, global_process_set, id_of
+from roundel._shortcuts import with_shortcut
 
 _Present: TypeAlias = Callable[[tuple[Any, ...]], Any]
 """Makes what the user gets out of an operation's outputs."""
@@ -36,12 +37,16 @@ def _first_as_number(outputs: tuple[Any, ...]) -> Any:
     return outputs[0].item()
 
 
-class Collectives(Generic[Tensor]):
-    """A binding makes one of these, and exports its methods as its functions."""
-
+class Collectives(Functions[Tensor]):
     def __init__(self, adapter: Adapter[Tensor]) -> None:
-        self._adapter = adapter
-        self._framework = _native.framework(adapter)
+        super().__init__(adapter)
+        for method, collective in (
+            (self.allreduce_, ALLREDUCE),
+            (self.allreduce_async_, ALLREDUCE),
+            (self.broadcast_, BROADCAST),
+            (self.broadcast_async_, BROADCAST),
+        ):
+            setattr(self, method.__name__, with_shortcut(method, self._framework, collective))
 
     def allreduce(
         self,
@@ -110,7 +115,7 @@ class Collectives(Generic[Tensor]):
         """Starts an `allreduce_`, and returns a handle for `synchronize`."""
         details = reduction(average, op, prescale_factor, postscale_factor)
         return _native.submit(
-            self._framework, ALLREDUCE, name, id_of(process_set), (tensor,), None, details, _first
+            self._framework, ALLREDUCE, name, id_of(process_set), (tensor,), None, details, None
         )
 
     def grouped_allreduce(
@@ -279,7 +284,7 @@ class Collectives(Generic[Tensor]):
     ) -> int:
         """Starts a `broadcast_`, and returns a handle for `synchronize`."""
         return _native.submit(
-            self._framework, BROADCAST, name, id_of(process_set), (tensor,), None, root_rank, _first
+            self._framework, BROADCAST, name, id_of(process_set), (tensor,), None, root_rank, None
         )
 
     def alltoall(

@@ -53,6 +53,7 @@ def run(
 ) -> tuple[Any, ...]: ...
 
 # Keeps the tensors alive until `wait`, which gives `present(outputs)`, or None if it has before.
+# Without `present`, it gives the first output.
 def submit(
     framework: Framework,
     collective: int,
@@ -61,11 +62,19 @@ def submit(
     inputs: tuple[Any, ...],
     outputs: tuple[Any, ...] | None,
     details: Any,
-    present: Callable[[tuple[Any, ...]], Any],
+    present: Callable[[tuple[Any, ...]], Any] | None,
     /,
 ) -> int: ...
 def wait(handle: int, timeout: float | None, /) -> Any: ...
 def poll(handle: int, /) -> bool: ...
+def shortcut(
+    function: Callable[..., Any],
+    framework: Framework | None,
+    collective: int | None,
+    parameters: tuple[str, ...],
+    defaults: tuple[Any, ...],
+    /,
+) -> Callable[..., Any]: ...
 def store_set(key: str, value: Value, /) -> None: ...
 def store_get(key: str, timeout: float | None, /) -> tuple[int, Block]: ...
 def store_delete(key: str, /) -> bool: ...

@@ -1,27 +1,18 @@
 """Send and receive, written once for every framework whose tensors can be overwritten."""
 
-import operator
-from typing import Any, Generic
+from typing import Any
 
 from roundel import _native
-from roundel._adapter import Adapter, Tensor
+from roundel._adapter import Functions, Tensor
 from roundel._codes import RECV, SEND
 from roundel._process_sets import ProcessSet, global_process_set, id_of
-
-_first = operator.itemgetter(0)
 
 
 def _nothing(outputs: tuple[Any, ...]) -> None:
     return None
 
 
-class PointToPoint(Generic[Tensor]):
-    """A binding makes one of these, and exports its methods as its functions."""
-
-    def __init__(self, adapter: Adapter[Tensor]) -> None:
-        self._adapter = adapter
-        self._framework = _native.framework(adapter)
-
+class PointToPoint(Functions[Tensor]):
     def send(
         self,
         tensor: Tensor,
@@ -72,5 +63,5 @@ class PointToPoint(Generic[Tensor]):
     ) -> int:
         """Starts a `recv`, and returns a handle for `synchronize`."""
         return _native.submit(
-            self._framework, RECV, name, id_of(process_set), (tensor,), None, src, _first
+            self._framework, RECV, name, id_of(process_set), (tensor,), None, src, None
         )

@@ -7,6 +7,7 @@ from roundel import _job, _native
 from roundel._codes import BARRIER
 from roundel._numpy_adapter import NumpyAdapter
 from roundel._process_sets import ProcessSet, global_process_set, id_of
+from roundel._shortcuts import with_shortcut
 from roundel.common.exceptions import MismatchError
 
 _ANY_FRAMEWORK = _native.framework(NumpyAdapter())
@@ -34,6 +35,7 @@ def poll(handle: int) -> bool:
     return _native.poll(handle)
 
 
+@with_shortcut
 def synchronize(handle: int, timeout: float | None = None) -> Any:
     """Waits for an operation and returns its result, or None if that has been taken before."""
     return _native.wait(handle, timeout)

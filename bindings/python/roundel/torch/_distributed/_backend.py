@@ -18,7 +18,7 @@ from roundel.torch._distributed._work import Work, unsettled
 
 class _Adapter(TorchAdapter):
     # As with PyTorch's own back ends, autograd is not to notice what a collective writes.
-    overwritten = staticmethod(lambda tensor: None)
+    overwritten = staticmethod(lambda tensors: None)
 
     def view(self, tensor: object, to_be_overwritten: bool) -> Any:
         if isinstance(tensor, Tensor) and tensor.is_sparse:

@@ -1,0 +1,208 @@
+// A callable that stands in for one of the Python functions that programs call thousands of times a
+// step. It takes the usual calls straight to the runtime, and leaves all others to the function
+// itself.
+
+// clang-format off: the second needs the first.
+#include <Python.h>
+#include <structmember.h>
+// clang-format on
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+
+#include "bindings/python/native/functions.h"
+
+namespace roundel::python {
+namespace {
+
+/// Python has had this since 3.8, but names it in the stable ABI only from 3.12 on.
+constexpr unsigned int kHasVectorcall = 1U << 11;
+constexpr std::size_t kOffsetFlag = std::size_t{1} << 63;
+constexpr std::size_t kMostParameters = 8;
+
+/// A value for each parameter of the function. Null if there is none.
+using Bound = std::array<PyObject*, kMostParameters>;
+
+struct Shortcut {
+  PyObject header;
+  PyObject* (*vectorcall)(PyObject*, PyObject* const*, std::size_t, PyObject*);
+  /// Owns the function, its framework, its parameters' names and their defaults.
+  PyObject* parts;
+  PyObject* attributes;
+  PyObject* weak_references;
+
+  /// Returns null if the call is not a usual one.
+  Ref (*way)(const Shortcut&, const Bound&);
+  Module* module;
+  PyObject* function;
+  PyObject* framework;
+  std::size_t parameters;
+  Bound names;
+  Bound defaults;
+};
+
+Shortcut& shortcut_of(PyObject* object) {
+  return *reinterpret_cast<Shortcut*>(object);
+}
+
+Ref integer(std::int32_t value) {
+  return own(PyLong_FromLong(value));
+}
+
+/// On the global set. `timeout` is null for the asynchronous form, which has no such parameter.
+Ref in_place(const Shortcut& self, std::int32_t collective, PyObject* tensor, PyObject* name,
+             PyObject* details, PyObject* timeout) {
+  const Ref code = integer(collective);
+  const Ref set = integer(0);
+  const Ref inputs = own(PyTuple_Pack(1, tensor));
+  std::array arguments{self.framework, code.get(), name,    set.get(),
+                       inputs.get(),   Py_None,    details, timeout};
+  if (timeout != nullptr) return share(item(run(*self.module, arguments).get(), 0));
+  arguments.back() = Py_None;
+  return submit(*self.module, arguments);
+}
+
+Ref allreduce_in_place(const Shortcut& self, const Bound& bound) {
+  const auto [tensor, average, name, op, prescale, postscale, set, timeout] = bound;
+  constexpr std::size_t kSet = 6;
+  if (average != Py_None || set != self.defaults[kSet]) return nullptr;
+  const Ref given_op = op == Py_None ? integer(ROUNDEL_AVERAGE) : share(op);
+  const Ref details = own(PyTuple_Pack(3, given_op.get(), prescale, postscale));
+  return in_place(self, ROUNDEL_ALLREDUCE, tensor, name, details.get(), timeout);
+}
+
+Ref broadcast_in_place(const Shortcut& self, const Bound& bound) {
+  enum : std::uint8_t { kTensor, kRoot, kName, kSet, kTimeout };
+  if (bound[kSet] != self.defaults[kSet]) return nullptr;
+  return in_place(self, ROUNDEL_BROADCAST, bound[kTensor], bound[kName], bound[kRoot],
+                  bound[kTimeout]);
+}
+
+Ref synchronize(const Shortcut& self, const Bound& bound) {
+  return wait(*self.module, std::span(bound).first(2));
+}
+
+/// Returns false for a call that Python would refuse, or whose keywords are not interned.
+bool bind(const Shortcut& self, PyObject* const* values, std::size_t positional, PyObject* keywords,
+          Bound& bound) {
+  if (positional > self.parameters) return false;
+  bound = self.defaults;
+  std::copy_n(values, positional, bound.begin());
+  const auto open = std::span(self.names).subspan(positional);
+  for (Py_ssize_t i = 0, count = keywords == nullptr ? 0 : length(keywords); i < count; ++i) {
+    const auto found = std::ranges::find(open, item(keywords, i));
+    if (found == open.end()) return false;
+    bound.at(positional + static_cast<std::size_t>(found - open.begin())) =
+        values[positional + static_cast<std::size_t>(i)];
+  }
+  return std::ranges::count(std::span(bound).first(self.parameters), nullptr) == 0;
+}
+
+Ref call_function(const Shortcut& self, PyObject* const* values, std::size_t positional,
+                  PyObject* keywords) {
+  const Ref arguments = make_tuple(positional, [&](std::size_t i) { return share(values[i]); });
+  const Ref named = own(PyDict_New());
+  for (Py_ssize_t i = 0, count = keywords == nullptr ? 0 : length(keywords); i < count; ++i) {
+    PyObject* const value = values[positional + static_cast<std::size_t>(i)];
+    if (PyDict_SetItem(named.get(), item(keywords, i), value) != 0) throw PythonError();
+  }
+  return own(PyObject_Call(self.function, arguments.get(), named.get()));
+}
+
+PyObject* vectorcall(PyObject* object, PyObject* const* values, std::size_t count,
+                     PyObject* keywords) {
+  return translated([&] {
+    const Shortcut& self = shortcut_of(object);
+    const std::size_t positional = count & ~kOffsetFlag;
+    Bound bound;
+    Ref result = bind(self, values, positional, keywords, bound) ? self.way(self, bound) : nullptr;
+    return result ? std::move(result) : call_function(self, values, positional, keywords);
+  });
+}
+
+PyObject* call_with_tuple(PyObject* self, PyObject* arguments, PyObject* keywords) {
+  return PyObject_Call(shortcut_of(self).function, arguments, keywords);
+}
+
+PyObject* represent(PyObject* self) {
+  return PyObject_Repr(shortcut_of(self).function);
+}
+
+/// With this, `inspect` and `help` take it for a function.
+PyObject* as_attribute(PyObject* self, PyObject* /*instance*/, PyObject* /*owner*/) {
+  return Py_NewRef(self);
+}
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  Py_VISIT(shortcut_of(self).parts);
+  Py_VISIT(shortcut_of(self).attributes);
+  return 0;
+}
+
+void deallocate(PyObject* self) {
+  PyObject_GC_UnTrack(self);
+  PyObject_ClearWeakRefs(self);
+  const Ref type(reinterpret_cast<PyObject*>(Py_TYPE(self)));
+  const Ref parts(shortcut_of(self).parts);
+  const Ref attributes(shortcut_of(self).attributes);
+  PyObject_GC_Del(self);
+}
+
+auto way_for(PyObject* collective) {
+  if (collective == Py_None) return &synchronize;
+  const bool reduces = to_int32(collective, "the collective") == ROUNDEL_ALLREDUCE;
+  return reduces ? &allreduce_in_place : &broadcast_in_place;
+}
+
+}  // namespace
+
+Ref make_shortcut_type() {
+  static std::array members{
+      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(Shortcut, vectorcall), READONLY},
+      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(Shortcut, attributes), READONLY},
+      PyMemberDef{"__weaklistoffset__", T_PYSSIZET, offsetof(Shortcut, weak_references), READONLY},
+      PyMemberDef{}};
+  static std::array properties{
+      PyGetSetDef{"__dict__", &PyObject_GenericGetDict, &PyObject_GenericSetDict}, PyGetSetDef{}};
+  std::array slots{PyType_Slot{Py_tp_call, reinterpret_cast<void*>(&call_with_tuple)},
+                   PyType_Slot{Py_tp_repr, reinterpret_cast<void*>(&represent)},
+                   PyType_Slot{Py_tp_descr_get, reinterpret_cast<void*>(&as_attribute)},
+                   PyType_Slot{Py_tp_traverse, reinterpret_cast<void*>(&traverse)},
+                   PyType_Slot{Py_tp_dealloc, reinterpret_cast<void*>(&deallocate)},
+                   PyType_Slot{Py_tp_members, members.data()},
+                   PyType_Slot{Py_tp_getset, properties.data()},
+                   PyType_Slot{}};
+  PyType_Spec spec{.name = "roundel._native.Shortcut",
+                   .basicsize = sizeof(Shortcut),
+                   .itemsize = 0,
+                   .flags = Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE |
+                            Py_TPFLAGS_HAVE_GC | kHasVectorcall,
+                   .slots = slots.data()};
+  return own(PyType_FromSpec(&spec));
+}
+
+Ref shortcut(Module& module, Arguments arguments) {
+  enum : std::uint8_t { kFunction, kFramework, kCollective, kNames, kDefaults };
+  auto* const type = reinterpret_cast<PyTypeObject*>(module.shortcut_type.get());
+  Ref object = own(PyType_GenericAlloc(type, 0));
+  Shortcut& self = shortcut_of(object.get());
+  self.vectorcall = &vectorcall;
+  self.parts =
+      make_tuple(arguments.size(), [&](std::size_t i) { return share(arguments[i]); }).release();
+  self.module = &module;
+  self.function = arguments[kFunction];
+  self.framework = arguments[kFramework];
+  self.way = way_for(arguments[kCollective]);
+
+  const Py_ssize_t parameters = length(arguments[kNames]);
+  const Py_ssize_t required = parameters - length(arguments[kDefaults]);
+  for (Py_ssize_t i = 0; i < parameters; ++i, ++self.parameters) {
+    self.names.at(self.parameters) = item(arguments[kNames], i);
+    if (i >= required) self.defaults.at(self.parameters) = item(arguments[kDefaults], i - required);
+  }
+  return object;
+}
+
+}  // namespace roundel::python
