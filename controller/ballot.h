@@ -17,9 +17,9 @@ namespace roundel {
 ///
 /// Three rules keep the two lanes in one order:
 ///
-///  1. A rank looks at the ballot, then finds that it has no other operation open, and then votes
-///  in the
-///     round that it saw. From the look until it has acted on the outcome, it runs nothing else.
+///  1. A rank looks at the ballot, then finds that it has nothing else unanswered or queued, and
+///     then votes in the round that it saw. From the look until it has acted on the outcome, it
+///     runs nothing else.
 ///  2. The coordinator closes the round before it sends any decision. So an operation that a rank
 ///     submits after the check is either behind the sealed one on every rank, or prevents the seal.
 ///  3. The coordinator bars the lane while it has anything on its books. Votes would be in vain,

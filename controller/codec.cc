@@ -84,6 +84,7 @@ Report ReportDecoder::decode(wire::Reader& in) {
     case tag<Goodbye, Report>(): return Goodbye{};
     case tag<Halt, Report>(): return Halt{in.error()};
     case tag<Receipt, Report>(): return Receipt{in.number<std::uint64_t>()};
+    case tag<Cut, Report>(): return Cut{};
     default: throw wire::malformed("unknown report");
   }
 }

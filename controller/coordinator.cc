@@ -59,7 +59,8 @@ void Coordinator::receive(Rank from, Report report, Duration now) {
           [&](const Abort& message) { abort(message.error); }, [&](Quiet) { sender.stale = false; },
           [&](Leave) { leave(from); }, [&](Goodbye) { sender.presence = Presence::gone; },
           [&](const Halt& message) { halt(message.error); }, [](Heartbeat) {},
-          [](Receipt) { throw wire::malformed("a receipt has come through a relay"); }},
+          [](Receipt) { throw wire::malformed("a receipt has come through a relay"); },
+          [](Cut) { throw wire::malformed("a cut has got past the routes"); }},
       report);
 }
 

@@ -67,9 +67,13 @@ struct Receipt {
   std::uint64_t count = 0;
 };
 
+/// This rank's link to its relay, or to a rank that it relays for, has ended. Only the routes see
+/// it.
+struct Cut {};
+
 /// From a member to the coordinator.
 using Report = std::variant<Request, Heartbeat, Blocked, Withdrawal, Abort, Quiet, Leave, Goodbye,
-                            Halt, Receipt>;
+                            Halt, Receipt, Cut>;
 
 /// The coordinator's heartbeat.
 struct Roll {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <utility>
@@ -18,14 +19,19 @@ class Burst {
   static constexpr Duration kPeriod = std::chrono::microseconds(500);
 
   void add(std::size_t bytes) {
-    ++count_;
+    if (count_++ == 0) period_end_ = Clock::now() + kPeriod;
     ++recent_;
     bytes_ += bytes;
   }
 
-  /// Asked once a period: whether the program is doing nothing but submit small tensors.
-  bool goes_on() {
-    return std::exchange(recent_, 0) >= kLeastRecent && count_ < kMostCount && bytes_ < kMostBytes;
+  /// After how long to ask again, or 0 if it is to go out now. It gets a further period if the
+  /// program is doing nothing but submit small tensors.
+  Duration time_left(Clock::time_point now) {
+    const bool has_room = count_ < kMostCount && bytes_ < kMostBytes;
+    if (now >= period_end_ && std::exchange(recent_, 0) >= kLeastRecent && has_room) {
+      period_end_ = now + kPeriod;
+    }
+    return std::max<Duration>(period_end_ - now, Duration());
   }
 
  private:
@@ -33,6 +39,7 @@ class Burst {
   static constexpr std::size_t kMostCount = 2048;
   static constexpr std::size_t kMostBytes = std::size_t{4} << 20;
 
+  Clock::time_point period_end_;
   std::size_t count_ = 0;
   std::size_t recent_ = 0;
   std::size_t bytes_ = 0;

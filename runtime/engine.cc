@@ -183,7 +183,7 @@ std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
   return std::nullopt;
 }
 
-void Engine::vote_on_burst(Timeout timeout) {
+void Engine::vote_on_burst(Timeout timeout) try {
   const Executor::Turn turn(executor_);
   const std::optional<Ballot> seen = turn ? lane_.look() : std::nullopt;
   const std::vector<Request> requests = seen ? negotiator_.propose() : std::vector<Request>();
@@ -192,6 +192,9 @@ void Engine::vote_on_burst(Timeout timeout) {
   std::vector<Batch> batches = lane_.vote(*seen, arrival, requests, timeout);
   negotiator_.tell(
       [&](Member& member) { member.conclude(std::move(batches), Clock::now() - arrival); });
+} catch (...) {
+  // The others may be running what this rank has voted for. The halt fails its operations.
+  halt(concat("failed: ", current_error().what()));
 }
 
 void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age) {

@@ -64,14 +64,17 @@ void Negotiator::submit(Request request, Send send) {
   if (send == Send::now) return pump();
   if (send == Send::on_flush) return;
   burst_.add(bytes);
-  if (!std::exchange(gathering_, true))
+  if (!std::exchange(gathering_, true)) {
     switchboard_.after(Burst::kPeriod, [this] { check_burst(); });
+  }
 }
 
 void Negotiator::check_burst() {
   const std::scoped_lock lock(mutex_);
-  gathering_ = burst_.goes_on();
-  gathering_ ? switchboard_.after(Burst::kPeriod, [this] { check_burst(); }) : pump();
+  const Duration left = burst_.time_left(Clock::now());
+  gathering_ = left > Duration();
+  if (!gathering_) return pump();
+  switchboard_.after(left, [this] { check_burst(); });
 }
 
 void Negotiator::flush() {
@@ -92,7 +95,7 @@ bool Negotiator::await_finished() {
 void Negotiator::on_message(Rank from, std::span<const std::byte> message) {
   const std::scoped_lock lock(mutex_);
   if (chair_) {
-    chair_->hub.receive(from, message, clock_.elapsed());
+    chair_->hub.receive(from, message, clock_.elapsed(), mail_);
   } else {
     hear(from, message);
   }
@@ -101,25 +104,33 @@ void Negotiator::on_message(Rank from, std::span<const std::byte> message) {
 
 void Negotiator::on_closed(Rank peer, std::string_view evidence) {
   const std::scoped_lock lock(mutex_);
-  // The end of a link within the party is either no fault, or one that the coordinator will report.
   if (chair_) {
     chair_->coordinator.lost(peer, evidence);
   } else if (peer == kCoordinatorRank) {
     member_.lost(peer, evidence);
+  } else {
+    uplink_->cut(clock_.elapsed(), mail_);
   }
   pump();
 }
 
 void Negotiator::tick() {
   std::optional<std::string> warning;
+  std::vector<Rank> silent_relays;
   {
     const std::scoped_lock lock(mutex_);
     const Duration now = clock_.elapsed();
     member_.tick(now);
     if (chair_) warning = chair_->coordinator.tick(now);
     pump();
+    if (chair_) silent_relays = chair_->hub.take_silent_relays();
   }
   if (warning) log_.warning(*warning);
+  for (const Rank relay : silent_relays) {
+    log_.warning(concat("rank ", relay,
+                        " does not seem to be running, so the other ranks of its host ",
+                        "will do without it as their relay until the next init()"));
+  }
   switchboard_.after(tick_period_, [this] { tick(); });
 }
 

@@ -82,8 +82,9 @@ std::vector<Batch> VoteLane::vote(const Ballot& seen, Clock::time_point arrival,
     if (proposal_.size() <= kMostProposalBytes) out.descriptor(*request.descriptor);
   }
   if (show(seen, arrival) == nullptr || !cast(seen, timeout)) return {};
-  for (const Request& request : recorder_.is_active() ? requests : requests.first(0))
-    record_arrivals(seen, request.descriptor);
+  if (recorder_.is_active()) {
+    for (const Request& request : requests) record_arrivals(seen, request.descriptor);
+  }
   return make_voted_batches(requests, rank_, ranks_, fusion_threshold_);
 }
 

@@ -25,7 +25,7 @@ roundel_test_program(unit_tests
   SOURCES controller/network.cc controller/scenario_test.cc controller/schedule.cc
           controller/simulator.cc controller/simulator_test.cc controller/steady_job.cc
           ops/kernels_test.cc process_sets/process_sets_test.cc runtime/base_test.cc runtime/net_test.cc
-          runtime/store_test.cc
+          runtime/burst_test.cc runtime/store_test.cc
   USES roundel_engine hwy::hwy GTest::gtest_main)
 if(ROUNDEL_SANITIZERS)
   target_compile_definitions(unit_tests PRIVATE SIMULATED_SCHEDULES=300)

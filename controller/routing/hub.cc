@@ -22,25 +22,18 @@ Hub::Hub(Coordinator& coordinator, Rank ranks, const std::vector<Party>& parties
   }
 }
 
-void Hub::receive(Rank from, std::span<const std::byte> message, Duration now) {
+void Hub::receive(Rank from, std::span<const std::byte> message, Duration now, Mail& mail) {
   Line& sender = line(from);
   wire::Reader in(message);
   if (sender.branch != nullptr && from == sender.branch->relay()) {
-    Trunk& trunk = sender.branch->trunk;
-    const Trunk::Take<Report> take = [&](std::size_t member, Report report) {
-      const Rank author = trunk.party()[member];
-      // After a bypass, its author sends it again.
-      if (line(author).branch == nullptr) return;
-      ++line(author).heard;
-      coordinator_.receive(author, std::move(report), now);
-    };
-    while (!in.empty()) trunk.read(in, take);
-    return;
+    return read_trunk(*sender.branch, in, now, mail);
   }
   while (!in.empty()) {
     Report report = sender.decoder.decode(in);
     if (const auto* const receipt = std::get_if<Receipt>(&report)) {
       if (sender.branch != nullptr) sender.journal.acknowledge(receipt->count);
+    } else if (std::holds_alternative<Cut>(report)) {
+      if (sender.branch != nullptr) disband(*sender.branch, mail);
     } else {
       coordinator_.receive(from, std::move(report), now);
     }
@@ -54,9 +47,9 @@ void Hub::send(std::vector<Envelope> envelopes, bool with_ages, Mail& mail) {
     const auto* const roll = std::get_if<Roll>(&decision);
     const bool is_dismissal = std::holds_alternative<Dismissal>(decision);
     if (branch != nullptr && to == branch->relay()) {
-      if (is_dismissal || (roll != nullptr && std::ranges::binary_search(roll->silent, to))) {
-        disband(*branch, mail);
-      }
+      const bool is_silent = roll != nullptr && std::ranges::binary_search(roll->silent, to);
+      if (is_silent && !branch->is_disbanded) silent_relays_.push_back(to);
+      if (is_silent || is_dismissal) disband(*branch, mail);
     } else if (branch == nullptr || is_dismissal || is_express(decision)) {
       // A goodbye must not be overtaken by the end of its rank's own link.
       if (is_dismissal) bypass(to, mail);
@@ -71,6 +64,21 @@ void Hub::send(std::vector<Envelope> envelopes, bool with_ages, Mail& mail) {
     branch->trunk.ask_for_ages(with_ages, mail);
     flush(*branch, mail);
   }
+}
+
+void Hub::read_trunk(Branch& branch, wire::Reader& in, Duration now, Mail& mail) {
+  bool is_cut = false;
+  const Trunk::Take<Report> take = [&](std::size_t member, Report report) {
+    const Rank author = branch.trunk.party()[member];
+    if (std::holds_alternative<Cut>(report)) {
+      is_cut = true;
+    } else if (line(author).branch != nullptr) {  // After a bypass, its author sends it again.
+      ++line(author).heard;
+      coordinator_.receive(author, std::move(report), now);
+    }
+  };
+  while (!in.empty()) branch.trunk.read(in, take);
+  if (is_cut) disband(branch, mail);
 }
 
 void Hub::flush(Branch& branch, Mail& mail) {
@@ -90,6 +98,7 @@ void Hub::bypass(Rank rank, Mail& mail) {
 }
 
 void Hub::disband(Branch& branch, Mail& mail) {
+  if (std::exchange(branch.is_disbanded, true)) return;
   for (const Rank rank : std::span(branch.trunk.party()).subspan(1)) bypass(rank, mail);
   branch.outgoing.push_back({branch.relay(), Bypass{}});
   flush(branch, mail);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "controller/coordinator.h"
@@ -13,20 +14,24 @@
 namespace roundel {
 
 /// The coordinator's end of every `Uplink`. It takes a rank off its relay for good when either of
-/// them is dismissed, or the relay is silent. A pure state machine. Not thread-safe.
+/// them is dismissed, the relay is silent, or a link within the party is cut. A pure state machine.
+/// Not thread-safe.
 class Hub : Pinned {
  public:
   Hub(Coordinator& coordinator, Rank ranks, const std::vector<Party>& parties);
 
   /// Throws if the message is malformed.
-  void receive(Rank from, std::span<const std::byte> message, Duration now);
+  void receive(Rank from, std::span<const std::byte> message, Duration now, Mail& mail);
   /// `with_ages` is whether the times of the ranks' next requests matter.
   void send(std::vector<Envelope> envelopes, bool with_ages, Mail& mail);
+  /// The relays that it has given up on for their silence, since the last call.
+  std::vector<Rank> take_silent_relays() { return std::exchange(silent_relays_, {}); }
 
  private:
   struct Branch {
     Trunk trunk;
     std::vector<Envelope> outgoing;
+    bool is_disbanded = false;
 
     [[nodiscard]] Rank relay() const { return trunk.party().front(); }
   };
@@ -40,6 +45,7 @@ class Hub : Pinned {
     Journal<Decision> journal;
   };
 
+  void read_trunk(Branch& branch, wire::Reader& in, Duration now, Mail& mail);
   void flush(Branch& branch, Mail& mail);
   void bypass(Rank rank, Mail& mail);
   void disband(Branch& branch, Mail& mail);
@@ -48,6 +54,7 @@ class Hub : Pinned {
   Coordinator& coordinator_;
   std::vector<Branch> branches_;
   std::vector<Line> lines_;
+  std::vector<Rank> silent_relays_;
 };
 
 }  // namespace roundel

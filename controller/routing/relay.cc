@@ -36,6 +36,10 @@ std::vector<Decision> Relay::receive(Rank from, std::span<const std::byte> messa
   return std::exchange(own_, {});
 }
 
+void Relay::cut(Duration now, Mail& mail) {
+  if (!is_bypassed_) send(Cut{}, now, mail);
+}
+
 std::optional<Duration> Relay::deadline() const {
   std::optional<Duration> earliest;
   for (const Client& client : clients_) {

@@ -23,6 +23,7 @@ class Relay final : public Uplink {
   void send(Report report, Duration now, Mail& mail) override;
   std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
                                 Mail& mail) override;
+  void cut(Duration now, Mail& mail) override;
   [[nodiscard]] std::optional<Duration> deadline() const override;
   void release(Duration now, Mail& mail) override;
 

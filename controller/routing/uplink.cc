@@ -16,16 +16,16 @@ class Spur final : public Uplink {
   Spur(Rank via, std::size_t cache_capacity)
       : via_(via), direct_(cache_capacity), relayed_(cache_capacity) {}
 
-  void send(Report report, Duration /*now*/, Mail& mail) override {
+  void send(Report report, Duration now, Mail& mail) override {
     if (!is_relayed()) return send_straight(report, mail);
     if (std::holds_alternative<Heartbeat>(report)) send_straight(Receipt{heard_}, mail);
     if (is_express(report)) return send_straight(report, mail);
     wire::Writer out = mail.to(via_);
     relayed_.encode(report, out);
-    journal_.keep(std::move(report));
+    journal_.keep({std::move(report), now});
   }
 
-  std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration /*now*/,
+  std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
                                 Mail& mail) override {
     std::vector<Decision> decisions;
     // After a bypass, the coordinator sends it again.
@@ -35,7 +35,8 @@ class Spur final : public Uplink {
       if (const auto* const receipt = std::get_if<Receipt>(&decision)) {
         journal_.acknowledge(receipt->count);
       } else if (const auto* const order = std::get_if<Bypass>(&decision)) {
-        bypass(*order, mail);
+        if (from != kCoordinatorRank) throw wire::malformed("a bypass has come through a relay");
+        bypass(*order, now, mail);
       } else if (repeats_ > 0) {
         --repeats_;
       } else {
@@ -46,10 +47,19 @@ class Spur final : public Uplink {
     return decisions;
   }
 
+  void cut(Duration /*now*/, Mail& mail) override {
+    if (is_relayed()) send_straight(Cut{}, mail);
+  }
+
   [[nodiscard]] std::optional<Duration> deadline() const override { return std::nullopt; }
   void release(Duration /*now*/, Mail& /*mail*/) override {}
 
  private:
+  struct Sent {
+    Report report;
+    Duration at;
+  };
+
   [[nodiscard]] bool is_relayed() const { return via_ != kCoordinatorRank; }
 
   void send_straight(const Report& report, Mail& mail) {
@@ -57,11 +67,15 @@ class Spur final : public Uplink {
     direct_.encode(report, out);
   }
 
-  void bypass(const Bypass& order, Mail& mail) {
+  void bypass(const Bypass& order, Duration now, Mail& mail) {
+    if (!is_relayed() || order.next > heard_) throw wire::malformed("a bypass does not fit");
     via_ = kCoordinatorRank;
     repeats_ = heard_ - order.next;
     journal_.acknowledge(order.heard);
-    for (const Report& report : journal_.take()) send_straight(report, mail);
+    for (auto& [report, at] : journal_.take()) {
+      if (auto* const request = std::get_if<Request>(&report)) request->age += now - at;
+      send_straight(report, mail);
+    }
   }
 
   Rank via_;
@@ -69,7 +83,7 @@ class Spur final : public Uplink {
   ReportEncoder relayed_;
   /// How many decisions have come through the relay, and the reports that are on that way.
   std::uint64_t heard_ = 0;
-  Journal<Report> journal_;
+  Journal<Sent> journal_;
   /// How many of the decisions that follow a `Bypass` had come through the relay after all.
   std::uint64_t repeats_ = 0;
 };

@@ -23,6 +23,8 @@ class Uplink : Pinned {
   /// Returns what is for this rank's member. Throws if the message is malformed.
   virtual std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
                                         Mail& mail) = 0;
+  /// A link within the party has ended, which need not mean that a rank has.
+  virtual void cut(Duration now, Mail& mail) = 0;
 
   /// When to call `release`, if it is holding anything back.
   [[nodiscard]] virtual std::optional<Duration> deadline() const = 0;

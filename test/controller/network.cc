@@ -38,9 +38,7 @@ void Network::send(std::vector<Envelope> envelopes) {
     const auto end = together ? envelopes.end() : envelopes.begin() + 1;
     hub_.send({envelopes.begin(), end}, /*with_ages=*/dice_.one_in(2), mail_);
     envelopes.erase(envelopes.begin(), end);
-    mail_.deliver([&](Rank to, wire::Bytes message) {
-      station(to).down.messages.push_back(std::move(message));
-    });
+    post_from_hub();
   }
 }
 
@@ -64,8 +62,9 @@ bool Network::deliver_to_coordinator(Rank from, Duration now) {
     return true;
   }
   if (link.messages.empty()) return false;
-  hub_.receive(from, link.messages.front(), now);
+  hub_.receive(from, link.messages.front(), now, mail_);
   link.messages.pop_front();
+  post_from_hub();
   return true;
 }
 
@@ -85,6 +84,13 @@ bool Network::deliver_from_relay(Rank to, Member& member, Duration now) {
 
 bool Network::deliver(Link& link, Rank from, Rank to, Member& member, Duration now) {
   if (link.messages.empty()) return false;
+  // Now and then, a link within a party breaks, and only the reading end notices.
+  if (from != kCoordinatorRank && (link.is_cut || dice_.one_in(200))) {
+    link.messages.clear();
+    if (!std::exchange(link.is_cut, true)) station(to).uplink->cut(now, mail_);
+    post(to);
+    return true;
+  }
   for (Decision& decision : station(to).uplink->receive(from, link.messages.front(), now, mail_)) {
     member.receive(std::move(decision), now);
   }
@@ -92,6 +98,12 @@ bool Network::deliver(Link& link, Rank from, Rank to, Member& member, Duration n
   post(to);
   if (dice_.one_in(30)) release(to, now);
   return true;
+}
+
+void Network::post_from_hub() {
+  mail_.deliver([&](Rank to, wire::Bytes message) {
+    station(to).down.messages.push_back(std::move(message));
+  });
 }
 
 void Network::post(Rank from) {

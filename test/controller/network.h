@@ -38,6 +38,7 @@ class Network {
   struct Link {
     std::deque<wire::Bytes> messages;
     bool closed = false;
+    bool is_cut = false;
 
     /// True once, after its last message.
     bool ends() { return messages.empty() && std::exchange(closed, false); }
@@ -54,6 +55,7 @@ class Network {
 
   bool deliver(Link& link, Rank from, Rank to, Member& member, Duration now);
   void post(Rank from);
+  void post_from_hub();
   Station& station(Rank rank) { return stations_[static_cast<std::size_t>(rank)]; }
 
   Dice& dice_;

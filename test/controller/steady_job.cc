@@ -92,7 +92,7 @@ class SteadyJob {
     letters_.pop_front();
     if (letter.to == kHub) {
       const Clock::time_point start = Clock::now();
-      hub_.receive(letter.from, letter.message, {});
+      hub_.receive(letter.from, letter.message, {}, mail_);
       hub_.send(coordinator_.take_decisions(), /*with_ages=*/false, mail_);
       load_.time += Clock::now() - start;
     } else {

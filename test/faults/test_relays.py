@@ -66,6 +66,8 @@ def test_its_host_goes_on_while_the_relay_is_stopped():
         job.signal(1, signal.SIGCONT)
         job.run(miss_it, ranks=[1])
         assert job.run(lambda: hvd.allreduce(1, op=hvd.Sum)) == [4] * 4
+        assert job.finish() == 0
+    assert job.output.count("rank 1 does not seem to be running") == 1
 
 
 @pytest.mark.parametrize(("fate", "word"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "froze")])

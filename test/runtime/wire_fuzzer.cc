@@ -59,7 +59,7 @@ void relayed(std::uint8_t way, Input message) {
   if (way % 3 == 1) {
     Coordinator coordinator(topology, SetRegistry(3), {});
     Hub hub(coordinator, 3, {party});
-    hub.receive(1, message, {});
+    hub.receive(1, message, {}, mail);
     hub.send(coordinator.take_decisions(), /*with_ages=*/true, mail);
   } else {
     for (const Rank rank : party)
