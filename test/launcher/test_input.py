@@ -208,5 +208,6 @@ def test_a_bad_command_line_is_refused_by_name(flags, words):
 def test_check_build():
     said = run("roundelrun", "-cb").stdout
     assert "Available Frameworks:\n    [X] TensorFlow\n    [X] PyTorch\n" in said
+    assert "[X] JAX" in said
     assert "Available Controllers:\n    [X] MPI\n    [X] Gloo\n" in said
     assert ("[X] NCCL" in said) == hvd.cuda_built()
