@@ -11,8 +11,9 @@ void Descriptors::clear_draft() {
 }
 
 SharedDescriptor Descriptors::share_draft() {
-  if (draft_.tensors.size() > 1)
+  if (draft_.tensors.size() > 1) {
     return std::make_shared<const Descriptor>(std::exchange(draft_, {}));
+  }
   const std::size_t hash = draft_.hash();
   auto& [hashes, descriptors] = rows_.at(hash % kRows);
   for (std::size_t way = 0; way < kWays; ++way) {
@@ -20,8 +21,8 @@ SharedDescriptor Descriptors::share_draft() {
     if (hashes.at(way) == hash && known && *known == draft_) return known;
   }
   auto made = std::make_shared<const Descriptor>(draft_);
-  std::shift_right(hashes.begin(), hashes.end(), 1);
-  std::shift_right(descriptors.begin(), descriptors.end(), 1);
+  std::ranges::rotate(hashes, hashes.end() - 1);
+  std::ranges::rotate(descriptors, descriptors.end() - 1);
   hashes.front() = hash;
   return descriptors.front() = std::move(made);
 }

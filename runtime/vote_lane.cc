@@ -29,8 +29,9 @@ std::optional<std::size_t> payload_bytes(const Descriptor& descriptor) {
   if (descriptor.kind == Kind::barrier) return 0;
   const bool is_plain_reduction =
       descriptor.kind == Kind::allreduce && descriptor.reduction.op != ReduceOp::adasum;
-  if (!(is_plain_reduction || descriptor.kind == Kind::broadcast) ||
-      descriptor.tensors.size() != 1 || descriptor.tensors.front().bytes() > kMostPayloadBytes) {
+  const bool can_travel = is_plain_reduction || descriptor.kind == Kind::broadcast;
+  if (!can_travel || descriptor.tensors.size() != 1 ||
+      descriptor.tensors.front().bytes() > kMostPayloadBytes) {
     return std::nullopt;
   }
   return descriptor.tensors.front().bytes();

@@ -119,7 +119,7 @@ TEST_F(Plane, CopiesWhatIsTooLargeForACache) {
   SetUp();
   // Odd, so that no share begins or ends with a vector.
   const int share = ((2 << 20) / size + 1) | 1;
-  auto input = Floats::of({size * share}, [&](int i) { return i + rank; });
+  auto input = Floats::of({std::int64_t{size} * share}, [&](int i) { return i + rank; });
   Floats output;
   roundel_tensor view = input.view();
   roundel_request request = request_for(ROUNDEL_ALLTOALL, view);
