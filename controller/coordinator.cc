@@ -197,7 +197,7 @@ void Coordinator::leave(Rank rank) {
   departed_.push_back(rank);
   ledger_.close([=](const ProcessSet& set) { return set.contains(rank); },
                 verdicts::left(topology_, rank), out_);
-  if (rank != kCoordinatorRank) return;
+  if (rank != kCoordinatorRank || outlasts_own_rank_) return;
 
   // If another rank left first, that is most likely why the coordinator's rank did.
   const Error cause = verdicts::left(topology_, departed_.front());

@@ -33,6 +33,8 @@ class Coordinator {
   void receive(Rank from, Report report, Duration now);
   /// The link to `rank` has ended.
   void lost(Rank rank, std::string_view evidence);
+  /// From now on, the departure of its own rank is like any other, and does not end the job.
+  void outlast_own_rank() { outlasts_own_rank_ = true; }
   /// Sends heartbeats and checks the deadlines. Returns a warning if there are new stalls.
   std::optional<std::string> tick(Duration now);
 
@@ -78,6 +80,7 @@ class Coordinator {
   std::vector<Peer> peers_;
   /// In the order in which they left, so that the first is blamed.
   std::vector<Rank> departed_;
+  bool outlasts_own_rank_ = false;
   bool aborted_ = false;
   bool halted_ = false;
 

@@ -38,11 +38,13 @@ const char* remedy_for(const std::vector<SharedDescriptor>& operations) {
     return std::ranges::count(operations, kind, &Descriptor::kind) != 0;
   };
   if (has(Kind::send_recv)) {
-    return "A send waits for a recv of the same name: have one rank receive first, or use "
-           "send_async";
+    return "A send waits for a recv of the same name or tag: have one rank receive first, or use "
+           "send_async or isend";
   }
-  return has(Kind::barrier) ? "A rank that runs out of data first should call join()"
-                            : "Blocking calls must have the same names and order on all ranks";
+  if (has(Kind::barrier)) {
+    return "A rank that runs out of data first should call join(), or be in DDP's join block";
+  }
+  return "Blocking calls must have the same names and order on all ranks";
 }
 
 }  // namespace

@@ -141,8 +141,8 @@ void Engine::check_may_wait() const {
   }
 }
 
-Engine::Ending Engine::shutdown() {
-  negotiator_.tell([](Member& member) { member.leave(); });
+Engine::Ending Engine::shutdown(Parting parting) {
+  negotiator_.leave(parting);
   while (!negotiator_.await_finished()) {
     if (interrupted_ && interrupted_()) {
       halt("was interrupted while it shut down");

@@ -63,7 +63,7 @@ class Engine : Pinned {
     bool halted;
   };
   /// Fails what is not agreed yet, runs what is, and ends the threads.
-  Ending shutdown();
+  Ending shutdown(Parting parting);
   /// See `Switchboard::close_after_fork`.
   void close_after_fork() noexcept { switchboard_.close_after_fork(); }
 

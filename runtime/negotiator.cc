@@ -87,6 +87,13 @@ std::vector<Request> Negotiator::propose() {
   return member_.propose();
 }
 
+void Negotiator::leave(Parting parting) {
+  const std::scoped_lock lock(mutex_);
+  if (chair_ && parting == Parting::retire) chair_->coordinator.outlast_own_rank();
+  member_.leave();
+  pump();
+}
+
 bool Negotiator::await_finished() {
   std::unique_lock lock(mutex_);
   return on_finished_.wait_for(lock, kPulsePeriod, [this] { return finished(); });

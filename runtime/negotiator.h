@@ -19,6 +19,14 @@
 
 namespace roundel {
 
+/// What rank 0's departure means for the others.
+enum class Parting : std::uint8_t {
+  /// The job ends.
+  shut_down,
+  /// They go on without it, and its process coordinates them until the last has left.
+  retire,
+};
+
 /// Gives the controller's state machines a lock, a clock and a network: this rank's `Member`, and
 /// on rank 0 the `Coordinator`. Whichever thread brings an event also sends what follows from it.
 /// Thread-safe.
@@ -63,6 +71,7 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
     return question(std::as_const(member_));
   }
 
+  void leave(Parting parting);
   /// Whether this rank, and on rank 0 every rank, is through. Waits a pulse period for that.
   bool await_finished();
 

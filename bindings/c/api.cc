@@ -56,7 +56,11 @@ roundel_status roundel_init(const roundel_options* options) {
 }
 
 roundel_status roundel_shutdown() {
-  return guarded([] { Process::instance().shutdown(); });
+  return guarded([] { Process::instance().shutdown(Parting::shut_down); });
+}
+
+roundel_status roundel_retire() {
+  return guarded([] { Process::instance().shutdown(Parting::retire); });
 }
 
 int roundel_is_initialized() {

@@ -66,13 +66,13 @@ void Process::init(const InitOptions& options) {
   }
 }
 
-void Process::shutdown() {
+void Process::shutdown(Parting parting) {
   if (is_fork_) return;
   if (const auto engine = find_engine()) engine->check_may_wait();
   const Transition transition(*this);
   const auto engine = find_engine();
   if (!engine) return;
-  const Engine::Ending ending = engine->shutdown();
+  const Engine::Ending ending = engine->shutdown(parting);
   heritage_.first_ticket = ending.next_ticket;
   may_stop_mpi_ = !ending.halted;
   const std::scoped_lock lock(engine_mutex_);
@@ -92,7 +92,7 @@ std::shared_ptr<Engine> Process::engine() {
 
 void Process::at_exit(int status) noexcept try {
   if (is_fork_ || in_transition_) return;
-  shutdown();
+  shutdown(Parting::shut_down);
   // A failing rank must exit now, so that mpirun ends the job, and not wait for the others.
   if (heritage_.mpi == nullptr || !may_stop_mpi_ || status != 0) return;
   Stopwatch watch;

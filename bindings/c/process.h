@@ -15,7 +15,7 @@ class Process : Pinned {
   static Process& instance();
 
   void init(const InitOptions& options);
-  void shutdown();
+  void shutdown(Parting parting);
 
   /// Null if there is none. In the child of a fork, it is only good for what never changes.
   std::shared_ptr<Engine> find_engine();

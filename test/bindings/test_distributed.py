@@ -317,6 +317,20 @@ def test_other_disagreements(ranks):
         raised(hvd.DeadlockError, dist.reduce, torch.ones(1), rank // 2, match="reduce to rank 1")
         arguments = (torch.empty(3), torch.ones(3), [2, 0, 1], [1, 1, 1])
         raised(hvd.MismatchError, dist.all_to_all_single, *arguments, match="rank 0 sent 1 ")
+        dist.reduce(tensor := torch.ones(1), 0)
+        return tensor.item()
+
+    assert ranks(check)[0] == SIZE
+
+
+def test_tags_pair_again_after_a_deadlock(ranks):
+    def check(rank):
+        tensor = own(rank)
+        if rank < 2:
+            transfer = (dist.send, dist.recv)[rank]
+            raised(hvd.DeadlockError, transfer, tensor, 1 - rank, None, 7 + rank, match="isend")
+            transfer(tensor, 1 - rank, tag=7)
+            assert torch.equal(tensor, own(0))
 
     ranks(check)
 

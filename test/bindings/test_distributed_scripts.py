@@ -1,5 +1,6 @@
 """A stock DDP script, with Roundel as its back end, under each way to start it."""
 
+import re
 import sys
 
 import pytest
@@ -40,6 +41,32 @@ def test_roundelrun(under_torchrun, tmp_path):
 def test_spawn(under_torchrun, tmp_path):
     run(sys.executable, SCRIPT, tmp_path, "spawn", "roundel")
     assert_equals_gloo(tmp_path, under_torchrun)
+
+
+def run_lines(size, *lines):
+    start = "import sys, time, torch, torch.distributed as dist; dist.init_process_group('roundel')"
+    program = "\n".join([start, "rank, one = dist.get_rank(), torch.ones(1)", *lines])
+    return run("roundelrun", "-np", size, sys.executable, "-c", program, check=False)
+
+
+@pytest.mark.parametrize("quitter", [0, 1])
+def test_a_rank_that_exits_is_the_one_to_be_blamed(quitter):
+    done = run_lines(2, f"if rank == {quitter}: sys.exit(3)", "dist.all_reduce(one)")
+    assert re.search(rf"roundelrun: rank {quitter} .* exited with status 3", done.stderr), (
+        done.stderr
+    )
+    assert "deadlock" not in done.stderr
+
+
+def test_ranks_go_on_after_others_have_finished():
+    done = run_lines(
+        4,
+        "pair = dist.new_group([1, 2])",
+        "if rank == 0: dist.destroy_process_group()",
+        "if rank in (1, 2): time.sleep(0.5); dist.all_reduce(one, group=pair); print(one.item())",
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("2.0") == 2
 
 
 def test_roundelrun_keeps_the_users_variables_but_not_an_outer_jobs():

@@ -187,7 +187,10 @@ class Simulator {
       case Verb::abort: node.member.abort({ErrorCode::aborted, "abort"}); break;
       case Verb::crash: end_process(node); break;
       case Verb::freeze: node.runs = false; break;
-      case Verb::leave: node.member.leave(); node.is_leaving = true;
+      case Verb::leave:
+        if (node.rank == kCoordinatorRank && dice_.one_in(2)) coordinator_.outlast_own_rank();
+        node.member.leave();
+        node.is_leaving = true;
     }
     ++node.next_step;
     node.is_late = schedule_.has_lane && dice_.one_in(8);

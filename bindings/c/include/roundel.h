@@ -108,6 +108,10 @@ ROUNDEL_API roundel_status roundel_init(const roundel_options* options);
  */
 ROUNDEL_API roundel_status roundel_shutdown(void);
 
+/* As `roundel_shutdown`, but also on rank 0 only the operations that need this rank fail. There it
+ * returns once all the others have left, since they need its coordinator until then. */
+ROUNDEL_API roundel_status roundel_retire(void);
+
 ROUNDEL_API int roundel_is_initialized(void);
 
 /* Both are -1 if Roundel is not initialised. */

@@ -55,8 +55,9 @@ Ref init(Module& module, Arguments arguments) {
   return share(Py_None);
 }
 
-Ref shutdown(Module& module, Arguments /*arguments*/) {
-  const roundel_status status = without_gil([] { return roundel_shutdown(); });
+Ref shutdown(Module& module, Arguments arguments) {
+  const roundel_status status =
+      without_gil(arguments[0] == Py_True ? roundel_retire : roundel_shutdown);
   if (status == ROUNDEL_OK) {
     module.last_stale = module.last_submitted;
     // Dropping a tensor may run Python code, which must find the table in order.

@@ -35,7 +35,7 @@ PyObject* define_module() {
                             method<mpi_built, 0>("mpi_built"),
                             method<nccl_built, 0>("nccl_built"),
                             method<init, 3>("init"),
-                            method<shutdown, 0>("shutdown"),
+                            method<shutdown, 1>("shutdown"),
                             method<is_initialized, 0>("is_initialized"),
                             method<info, 0>("info"),
                             method<abort, 1>("abort"),

@@ -103,19 +103,20 @@ def init_for_backend() -> None:
     _is_used_by_backend = True
 
 
-def shutdown_for_backend(before_leaving: Callable[[], None]) -> None:
+def shutdown_for_backend(may_others_go_on: Callable[[], bool]) -> None:
     global _is_used_by_backend
     _is_used_by_backend = False
     if not _is_used_by_program:
+        retire = False
         try:
-            before_leaving()
+            retire = may_others_go_on()
         finally:
-            _leave()
+            _leave(retire)
 
 
-def _leave() -> None:
+def _leave(retire: bool = False) -> None:
     try:
-        _native.shutdown()
+        _native.shutdown(retire)
     finally:
         if not _native.is_initialized():
             _process_sets.after_shutdown()

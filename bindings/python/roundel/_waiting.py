@@ -37,7 +37,7 @@ def poll(handle: int) -> bool:
 
 @with_shortcut
 def synchronize(handle: int, timeout: float | None = None) -> Any:
-    """Waits for an operation and returns its result, or None if that has been taken before."""
+    """Waits for an operation and returns its result, once. Other handles give None."""
     return _native.wait(handle, timeout)
 
 

@@ -1,17 +1,18 @@
 """One group's back end: the methods that PyTorch calls, with PyTorch's names and arguments."""
 
-import itertools
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from roundel import _codes, _job, _native
+from roundel.common.exceptions import DeadlockError
 from roundel.torch._adapter import TorchAdapter
 from roundel.torch._distributed import NAME, _plans
+from roundel.torch._distributed._names import Names
 from roundel.torch._distributed._plans import Plan
 from roundel.torch._distributed._work import Work, unsettled
 
@@ -46,14 +47,12 @@ class Backend(torch._C._distributed_c10d.Backend):
         timeout: timedelta,
         on_close: Callable[["Backend"], None],
     ) -> None:
-        """If there is a `label`, it is in the names of all operations."""
         super().__init__(rank, len(ranks))
         self._ranks, self._rank, self._size = ranks, rank, len(ranks)
         self._set_id = set_id
-        self._label = label
+        self._names = Names(label)
         self._on_close = on_close
         self._is_closed = False
-        self._calls: dict[Hashable, itertools.count[int]] = defaultdict(lambda: itertools.count(1))
         self.set_timeout(timeout)
 
     def getBackendName(self) -> str:  # noqa: N802
@@ -174,45 +173,52 @@ class Backend(torch._C._distributed_c10d.Backend):
         return self._ranks[rank]
 
     def _name(self, purpose: str, channel: Hashable = None) -> str | None:
-        """Calls pair in order. Those with a name must count, since one in flight is refused."""
         if self._is_closed:  # Its set's id may since have gone to other ranks.
             raise ValueError("this process group has been destroyed")
-        if not purpose and not self._label:
-            return None
-        call = f"call {next(self._calls[purpose, channel])}"
-        return ", ".join(filter(None, (self._label, purpose, call)))
+        return self._names.next(purpose, channel)
 
     def _call(self, plan: Plan, opts: Any, purpose: str = "") -> Work | None:
         """`purpose` is what the ranks must agree on beyond what the runtime compares."""
         if getattr(opts, "config", None) is not None:
             raise NotImplementedError(f"{NAME} does not support a collective's config")
-        name = self._name(purpose)
         timeout = opts.timeout.total_seconds()
         if timeout <= 0:
             timeout = self.timeout
         if opts.asyncOp:
-            return self._start(plan, name, timeout, queue=self)
+            return self._start(plan, purpose, timeout, queue=self)
+        name = self._name(purpose)
         collective, inputs, outputs, details, _, finish = plan
-        finish(
-            _native.run(
+        try:
+            made = _native.run(
                 FRAMEWORK, collective, name, self._set_id, inputs, outputs, details, timeout
             )
-        )
+        except DeadlockError:
+            self._names.take_back(name, purpose)
+            raise
+        finish(made)
         return None
 
     def _transfer(self, plan: Plan, tag: int, source: int | None) -> Work:
         channel = (plan.collective, plan.details)
-        name = self._name(f"tag {tag}" if tag else "", channel)
-        return self._start(plan, name, self.timeout, (self, channel, tag), source)
+        purpose = f"tag {tag}" if tag else ""
+        return self._start(plan, purpose, self.timeout, (self, channel, tag), channel, source)
 
     def _start(
-        self, plan: Plan, name: str | None, timeout: float, queue: Any, source: int | None = None
+        self,
+        plan: Plan,
+        purpose: str,
+        timeout: float,
+        queue: Hashable,
+        channel: Hashable = None,
+        source: int | None = None,
     ) -> Work:
+        name = self._name(purpose, channel)
         collective, inputs, outputs, details, results, finish = plan
         handle = _native.submit(
             FRAMEWORK, collective, name, self._set_id, inputs, outputs, details, finish
         )
-        return Work(handle, results, timeout, queue, source)
+        on_deadlock = partial(self._names.take_back, name, purpose, channel)
+        return Work(handle, results, timeout, queue, source, on_deadlock)
 
 
 def _only(items: list[Any]) -> Any:

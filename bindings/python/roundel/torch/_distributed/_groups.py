@@ -1,7 +1,6 @@
 """PyTorch's groups as process sets of one job, from the first group's start to the last's end."""
 
 import atexit
-import contextlib
 import os
 import sys
 from typing import Any
@@ -9,13 +8,14 @@ from typing import Any
 import torch.distributed as dist
 
 from roundel import _codes, _job, _native, _process_sets
-from roundel.common.exceptions import HorovodInternalError
+from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalError
 from roundel.torch._distributed import NAME, _meeting, _patches, _watchers, _work
 from roundel.torch._distributed._backend import FRAMEWORK, Backend
 
 _open: list[Backend] = []
 _sets_in_use: set[int] = set()
 """Those that have had a group, whose calls are the set's unnamed operations."""
+_is_exiting = False
 
 
 def create(group: Any) -> Backend:
@@ -51,19 +51,26 @@ def _close(backend: Backend) -> None:
     if _open:
         return
     _sets_in_use.clear()
-    _job.shutdown_for_backend(before_leaving=lambda: _wait_for_the_others(backend.timeout))
+    _job.shutdown_for_backend(lambda: _may_others_go_on(backend.timeout))
 
 
-def _wait_for_the_others(timeout: float) -> None:
-    """They may still be busy with each other, for which they need rank 0 to stay."""
+def _may_others_go_on(timeout: float) -> bool:
+    """They may still be busy with each other, for which they need rank 0's process to stay."""
     if sys.exception() or hasattr(sys, "last_value"):
-        return  # They are to hear of a failure at once.
-    with contextlib.suppress(HorovodInternalError):
+        return False  # They are to hear of a failure at once.
+    if _is_exiting:
+        return True  # A `sys.exit(1)` cannot be seen here, and a barrier would hide it from them.
+    try:
         _native.run(FRAMEWORK, _codes.BARRIER, "destroy_process_group", 0, (), None, None, timeout)
+    except HorovodInternalError as error:
+        return not isinstance(error, CollectiveTimeoutError)
+    return True
 
 
 @atexit.register
 def _close_all() -> None:
+    global _is_exiting
+    _is_exiting = True
     while _open:
         _open[-1].shutdown()
 

@@ -1,7 +1,7 @@
 """Operations in flight, as PyTorch's `Work`."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from roundel import _native
-from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalError
+from roundel.common.exceptions import CollectiveTimeoutError, DeadlockError, HorovodInternalError
 from roundel.torch._distributed import _watchers
 
 _FEWEST_TO_SWEEP = 64
@@ -31,6 +31,7 @@ class Work(dist.Work):
         timeout: float,
         queue: Hashable,
         source: int | None,
+        on_deadlock: Callable[[], None],
     ) -> None:
         """Works with the same `queue` end in the order of their calls."""
         super().__init__()
@@ -39,6 +40,7 @@ class Work(dist.Work):
         self._timeout = timeout
         self.queue = queue
         self._source = source
+        self._on_deadlock = on_deadlock
         self._waiting = threading.Lock()
         self._error: Exception | None = None
         self._future: torch.futures.Future[Any] | None = None
@@ -115,6 +117,8 @@ class Work(dist.Work):
             _native.wait(self._handle, timeout)
         except Exception as error:  # noqa: BLE001 - raised by `wait`, or through the future.
             self._error = error
+            if isinstance(error, DeadlockError):
+                self._on_deadlock()
         except BaseException:
             self._error = HorovodInternalError("the wait for this operation was interrupted")
             raise
