@@ -71,7 +71,7 @@ std::int32_t Engine::run(Task&& task, Timeout timeout) {
 
 void Engine::wait(Ticket ticket, Timeout timeout) {
   check_may_wait();
-  await(*handles_.find(ticket), timeout);
+  if (!handles_.release_if_succeeded(ticket)) await(*handles_.find(ticket), timeout);
 }
 
 void Engine::wait_on_stream(Ticket ticket, void* stream, Timeout timeout) {

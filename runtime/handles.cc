@@ -78,7 +78,16 @@ void Handles::complete(std::span<Operation* const> operations) {
 
 void Handles::free_names() {
   const std::scoped_lock lock(mutex_);
-  for (const SharedDescriptor& descriptor : names_to_free_) names_.erase(descriptor);
+  erase_freed_names();
+}
+
+void Handles::erase_freed_names() {
+  // Clearing needs no hashes, but it does wipe every bucket.
+  if (names_to_free_.size() == names_.size() && names_.size() * 16 > names_.bucket_count()) {
+    names_.clear();
+  } else {
+    for (const SharedDescriptor& descriptor : names_to_free_) names_.erase(descriptor);
+  }
   names_to_free_.clear();
 }
 
@@ -86,6 +95,18 @@ void Handles::release(Operation& operation) {
   const std::scoped_lock lock(mutex_);
   operation.released = true;
   if (operation.done) operations_.erase(operation.ticket);
+}
+
+bool Handles::release_if_succeeded(Ticket ticket) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = operations_.find(ticket);
+  if (found == operations_.end() || !found->second->done || found->second->work.failure) {
+    return false;
+  }
+  found->second->released = true;
+  operations_.erase(found);
+  erase_freed_names();
+  return true;
 }
 
 void Handles::free_name_soon(const Operation& operation) {

@@ -67,14 +67,17 @@ class Handles : Pinned {
   /// Called when the program has waited or polled.
   void free_names();
   void release(Operation& operation);
+  /// All there is to a wait for an operation that has succeeded. Otherwise it does nothing.
+  bool release_if_succeeded(Ticket ticket);
 
   /// Whether no operation is open and no name in flight.
   bool is_empty();
   Ticket next_ticket();
 
  private:
-  /// Needs the lock.
+  // These need the lock.
   void free_name_soon(const Operation& operation);
+  void erase_freed_names();
 
   std::mutex mutex_;
   Ticket next_ticket_;

@@ -19,11 +19,13 @@ Reducer::Reducer(DType dtype, const Sequence& outputs, std::size_t absent)
 
 void Reducer::reduce(const Reduction& reduction, Range range, const Own& own,
                      std::span<const Rounds::Arrival> others) {
+  // For less, finding the next round's bytes costs more than fetching them ahead saves.
+  constexpr std::size_t kLeastToFetch = 4096;
   const auto own_place =
       std::ranges::lower_bound(others, own.member, {}, &Rounds::Arrival::member) - others.begin();
   const auto reduce_into = [&](std::span<std::byte> into, const std::byte* mine, std::size_t from) {
     const Range ahead = own.bytes.part(range.offset + range.size + from, into.size());
-    const bool fetches = own.goes_on && ahead.size == into.size();
+    const bool fetches = own.goes_on && ahead.size == into.size() && ahead.size >= kLeastToFetch;
     sources_.clear();
     for (const Rounds::Arrival& arrival : others) sources_.push_back(&arrival.bytes[from]);
     sources_.insert(sources_.begin() + own_place, mine);

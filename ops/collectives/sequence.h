@@ -50,10 +50,10 @@ class Sequence {
   /// Calls `visit(view, range of the view, bytes of `range` before it)` for each tensor in `range`.
   template <typename Visit>
   void for_each(Range range, Visit visit) const {
-    auto piece = std::ranges::upper_bound(pieces_, range.offset, {}, &Piece::end);
+    auto piece = piece_at(range.offset);
     for (std::size_t done = 0; done < range.size; ++piece) {
-      const std::size_t start = piece->end - piece->range.size;
-      const Range within = piece->range.part(range.offset + done - start, range.size - done);
+      const Range within =
+          piece->range.part(range.offset + done - piece->start(), range.size - done);
       visit(*piece->view, within, done);
       done += within.size;
     }
@@ -61,11 +61,11 @@ class Sequence {
 
   /// Where `range` is in memory, if it is all in one stretch; otherwise null.
   [[nodiscard]] std::byte* find_dense(Range range) const {
-    std::byte* found = nullptr;
-    for_each(range, [&](const TensorView& view, Range within, std::size_t /*done*/) {
-      if (view.dense() && within.size == range.size) found = view.data() + within.offset;
-    });
-    return found;
+    const auto piece = piece_at(range.offset);
+    if (range.size == 0 || range.offset + range.size > piece->end || !piece->view->dense()) {
+      return nullptr;
+    }
+    return piece->view->data() + piece->range.offset + (range.offset - piece->start());
   }
 
   void read(std::size_t offset, std::span<std::byte> into, Cache cache = Cache::use) const {
@@ -90,7 +90,13 @@ class Sequence {
     Range range;
     /// The size of the sequence up to and with this piece.
     std::size_t end;
+
+    [[nodiscard]] std::size_t start() const { return end - range.size; }
   };
+
+  [[nodiscard]] std::vector<Piece>::const_iterator piece_at(std::size_t offset) const {
+    return std::ranges::upper_bound(pieces_, offset, {}, &Piece::end);
+  }
 
   static bool streams(Cache cache, const TensorView& view, Range range) {
     return cache == Cache::bypass && view.dense() && range.size >= kernels::kLeastStreamBytes;

@@ -6,6 +6,12 @@
 #include "runtime/base/limits.h"
 
 namespace roundel::wire {
+namespace {
+
+/// Reals are factors, and most are 1. They travel as the bits in which they differ from that.
+constexpr auto kUsualReal = std::bit_cast<std::uint64_t>(1.0);
+
+}  // namespace
 
 Error malformed(std::string_view flaw) {
   return {ErrorCode::system, concat("malformed message: ", flaw)};
@@ -17,7 +23,7 @@ void Writer::varint(std::uint64_t value) {
 }
 
 void Writer::real(double value) {
-  varint(std::bit_cast<std::uint64_t>(value));
+  varint(std::bit_cast<std::uint64_t>(value) ^ kUsualReal);
 }
 
 void Writer::blob(std::span<const std::byte> bytes) {
@@ -79,7 +85,7 @@ std::size_t Reader::length(std::size_t most) {
 }
 
 double Reader::real() {
-  const auto value = std::bit_cast<double>(number<std::uint64_t>());
+  const auto value = std::bit_cast<double>(number<std::uint64_t>() ^ kUsualReal);
   if (!std::isfinite(value)) throw malformed("a factor is not finite");
   return value;
 }

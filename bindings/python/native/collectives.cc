@@ -171,10 +171,28 @@ void check_outcome(roundel_status status, Flight* flight) {
   check(status);
 }
 
-roundel_handle start(Module& module, const Request& request, std::unique_ptr<Flight> flight) {
+/// An empty flight, at the address that it will have in the table.
+Flights::node_type new_flight(Module& module) {
+  if (module.spare_flights.empty()) {
+    Flights maker;
+    return maker.extract(maker.try_emplace(0).first);
+  }
+  Flights::node_type node = std::move(module.spare_flights.back());
+  module.spare_flights.pop_back();
+  return node;
+}
+
+void recycle(Module& module, Flights::node_type node) {
+  constexpr std::size_t kMostSpare = 4096;
+  node.mapped() = {};
+  if (module.spare_flights.size() < kMostSpare) module.spare_flights.push_back(std::move(node));
+}
+
+roundel_handle start(Module& module, const Request& request, Flights::node_type flight) {
   roundel_handle handle = 0;
   check(roundel_submit(request.get(), &handle));
-  module.flights.emplace(handle, std::move(flight));
+  flight.key() = handle;
+  module.flights.insert(std::move(flight));
   module.last_submitted = handle;
   return handle;
 }
@@ -184,9 +202,9 @@ std::optional<Framework::Stream> stream_to_wait(Module& module, roundel_handle h
                                                 double timeout) {
   const auto found = module.flights.find(handle);
   if (found == module.flights.end() || timeout != ROUNDEL_NO_TIMEOUT) return std::nullopt;
-  const std::optional<std::int32_t> gpu = found->second->gpu;
+  const std::optional<std::int32_t> gpu = found->second.gpu;
   if (!gpu) return std::nullopt;
-  const Ref framework = share(found->second->framework.get());
+  const Ref framework = share(found->second.framework.get());
   return Framework::from_python(framework.get()).current_stream(*gpu);
 }
 
@@ -208,7 +226,7 @@ Ref finish(Module& module, roundel_handle handle, double timeout) {
   });
   std::erase(module.awaited, handle);
   try {
-    check_outcome(status, node.empty() ? nullptr : node.mapped().get());
+    check_outcome(status, node.empty() ? nullptr : &node.mapped());
   } catch (const PythonError&) {
     // If it was the wait that was refused, the operation is still using its tensors.
     int done = 0;
@@ -216,11 +234,12 @@ Ref finish(Module& module, roundel_handle handle, double timeout) {
     throw;
   }
   if (node.empty()) return share(Py_None);
-  Flight& flight = *node.mapped();
-  Ref outputs = take_outputs(module, flight);
-  if (!flight.present) return outputs;
-  if (flight.present.get() == Py_None) return share(item(outputs.get(), 0));
-  return own(PyObject_CallFunctionObjArgs(flight.present.get(), outputs.get(), nullptr));
+  Ref outputs = take_outputs(module, node.mapped());
+  const Ref present = std::move(node.mapped().present);
+  recycle(module, std::move(node));
+  if (!present) return outputs;
+  if (present.get() == Py_None) return share(item(outputs.get(), 0));
+  return own(PyObject_CallFunctionObjArgs(present.get(), outputs.get(), nullptr));
 }
 
 }  // namespace
@@ -243,8 +262,8 @@ Ref run(Module& module, Arguments arguments) {
   Request request(arguments, flight);
   const double timeout = to_timeout(arguments[kLast]);
   if (flight.gpu) {
-    auto lasting = std::make_unique<Flight>(std::move(flight));
-    request.follow(*lasting);
+    Flights::node_type lasting = new_flight(module);
+    request.follow(lasting.mapped() = std::move(flight));
     return finish(module, start(module, request, std::move(lasting)), timeout);
   }
   check(without_gil([&] { return roundel_run(request.get(), timeout); }));
@@ -252,9 +271,9 @@ Ref run(Module& module, Arguments arguments) {
 }
 
 Ref submit(Module& module, Arguments arguments) {
-  auto flight = std::make_unique<Flight>();
-  flight->present = share(arguments[kLast]);
-  const Request request(arguments, *flight);
+  Flights::node_type flight = new_flight(module);
+  flight.mapped().present = share(arguments[kLast]);
+  const Request request(arguments, flight.mapped());
   return own(PyLong_FromUnsignedLongLong(start(module, request, std::move(flight))));
 }
 

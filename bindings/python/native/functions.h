@@ -35,6 +35,8 @@ struct Flight {
   SavedException failure;
 };
 
+using Flights = std::unordered_map<roundel_handle, Flight>;
+
 Ref make_shortcut_type();
 
 /// The module's state, guarded by the GIL.
@@ -43,7 +45,9 @@ struct Module {
   Ref shortcut_type = make_shortcut_type();
   /// Kept here, not in Python, where a KeyboardInterrupt could come between a submission and the
   /// line that keeps its tensors alive.
-  std::unordered_map<roundel_handle, std::unique_ptr<Flight>> flights;
+  Flights flights;
+  /// Empty flights, since a burst's worth is more than `malloc` keeps at hand.
+  std::vector<Flights::node_type> spare_flights;
   /// The handles whose flights some thread has taken out to wait for.
   std::vector<roundel_handle> awaited;
   /// Handles up to this one are from before a shutdown.
