@@ -20,7 +20,7 @@ std::span<const std::byte> Rounds::fill(std::size_t slot, const Sequence& from, 
 }
 
 void Rounds::fill(std::size_t slot, std::span<const std::byte> from) {
-  std::ranges::copy(from, outbox_ + slot * slot_bytes_);
+  kernels::copy(from, outbox_ + slot * slot_bytes_);
 }
 
 void Rounds::send(std::size_t member, std::size_t slot, std::size_t size) {

@@ -70,17 +70,15 @@ class Sequence {
 
   void read(std::size_t offset, std::span<std::byte> into, Cache cache = Cache::use) const {
     for_each({offset, into.size()}, [&](const TensorView& view, Range range, std::size_t done) {
-      if (streams(cache, view, range))
-        return kernels::stream({view.data() + range.offset, range.size}, &into[done]);
-      view.read(range.offset, into.subspan(done, range.size));
+      if (!view.dense()) return view.read(range.offset, into.subspan(done, range.size));
+      kernels::copy({view.data() + range.offset, range.size}, &into[done], cache);
     });
   }
 
   void write(std::size_t offset, std::span<const std::byte> from, Cache cache = Cache::use) const {
     for_each({offset, from.size()}, [&](const TensorView& view, Range range, std::size_t done) {
-      if (streams(cache, view, range))
-        return kernels::stream(from.subspan(done, range.size), view.data() + range.offset);
-      view.write(range.offset, from.subspan(done, range.size));
+      if (!view.dense()) return view.write(range.offset, from.subspan(done, range.size));
+      kernels::copy(from.subspan(done, range.size), view.data() + range.offset, cache);
     });
   }
 
@@ -96,10 +94,6 @@ class Sequence {
 
   [[nodiscard]] std::vector<Piece>::const_iterator piece_at(std::size_t offset) const {
     return std::ranges::upper_bound(pieces_, offset, {}, &Piece::end);
-  }
-
-  static bool streams(Cache cache, const TensorView& view, Range range) {
-    return cache == Cache::bypass && view.dense() && range.size >= kernels::kLeastStreamBytes;
   }
 
   std::vector<Piece> pieces_;

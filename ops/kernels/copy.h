@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -17,11 +18,17 @@ inline Cache cache_for(std::size_t bytes) {
 
 namespace kernels {
 
-/// Less than this is not worth the fence that ends it.
-inline constexpr std::size_t kLeastStreamBytes = 4096;
+/// Less than this is not worth a fence, and the C library copies it with vectors anyway.
+inline constexpr std::size_t kLeastLongCopy = 2048;
 
-/// A `memcpy` that writes past the caches.
-void stream(std::span<const std::byte> from, std::byte* to);
+/// For at least `kLeastLongCopy` bytes.
+void copy_long(std::span<const std::byte> from, std::byte* to, Cache cache);
+
+/// A `memcpy` that can write past the caches, and is fast wherever the two ranges lie.
+inline void copy(std::span<const std::byte> from, std::byte* to, Cache cache = Cache::use) {
+  if (from.size() >= kLeastLongCopy) return copy_long(from, to, cache);
+  std::ranges::copy(from, to);
+}
 
 }  // namespace kernels
 }  // namespace roundel

@@ -229,17 +229,18 @@ void reduce_on_target(DType dtype, const Reduction& reduction, const Operands& o
   }
 }
 
-void stream_on_target(std::span<const std::byte> from, std::byte* to) {
+void copy_on_target(std::span<const std::byte> from, std::byte* to, Cache cache) {
   const hn::ScalableTag<std::uint32_t> lanes;
   const std::size_t step = hn::Lanes(lanes) * sizeof(std::uint32_t);
   std::size_t done = std::min(from.size(), -reinterpret_cast<std::uintptr_t>(to) % step);
   std::memcpy(to, from.data(), done);
   for (; done + step <= from.size(); done += step) {
     const auto words = hn::LoadU(lanes, reinterpret_cast<const std::uint32_t*>(from.data() + done));
-    hn::Stream(words, lanes, reinterpret_cast<std::uint32_t*>(to + done));
+    auto* const into = reinterpret_cast<std::uint32_t*>(to + done);
+    cache == Cache::bypass ? hn::Stream(words, lanes, into) : hn::Store(words, lanes, into);
   }
   std::memcpy(to + done, from.data() + done, from.size() - done);
-  hwy::FlushStream();
+  if (cache == Cache::bypass) hwy::FlushStream();
 }
 
 void widen_on_target(DType dtype, const std::byte* from, std::span<double> to) {
@@ -273,12 +274,19 @@ HWY_AFTER_NAMESPACE();
 namespace roundel::kernels {
 
 HWY_EXPORT(reduce_on_target);
-HWY_EXPORT(stream_on_target);
+HWY_EXPORT(copy_on_target);
 HWY_EXPORT(widen_on_target);
 HWY_EXPORT(narrow_on_target);
 
-void stream(std::span<const std::byte> from, std::byte* to) {
-  HWY_DYNAMIC_DISPATCH(stream_on_target)(from, to);
+void copy_long(std::span<const std::byte> from, std::byte* to, Cache cache) {
+  // memcpy's `rep movsb` is 15 times slower on AMD's Zen 3 if it writes 1 to 31 bytes further into
+  // a page than it reads. That is the usual case from an outbox to a large block of malloc's.
+  const auto address = [](const std::byte* at) { return reinterpret_cast<std::uintptr_t>(at); };
+  const std::size_t lead = (address(to) - address(from.data())) % 4096;
+  if (cache == Cache::bypass || (lead > 0 && lead < 32)) {
+    return HWY_DYNAMIC_DISPATCH(copy_on_target)(from, to, cache);
+  }
+  std::memcpy(to, from.data(), from.size());
 }
 
 void widen(DType dtype, const std::byte* from, std::span<double> to) {

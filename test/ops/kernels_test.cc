@@ -8,6 +8,7 @@
 #include <cstring>
 #include <limits>
 
+#include "ops/kernels/copy.h"
 #include "ops/kernels/reduce.h"
 
 namespace roundel {
@@ -25,6 +26,24 @@ class Kernels : public testing::TestWithParam<std::int64_t> {
 
 INSTANTIATE_TEST_SUITE_P(Targets, Kernels, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
                          [](const auto& target) { return hwy::TargetName(target.param); });
+
+TEST_P(Kernels, ACopyWritesItsRangeAndNoMoreWhereverTheTwoLieInTheirPages) {
+  constexpr std::size_t kTwoPages = 8192;
+  std::vector<std::byte> before(2 * kTwoPages);
+  for (std::size_t i = 0; i < before.size(); ++i) before[i] = static_cast<std::byte>(i % 251);
+  for (const Cache cache : {Cache::use, Cache::bypass}) {
+    for (const std::size_t size :
+         {0UL, kernels::kLeastLongCopy - 1, kernels::kLeastLongCopy, 5001UL}) {
+      for (std::size_t to = kTwoPages; to <= kTwoPages + 64; ++to) {
+        std::vector<std::byte> expected = before;
+        std::copy_n(before.data(), size, &expected[to]);
+        std::vector<std::byte> memory = before;
+        kernels::copy({memory.data(), size}, &memory[to], cache);
+        ASSERT_EQ(memory, expected) << size << " bytes to " << to;
+      }
+    }
+  }
+}
 
 template <typename T>
 std::vector<T> reduce(DType dtype, Reduction reduction, const std::vector<std::vector<T>>& inputs) {
