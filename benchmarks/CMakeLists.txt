@@ -1,5 +1,5 @@
 add_executable(native_benchmark native.cc)
-target_link_libraries(native_benchmark PRIVATE roundel MPI::MPI_CXX)
+target_link_libraries(native_benchmark PRIVATE roundel Boost::headers MPI::MPI_CXX)
 add_dependencies(native_benchmark roundel_mpi)
 
 add_executable(scale_benchmark scale.cc ../test/controller/steady_job.cc)

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/align/aligned_allocator.hpp>
 #include <chrono>
 #include <cstdio>
 #include <functional>
@@ -17,6 +18,10 @@
 #include <vector>
 
 namespace {
+
+/// Aligned as PyTorch aligns its tensors. Two blocks that are 16 bytes out of step make memcpy, and
+/// so MPI, many times slower on some processors.
+using Floats = std::vector<float, boost::alignment::aligned_allocator<float, 64>>;
 
 class Case {
  public:
@@ -108,8 +113,8 @@ class Case {
   int rank_ = roundel_rank();
   int size_ = roundel_size();
   int count_;
-  std::vector<float> values_;
-  std::vector<float> gathered_;
+  Floats values_;
+  Floats gathered_;
 };
 
 }  // namespace
