@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import roundel.numpy as hvd
-from jobs import Job, kept, raised
+from jobs import Job, deliver, kept, raised
 
 HOST = os.uname().nodename
 QUICK = {"ROUNDEL_DEADLOCK_TIMEOUT": 0.5}
@@ -136,7 +136,7 @@ def test_a_timeout_holds_even_if_a_rank_has_stopped(plane, when):
 
     def submit():
         kept["handle"] = hvd.allreduce_async(np.ones(10**6), name="x")
-        hvd.store.set("submitted", 1)  # Its answer shows that the request has arrived.
+        deliver(kept["handle"])
 
     def wait():
         with pytest.raises(hvd.CollectiveTimeoutError, match=re.escape("call reset()")) as caught:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import roundel.numpy as hvd
-from jobs import Job, kept
+from jobs import Job, deliver, kept
 
 
 def test_broadcast_object_ignores_what_other_ranks_pass(shared_job, plane):
@@ -77,7 +77,7 @@ def test_roots_are_ranks_of_the_job_and_disjoint_sets_do_not_wait_for_each_other
         kept["handle"] = hvd.allreduce_async_(
             np.ones(2**28, "f4"), op=hvd.Sum, process_set=kept["low"]
         )
-        hvd.store.set("submitted", 1)  # Its answer shows that the request has arrived.
+        deliver(kept["handle"])
 
     def small():
         assert hvd.broadcast_object(hvd.rank(), root_rank=3, process_set=kept["high"]) == 3

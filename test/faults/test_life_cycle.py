@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import roundel.numpy as hvd
-from jobs import Job, kept, raised, run, wait_until
+from jobs import Job, deliver, kept, raised, run, wait_until
 
 
 def resources():
@@ -135,8 +135,7 @@ def test_ctrl_c_interrupts_every_blocking_call(plane):
 
 def test_ctrl_c_interrupts_a_transfer_with_a_stopped_rank(plane):
     def submit():
-        hvd.allreduce_async(np.ones(10**6), name="x")
-        hvd.store.set("submitted", 1)  # Its answer shows that the request has arrived.
+        deliver(hvd.allreduce_async(np.ones(10**6), name="x"))
 
     with Job(2, plane, ROUNDEL_PEER_TIMEOUT=0) as job:
         job.run(submit, ranks=[1])

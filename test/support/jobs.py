@@ -47,6 +47,14 @@ def run(*command, check=True, **options):
     return done
 
 
+def deliver(handle):
+    """In a rank: returns once the coordinator has the request of `handle`."""
+    import roundel.numpy as hvd
+
+    hvd.poll(handle)  # It may have been gathering with its burst.
+    hvd.store.set("delivered", 1)  # This follows it on the same link.
+
+
 def raised(kind, function, *arguments, match=None, **keywords):
     """Returns the exception that the call must raise."""
     with pytest.raises(kind, match=match) as caught:
