@@ -29,7 +29,7 @@ def network(seed: int) -> Layers:
 def totals(layers: Layers, pixels: Any, labels: Any) -> tuple[Any, Any]:
     """Returns the sum of the cross entropies, and how many images it gets right."""
     hidden, last = layers
-    features = jax.nn.relu(pixels.reshape(-1, 784) / 255 @ hidden["weight"] + hidden["bias"])
+    features = jax.nn.gelu(pixels.reshape(-1, 784) / 255 @ hidden["weight"] + hidden["bias"])
     logits = features @ last["weight"] + last["bias"]
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     return losses.sum(), (logits.argmax(axis=1) == labels).sum()

@@ -79,7 +79,8 @@ def test_jax_on_two_ranks_equals_one_process(tmp_path):
     (results, weights), (results_alone, weights_alone) = train(2), train(1)
     assert results[0] >= 0.7
     assert results == pytest.approx(results_alone, abs=2e-4)
-    np.testing.assert_allclose(weights, weights_alone, rtol=0, atol=1e-5)
+    # A tenth of one step: Adam magnifies the rounding of tiny gradients, differently by processor.
+    np.testing.assert_allclose(weights, weights_alone, rtol=0, atol=1e-4)
 
 
 def test_a_failed_download_is_explained_and_leaves_no_file(mirror, tmp_path):
