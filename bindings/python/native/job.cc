@@ -56,8 +56,9 @@ Ref init(Module& module, Arguments arguments) {
 }
 
 Ref shutdown(Module& module, Arguments arguments) {
+  const bool retires = arguments[0] == Py_True;
   const roundel_status status =
-      without_gil(arguments[0] == Py_True ? roundel_retire : roundel_shutdown);
+      without_gil([=] { return retires ? roundel_retire() : roundel_shutdown(); });
   if (status == ROUNDEL_OK) {
     module.last_stale = module.last_submitted;
     // Dropping a tensor may run Python code, which must find the table in order.
