@@ -22,8 +22,11 @@ include(cmake/kernels.cmake)
 include(cmake/layers.cmake)
 include(third_party/dependencies.cmake)
 
-add_subdirectory(runtime/base)
-add_subdirectory(runtime/net)
+# Headers are included by their path from here.
+include_directories(${PROJECT_SOURCE_DIR})
+
+add_subdirectory(base)
+add_subdirectory(net)
 add_subdirectory(process_sets)
 add_subdirectory(controller)
 add_subdirectory(ops)
@@ -32,7 +35,7 @@ add_subdirectory(bindings/c)
 add_subdirectory(launcher)
 
 if(SKBUILD OR ROUNDEL_BUILD_TESTS)
-  add_subdirectory(bindings/python)
+  add_subdirectory(bindings)
 endif()
 if(ROUNDEL_BUILD_TESTS)
   enable_testing()

@@ -1,4 +1,4 @@
-#include "runtime/base/descriptor.h"
+#include "base/descriptor.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 #include <string_view>
 #include <utility>
 
-#include "runtime/base/limits.h"
+#include "base/limits.h"
 
 namespace roundel {
 namespace {

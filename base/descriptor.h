@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/dtype.h"
-#include "runtime/base/error.h"
-#include "runtime/base/ids.h"
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/ids.h"
 
 namespace roundel {
 

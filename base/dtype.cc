@@ -1,4 +1,4 @@
-#include "runtime/base/dtype.h"
+#include "base/dtype.h"
 
 #include <array>
 #include <string_view>

@@ -1,10 +1,10 @@
-#include "runtime/base/environment.h"
+#include "base/environment.h"
 
 #include <unistd.h>
 
 #include <algorithm>
 
-#include "runtime/base/error.h"
+#include "base/error.h"
 
 namespace roundel {
 namespace {

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/base/ids.h"
-#include "runtime/base/text.h"
+#include "base/ids.h"
+#include "base/text.h"
 
 namespace roundel {
 

@@ -1,11 +1,11 @@
-#include "runtime/base/file.h"
+#include "base/file.h"
 
 #include <poll.h>
 #include <unistd.h>
 
 #include <cerrno>
 
-#include "runtime/base/error.h"
+#include "base/error.h"
 
 namespace roundel {
 

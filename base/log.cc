@@ -1,12 +1,12 @@
-#include "runtime/base/log.h"
+#include "base/log.h"
 
 #include <unistd.h>
 
 #include <array>
 #include <ctime>
 
-#include "runtime/base/file.h"
-#include "runtime/base/text.h"
+#include "base/file.h"
+#include "base/text.h"
 
 namespace roundel {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "runtime/base/ids.h"
+#include "base/ids.h"
 
 namespace roundel {
 

@@ -1,11 +1,11 @@
-#include "runtime/base/settings.h"
+#include "base/settings.h"
 
 #include <array>
 #include <limits>
 #include <string_view>
 
-#include "runtime/base/limits.h"
-#include "runtime/base/text.h"
+#include "base/limits.h"
+#include "base/text.h"
 
 namespace roundel {
 namespace {

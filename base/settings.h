@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/environment.h"
-#include "runtime/base/log.h"
-#include "runtime/base/time.h"
+#include "base/environment.h"
+#include "base/log.h"
+#include "base/time.h"
 
 namespace roundel {
 

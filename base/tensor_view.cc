@@ -1,4 +1,4 @@
-#include "runtime/base/tensor_view.h"
+#include "base/tensor_view.h"
 
 #include <algorithm>
 #include <cstring>

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/base/descriptor.h"
+#include "base/descriptor.h"
 
 namespace roundel {
 

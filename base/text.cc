@@ -1,4 +1,4 @@
-#include "runtime/base/text.h"
+#include "base/text.h"
 
 #include <algorithm>
 #include <array>

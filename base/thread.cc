@@ -1,4 +1,4 @@
-#include "runtime/base/thread.h"
+#include "base/thread.h"
 
 #include <pthread.h>
 
@@ -7,7 +7,7 @@
 #include <memory>
 #include <utility>
 
-#include "runtime/base/pinned.h"
+#include "base/non_movable.h"
 
 namespace roundel {
 namespace {

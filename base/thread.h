@@ -3,7 +3,7 @@
 #include <functional>
 #include <thread>
 
-#include "runtime/base/time.h"
+#include "base/time.h"
 
 namespace roundel {
 

@@ -1,9 +1,9 @@
-#include "runtime/base/wire.h"
+#include "base/wire.h"
 
 #include <bit>
 #include <cmath>
 
-#include "runtime/base/limits.h"
+#include "base/limits.h"
 
 namespace roundel::wire {
 namespace {

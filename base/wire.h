@@ -9,8 +9,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "runtime/base/descriptor.h"
-#include "runtime/base/error.h"
+#include "base/descriptor.h"
+#include "base/error.h"
 
 // The encoding of control messages. Numbers are LEB128 and never negative; text, blobs and lists
 // follow their length. All ranks of a job run the same version, so nothing here is versioned.

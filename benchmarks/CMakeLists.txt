@@ -3,5 +3,4 @@ target_link_libraries(native_benchmark PRIVATE roundel Boost::headers MPI::MPI_C
 add_dependencies(native_benchmark roundel_mpi)
 
 add_executable(scale_benchmark scale.cc ../test/controller/steady_job.cc)
-target_include_directories(scale_benchmark PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(scale_benchmark PRIVATE roundel_controller)

@@ -1,18 +1,76 @@
-# Lets a target include its own folder's headers by their path from the root, and no others. It gets
-# an include directory that holds nothing but a link to that folder.
-function(roundel_own_headers target scope)
-  file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
-  set(root ${PROJECT_BINARY_DIR}/include/${target})
-  cmake_path(GET folder PARENT_PATH parent)
-  file(MAKE_DIRECTORY ${root}/${parent})
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${root}/${folder} SYMBOLIC)
-  target_include_directories(${target} ${scope} ${root})
+# The layers of the tree, and which may include which. docs/internals/architecture.md draws them.
+#
+# A layer is one folder, without its subfolders. Its files may include their own folder and the
+# layers after USES, which must be declared before it. So no include can point up or form a cycle.
+
+add_custom_target(check_layers ALL)
+
+# Makes a target, such as layer_ops_kernels, whose build fails at an include that is not allowed.
+function(roundel_layer folder)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "USES")
+  foreach(used ${layer_USES})
+    string(MAKE_C_IDENTIFIER layer_${used} used_target)
+    if(NOT TARGET ${used_target})
+      message(FATAL_ERROR "The layer ${folder} uses ${used}, which is not declared before it.")
+    endif()
+  endforeach()
+
+  string(MAKE_C_IDENTIFIER layer_${folder} target)
+  set(stamp ${PROJECT_BINARY_DIR}/${target}.checked)
+  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/check_includes.cmake)
+  file(GLOB files CONFIGURE_DEPENDS ${folder}/*.h ${folder}/*.cc ${folder}/*.cu)
+  add_custom_command(OUTPUT ${stamp}
+    COMMAND ${CMAKE_COMMAND} -DLAYER=${folder} "-DUSES=${layer_USES}" "-DFILES=${files}" -P ${script}
+    COMMAND ${CMAKE_COMMAND} -E touch ${stamp}
+    DEPENDS ${files} ${script}
+    COMMENT "Checking the includes of ${folder}" VERBATIM)
+  add_custom_target(${target} DEPENDS ${stamp})
+  add_dependencies(check_layers ${target})
 endfunction()
 
-# One layer of docs/architecture.md. Including a header of a layer that it does not use is an error.
-function(roundel_layer target)
-  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "SOURCES;USES")
-  add_library(${target} STATIC ${layer_SOURCES})
-  roundel_own_headers(${target} PUBLIC)
-  target_link_libraries(${target} PUBLIC ${layer_USES})
-endfunction()
+roundel_layer(third_party)
+roundel_layer(base)
+
+roundel_layer(net USES base)
+roundel_layer(net/bootstrap USES base net)
+
+roundel_layer(process_sets USES base)
+
+roundel_layer(controller USES base process_sets)
+roundel_layer(controller/relay USES base process_sets controller)
+
+set(below_ops base net process_sets)
+roundel_layer(ops USES base)
+roundel_layer(ops/kernels USES base)
+roundel_layer(ops/transport USES base)
+roundel_layer(ops/transport/shm USES base ops/transport)
+roundel_layer(ops/transport/tcp USES ${below_ops} ops/transport)
+roundel_layer(ops/transport/mpi USES ${below_ops} ops ops/transport)
+roundel_layer(ops/collectives USES ${below_ops} ops ops/kernels ops/transport)
+roundel_layer(ops/cuda USES ${below_ops} ops ops/kernels ops/transport ops/collectives)
+
+set(below_runtime ${below_ops} net/bootstrap controller controller/relay ops ops/kernels
+                  ops/transport ops/transport/shm ops/transport/tcp ops/transport/mpi
+                  ops/collectives ops/cuda)
+roundel_layer(runtime/init USES ${below_runtime})
+roundel_layer(runtime/profiling USES ${below_runtime} runtime/init)
+roundel_layer(runtime/store USES ${below_runtime} runtime/init)
+roundel_layer(runtime/negotiation USES ${below_runtime} runtime/init runtime/profiling)
+roundel_layer(runtime
+  USES ${below_runtime} runtime/init runtime/profiling runtime/store runtime/negotiation)
+
+# The other bindings reach the runtime through <roundel.h> alone.
+roundel_layer(bindings/c USES base runtime runtime/init)
+roundel_layer(bindings/common)
+roundel_layer(bindings/tensorflow USES third_party bindings/common)
+roundel_layer(bindings/xla USES third_party bindings/common)
+roundel_layer(bindings/python/native USES third_party bindings/common)
+
+set(below_launcher base net net/bootstrap process_sets)
+roundel_layer(launcher/common USES ${below_launcher})
+roundel_layer(launcher/cli USES ${below_launcher})
+roundel_layer(launcher/agent USES ${below_launcher} launcher/common)
+list(APPEND below_launcher launcher/common launcher/cli launcher/agent)
+roundel_layer(launcher/job USES ${below_launcher})
+roundel_layer(launcher/elastic USES ${below_launcher} launcher/job)
+roundel_layer(launcher USES ${below_launcher} launcher/job launcher/elastic)

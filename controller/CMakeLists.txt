@@ -1,4 +1,5 @@
-roundel_layer(roundel_controller
-  SOURCES agreement.cc codec.cc coordinator.cc deadlock.cc fusion.cc ledger.cc member.cc verdicts.cc
-          routing/hub.cc routing/relay.cc routing/routes.cc routing/trunk.cc routing/uplink.cc
-  USES roundel_process_sets)
+add_library(roundel_controller STATIC
+  agreement.cc client.cc codec.cc coordinator.cc deadlock.cc error_messages.cc fusion.cc
+  request_table.cc
+  relay/group_codec.cc relay/groups.cc relay/relay.cc relay/router.cc relay/uplink.cc)
+target_link_libraries(roundel_controller PUBLIC roundel_process_sets)

@@ -4,8 +4,8 @@
 #include <variant>
 #include <vector>
 
-#include "runtime/base/batch.h"
-#include "runtime/base/error.h"
+#include "base/batch.h"
+#include "base/error.h"
 
 // What a member asks of the engine around it.
 namespace roundel {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "controller/ledger.h"
+#include "controller/request_table.h"
 #include "process_sets/topology.h"
 
 namespace roundel {

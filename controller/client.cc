@@ -1,14 +1,14 @@
-#include "controller/member.h"
+#include "controller/client.h"
 
 #include <algorithm>
 #include <iterator>
 #include <span>
 #include <utility>
 
-#include "controller/ballot.h"
-#include "controller/verdicts.h"
-#include "runtime/base/overloaded.h"
-#include "runtime/base/wire.h"
+#include "base/overloaded.h"
+#include "base/wire.h"
+#include "controller/error_messages.h"
+#include "controller/vote_state.h"
 
 namespace roundel {
 namespace {

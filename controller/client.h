@@ -7,11 +7,11 @@
 #include <utility>
 #include <vector>
 
+#include "base/time.h"
 #include "controller/actions.h"
 #include "controller/messages.h"
 #include "process_sets/registry.h"
 #include "process_sets/topology.h"
-#include "runtime/base/time.h"
 
 namespace roundel {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "runtime/base/limits.h"
-#include "runtime/base/overloaded.h"
+#include "base/limits.h"
+#include "base/overloaded.h"
 
 namespace roundel {
 namespace {

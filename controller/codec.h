@@ -4,8 +4,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/wire.h"
 #include "controller/messages.h"
-#include "runtime/base/wire.h"
 
 namespace roundel {
 

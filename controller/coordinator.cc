@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/overloaded.h"
+#include "base/wire.h"
 #include "controller/agreement.h"
 #include "controller/deadlock.h"
+#include "controller/error_messages.h"
 #include "controller/fusion.h"
-#include "controller/verdicts.h"
-#include "runtime/base/overloaded.h"
-#include "runtime/base/wire.h"
 
 namespace roundel {
 namespace {

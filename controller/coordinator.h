@@ -7,11 +7,11 @@
 #include <string_view>
 #include <vector>
 
-#include "controller/ledger.h"
+#include "base/settings.h"
 #include "controller/messages.h"
+#include "controller/request_table.h"
 #include "process_sets/registry.h"
 #include "process_sets/topology.h"
-#include "runtime/base/settings.h"
 
 namespace roundel {
 

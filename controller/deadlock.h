@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "controller/ledger.h"
+#include "controller/request_table.h"
 #include "process_sets/topology.h"
 
 namespace roundel {

@@ -1,4 +1,4 @@
-#include "controller/verdicts.h"
+#include "controller/error_messages.h"
 
 #include <algorithm>
 #include <map>

@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include "controller/ledger.h"
+#include "base/time.h"
+#include "controller/request_table.h"
 #include "process_sets/topology.h"
-#include "runtime/base/time.h"
 
 // The wording of what the controller finds out about ranks.
 namespace roundel::verdicts {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "controller/ledger.h"
+#include "controller/request_table.h"
 
 namespace roundel {
 

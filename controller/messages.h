@@ -5,10 +5,10 @@
 #include <variant>
 #include <vector>
 
-#include "runtime/base/batch.h"
-#include "runtime/base/descriptor.h"
-#include "runtime/base/error.h"
-#include "runtime/base/time.h"
+#include "base/batch.h"
+#include "base/descriptor.h"
+#include "base/error.h"
+#include "base/time.h"
 
 // What members and the coordinator say to each other. Each direction of each link keeps its order,
 // and the protocol relies on that. docs/architecture.md walks through it.

@@ -1,4 +1,4 @@
-#include "controller/ledger.h"
+#include "controller/request_table.h"
 
 #include <algorithm>
 #include <array>

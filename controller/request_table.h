@@ -7,9 +7,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/time.h"
 #include "controller/messages.h"
 #include "process_sets/process_set.h"
-#include "runtime/base/time.h"
 
 namespace roundel {
 

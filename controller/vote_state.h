@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "runtime/base/descriptor.h"
+#include "base/descriptor.h"
 
 namespace roundel {
 

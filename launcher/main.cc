@@ -11,11 +11,11 @@
 
 #include "launcher/agent/agent.h"
 #include "launcher/agent/stand_ins.h"
+#include "launcher/cli/text_file.h"
 #include "launcher/elastic/driver.h"
-#include "launcher/input/text_file.h"
-#include "launcher/supervisor.h"
+#include "launcher/job/supervisor.h"
+#include "net/authentication.h"
 #include "process_sets/topology.h"
-#include "runtime/net/admission.h"
 
 namespace roundel::launcher {
 namespace {

@@ -1,5 +1,6 @@
-roundel_layer(roundel_net
-  SOURCES address.cc admission.cc complaints.cc frames.cc handshake.cc invitation.cc line.cc
-          machine.cc meeting.cc mesh.cc rendezvous.cc slurm.cc socket.cc switchboard.cc
-  USES roundel_base)
-target_link_libraries(roundel_net PRIVATE Boost::headers nlohmann_json::nlohmann_json sodium)
+add_library(roundel_net STATIC
+  address.cc authentication.cc connection.cc control_loop.cc frames.cc machine.cc socket.cc
+  bootstrap/bootstrap.cc bootstrap/handshake.cc bootstrap/launch_info.cc bootstrap/mesh.cc
+  bootstrap/peer_failures.cc bootstrap/rendezvous.cc bootstrap/slurm.cc)
+target_link_libraries(roundel_net PUBLIC roundel_base)
+target_link_libraries(roundel_net PRIVATE nlohmann_json::nlohmann_json sodium)

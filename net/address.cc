@@ -1,4 +1,4 @@
-#include "runtime/net/address.h"
+#include "net/address.h"
 
 #include <arpa/inet.h>
 #include <netdb.h>
@@ -10,7 +10,7 @@
 #include <cstring>
 #include <memory>
 
-#include "runtime/base/error.h"
+#include "base/error.h"
 
 namespace roundel::net {
 namespace {

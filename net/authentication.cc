@@ -1,4 +1,4 @@
-#include "runtime/net/admission.h"
+#include "net/authentication.h"
 
 #include <sodium/crypto_auth_hmacsha256.h>
 #include <sodium/utils.h>
@@ -7,8 +7,8 @@
 #include <array>
 #include <utility>
 
-#include "runtime/base/limits.h"
-#include "runtime/net/socket.h"
+#include "base/limits.h"
+#include "net/socket.h"
 
 namespace roundel::net {
 namespace {

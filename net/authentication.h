@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/net/address.h"
-#include "runtime/net/line.h"
+#include "net/address.h"
+#include "net/connection.h"
 
 // How every connection begins: both ends prove that they know the job's token, without sending it.
 // So a caller can try addresses that may lead to a stranger.

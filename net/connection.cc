@@ -1,6 +1,6 @@
-#include "runtime/net/line.h"
+#include "net/connection.h"
 
-#include "runtime/net/socket.h"
+#include "net/socket.h"
 
 namespace roundel::net {
 

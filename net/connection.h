@@ -6,8 +6,8 @@
 #include <string_view>
 #include <utility>
 
-#include "runtime/net/frames.h"
-#include "runtime/net/patience.h"
+#include "net/frames.h"
+#include "net/poller.h"
 
 namespace roundel::net {
 

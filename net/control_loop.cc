@@ -1,4 +1,4 @@
-#include "runtime/net/switchboard.h"
+#include "net/control_loop.h"
 
 #include <unistd.h>
 
@@ -16,8 +16,8 @@
 #include <mutex>
 #include <thread>
 
-#include "runtime/base/limits.h"
-#include "runtime/base/thread.h"
+#include "base/limits.h"
+#include "base/thread.h"
 
 namespace roundel::net {
 namespace {

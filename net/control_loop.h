@@ -6,10 +6,10 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/base/pinned.h"
-#include "runtime/base/time.h"
-#include "runtime/net/frames.h"
-#include "runtime/net/socket.h"
+#include "base/non_movable.h"
+#include "base/time.h"
+#include "net/frames.h"
+#include "net/socket.h"
 
 namespace roundel::net {
 

@@ -1,4 +1,4 @@
-#include "runtime/net/frames.h"
+#include "net/frames.h"
 
 #include <algorithm>
 #include <utility>

@@ -6,7 +6,7 @@
 #include <optional>
 #include <span>
 
-#include "runtime/base/wire.h"
+#include "base/wire.h"
 
 namespace roundel::net {
 

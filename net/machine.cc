@@ -1,4 +1,4 @@
-#include "runtime/net/machine.h"
+#include "net/machine.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -13,7 +13,7 @@
 #include <memory>
 #include <set>
 
-#include "runtime/base/error.h"
+#include "base/error.h"
 
 namespace roundel::net {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/net/address.h"
+#include "net/address.h"
 
 // What this process can find out about where it runs.
 namespace roundel::net {

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/base/file.h"
-#include "runtime/base/time.h"
+#include "base/file.h"
+#include "base/time.h"
 
 namespace roundel::net {
 

@@ -1,4 +1,4 @@
-#include "runtime/net/socket.h"
+#include "net/socket.h"
 
 #include <linux/sockios.h>
 #include <netinet/in.h>
@@ -13,7 +13,7 @@
 #include <cstring>
 #include <system_error>
 
-#include "runtime/base/error.h"
+#include "base/error.h"
 
 namespace roundel::net {
 namespace {

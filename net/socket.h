@@ -5,9 +5,9 @@
 #include <optional>
 #include <span>
 
-#include "runtime/base/file.h"
-#include "runtime/base/ids.h"
-#include "runtime/net/address.h"
+#include "base/file.h"
+#include "base/ids.h"
+#include "net/address.h"
 
 // Nonblocking sockets. Unix ones are in the abstract namespace, so they leave no file behind.
 namespace roundel::net {

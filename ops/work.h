@@ -7,8 +7,8 @@
 #include <memory>
 #include <optional>
 
-#include "runtime/base/descriptor.h"
-#include "runtime/base/tensor_view.h"
+#include "base/descriptor.h"
+#include "base/tensor_view.h"
 
 struct CUevent_st;  // NOLINT(readability-identifier-naming): as cuda.h names it.
 

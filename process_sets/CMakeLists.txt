@@ -1,3 +1,3 @@
-roundel_layer(roundel_process_sets
-  SOURCES registry.cc topology.cc
-  USES roundel_base)
+add_library(roundel_process_sets STATIC
+  registry.cc topology.cc)
+target_link_libraries(roundel_process_sets PUBLIC roundel_base)

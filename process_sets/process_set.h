@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/base/ids.h"
+#include "base/ids.h"
 
 namespace roundel {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/base/error.h"
+#include "base/error.h"
 
 namespace roundel {
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <string_view>
 
-#include "runtime/base/text.h"
+#include "base/text.h"
 
 namespace roundel {
 

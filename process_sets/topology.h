@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/ids.h"
+#include "base/ids.h"
 
 namespace roundel {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "base/descriptor.h"
 #include "process_sets/process_set.h"
-#include "runtime/base/descriptor.h"
 
 namespace roundel {
 

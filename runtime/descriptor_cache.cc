@@ -1,4 +1,4 @@
-#include "runtime/descriptors.h"
+#include "runtime/descriptor_cache.h"
 
 #include <algorithm>
 #include <utility>

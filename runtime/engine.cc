@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "controller/fusion.h"
+#include "net/bootstrap/peer_failures.h"
 #include "runtime/checks.h"
-#include "runtime/net/complaints.h"
-#include "runtime/vigil.h"
+#include "runtime/negotiation/wait_monitor.h"
 
 namespace roundel {
 namespace {

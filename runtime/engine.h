@@ -5,12 +5,12 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/descriptors.h"
+#include "net/control_loop.h"
+#include "runtime/descriptor_cache.h"
 #include "runtime/executor.h"
 #include "runtime/handles.h"
-#include "runtime/job.h"
-#include "runtime/negotiator.h"
-#include "runtime/net/switchboard.h"
+#include "runtime/init/job.h"
+#include "runtime/negotiation/negotiator.h"
 #include "runtime/store/store.h"
 
 namespace roundel {

@@ -3,9 +3,9 @@
 #include <array>
 #include <utility>
 
-#include "ops/execute.h"
-#include "runtime/base/overloaded.h"
-#include "runtime/base/thread.h"
+#include "base/overloaded.h"
+#include "base/thread.h"
+#include "ops/collectives/execute.h"
 
 namespace roundel {
 

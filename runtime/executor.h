@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "controller/actions.h"
-#include "ops/fabric.h"
-#include "ops/nccl/nccl_plane.h"
+#include "ops/cuda/backend.h"
+#include "ops/transport/fabric.h"
 #include "runtime/handles.h"
-#include "runtime/insight/recorder.h"
+#include "runtime/profiling/recorder.h"
 
 namespace roundel {
 

@@ -1,6 +1,6 @@
 #include "runtime/handles.h"
 
-#include "runtime/base/limits.h"
+#include "base/limits.h"
 
 namespace roundel {
 

@@ -12,10 +12,10 @@
 #include <utility>
 #include <vector>
 
+#include "base/non_movable.h"
+#include "base/time.h"
 #include "ops/work.h"
 #include "process_sets/process_set.h"
-#include "runtime/base/pinned.h"
-#include "runtime/base/time.h"
 
 namespace roundel {
 

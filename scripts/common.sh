@@ -95,7 +95,7 @@ install_roundel() {
 build() {
   announce "Building the $1 preset"
   configure "$1"
-  NINJA_STATUS='' cmake --build --preset "$1" | { grep -vE '^(Building|Linking|Creating) ' || true; }
+  NINJA_STATUS='' cmake --build --preset "$1" | { grep -vE '^(Building|Checking|Linking|Creating) ' || true; }
 }
 
 configure() {

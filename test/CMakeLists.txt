@@ -1,14 +1,13 @@
 if(ROUNDEL_SANITIZERS MATCHES "fuzzer")
-  add_executable(wire_fuzzer runtime/wire_fuzzer.cc ../runtime/store/protocol.cc)
-  target_include_directories(wire_fuzzer PRIVATE ${PROJECT_SOURCE_DIR})
+  add_executable(wire_fuzzer base/wire_fuzzer.cc ../runtime/store/protocol.cc)
   target_link_libraries(wire_fuzzer PRIVATE roundel_controller roundel_net -fsanitize=fuzzer)
   add_test(NAME fuzz COMMAND wire_fuzzer -seed=1 -runs=150000 -max_len=256 -verbosity=0
-                             -dict=${CMAKE_CURRENT_SOURCE_DIR}/runtime/wire_fuzzer.dict)
+                             -dict=${CMAKE_CURRENT_SOURCE_DIR}/base/wire_fuzzer.dict)
   return()
 endif()
 
 # Only libFuzzer can link it, but every build can check it.
-add_library(wire_fuzzer OBJECT runtime/wire_fuzzer.cc)
+add_library(wire_fuzzer OBJECT base/wire_fuzzer.cc)
 target_link_libraries(wire_fuzzer PRIVATE roundel_engine)
 
 # The tests spend more time compiling than running.
@@ -17,15 +16,17 @@ add_compile_options($<$<CONFIG:Release>:-O1>)
 function(roundel_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;USES")
   add_executable(${name} ${test_SOURCES})
-  roundel_own_headers(${name} PRIVATE)
   target_link_libraries(${name} PRIVATE ${test_USES} GTest::gmock)
 endfunction()
 
 roundel_test_program(unit_tests
-  SOURCES controller/network.cc controller/scenario_test.cc controller/schedule.cc
+  SOURCES base/base_test.cc
+          net/net_test.cc
+          process_sets/process_sets_test.cc
+          controller/network.cc controller/scenario_test.cc controller/schedule.cc
           controller/simulator.cc controller/simulator_test.cc controller/steady_job.cc
-          ops/kernels_test.cc process_sets/process_sets_test.cc runtime/base_test.cc runtime/net_test.cc
-          runtime/burst_test.cc runtime/store_test.cc
+          ops/kernels/kernels_test.cc
+          runtime/negotiation/burst_test.cc runtime/store/store_test.cc
   USES roundel_engine hwy::hwy GTest::gtest_main)
 if(ROUNDEL_SANITIZERS)
   target_compile_definitions(unit_tests PRIVATE SIMULATED_SCHEDULES=300)
@@ -36,7 +37,7 @@ add_test(NAME unit COMMAND unit_tests)
 
 # Every rank of a job runs this program, which uses nothing but the C API.
 roundel_test_program(job_tests
-  SOURCES bindings/c_api_test.cc ops/plane_test.cc support/job_main.cc
+  SOURCES bindings/c/c_api_test.cc ops/collectives/collectives_test.cc support/job_main.cc
   USES roundel Threads::Threads)
 
 # Open MPI is not instrumented and does not free all that it allocates.
@@ -73,12 +74,12 @@ endforeach()
 # The sanitizers have an operator new of their own.
 if(NOT ROUNDEL_SANITIZERS)
   roundel_test_program(allocation_test
-    SOURCES bindings/allocation_test.cc USES roundel GTest::gtest_main)
+    SOURCES bindings/c/allocation_test.cc USES roundel GTest::gtest_main)
   add_test(NAME allocation COMMAND roundelrun -np 2 $<TARGET_FILE:allocation_test>)
 endif()
 
 add_custom_target(test_programs DEPENDS unit_tests job_tests roundelrun)
 
 if(TARGET roundel_nccl)
-  include(gpu/tests.cmake)
+  include(ops/cuda/tests.cmake)
 endif()

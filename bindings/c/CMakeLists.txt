@@ -1,5 +1,4 @@
 add_library(roundel SHARED api.cc api_store.cc arguments.cc process.cc status.cc)
-roundel_own_headers(roundel PRIVATE)
 target_sources(roundel PUBLIC FILE_SET HEADERS BASE_DIRS include FILES include/roundel.h)
 target_link_libraries(roundel PRIVATE roundel_engine)
 

@@ -7,8 +7,8 @@
 #include "bindings/c/arguments.h"
 #include "bindings/c/process.h"
 #include "bindings/c/status.h"
-#include "ops/mpi/library.h"
-#include "ops/nccl/gpu.h"
+#include "ops/cuda/gpu.h"
+#include "ops/transport/mpi/library.h"
 
 using namespace roundel;
 

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "runtime/base/limits.h"
+#include "base/limits.h"
 #include "runtime/checks.h"
 
 namespace roundel {

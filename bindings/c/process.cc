@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "ops/mpi/library.h"
+#include "ops/transport/mpi/library.h"
 
 namespace roundel {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <roundel.h>
 
-#include "runtime/base/error.h"
+#include "base/error.h"
 
 namespace roundel {
 

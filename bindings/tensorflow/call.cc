@@ -1,4 +1,4 @@
-#include "bindings/python/tensorflow/call.h"
+#include "bindings/tensorflow/call.h"
 
 #include <algorithm>
 #include <span>

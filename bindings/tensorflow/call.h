@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "bindings/python/tensorflow/tf_api.h"
+#include "third_party/tf_api.h"
 
 namespace roundel::tf {
 

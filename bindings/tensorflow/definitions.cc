@@ -3,7 +3,7 @@
 #include <limits>
 #include <vector>
 
-#include "bindings/python/tensorflow/kernels.h"
+#include "bindings/tensorflow/kernels.h"
 
 namespace roundel::tf {
 namespace {

@@ -1,4 +1,4 @@
-#include "bindings/python/tensorflow/interrupt.h"
+#include "bindings/tensorflow/interrupt.h"
 
 #include <Python.h>
 #include <roundel.h>

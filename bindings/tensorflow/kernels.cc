@@ -1,11 +1,11 @@
-#include "bindings/python/tensorflow/kernels.h"
+#include "bindings/tensorflow/kernels.h"
 
 #include <algorithm>
 #include <array>
 #include <thread>
 
-#include "bindings/python/tensorflow/flights.h"
-#include "bindings/python/tensorflow/interrupt.h"
+#include "bindings/tensorflow/interrupt.h"
+#include "bindings/tensorflow/pending_ops.h"
 
 namespace roundel::tf {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "bindings/python/tensorflow/call.h"
+#include "bindings/tensorflow/call.h"
 
 namespace roundel::tf {
 

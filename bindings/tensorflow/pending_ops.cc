@@ -1,4 +1,4 @@
-#include "bindings/python/tensorflow/flights.h"
+#include "bindings/tensorflow/pending_ops.h"
 
 #include <ctime>
 #include <optional>

@@ -8,7 +8,7 @@
 #include <memory>
 #include <mutex>
 
-#include "bindings/python/tensorflow/call.h"
+#include "bindings/tensorflow/call.h"
 
 namespace roundel::tf {
 

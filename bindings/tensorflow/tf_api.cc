@@ -1,4 +1,4 @@
-#include "bindings/python/tensorflow/tf_api.h"
+#include "third_party/tf_api.h"
 
 #include <dlfcn.h>
 

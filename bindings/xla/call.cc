@@ -1,9 +1,9 @@
-#include "bindings/python/jax/call.h"
+#include "bindings/xla/call.h"
 
 #include <span>
 #include <string_view>
 
-#include "bindings/python/jax/failure.h"
+#include "bindings/xla/failure.h"
 
 namespace roundel::xla {
 namespace {

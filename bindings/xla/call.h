@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "bindings/python/jax/xla_api.h"
+#include "third_party/xla_api.h"
 
 namespace roundel::xla {
 

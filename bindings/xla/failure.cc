@@ -1,4 +1,4 @@
-#include "bindings/python/jax/failure.h"
+#include "bindings/xla/failure.h"
 
 #include <Python.h>
 

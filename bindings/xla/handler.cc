@@ -1,7 +1,7 @@
 // The one function that XLA calls, for every collective in a compiled program.
 
-#include "bindings/python/jax/call.h"
-#include "bindings/python/jax/failure.h"
+#include "bindings/xla/call.h"
+#include "bindings/xla/failure.h"
 
 namespace roundel::xla {
 namespace {

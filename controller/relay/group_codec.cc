@@ -1,4 +1,4 @@
-#include "controller/routing/trunk.h"
+#include "controller/relay/group_codec.h"
 
 #include <algorithm>
 #include <utility>

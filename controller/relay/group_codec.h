@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "controller/codec.h"
-#include "controller/routing/mail.h"
-#include "controller/routing/routes.h"
+#include "controller/relay/groups.h"
+#include "controller/relay/send_queue.h"
 
 namespace roundel {
 

@@ -1,4 +1,4 @@
-#include "controller/routing/routes.h"
+#include "controller/relay/groups.h"
 
 #include <algorithm>
 #include <map>

@@ -1,9 +1,9 @@
-#include "controller/routing/relay.h"
+#include "controller/relay/relay.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "runtime/base/overloaded.h"
+#include "base/overloaded.h"
 
 namespace roundel {
 namespace {

@@ -3,8 +3,8 @@
 #include <deque>
 #include <unordered_set>
 
-#include "controller/routing/trunk.h"
-#include "controller/routing/uplink.h"
+#include "controller/relay/group_codec.h"
+#include "controller/relay/uplink.h"
 
 namespace roundel {
 

@@ -4,7 +4,7 @@
 #include <deque>
 #include <utility>
 
-#include "runtime/base/wire.h"
+#include "base/wire.h"
 
 namespace roundel {
 

@@ -1,4 +1,4 @@
-#include "controller/routing/hub.h"
+#include "controller/relay/router.h"
 
 #include <algorithm>
 #include <utility>

@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
+#include "base/non_movable.h"
 #include "controller/coordinator.h"
-#include "controller/routing/journal.h"
-#include "controller/routing/trunk.h"
-#include "runtime/base/pinned.h"
+#include "controller/relay/group_codec.h"
+#include "controller/relay/retransmit_queue.h"
 
 namespace roundel {
 

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/base/ids.h"
-#include "runtime/base/wire.h"
+#include "base/ids.h"
+#include "base/wire.h"
 
 namespace roundel {
 

@@ -1,11 +1,11 @@
-#include "controller/routing/uplink.h"
+#include "controller/relay/uplink.h"
 
 #include <cstdint>
 #include <utility>
 
 #include "controller/codec.h"
-#include "controller/routing/journal.h"
-#include "controller/routing/relay.h"
+#include "controller/relay/relay.h"
+#include "controller/relay/retransmit_queue.h"
 
 namespace roundel {
 namespace {

@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "controller/routing/mail.h"
-#include "controller/routing/routes.h"
-#include "runtime/base/pinned.h"
+#include "base/non_movable.h"
+#include "controller/relay/groups.h"
+#include "controller/relay/send_queue.h"
 
 namespace roundel {
 

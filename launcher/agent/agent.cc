@@ -7,18 +7,18 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/error.h"
+#include "base/non_movable.h"
+#include "base/processors.h"
+#include "base/settings.h"
 #include "launcher/agent/lobby.h"
 #include "launcher/agent/mpirun.h"
 #include "launcher/agent/routes.h"
-#include "launcher/channel.h"
-#include "launcher/processes.h"
-#include "launcher/protocol.h"
-#include "runtime/base/error.h"
-#include "runtime/base/pinned.h"
-#include "runtime/base/processors.h"
-#include "runtime/base/settings.h"
-#include "runtime/net/complaints.h"
-#include "runtime/net/machine.h"
+#include "launcher/common/channel.h"
+#include "launcher/common/processes.h"
+#include "launcher/common/protocol.h"
+#include "net/bootstrap/peer_failures.h"
+#include "net/machine.h"
 
 namespace roundel::launcher {
 namespace {

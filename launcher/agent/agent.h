@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/base/file.h"
+#include "base/file.h"
 
 namespace roundel::launcher {
 

@@ -1,7 +1,7 @@
 #include "launcher/agent/lobby.h"
 
-#include "runtime/net/admission.h"
-#include "runtime/net/socket.h"
+#include "net/authentication.h"
+#include "net/socket.h"
 
 namespace roundel::launcher {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "launcher/protocol.h"
-#include "runtime/net/line.h"
+#include "launcher/common/protocol.h"
+#include "net/connection.h"
 
 namespace roundel::launcher {
 

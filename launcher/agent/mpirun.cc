@@ -9,13 +9,13 @@
 #include <thread>
 #include <utility>
 
+#include "base/limits.h"
+#include "base/overloaded.h"
 #include "launcher/agent/stand_ins.h"
-#include "launcher/processes.h"
-#include "runtime/base/limits.h"
-#include "runtime/base/overloaded.h"
-#include "runtime/net/invitation.h"
-#include "runtime/net/machine.h"
-#include "runtime/net/socket.h"
+#include "launcher/common/processes.h"
+#include "net/bootstrap/launch_info.h"
+#include "net/machine.h"
+#include "net/socket.h"
 
 namespace roundel::launcher {
 namespace {

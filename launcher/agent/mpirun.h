@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "launcher/protocol.h"
-#include "runtime/base/pinned.h"
-#include "runtime/net/admission.h"
+#include "base/non_movable.h"
+#include "launcher/common/protocol.h"
+#include "net/authentication.h"
 
 namespace roundel::launcher {
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/base/limits.h"
-#include "runtime/net/machine.h"
-#include "runtime/net/socket.h"
+#include "base/limits.h"
+#include "net/machine.h"
+#include "net/socket.h"
 
 namespace roundel::launcher {
 

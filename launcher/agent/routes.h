@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "launcher/protocol.h"
-#include "runtime/base/settings.h"
-#include "runtime/net/admission.h"
+#include "base/settings.h"
+#include "launcher/common/protocol.h"
+#include "net/authentication.h"
 
 namespace roundel::launcher {
 

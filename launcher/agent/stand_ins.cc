@@ -1,11 +1,11 @@
 #include "launcher/agent/stand_ins.h"
 
-#include "launcher/protocol.h"
-#include "runtime/base/limits.h"
-#include "runtime/base/processors.h"
-#include "runtime/net/admission.h"
-#include "runtime/net/invitation.h"
-#include "runtime/net/machine.h"
+#include "base/limits.h"
+#include "base/processors.h"
+#include "launcher/common/protocol.h"
+#include "net/authentication.h"
+#include "net/bootstrap/launch_info.h"
+#include "net/machine.h"
 
 namespace roundel::launcher {
 namespace {

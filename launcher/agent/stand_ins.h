@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/base/ids.h"
+#include "base/ids.h"
 
 // The two parts that roundelrun plays for mpirun. See `Mpirun` for why.
 namespace roundel::launcher {

@@ -1,6 +1,6 @@
-#include "launcher/input/build.h"
+#include "launcher/cli/build.h"
 
-#include "runtime/base/text.h"
+#include "base/text.h"
 
 namespace roundel::launcher {
 

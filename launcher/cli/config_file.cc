@@ -1,4 +1,4 @@
-#include "launcher/input/config_file.h"
+#include "launcher/cli/config_file.h"
 
 #include <yaml-cpp/yaml.h>
 
@@ -6,9 +6,9 @@
 #include <array>
 #include <set>
 
-#include "launcher/input/text_file.h"
-#include "runtime/base/environment.h"
-#include "runtime/base/error.h"
+#include "base/environment.h"
+#include "base/error.h"
+#include "launcher/cli/text_file.h"
 
 namespace roundel::launcher {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "launcher/input/tunables.h"
+#include "launcher/cli/tunables.h"
 
 namespace roundel::launcher {
 

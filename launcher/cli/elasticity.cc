@@ -1,10 +1,10 @@
-#include "launcher/input/elasticity.h"
+#include "launcher/cli/elasticity.h"
 
 #include <algorithm>
 #include <climits>
 
-#include "runtime/base/error.h"
-#include "runtime/base/limits.h"
+#include "base/error.h"
+#include "base/limits.h"
 
 namespace roundel::launcher {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/input/options.h"
+#include "launcher/cli/options.h"
 
 // The flags of an elastic job.
 namespace roundel::launcher {

@@ -1,4 +1,4 @@
-#include "launcher/input/hosts.h"
+#include "launcher/cli/hosts.h"
 
 #include <algorithm>
 #include <cctype>
@@ -7,10 +7,10 @@
 #include <set>
 #include <sstream>
 
-#include "launcher/input/text_file.h"
-#include "runtime/base/error.h"
-#include "runtime/base/limits.h"
-#include "runtime/net/machine.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "launcher/cli/text_file.h"
+#include "net/machine.h"
 
 namespace roundel::launcher {
 namespace {

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/base/ids.h"
+#include "base/ids.h"
 
 namespace roundel::launcher {
 

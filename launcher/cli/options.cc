@@ -1,15 +1,15 @@
-#include "launcher/input/options.h"
+#include "launcher/cli/options.h"
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <map>
 
-#include "launcher/input/build.h"
-#include "launcher/input/config_file.h"
-#include "launcher/input/elasticity.h"
-#include "launcher/input/text_file.h"
-#include "runtime/base/error.h"
-#include "runtime/base/limits.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "launcher/cli/build.h"
+#include "launcher/cli/config_file.h"
+#include "launcher/cli/elasticity.h"
+#include "launcher/cli/text_file.h"
 
 namespace roundel::launcher {
 namespace {

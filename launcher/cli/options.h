@@ -5,9 +5,9 @@
 #include <variant>
 #include <vector>
 
-#include "launcher/input/hosts.h"
-#include "runtime/base/environment.h"
-#include "runtime/base/time.h"
+#include "base/environment.h"
+#include "base/time.h"
+#include "launcher/cli/hosts.h"
 
 namespace roundel::launcher {
 

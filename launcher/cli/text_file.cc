@@ -1,4 +1,4 @@
-#include "launcher/input/text_file.h"
+#include "launcher/cli/text_file.h"
 
 #include <fcntl.h>
 #include <iconv.h>
@@ -6,8 +6,8 @@
 
 #include <array>
 
-#include "runtime/base/error.h"
-#include "runtime/base/file.h"
+#include "base/error.h"
+#include "base/file.h"
 
 namespace roundel::launcher {
 namespace {

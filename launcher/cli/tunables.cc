@@ -1,10 +1,10 @@
-#include "launcher/input/tunables.h"
+#include "launcher/cli/tunables.h"
 
 #include <array>
 
-#include "runtime/base/environment.h"
-#include "runtime/base/settings.h"
-#include "runtime/base/text.h"
+#include "base/environment.h"
+#include "base/settings.h"
+#include "base/text.h"
 
 namespace roundel::launcher {
 namespace {

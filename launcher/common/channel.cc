@@ -1,4 +1,4 @@
-#include "launcher/channel.h"
+#include "launcher/common/channel.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>

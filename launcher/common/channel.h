@@ -4,10 +4,10 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/base/file.h"
-#include "runtime/base/limits.h"
-#include "runtime/net/frames.h"
-#include "runtime/net/patience.h"
+#include "base/file.h"
+#include "base/limits.h"
+#include "net/frames.h"
+#include "net/poller.h"
 
 namespace roundel::launcher {
 

@@ -1,4 +1,4 @@
-#include "launcher/processes.h"
+#include "launcher/common/processes.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -16,7 +16,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "runtime/base/error.h"
+#include "base/error.h"
 
 namespace roundel::launcher {
 namespace {

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/environment.h"
-#include "runtime/base/file.h"
+#include "base/environment.h"
+#include "base/file.h"
 
 // Starting and ending processes. The launcher has one thread, so anything is safe after a fork.
 namespace roundel::launcher {

@@ -1,4 +1,4 @@
-#include "launcher/protocol.h"
+#include "launcher/common/protocol.h"
 
 namespace roundel::launcher {
 namespace {

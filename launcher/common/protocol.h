@@ -7,9 +7,9 @@
 #include <variant>
 #include <vector>
 
-#include "runtime/base/environment.h"
-#include "runtime/base/time.h"
-#include "runtime/base/wire.h"
+#include "base/environment.h"
+#include "base/time.h"
+#include "base/wire.h"
 
 // What the launcher and its agents, one on each host, say to each other. `fields` lists what goes
 // on the wire.

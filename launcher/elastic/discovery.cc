@@ -5,8 +5,8 @@
 
 #include <filesystem>
 
-#include "launcher/input/text_file.h"
-#include "launcher/processes.h"
+#include "launcher/cli/text_file.h"
+#include "launcher/common/processes.h"
 
 namespace roundel::launcher {
 namespace {

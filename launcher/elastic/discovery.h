@@ -6,9 +6,9 @@
 #include <string>
 #include <variant>
 
-#include "launcher/input/options.h"
-#include "runtime/base/pinned.h"
-#include "runtime/net/patience.h"
+#include "base/non_movable.h"
+#include "launcher/cli/options.h"
+#include "net/poller.h"
 
 namespace roundel::launcher {
 

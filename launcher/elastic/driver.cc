@@ -5,14 +5,14 @@
 #include <algorithm>
 #include <set>
 
+#include "base/overloaded.h"
 #include "launcher/agent/lobby.h"
 #include "launcher/elastic/discovery.h"
 #include "launcher/elastic/membership.h"
 #include "launcher/elastic/sites.h"
-#include "launcher/placement.h"
-#include "runtime/base/overloaded.h"
-#include "runtime/net/address.h"
-#include "runtime/net/invitation.h"
+#include "launcher/job/placement.h"
+#include "net/address.h"
+#include "net/bootstrap/launch_info.h"
 
 namespace roundel::launcher {
 namespace {

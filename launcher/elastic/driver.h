@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/crew.h"
+#include "launcher/job/worker_group.h"
 
 namespace roundel::launcher {
 

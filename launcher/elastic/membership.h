@@ -8,9 +8,9 @@
 #include <variant>
 #include <vector>
 
+#include "launcher/cli/options.h"
 #include "launcher/elastic/notes.h"
-#include "launcher/input/options.h"
-#include "launcher/inquest.h"
+#include "launcher/job/root_cause_finder.h"
 
 namespace roundel::launcher {
 

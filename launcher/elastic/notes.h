@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/environment.h"
-#include "runtime/base/ids.h"
+#include "base/environment.h"
+#include "base/ids.h"
 
 // What a worker and the launcher of an elastic job tell each other. It is JSON, since the worker's
 // end is in Python: roundel/_membership.py.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/base/limits.h"
+#include "base/limits.h"
 
 namespace roundel::launcher {
 

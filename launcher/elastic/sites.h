@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "launcher/input/options.h"
-#include "launcher/protocol.h"
+#include "launcher/cli/options.h"
+#include "launcher/common/protocol.h"
 
 namespace roundel::launcher {
 

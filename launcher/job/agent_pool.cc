@@ -1,4 +1,4 @@
-#include "launcher/fleet.h"
+#include "launcher/job/agent_pool.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>
@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "launcher/agent/agent.h"
-#include "launcher/processes.h"
+#include "launcher/common/processes.h"
 
 namespace roundel::launcher {
 namespace {

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "launcher/channel.h"
-#include "launcher/input/options.h"
-#include "launcher/protocol.h"
-#include "runtime/base/pinned.h"
+#include "base/non_movable.h"
+#include "launcher/cli/options.h"
+#include "launcher/common/channel.h"
+#include "launcher/common/protocol.h"
 
 namespace roundel::launcher {
 

@@ -1,4 +1,4 @@
-#include "launcher/output.h"
+#include "launcher/job/output.h"
 
 #include <poll.h>
 #include <unistd.h>
@@ -8,8 +8,8 @@
 #include <climits>
 #include <ctime>
 
-#include "runtime/base/file.h"
-#include "runtime/base/text.h"
+#include "base/file.h"
+#include "base/text.h"
 
 namespace roundel::launcher {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/net/patience.h"
+#include "net/poller.h"
 
 namespace roundel::launcher {
 

@@ -1,6 +1,6 @@
-#include "launcher/placement.h"
+#include "launcher/job/placement.h"
 
-#include "runtime/net/invitation.h"
+#include "net/bootstrap/launch_info.h"
 
 namespace roundel::launcher {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "launcher/protocol.h"
+#include "launcher/common/protocol.h"
+#include "net/address.h"
 #include "process_sets/topology.h"
-#include "runtime/net/address.h"
 
 namespace roundel::launcher {
 

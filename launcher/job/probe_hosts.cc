@@ -1,13 +1,13 @@
-#include "launcher/muster.h"
+#include "launcher/job/probe_hosts.h"
 
 #include <algorithm>
 #include <set>
 #include <span>
 
 #include "launcher/agent/stand_ins.h"
-#include "launcher/placement.h"
-#include "runtime/net/address.h"
-#include "runtime/net/invitation.h"
+#include "launcher/job/placement.h"
+#include "net/address.h"
+#include "net/bootstrap/launch_info.h"
 
 namespace roundel::launcher {
 namespace {

@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "launcher/fleet.h"
-#include "launcher/processes.h"
-#include "runtime/base/settings.h"
+#include "base/settings.h"
+#include "launcher/common/processes.h"
+#include "launcher/job/agent_pool.h"
 
 namespace roundel::launcher {
 

@@ -1,11 +1,11 @@
-#include "launcher/records.h"
+#include "launcher/job/records.h"
 
 #include <fcntl.h>
 #include <sys/wait.h>
 
 #include <nlohmann/json.hpp>
 
-#include "launcher/processes.h"
+#include "launcher/common/processes.h"
 
 namespace roundel::launcher {
 namespace {

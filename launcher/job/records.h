@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "launcher/input/options.h"
-#include "launcher/inquest.h"
+#include "launcher/cli/options.h"
+#include "launcher/job/root_cause_finder.h"
 
 namespace roundel::launcher {
 

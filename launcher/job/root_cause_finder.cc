@@ -1,4 +1,4 @@
-#include "launcher/inquest.h"
+#include "launcher/job/root_cause_finder.h"
 
 #include <set>
 

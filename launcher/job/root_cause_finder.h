@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "launcher/protocol.h"
+#include "launcher/common/protocol.h"
 
 namespace roundel::launcher {
 

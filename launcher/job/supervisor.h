@@ -1,7 +1,7 @@
 #pragma once
 
-#include "launcher/crew.h"
-#include "launcher/muster.h"
+#include "launcher/job/probe_hosts.h"
+#include "launcher/job/worker_group.h"
 
 namespace roundel::launcher {
 

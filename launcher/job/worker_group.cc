@@ -1,4 +1,4 @@
-#include "launcher/crew.h"
+#include "launcher/job/worker_group.h"
 
 #include <sys/wait.h>
 

@@ -6,11 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "launcher/fleet.h"
-#include "launcher/output.h"
-#include "launcher/processes.h"
-#include "launcher/records.h"
-#include "runtime/base/settings.h"
+#include "base/settings.h"
+#include "launcher/common/processes.h"
+#include "launcher/job/agent_pool.h"
+#include "launcher/job/output.h"
+#include "launcher/job/records.h"
 
 namespace roundel::launcher {
 

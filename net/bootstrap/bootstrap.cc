@@ -1,4 +1,4 @@
-#include "runtime/net/meeting.h"
+#include "net/bootstrap/bootstrap.h"
 
 #include <utility>
 

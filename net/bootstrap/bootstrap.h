@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/net/rendezvous.h"
-#include "runtime/net/socket.h"
+#include "net/bootstrap/rendezvous.h"
+#include "net/socket.h"
 
 namespace roundel::net {
 

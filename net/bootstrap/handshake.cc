@@ -1,8 +1,8 @@
-#include "runtime/net/handshake.h"
+#include "net/bootstrap/handshake.h"
 
 #include <nlohmann/json.hpp>
 
-#include "runtime/base/wire.h"
+#include "base/wire.h"
 
 namespace roundel::net {
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/error.h"
-#include "runtime/net/machine.h"
+#include "base/error.h"
+#include "net/machine.h"
 
 // The two messages of the rendezvous. They alone are JSON, so that ranks of different versions can
 // still tell each other that they are.

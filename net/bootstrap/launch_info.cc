@@ -1,4 +1,4 @@
-#include "runtime/net/invitation.h"
+#include "net/bootstrap/launch_info.h"
 
 #include <sys/socket.h>
 
@@ -7,10 +7,10 @@
 #include <climits>
 #include <set>
 
-#include "runtime/base/error.h"
-#include "runtime/base/limits.h"
-#include "runtime/net/machine.h"
-#include "runtime/net/slurm.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "net/bootstrap/slurm.h"
+#include "net/machine.h"
 
 namespace roundel::net {
 namespace {

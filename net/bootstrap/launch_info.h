@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/environment.h"
-#include "runtime/base/ids.h"
+#include "base/environment.h"
+#include "base/ids.h"
 
 namespace roundel::net {
 

@@ -1,12 +1,12 @@
-#include "runtime/net/mesh.h"
+#include "net/bootstrap/mesh.h"
 
 #include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
 
-#include "runtime/net/admission.h"
-#include "runtime/net/machine.h"
+#include "net/authentication.h"
+#include "net/machine.h"
 
 namespace roundel::net {
 namespace {

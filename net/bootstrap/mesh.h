@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/net/meeting.h"
+#include "net/bootstrap/bootstrap.h"
 
 // The connections that data planes and relays need. All ranks of a meeting call these together.
 namespace roundel::net {

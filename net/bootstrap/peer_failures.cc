@@ -1,13 +1,13 @@
-#include "runtime/net/complaints.h"
+#include "net/bootstrap/peer_failures.h"
 
 #include <sys/socket.h>
 
 #include <array>
 #include <utility>
 
-#include "runtime/base/wire.h"
-#include "runtime/net/admission.h"
-#include "runtime/net/socket.h"
+#include "base/wire.h"
+#include "net/authentication.h"
+#include "net/socket.h"
 
 namespace roundel::net {
 namespace {

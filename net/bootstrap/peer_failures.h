@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "runtime/base/file.h"
-#include "runtime/net/invitation.h"
+#include "base/file.h"
+#include "net/bootstrap/launch_info.h"
 
 // A rank that loses a peer often exits before that peer has. So it tells the launcher whom it lost,
 // and the launcher can name the first cause rather than the first exit.

@@ -1,10 +1,10 @@
-#include "runtime/net/rendezvous.h"
+#include "net/bootstrap/rendezvous.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "runtime/net/admission.h"
-#include "runtime/net/socket.h"
+#include "net/authentication.h"
+#include "net/socket.h"
 
 namespace roundel::net {
 namespace {

@@ -4,10 +4,10 @@
 #include <map>
 #include <vector>
 
-#include "runtime/base/time.h"
-#include "runtime/net/handshake.h"
-#include "runtime/net/invitation.h"
-#include "runtime/net/line.h"
+#include "base/time.h"
+#include "net/bootstrap/handshake.h"
+#include "net/bootstrap/launch_info.h"
+#include "net/connection.h"
 
 namespace roundel::net {
 

@@ -1,4 +1,4 @@
-#include "runtime/net/slurm.h"
+#include "net/bootstrap/slurm.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -8,8 +8,8 @@
 #include <fstream>
 #include <vector>
 
-#include "runtime/base/error.h"
-#include "runtime/net/admission.h"
+#include "base/error.h"
+#include "net/authentication.h"
 
 namespace roundel::net {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/base/environment.h"
+#include "base/environment.h"
 
 // srun gives its tasks neither a port nor a secret, so between hosts each works out the same ones.
 namespace roundel::net {

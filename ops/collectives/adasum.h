@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ops/collectives/league.h"
-#include "ops/collectives/sequence.h"
+#include "ops/collectives/buffer_list.h"
+#include "ops/collectives/context.h"
 
 namespace roundel {
 

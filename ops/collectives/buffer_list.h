@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "base/tensor_view.h"
 #include "ops/kernels/copy.h"
-#include "runtime/base/tensor_view.h"
 
 namespace roundel {
 

@@ -1,4 +1,4 @@
-#include "ops/collectives/league.h"
+#include "ops/collectives/context.h"
 
 #include <map>
 

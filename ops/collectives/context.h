@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/fabric.h"
+#include "ops/transport/fabric.h"
 #include "process_sets/process_set.h"
 
 namespace roundel {

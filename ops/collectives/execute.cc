@@ -1,4 +1,4 @@
-#include "ops/execute.h"
+#include "ops/collectives/execute.h"
 
 #include "ops/collectives/collectives.h"
 

@@ -2,10 +2,10 @@
 
 #include <span>
 
-#include "ops/fabric.h"
+#include "base/batch.h"
+#include "ops/transport/fabric.h"
 #include "ops/work.h"
 #include "process_sets/process_set.h"
-#include "runtime/base/batch.h"
 
 namespace roundel {
 

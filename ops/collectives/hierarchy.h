@@ -1,8 +1,8 @@
 #pragma once
 
-#include "ops/collectives/league.h"
-#include "ops/collectives/sequence.h"
-#include "runtime/base/descriptor.h"
+#include "base/descriptor.h"
+#include "ops/collectives/buffer_list.h"
+#include "ops/collectives/context.h"
 
 namespace roundel {
 

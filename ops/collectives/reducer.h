@@ -3,9 +3,9 @@
 #include <span>
 #include <vector>
 
+#include "base/non_movable.h"
 #include "ops/collectives/collectives.h"
 #include "ops/kernels/reduce.h"
-#include "runtime/base/pinned.h"
 
 namespace roundel {
 

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "ops/collectives/league.h"
-#include "ops/collectives/sequence.h"
+#include "ops/collectives/buffer_list.h"
+#include "ops/collectives/context.h"
 
 namespace roundel {
 

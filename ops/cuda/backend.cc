@@ -1,10 +1,10 @@
-#include "ops/nccl/nccl_plane.h"
+#include "ops/cuda/backend.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "ops/nccl/collectives.h"
-#include "runtime/base/thread.h"
+#include "base/thread.h"
+#include "ops/cuda/collectives.h"
 
 namespace roundel {
 namespace {

@@ -5,9 +5,9 @@
 #include <mutex>
 #include <span>
 
-#include "ops/fabric.h"
-#include "ops/nccl/watcher.h"
-#include "runtime/base/settings.h"
+#include "base/settings.h"
+#include "ops/cuda/watcher.h"
+#include "ops/transport/fabric.h"
 
 namespace roundel {
 

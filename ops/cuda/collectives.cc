@@ -1,4 +1,4 @@
-#include "ops/nccl/collectives.h"
+#include "ops/cuda/collectives.h"
 
 #include <algorithm>
 #include <array>
@@ -7,8 +7,8 @@
 
 #include "ops/collectives/layout.h"
 #include "ops/collectives/reducer.h"
-#include "ops/nccl/detour.h"
-#include "ops/nccl/packer.h"
+#include "ops/cuda/host_fallback.h"
+#include "ops/cuda/packer.h"
 
 namespace roundel::nccl {
 namespace {

@@ -4,9 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "ops/nccl/gpu.h"
-#include "ops/nccl/mission.h"
-#include "ops/nccl/recipe.h"
+#include "ops/cuda/gpu.h"
+#include "ops/cuda/launch_context.h"
+#include "ops/cuda/recipe.h"
 
 namespace roundel::nccl {
 

@@ -1,10 +1,10 @@
-#include "ops/nccl/communicators.h"
+#include "ops/cuda/communicators.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "ops/nccl/introductions.h"
-#include "runtime/base/thread.h"
+#include "base/thread.h"
+#include "ops/cuda/introductions.h"
 
 namespace roundel::nccl {
 namespace {

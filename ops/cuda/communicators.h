@@ -7,10 +7,10 @@
 #include <span>
 #include <vector>
 
-#include "ops/nccl/gpu.h"
-#include "ops/nccl/mission.h"
+#include "base/log.h"
+#include "ops/cuda/gpu.h"
+#include "ops/cuda/launch_context.h"
 #include "process_sets/topology.h"
-#include "runtime/base/log.h"
 
 namespace roundel::nccl {
 

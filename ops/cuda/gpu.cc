@@ -1,12 +1,12 @@
-#include "ops/nccl/gpu.h"
+#include "ops/cuda/gpu.h"
 
 #include <dlfcn.h>
 #include <unistd.h>
 
 #include <algorithm>
 
+#include "base/environment.h"
 #include "ops/plugins.h"
-#include "runtime/base/environment.h"
 
 namespace roundel::nccl {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/nccl/plugin.h"
+#include "ops/cuda/plugin.h"
 
 namespace roundel::nccl {
 

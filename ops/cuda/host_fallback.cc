@@ -1,10 +1,10 @@
-#include "ops/nccl/detour.h"
+#include "ops/cuda/host_fallback.h"
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
-#include "ops/nccl/packer.h"
+#include "ops/cuda/packer.h"
 
 namespace roundel::nccl {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ops/nccl/gpu.h"
-#include "ops/nccl/mission.h"
+#include "ops/cuda/gpu.h"
+#include "ops/cuda/launch_context.h"
 
 namespace roundel::nccl {
 

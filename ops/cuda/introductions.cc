@@ -1,4 +1,4 @@
-#include "ops/nccl/introductions.h"
+#include "ops/cuda/introductions.h"
 
 #include <algorithm>
 #include <map>

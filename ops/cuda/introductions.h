@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "ops/nccl/gpu.h"
-#include "ops/nccl/mission.h"
+#include "ops/cuda/gpu.h"
+#include "ops/cuda/launch_context.h"
 #include "process_sets/topology.h"
 
 // What ranks tell each other, over the CPU planes, before they have a communicator.

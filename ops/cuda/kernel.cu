@@ -1,4 +1,4 @@
-#include "ops/nccl/kernel.h"
+#include "ops/cuda/kernel.h"
 
 using namespace roundel::nccl;
 

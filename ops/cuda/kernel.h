@@ -9,7 +9,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "ops/nccl/moves.h"
+#include "ops/cuda/moves.h"
 
 #ifdef __CUDACC__
 #define ROUNDEL_DEVICE __device__ __forceinline__

@@ -1,11 +1,11 @@
-#include "ops/nccl/mission.h"
+#include "ops/cuda/launch_context.h"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
-#include "ops/execute.h"
-#include "runtime/base/thread.h"
+#include "base/thread.h"
+#include "ops/collectives/execute.h"
 
 namespace roundel::nccl {
 

@@ -5,8 +5,8 @@
 #include <functional>
 #include <vector>
 
+#include "base/batch.h"
 #include "ops/collectives/collectives.h"
-#include "runtime/base/batch.h"
 
 namespace roundel::nccl {
 

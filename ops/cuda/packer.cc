@@ -1,4 +1,4 @@
-#include "ops/nccl/packer.h"
+#include "ops/cuda/packer.h"
 
 #include <bit>
 

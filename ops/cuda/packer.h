@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ops/collectives/sequence.h"
-#include "ops/nccl/gpu.h"
+#include "ops/collectives/buffer_list.h"
+#include "ops/cuda/gpu.h"
 
 namespace roundel::nccl {
 

@@ -1,4 +1,4 @@
-#include "ops/nccl/plugin.h"
+#include "ops/cuda/plugin.h"
 
 #include <bit>
 #include <cstdio>
@@ -8,7 +8,7 @@
 #include <tuple>
 #include <vector>
 
-#include "ops/nccl/tables.h"
+#include "ops/cuda/tables.h"
 
 // What nvcc has made of kernel.cu. The driver picks the code for the GPU, or compiles the PTX.
 asm(".pushsection .rodata\n"

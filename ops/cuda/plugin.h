@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/nccl/moves.h"
-#include "runtime/base/descriptor.h"
-#include "runtime/base/pinned.h"
+#include "base/descriptor.h"
+#include "base/non_movable.h"
+#include "ops/cuda/moves.h"
 
 // NOLINTBEGIN(readability-identifier-naming): as cuda.h and nccl.h name them.
 struct CUevent_st;

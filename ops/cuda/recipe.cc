@@ -1,4 +1,4 @@
-#include "ops/nccl/recipe.h"
+#include "ops/cuda/recipe.h"
 
 #include <bit>
 

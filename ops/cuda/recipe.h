@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <optional>
 
-#include "ops/nccl/moves.h"
-#include "runtime/base/descriptor.h"
+#include "base/descriptor.h"
+#include "ops/cuda/moves.h"
 
 namespace roundel::nccl {
 

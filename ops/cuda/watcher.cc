@@ -1,9 +1,9 @@
-#include "ops/nccl/watcher.h"
+#include "ops/cuda/watcher.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "runtime/base/thread.h"
+#include "base/thread.h"
 
 namespace roundel::nccl {
 namespace {

@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "ops/nccl/communicators.h"
+#include "ops/cuda/communicators.h"
 
 namespace roundel::nccl {
 

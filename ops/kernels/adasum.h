@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <span>
 
-#include "runtime/base/dtype.h"
+#include "base/dtype.h"
 
 // Adasum of two vectors: (1 - a·b / 2|a|²) a + (1 - a·b / 2|b|²) b. That is their sum if they are
 // orthogonal, and their mean if they are equal. All is computed in float64, on real floats.

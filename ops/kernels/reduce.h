@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <span>
 
-#include "runtime/base/descriptor.h"
-#include "runtime/base/pinned.h"
+#include "base/descriptor.h"
+#include "base/non_movable.h"
 
 namespace roundel::kernels {
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "ops/plane.h"
+#include "ops/transport/transport.h"
 
 namespace roundel {
 

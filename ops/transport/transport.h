@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <span>
 
-#include "runtime/base/error.h"
-#include "runtime/base/ids.h"
-#include "runtime/base/pinned.h"
-#include "runtime/base/time.h"
+#include "base/error.h"
+#include "base/ids.h"
+#include "base/non_movable.h"
+#include "base/time.h"
 
 namespace roundel {
 

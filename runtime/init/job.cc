@@ -1,13 +1,13 @@
-#include "runtime/job.h"
+#include "runtime/init/job.h"
 
 #include <iterator>
 #include <map>
 #include <set>
 #include <utility>
 
-#include "runtime/base/processors.h"
-#include "runtime/net/mesh.h"
-#include "runtime/planes.h"
+#include "base/processors.h"
+#include "net/bootstrap/mesh.h"
+#include "runtime/init/transports.h"
 
 namespace roundel {
 namespace {

@@ -4,13 +4,13 @@
 #include <optional>
 #include <vector>
 
-#include "controller/routing/routes.h"
-#include "ops/fabric.h"
+#include "base/settings.h"
+#include "controller/relay/groups.h"
+#include "net/bootstrap/launch_info.h"
+#include "net/socket.h"
+#include "ops/transport/fabric.h"
 #include "process_sets/registry.h"
 #include "process_sets/topology.h"
-#include "runtime/base/settings.h"
-#include "runtime/net/invitation.h"
-#include "runtime/net/socket.h"
 
 namespace roundel {
 

@@ -1,10 +1,10 @@
-#include "runtime/mpi_start.h"
+#include "runtime/init/mpi_start.h"
 
 #include <utility>
 
-#include "ops/mpi/mpi_plane.h"
-#include "runtime/net/admission.h"
-#include "runtime/net/machine.h"
+#include "net/authentication.h"
+#include "net/machine.h"
+#include "ops/transport/mpi/mpi_transport.h"
 
 namespace roundel {
 

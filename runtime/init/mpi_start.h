@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "ops/mpi/library.h"
-#include "runtime/job.h"
-#include "runtime/net/meeting.h"
+#include "net/bootstrap/bootstrap.h"
+#include "ops/transport/mpi/library.h"
+#include "runtime/init/job.h"
 
 namespace roundel {
 

@@ -1,10 +1,10 @@
-#include "runtime/planes.h"
+#include "runtime/init/transports.h"
 
 #include <map>
 
-#include "ops/shm/shm_plane.h"
-#include "ops/tcp/tcp_plane.h"
-#include "runtime/net/mesh.h"
+#include "net/bootstrap/mesh.h"
+#include "ops/transport/shm/shm_transport.h"
+#include "ops/transport/tcp/tcp_transport.h"
 
 namespace roundel {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "ops/fabric.h"
-#include "runtime/job.h"
-#include "runtime/mpi_start.h"
+#include "ops/transport/fabric.h"
+#include "runtime/init/job.h"
+#include "runtime/init/mpi_start.h"
 
 namespace roundel {
 

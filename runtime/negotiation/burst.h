@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "runtime/base/time.h"
+#include "base/time.h"
 
 namespace roundel {
 

@@ -1,4 +1,4 @@
-#include "runtime/negotiator.h"
+#include "runtime/negotiation/negotiator.h"
 
 #include <algorithm>
 #include <utility>

@@ -7,15 +7,15 @@
 #include <utility>
 #include <vector>
 
+#include "controller/client.h"
 #include "controller/coordinator.h"
-#include "controller/member.h"
-#include "controller/routing/hub.h"
-#include "controller/routing/uplink.h"
-#include "runtime/burst.h"
-#include "runtime/insight/recorder.h"
-#include "runtime/job.h"
-#include "runtime/net/switchboard.h"
-#include "runtime/vote_lane.h"
+#include "controller/relay/router.h"
+#include "controller/relay/uplink.h"
+#include "net/control_loop.h"
+#include "runtime/init/job.h"
+#include "runtime/negotiation/burst.h"
+#include "runtime/negotiation/shm_negotiator.h"
+#include "runtime/profiling/recorder.h"
 
 namespace roundel {
 

@@ -1,13 +1,13 @@
-#include "runtime/vote_lane.h"
+#include "runtime/negotiation/shm_negotiator.h"
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 
+#include "base/thread.h"
 #include "controller/fusion.h"
 #include "ops/kernels/reduce.h"
-#include "runtime/base/thread.h"
 
 namespace roundel {
 namespace {

@@ -4,13 +4,13 @@
 #include <span>
 #include <vector>
 
-#include "controller/ballot.h"
+#include "base/wire.h"
 #include "controller/messages.h"
-#include "ops/shm/segment.h"
+#include "controller/vote_state.h"
+#include "ops/transport/shm/segment.h"
 #include "ops/work.h"
-#include "runtime/base/wire.h"
-#include "runtime/insight/recorder.h"
-#include "runtime/job.h"
+#include "runtime/init/job.h"
+#include "runtime/profiling/recorder.h"
 
 namespace roundel {
 

@@ -1,4 +1,4 @@
-#include "runtime/vigil.h"
+#include "runtime/negotiation/wait_monitor.h"
 
 #include <algorithm>
 #include <utility>

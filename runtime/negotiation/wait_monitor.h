@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "runtime/handles.h"
-#include "runtime/job.h"
-#include "runtime/negotiator.h"
+#include "runtime/init/job.h"
+#include "runtime/negotiation/negotiator.h"
 
 namespace roundel {
 

@@ -3,8 +3,8 @@
 #include <variant>
 #include <vector>
 
-#include "runtime/base/descriptor.h"
-#include "runtime/base/time.h"
+#include "base/descriptor.h"
+#include "base/time.h"
 
 // What rank 0 notes for the timeline and the report. All times are by its own clock.
 namespace roundel::insight {

@@ -1,10 +1,10 @@
-#include "runtime/insight/recorder.h"
+#include "runtime/profiling/recorder.h"
 
 #include <unistd.h>
 
 #include <utility>
 
-#include "runtime/base/thread.h"
+#include "base/thread.h"
 
 namespace roundel::insight {
 namespace {

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "ops/work.h"
-#include "runtime/insight/tally.h"
-#include "runtime/insight/timeline.h"
-#include "runtime/job.h"
+#include "runtime/init/job.h"
+#include "runtime/profiling/report.h"
+#include "runtime/profiling/timeline.h"
 
 namespace roundel::insight {
 

@@ -1,4 +1,4 @@
-#include "runtime/insight/tally.h"
+#include "runtime/profiling/report.h"
 
 #include <algorithm>
 #include <array>

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "process_sets/topology.h"
-#include "runtime/insight/events.h"
+#include "runtime/profiling/events.h"
 
 namespace roundel::insight {
 

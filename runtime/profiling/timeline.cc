@@ -1,4 +1,4 @@
-#include "runtime/insight/timeline.h"
+#include "runtime/profiling/timeline.h"
 
 #include <fcntl.h>
 #include <unistd.h>

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/base/file.h"
-#include "runtime/insight/events.h"
+#include "base/file.h"
+#include "runtime/profiling/events.h"
 
 namespace roundel::insight {
 

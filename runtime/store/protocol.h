@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "runtime/base/descriptor.h"
-#include "runtime/base/wire.h"
+#include "base/descriptor.h"
+#include "base/wire.h"
 
 // What ranks ask of the store on rank 0, and what it answers.
 namespace roundel::store {

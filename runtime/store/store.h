@@ -6,8 +6,8 @@
 #include <mutex>
 #include <optional>
 
-#include "runtime/job.h"
-#include "runtime/net/switchboard.h"
+#include "net/control_loop.h"
+#include "runtime/init/job.h"
 #include "runtime/store/table.h"
 
 namespace roundel {

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "runtime/base/limits.h"
+#include "base/limits.h"
 #include "runtime/store/protocol.h"
 
 namespace roundel::store {

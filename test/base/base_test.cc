@@ -3,9 +3,9 @@
 #include <numeric>
 #include <random>
 
-#include "runtime/base/settings.h"
-#include "runtime/base/tensor_view.h"
-#include "runtime/base/wire.h"
+#include "base/settings.h"
+#include "base/tensor_view.h"
+#include "base/wire.h"
 #include "test/support/errors.h"
 
 namespace roundel {

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "controller/client.h"
 #include "controller/codec.h"
 #include "controller/coordinator.h"
-#include "controller/member.h"
-#include "controller/routing/hub.h"
-#include "controller/routing/uplink.h"
-#include "runtime/net/frames.h"
-#include "runtime/net/handshake.h"
+#include "controller/relay/router.h"
+#include "controller/relay/uplink.h"
+#include "net/bootstrap/handshake.h"
+#include "net/frames.h"
 #include "runtime/store/protocol.h"
 
 namespace roundel {

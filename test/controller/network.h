@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "controller/member.h"
-#include "controller/routing/hub.h"
-#include "controller/routing/uplink.h"
+#include "controller/client.h"
+#include "controller/relay/router.h"
+#include "controller/relay/uplink.h"
 #include "test/controller/schedule.h"
 
 namespace roundel::simulation {

@@ -2,9 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include "controller/client.h"
 #include "controller/codec.h"
 #include "controller/coordinator.h"
-#include "controller/member.h"
 
 namespace roundel {
 namespace {

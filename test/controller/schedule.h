@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "base/descriptor.h"
+#include "base/settings.h"
 #include "process_sets/registry.h"
-#include "runtime/base/descriptor.h"
-#include "runtime/base/settings.h"
 
 namespace roundel::simulation {
 

@@ -7,11 +7,11 @@
 #include <memory>
 #include <set>
 
-#include "controller/ballot.h"
+#include "base/overloaded.h"
+#include "controller/client.h"
 #include "controller/coordinator.h"
 #include "controller/fusion.h"
-#include "controller/member.h"
-#include "runtime/base/overloaded.h"
+#include "controller/vote_state.h"
 #include "test/controller/network.h"
 #include "test/controller/schedule.h"
 

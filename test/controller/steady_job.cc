@@ -7,9 +7,9 @@
 #include <stdexcept>
 #include <vector>
 
-#include "controller/member.h"
-#include "controller/routing/hub.h"
-#include "controller/routing/uplink.h"
+#include "controller/client.h"
+#include "controller/relay/router.h"
+#include "controller/relay/uplink.h"
 
 namespace roundel::simulation {
 namespace {

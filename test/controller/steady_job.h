@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <span>
 
-#include "runtime/base/ids.h"
-#include "runtime/base/time.h"
+#include "base/ids.h"
+#include "base/time.h"
 
 namespace roundel::simulation {
 

@@ -4,10 +4,10 @@
 #include <future>
 #include <thread>
 
-#include "runtime/net/admission.h"
-#include "runtime/net/mesh.h"
-#include "runtime/net/slurm.h"
-#include "runtime/net/switchboard.h"
+#include "net/authentication.h"
+#include "net/bootstrap/mesh.h"
+#include "net/bootstrap/slurm.h"
+#include "net/control_loop.h"
 #include "test/support/errors.h"
 
 namespace roundel::net {

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #ifdef NCCL_LIBRARY
-#include "test/gpu/gpu.h"
+#include "test/ops/cuda/gpu.h"
 #endif
 
 int main(int argc, char** argv) {

@@ -3,8 +3,8 @@
 #include <span>
 
 #include "bindings/python/native/block.h"
-#include "bindings/python/native/dlpack.h"
 #include "bindings/python/native/tensors.h"
+#include "third_party/dlpack.h"
 
 namespace roundel::python {
 

@@ -5,8 +5,8 @@
 #include <optional>
 #include <span>
 
-#include "bindings/python/native/dlpack.h"
 #include "bindings/python/native/python.h"
+#include "third_party/dlpack.h"
 
 namespace roundel::python {
 

@@ -1,4 +1,4 @@
-#include "ops/mpi/library.h"
+#include "ops/transport/mpi/library.h"
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -6,9 +6,9 @@
 #include <future>
 #include <memory>
 
+#include "base/error.h"
+#include "base/thread.h"
 #include "ops/plugins.h"
-#include "runtime/base/error.h"
-#include "runtime/base/thread.h"
 
 namespace roundel::mpi {
 namespace {

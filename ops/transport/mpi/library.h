@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "ops/mpi/plugin.h"
-#include "runtime/base/environment.h"
-#include "runtime/base/ids.h"
-#include "runtime/base/time.h"
+#include "base/environment.h"
+#include "base/ids.h"
+#include "base/time.h"
+#include "ops/transport/mpi/plugin.h"
 
 namespace roundel::mpi {
 

@@ -1,11 +1,11 @@
-#include "ops/mpi/mpi_plane.h"
+#include "ops/transport/mpi/mpi_transport.h"
 
 #include <algorithm>
 #include <set>
 #include <thread>
 #include <utility>
 
-#include "runtime/base/thread.h"
+#include "base/thread.h"
 
 namespace roundel {
 namespace {

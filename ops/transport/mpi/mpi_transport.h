@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "ops/mpi/library.h"
-#include "ops/plane.h"
+#include "ops/transport/mpi/library.h"
+#include "ops/transport/transport.h"
 #include "process_sets/topology.h"
 
 namespace roundel {

@@ -1,4 +1,4 @@
-#include "ops/mpi/plugin.h"
+#include "ops/transport/mpi/plugin.h"
 
 #include <mpi.h>
 

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "runtime/base/pinned.h"
+#include "base/non_movable.h"
 
 namespace roundel::mpi {
 

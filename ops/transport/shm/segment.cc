@@ -1,4 +1,4 @@
-#include "ops/shm/segment.h"
+#include "ops/transport/shm/segment.h"
 
 #include <linux/futex.h>
 #include <sys/mman.h>
@@ -7,7 +7,7 @@
 
 #include <ctime>
 
-#include "runtime/base/limits.h"
+#include "base/limits.h"
 
 namespace roundel::shm {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/plane.h"
-#include "runtime/base/file.h"
+#include "base/file.h"
+#include "ops/transport/transport.h"
 
 namespace roundel::shm {
 

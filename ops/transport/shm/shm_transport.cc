@@ -1,9 +1,9 @@
-#include "ops/shm/shm_plane.h"
+#include "ops/transport/shm/shm_transport.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "runtime/base/thread.h"
+#include "base/thread.h"
 
 namespace roundel {
 namespace {

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "ops/plane.h"
-#include "ops/shm/segment.h"
+#include "ops/transport/shm/segment.h"
+#include "ops/transport/transport.h"
 
 namespace roundel {
 

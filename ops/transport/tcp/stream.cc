@@ -1,4 +1,4 @@
-#include "ops/tcp/stream.h"
+#include "ops/transport/tcp/stream.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>

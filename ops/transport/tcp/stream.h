@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "runtime/base/pinned.h"
-#include "runtime/base/time.h"
+#include "base/non_movable.h"
+#include "base/time.h"
 
 namespace roundel::tcp {
 

@@ -1,4 +1,4 @@
-#include "ops/tcp/tcp_plane.h"
+#include "ops/transport/tcp/tcp_transport.h"
 
 // Boost 1.74 uses std::exchange without including this.
 #include <utility>
@@ -10,8 +10,8 @@
 // clang-format on
 #include <map>
 
-#include "ops/tcp/stream.h"
-#include "runtime/base/thread.h"
+#include "base/thread.h"
+#include "ops/transport/tcp/stream.h"
 
 namespace roundel {
 namespace {

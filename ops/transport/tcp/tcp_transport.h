@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
-#include "ops/plane.h"
+#include "net/socket.h"
+#include "ops/transport/transport.h"
 #include "process_sets/topology.h"
-#include "runtime/net/socket.h"
 
 namespace roundel {
 

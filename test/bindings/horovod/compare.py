@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 FRAMEWORKS = ["torch", "tensorflow"]
-MIGRATING = Path(__file__).parents[2] / "docs/migrating.md"
+MIGRATING = Path(__file__).parents[3] / "docs/migrating.md"
 
 DOCUMENTED = {
     "gloo_built": "`gloo_built()`",

@@ -49,7 +49,7 @@ def slowly(x):
 
 
 def test_our_declarations_agree_with_xla_s_header():
-    check = ROOT / "test/bindings/xla_api_check.cc"
+    check = ROOT / "test/bindings/xla/xla_api_check.cc"
     run("c++", "-std=c++20", "-fsyntax-only", f"-I{ROOT}", f"-I{jax.ffi.include_dir()}", check)
 
 

@@ -2,7 +2,7 @@
 
 #include <xla/ffi/api/c_api.h>
 
-#include "bindings/python/jax/xla_api.h"
+#include "third_party/xla_api.h"
 
 namespace roundel::xla {
 

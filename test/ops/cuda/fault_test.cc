@@ -3,7 +3,7 @@
 #include <mutex>
 #include <thread>
 
-#include "test/gpu/gpu.h"
+#include "test/ops/cuda/gpu.h"
 
 namespace roundel {
 namespace {

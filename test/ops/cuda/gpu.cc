@@ -1,4 +1,4 @@
-#include "test/gpu/gpu.h"
+#include "test/ops/cuda/gpu.h"
 
 #include <stdexcept>
 

@@ -3,8 +3,8 @@
 #include <bit>
 #include <future>
 
-#include "ops/nccl/tables.h"
-#include "test/gpu/stand_ins/controls.h"
+#include "ops/cuda/tables.h"
+#include "test/ops/cuda/stand_ins/controls.h"
 #include "test/support/job.h"
 
 // For tests of CUDA tensors, which run alike on the stand-ins and on a GPU.

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <limits>
 
-#include "test/gpu/gpu.h"
+#include "test/ops/cuda/gpu.h"
 
 namespace roundel {
 namespace {

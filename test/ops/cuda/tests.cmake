@@ -2,9 +2,7 @@
 
 # One library under both names, in a folder that only these tests search.
 set(stand_ins ${PROJECT_BINARY_DIR}/stand_ins)
-add_library(stand_ins MODULE gpu/stand_ins/cuda.cc gpu/stand_ins/nccl.cc)
-roundel_own_headers(stand_ins PRIVATE)
-target_include_directories(stand_ins PRIVATE ${PROJECT_BINARY_DIR}/include/roundel_nccl)
+add_library(stand_ins MODULE ops/cuda/stand_ins/cuda.cc ops/cuda/stand_ins/nccl.cc)
 target_link_libraries(stand_ins PRIVATE nccl_headers Threads::Threads)
 # The kernel reads memory of any type as vectors, which CUDA allows.
 target_compile_options(stand_ins PRIVATE -fno-strict-aliasing)
@@ -15,8 +13,8 @@ file(CREATE_LINK libcuda.so.1 ${stand_ins}/libnccl.so.2 SYMBOLIC)
 
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 REQUIRED
              HINTS ${NCCL_INCLUDE_DIR}/../lib ${CUDAToolkit_LIBRARY_DIR})
-target_sources(job_tests PRIVATE gpu/fault_test.cc gpu/gpu.cc gpu/kernel_test.cc gpu/stream_test.cc)
-target_include_directories(job_tests PRIVATE ${PROJECT_BINARY_DIR}/include/roundel_nccl)
+target_sources(job_tests PRIVATE
+  ops/cuda/fault_test.cc ops/cuda/gpu.cc ops/cuda/kernel_test.cc ops/cuda/stream_test.cc)
 target_link_libraries(job_tests PRIVATE nccl_headers ${CMAKE_DL_LIBS})
 target_compile_definitions(job_tests PRIVATE NCCL_LIBRARY="${NCCL_LIBRARY}"
                            CUDA_DRIVER_STUB="$<TARGET_FILE:CUDA::cuda_driver>")

@@ -1,4 +1,4 @@
-#include "runtime/burst.h"
+#include "runtime/negotiation/burst.h"
 
 #include <gtest/gtest.h>
 

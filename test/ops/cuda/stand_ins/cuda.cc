@@ -10,8 +10,8 @@
 #include <thread>
 #include <vector>
 
-#include "ops/nccl/kernel.h"
-#include "test/gpu/stand_ins/device.h"
+#include "ops/cuda/kernel.h"
+#include "test/ops/cuda/stand_ins/device.h"
 
 stand_in::Controls stand_in_controls;
 

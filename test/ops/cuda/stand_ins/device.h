@@ -8,7 +8,7 @@
 #include <span>
 #include <string>
 
-#include "test/gpu/stand_ins/controls.h"
+#include "test/ops/cuda/stand_ins/controls.h"
 
 extern "C" stand_in::Controls stand_in_controls;
 

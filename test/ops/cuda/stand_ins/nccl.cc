@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "test/gpu/stand_ins/calls.h"
-#include "test/gpu/stand_ins/device.h"
-#include "test/gpu/stand_ins/links.h"
+#include "test/ops/cuda/stand_ins/calls.h"
+#include "test/ops/cuda/stand_ins/device.h"
+#include "test/ops/cuda/stand_ins/links.h"
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name):
 // nccl.h has chosen the names.

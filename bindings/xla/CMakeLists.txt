@@ -1,0 +1,1 @@
+roundel_framework_library(roundel_jax call.cc failure.cc handler.cc)
