@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(Roundel
   # Ranks and launcher refuse each other unless it is the same, so any change on the wire needs another.
-  VERSION 0.2.0
+  VERSION 0.3.0
   DESCRIPTION "Collective operations for training on many processes"
   LANGUAGES C CXX)
 

@@ -12,7 +12,7 @@ namespace roundel {
 struct Batch {
   /// Its place in the one order of all sets' batches, if the coordinator has made it.
   std::uint64_t number = 0;
-  std::vector<Ticket> tickets;
+  std::vector<OperationId> ids;
   /// allgather, alltoall: for each tensor of each operation, the rows that come from each member.
   std::vector<std::int64_t> rows;
   /// The members that take no part, because they have joined. Sorted.

@@ -13,7 +13,7 @@ using Rank = std::int32_t;
 inline constexpr Rank kCoordinatorRank = 0;
 
 /// One rank's number for one of its operations. It is also the handle of the C API.
-enum class Ticket : std::uint64_t {};
+enum class OperationId : std::uint64_t {};
 
 /// Names a process set on the wire. Unlike the ids that users see, it is never reused.
 enum class SetId : std::uint32_t { world = 0 };

@@ -3,16 +3,16 @@
 namespace roundel {
 
 /// Base of the classes that threads or callbacks point at, which must be neither copied nor moved.
-class Pinned {
+class NonMovable {
  public:
-  Pinned(const Pinned&) = delete;
-  Pinned(Pinned&&) = delete;
-  Pinned& operator=(const Pinned&) = delete;
-  Pinned& operator=(Pinned&&) = delete;
+  NonMovable(const NonMovable&) = delete;
+  NonMovable(NonMovable&&) = delete;
+  NonMovable& operator=(const NonMovable&) = delete;
+  NonMovable& operator=(NonMovable&&) = delete;
 
  protected:
-  Pinned() = default;
-  ~Pinned() = default;
+  NonMovable() = default;
+  ~NonMovable() = default;
 };
 
 }  // namespace roundel

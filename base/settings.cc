@@ -10,14 +10,14 @@
 namespace roundel {
 namespace {
 
-constexpr auto kPlanes = std::to_array<std::string_view>({"auto", "gloo", "shm", "mpi", "tcp"});
+constexpr auto kTransports = std::to_array<std::string_view>({"auto", "gloo", "shm", "mpi", "tcp"});
 constexpr auto kLevels =
     std::to_array<std::string_view>({"trace", "debug", "info", "warning", "error", "fatal"});
 
 }  // namespace
 
-std::string to_text(PlaneKind plane) {
-  return std::string(kPlanes.at(static_cast<std::size_t>(plane)));
+std::string to_text(TransportKind transport) {
+  return std::string(kTransports.at(static_cast<std::size_t>(transport)));
 }
 
 LogLevel read_log_level(const Variable& variable) {
@@ -42,8 +42,8 @@ Settings Settings::from(const Environment& environment) {
   };
 
   Settings settings;
-  if (const auto plane = environment.setting("CPU_OPERATIONS")) {
-    settings.plane = static_cast<PlaneKind>(plane->choice(kPlanes));
+  if (const auto transport = environment.setting("CPU_OPERATIONS")) {
+    settings.transport = static_cast<TransportKind>(transport->choice(kTransports));
   }
   if (const auto interfaces = environment.setting("NETWORK_INTERFACES")) {
     settings.interfaces = split(interfaces->value, ',');

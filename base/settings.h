@@ -13,7 +13,7 @@
 namespace roundel {
 
 /// The first two use shared memory within a host. The rest send everything one way.
-enum class PlaneKind : std::uint8_t {
+enum class TransportKind : std::uint8_t {
   /// Between hosts, MPI if it has started the ranks, or else TCP.
   automatic,
   /// Between hosts, TCP. This is how Horovod's users ask to do without MPI.
@@ -23,13 +23,13 @@ enum class PlaneKind : std::uint8_t {
   tcp,
 };
 
-std::string to_text(PlaneKind plane);
+std::string to_text(TransportKind transport);
 /// Throws, naming the variable, if it is none.
 LogLevel read_log_level(const Variable& variable);
 
 /// Everything that the environment can set, read once by init. docs/running.md explains each.
 struct Settings {
-  PlaneKind plane = PlaneKind::automatic;
+  TransportKind transport = TransportKind::automatic;
   /// Empty for all.
   std::vector<std::string> interfaces;
   bool deterministic = false;
@@ -37,7 +37,7 @@ struct Settings {
   std::size_t cache_capacity = 1024;
   /// Jobs of this many ranks or more have a relay on each host; 0 is none.
   std::size_t relay_ranks = 32;
-  /// The size of an outbox; 0 leaves it to the plane.
+  /// The size of an outbox; 0 leaves it to the transport.
   std::size_t staging_bytes = 0;
 
   Timeout start_timeout = std::chrono::seconds(30);

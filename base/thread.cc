@@ -13,7 +13,7 @@ namespace roundel {
 namespace {
 
 /// A new thread inherits its creator's mask, so it never has a moment in which it takes a signal.
-class SignalsBlocked : Pinned {
+class SignalsBlocked : NonMovable {
  public:
   SignalsBlocked() {
     sigset_t signals;

@@ -20,10 +20,10 @@ inline Timeout timeout_from_seconds(double seconds) {
 }
 
 /// The longest that a waiting thread sleeps before it looks at its deadline and for Ctrl-C.
-inline constexpr Duration kPulsePeriod = std::chrono::milliseconds(100);
+inline constexpr Duration kWaitPeriod = std::chrono::milliseconds(100);
 
 /// Called about once a pulse period by a thread that has to wait.
-using Pulse = std::function<void()>;
+using WaitCallback = std::function<void()>;
 
 /// Asked about once a pulse period by a user's thread that has to wait. True means stop waiting.
 using InterruptCheck = std::function<bool()>;
@@ -33,7 +33,7 @@ using InterruptCheck = std::function<bool()>;
 /// that is suspended and resumed as a whole misses no deadline.
 class Stopwatch {
  public:
-  explicit Stopwatch(Duration period = kPulsePeriod) : longest_gap_(3 * period) {}
+  explicit Stopwatch(Duration period = kWaitPeriod) : longest_gap_(3 * period) {}
 
   Duration elapsed() {
     const Clock::time_point now = Clock::now();

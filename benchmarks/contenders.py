@@ -110,9 +110,9 @@ def without_library(ranks: int, python: str | Path) -> Contender:
     return Contender(ALONE, ["roundelrun", "-np", str(ranks)], store, python)
 
 
-def roundelrun_on(cluster: Cluster, slots: int, plane: str) -> list[str]:
+def roundelrun_on(cluster: Cluster, slots: int, transport: str) -> list[str]:
     hosts = ["-np", str(2 * slots), "-H", f"node1:{slots},node2:{slots}"]
-    return [*cluster.roundelrun(), *hosts, "--network-interfaces", LINK, plane]
+    return [*cluster.roundelrun(), *hosts, "--network-interfaces", LINK, transport]
 
 
 def on_two_hosts(cluster: Cluster, horovod: Path) -> list[Contender]:

@@ -150,10 +150,10 @@ def hosts(args: argparse.Namespace) -> None:
 
         least = 64 * cases.MIB
         cells = []
-        for plane in ("--mpi", "--gloo"):
+        for transport in ("--mpi", "--gloo"):
             program = [sys.executable, "-c", contenders.SUM, str(least // cases.FLOAT_BYTES)]
             before = [cluster.bytes_sent(host, contenders.LINK) for host in cluster.names]
-            execute([*contenders.roundelrun_on(cluster, 2, plane), *program])
+            execute([*contenders.roundelrun_on(cluster, 2, transport), *program])
             after = [cluster.bytes_sent(host, contenders.LINK) for host in cluster.names]
             cells.append(f"{(sum(after) - sum(before)) / (2 * least):.3f}")
         header = ["Bytes on the link, over the least possible", "MPI", "TCP"]

@@ -12,13 +12,13 @@ namespace roundel {
 
 /// Completes an operation that moves no data, or none any more.
 struct Finish {
-  Ticket ticket{};
+  OperationId id{};
   /// A new process set's public id, whether a reset has undone an abort, or who joined last.
   std::int32_t value = 0;
 };
 
 struct Fail {
-  std::vector<Ticket> tickets;
+  std::vector<OperationId> ids;
   Error error;
 };
 
@@ -27,7 +27,7 @@ struct Interrupt {
   Error error;
 };
 
-/// Asks for a call of `Member::drained` once all earlier actions are done.
+/// Asks for a call of `ControllerClient::drained` once all earlier actions are done.
 enum class Drain : std::uint8_t { after_abort, after_dismissal };
 
 /// To be carried out in order. Each submitted ticket is in exactly one `Batch`, `Finish` or `Fail`.

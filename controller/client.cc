@@ -19,69 +19,69 @@ Error no_relay() {
 
 }  // namespace
 
-Member::Member(Topology topology, SetRegistry sets, Timeout peer_timeout)
+ControllerClient::ControllerClient(Topology topology, SetRegistry sets, Timeout peer_timeout)
     : topology_(std::move(topology)), sets_(std::move(sets)), peer_timeout_(peer_timeout) {}
 
-void Member::submit(Request request) {
+void ControllerClient::submit(Request request) {
   // A rank that has left since the abort has most likely left because of it.
   if (abort_ && !halted_ && request.descriptor->kind != Kind::reset) throw Error(*abort_);
   if (closure_) throw Error(*closure_);
   const Kind kind = request.descriptor->kind;
-  if (kind == Kind::add_set || kind == Kind::remove_set) set_changes_.push_back(request.ticket);
-  unanswered_.insert(request.ticket);
+  if (kind == Kind::add_set || kind == Kind::remove_set) set_changes_.push_back(request.id);
+  unanswered_.insert(request.id);
   send(std::move(request));
 }
 
-void Member::blocked(Ticket ticket) {
-  if (is_unanswered(ticket)) send(Blocked{ticket});
+void ControllerClient::blocked(OperationId id) {
+  if (is_unanswered(id)) send(Blocked{id});
 }
 
-void Member::withdraw(Ticket ticket, std::string reason) {
-  if (is_unanswered(ticket)) send(Withdrawal{ticket, std::move(reason)});
+void ControllerClient::withdraw(OperationId id, std::string reason) {
+  if (is_unanswered(id)) send(Withdrawal{id, std::move(reason)});
 }
 
-bool Member::abort(const Error& error) {
+bool ControllerClient::abort(const Error& error) {
   if (abort_) return false;
   if (finished_) return true;
   send(Abort{error});
   // A change of sets may be on its way, and must then succeed here as it does everywhere else.
-  std::erase_if(set_changes_, [&](Ticket ticket) { return unanswered_.erase(ticket) == 0; });
+  std::erase_if(set_changes_, [&](OperationId id) { return unanswered_.erase(id) == 0; });
   enter_abort(error);
   unanswered_.insert(set_changes_.begin(), set_changes_.end());
   return true;
 }
 
-void Member::fail(Ticket ticket, const Error& error) {
-  std::erase(set_changes_, ticket);
-  if (unanswered_.erase(ticket) != 0) actions_.emplace_back(Fail{{ticket}, error});
+void ControllerClient::fail(OperationId id, const Error& error) {
+  std::erase(set_changes_, id);
+  if (unanswered_.erase(id) != 0) actions_.emplace_back(Fail{{id}, error});
 }
 
-void Member::leave() {
+void ControllerClient::leave() {
   if (closure_) return;
-  closure_ = verdicts::shut_down();
+  closure_ = errors::shut_down();
   send(Leave{});
 }
 
-void Member::halt(const Error& error) {
+void ControllerClient::halt(const Error& error) {
   if (finished_) return;
   reports_.emplace_back(Halt{error});
   enter_halt(error);
 }
 
-void Member::drained(Drain drain) {
+void ControllerClient::drained(Drain drain) {
   if (finished_) return;
   if (drain == Drain::after_dismissal) {
     reports_.emplace_back(Goodbye{});
     finished_ = true;
   } else if (held_) {
-    reports_.emplace_back(Quiet{});
+    reports_.emplace_back(AbortAck{});
     std::ranges::move(*held_, std::back_inserter(reports_));
     held_.reset();
   }
 }
 
-std::vector<Request> Member::propose() {
-  const auto is_votable = [](const Report& report) {
+std::vector<Request> ControllerClient::propose() {
+  const auto is_votable = [](const RankMessage& report) {
     const auto* const request = std::get_if<Request>(&report);
     return request != nullptr && may_be_voted_on(*request->descriptor);
   };
@@ -91,68 +91,69 @@ std::vector<Request> Member::propose() {
   }
   std::vector<Request> requests;
   requests.reserve(reports_.size());
-  for (const Report& report : reports_) requests.push_back(std::get<Request>(report));
+  for (const RankMessage& report : reports_) requests.push_back(std::get<Request>(report));
   proposal_ = {.reports = take_reports(), .requests = requests.size()};
   return requests;
 }
 
-void Member::conclude(std::vector<Batch> batches, Duration waited) {
+void ControllerClient::conclude(std::vector<Batch> batches, Duration waited) {
   // An abort or a halt has not waited for the outcome.
   if (!proposal_) return;
   auto [reports, requests, dismissal] = std::move(*proposal_);
   proposal_.reset();
-  for (Report& report : std::span(reports).first(requests)) std::get<Request>(report).age += waited;
+  for (RankMessage& report : std::span(reports).first(requests))
+    std::get<Request>(report).age += waited;
   std::ranges::move(std::span(reports).subspan(batches.empty() ? 0 : requests),
                     std::back_inserter(reports_));
   for (Batch& batch : batches) commit(std::move(batch));
   if (dismissal) dismiss(*dismissal);
 }
 
-void Member::receive(Decision decision, Duration now) {
+void ControllerClient::receive(CoordinatorMessage decision, Duration now) {
   if (finished_) return;
   last_heard_ = now;
   std::visit(
       Overloaded{[&](Batch& batch) { commit(std::move(batch)); },
-                 [&](const Rejection& rejection) { fail(rejection.ticket, rejection.error); },
+                 [&](const Rejection& rejection) { fail(rejection.id, rejection.error); },
                  [&](const SetChange& change) { change_sets(change); },
                  [&](const Abort& message) {
                    enter_abort(message.error);
-                   for (const Ticket ticket : std::exchange(set_changes_, {}))
-                     fail(ticket, message.error);
+                   for (const OperationId id : std::exchange(set_changes_, {}))
+                     fail(id, message.error);
                  },
                  [&](const Resume& resume) {
                    // An abort that has overtaken this reset stands.
-                   const bool undoes = abort_ && is_unanswered(resume.ticket);
+                   const bool undoes = abort_ && is_unanswered(resume.id);
                    if (undoes) abort_.reset();
-                   finish(resume.ticket, undoes ? 1 : 0);
+                   finish(resume.id, undoes ? 1 : 0);
                  },
-                 [&](const Reunion& reunion) { finish(reunion.ticket, reunion.last); },
+                 [&](const JoinResponse& response) { finish(response.id, response.last); },
                  [&](const Dismissal& dismissal) { dismiss(dismissal); },
                  [&](const Halt& message) { enter_halt(message.error); },
-                 [&](Roll& roll) { silent_ = std::move(roll.silent); },
+                 [&](CoordinatorHeartbeat& heartbeat) { silent_ = std::move(heartbeat.silent); },
                  [](Receipt) { throw no_relay(); }, [](Bypass) { throw no_relay(); }},
       decision);
 }
 
-void Member::lost(Rank peer, std::string_view evidence) {
-  halt(verdicts::died(topology_, peer, evidence));
+void ControllerClient::lost(Rank peer, std::string_view reason) {
+  halt(errors::died(topology_, peer, reason));
 }
 
-void Member::tick(Duration now) {
+void ControllerClient::tick(Duration now) {
   if (finished_) return;
   reports_.emplace_back(Heartbeat{});
   if (now - last_heard_ > kSilence) silent_ = {kCoordinatorRank};
   if (peer_timeout_ && now - last_heard_ > *peer_timeout_) {
-    halt(verdicts::froze(topology_, kCoordinatorRank, *peer_timeout_));
+    halt(errors::froze(topology_, kCoordinatorRank, *peer_timeout_));
   }
 }
 
-void Member::send(Report report) {
+void ControllerClient::send(RankMessage report) {
   if (proposal_) return proposal_->reports.push_back(std::move(report));
   (held_ ? *held_ : reports_).push_back(std::move(report));
 }
 
-void Member::dismiss(const Dismissal& dismissal) {
+void ControllerClient::dismiss(const Dismissal& dismissal) {
   if (!closure_) closure_ = dismissal.error;
   if (proposal_) {
     proposal_->dismissal = dismissal;
@@ -162,37 +163,37 @@ void Member::dismiss(const Dismissal& dismissal) {
   actions_.emplace_back(Drain::after_dismissal);
 }
 
-void Member::commit(Batch batch) {
+void ControllerClient::commit(Batch batch) {
   // The commit crossed this rank's abort, which has failed its operations and will stop the others.
   if (abort_) return;
-  const auto is_known = [&](Ticket ticket) { return is_unanswered(ticket); };
-  if (batch.tickets.empty() || !std::ranges::all_of(batch.tickets, is_known)) {
+  const auto is_known = [&](OperationId id) { return is_unanswered(id); };
+  if (batch.ids.empty() || !std::ranges::all_of(batch.ids, is_known)) {
     throw wire::malformed("a commit names an unknown operation");
   }
-  for (const Ticket ticket : batch.tickets) unanswered_.erase(ticket);
+  for (const OperationId id : batch.ids) unanswered_.erase(id);
   actions_.emplace_back(std::move(batch));
 }
 
-void Member::change_sets(const SetChange& change) {
+void ControllerClient::change_sets(const SetChange& change) {
   const SharedSet set =
       change.kind == Kind::add_set ? sets_.add(change.ranks) : sets_.remove(change.ranks);
-  std::erase(set_changes_, change.ticket);
-  finish(change.ticket, set->public_id);
+  std::erase(set_changes_, change.id);
+  finish(change.id, set->public_id);
 }
 
-void Member::finish(Ticket ticket, std::int32_t value) {
-  if (unanswered_.erase(ticket) != 0) actions_.emplace_back(Finish{ticket, value});
+void ControllerClient::finish(OperationId id, std::int32_t value) {
+  if (unanswered_.erase(id) != 0) actions_.emplace_back(Finish{id, value});
 }
 
-void Member::fail_unanswered(const Error& error) {
+void ControllerClient::fail_unanswered(const Error& error) {
   if (unanswered_.empty()) return;
-  std::vector<Ticket> tickets(unanswered_.begin(), unanswered_.end());
-  std::ranges::sort(tickets);
+  std::vector<OperationId> ids(unanswered_.begin(), unanswered_.end());
+  std::ranges::sort(ids);
   unanswered_.clear();
-  actions_.emplace_back(Fail{std::move(tickets), error});
+  actions_.emplace_back(Fail{std::move(ids), error});
 }
 
-void Member::enter_abort(const Error& error) {
+void ControllerClient::enter_abort(const Error& error) {
   if (abort_) return;
   conclude({});
   abort_ = error;
@@ -202,7 +203,7 @@ void Member::enter_abort(const Error& error) {
   actions_.emplace_back(Drain::after_abort);
 }
 
-void Member::enter_halt(const Error& error) {
+void ControllerClient::enter_halt(const Error& error) {
   closure_ = error;
   proposal_.reset();
   finished_ = halted_ = true;

@@ -19,19 +19,19 @@ namespace roundel {
 /// the engine come out.
 ///
 /// A pure state machine: it has no sockets, threads or clock. Not thread-safe.
-class Member {
+class ControllerClient {
  public:
-  Member(Topology topology, SetRegistry sets, Timeout peer_timeout);
+  ControllerClient(Topology topology, SetRegistry sets, Timeout peer_timeout);
 
   /// Throws, and keeps nothing, if the job is aborted or over.
   void submit(Request request);
-  /// A thread has been waiting for `ticket` for a while.
-  void blocked(Ticket ticket);
-  void withdraw(Ticket ticket, std::string reason);
+  /// A thread has been waiting for `id` for a while.
+  void blocked(OperationId id);
+  void withdraw(OperationId id, std::string reason);
   /// Returns false, and does nothing, if the job is aborted already.
   bool abort(const Error& error);
   /// Stops waiting for an answer. Once this rank has aborted, that concerns nobody else.
-  void fail(Ticket ticket, const Error& error);
+  void fail(OperationId id, const Error& error);
   void leave();
   /// Ends the job on every rank.
   void halt(const Error& error);
@@ -45,12 +45,12 @@ class Member {
   void conclude(std::vector<Batch> batches, Duration waited = {});
 
   /// Throws if the decision is one that no coordinator would send.
-  void receive(Decision decision, Duration now);
+  void receive(CoordinatorMessage decision, Duration now);
   /// A link that this rank cannot do without has ended.
-  void lost(Rank peer, std::string_view evidence);
+  void lost(Rank peer, std::string_view reason);
   void tick(Duration now);
 
-  std::vector<Report> take_reports() { return std::exchange(reports_, {}); }
+  std::vector<RankMessage> take_reports() { return std::exchange(reports_, {}); }
   std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
 
   [[nodiscard]] const SetRegistry& sets() const { return sets_; }
@@ -63,24 +63,24 @@ class Member {
   /// Whether that is because of a fault.
   [[nodiscard]] bool halted() const { return halted_; }
   /// Whether the coordinator has yet to commit or reject this operation.
-  [[nodiscard]] bool is_unanswered(Ticket ticket) const { return unanswered_.contains(ticket); }
+  [[nodiscard]] bool is_unanswered(OperationId id) const { return unanswered_.contains(id); }
   /// The ranks that do not seem to be running just now.
   [[nodiscard]] const std::vector<Rank>& silent() const { return silent_; }
 
  private:
   struct Proposal {
     /// Its requests, and then what has been reported since.
-    std::vector<Report> reports;
+    std::vector<RankMessage> reports;
     std::size_t requests = 0;
     /// The other ranks may be running the proposal, so this must not fail it.
     std::optional<Dismissal> dismissal;
   };
 
-  void send(Report report);
+  void send(RankMessage report);
   void dismiss(const Dismissal& dismissal);
   void commit(Batch batch);
   void change_sets(const SetChange& change);
-  void finish(Ticket ticket, std::int32_t value);
+  void finish(OperationId id, std::int32_t value);
   void fail_unanswered(const Error& error);
   void enter_abort(const Error& error);
   void enter_halt(const Error& error);
@@ -90,18 +90,18 @@ class Member {
   Timeout peer_timeout_;
   Duration last_heard_{};
 
-  std::unordered_set<Ticket> unanswered_;
-  std::vector<Ticket> set_changes_;
+  std::unordered_set<OperationId> unanswered_;
+  std::vector<OperationId> set_changes_;
   std::vector<Rank> silent_;
   std::optional<Error> abort_;
   std::optional<Error> closure_;
   bool finished_ = false;
   bool halted_ = false;
 
-  /// Between an abort and its drain, reports wait here, because they must follow the `Quiet`.
-  std::optional<std::vector<Report>> held_;
+  /// Between an abort and its drain, reports wait here, because they must follow the `AbortAck`.
+  std::optional<std::vector<RankMessage>> held_;
   std::optional<Proposal> proposal_;
-  std::vector<Report> reports_;
+  std::vector<RankMessage> reports_;
   std::vector<Action> actions_;
 };
 

@@ -32,17 +32,17 @@ concept JustAnError = std::is_same_v<Message, Abort> || std::is_same_v<Message, 
 
 }  // namespace
 
-void ReportEncoder::encode(const Report& report, wire::Writer& out) {
+void RankMessageEncoder::encode(const RankMessage& report, wire::Writer& out) {
   out.number(report.index());
   std::visit(
       Overloaded{[&](const Request& request) {
-                   out.number(request.ticket);
+                   out.number(request.id);
                    encode(request.descriptor, out);
                    encode_age(request.age, out);
                  },
-                 [&](const Blocked& blocked) { out.number(blocked.ticket); },
+                 [&](const Blocked& blocked) { out.number(blocked.id); },
                  [&](const Withdrawal& withdrawal) {
-                   out.number(withdrawal.ticket);
+                   out.number(withdrawal.id);
                    out.text(withdrawal.reason);
                  },
                  [&](const JustAnError auto& message) { out.error(message.error); },
@@ -50,7 +50,7 @@ void ReportEncoder::encode(const Report& report, wire::Writer& out) {
       report);
 }
 
-void ReportEncoder::encode(const SharedDescriptor& descriptor, wire::Writer& out) {
+void RankMessageEncoder::encode(const SharedDescriptor& descriptor, wire::Writer& out) {
   if (capacity_ == 0) {
     out.number(Form::whole);
     out.descriptor(*descriptor);
@@ -71,25 +71,25 @@ void ReportEncoder::encode(const SharedDescriptor& descriptor, wire::Writer& out
   next_slot_ = (next_slot_ + 1) % capacity_;
 }
 
-Report ReportDecoder::decode(wire::Reader& in) {
+RankMessage RankMessageDecoder::decode(wire::Reader& in) {
   switch (in.number<std::size_t>()) {
-    case tag<Request, Report>():
-      return Request{in.number<Ticket>(), decode_descriptor(in), decode_age(in)};
-    case tag<Heartbeat, Report>(): return Heartbeat{};
-    case tag<Blocked, Report>(): return Blocked{in.number<Ticket>()};
-    case tag<Withdrawal, Report>(): return Withdrawal{in.number<Ticket>(), in.text()};
-    case tag<Abort, Report>(): return Abort{in.error()};
-    case tag<Quiet, Report>(): return Quiet{};
-    case tag<Leave, Report>(): return Leave{};
-    case tag<Goodbye, Report>(): return Goodbye{};
-    case tag<Halt, Report>(): return Halt{in.error()};
-    case tag<Receipt, Report>(): return Receipt{in.number<std::uint64_t>()};
-    case tag<Cut, Report>(): return Cut{};
+    case tag<Request, RankMessage>():
+      return Request{in.number<OperationId>(), decode_descriptor(in), decode_age(in)};
+    case tag<Heartbeat, RankMessage>(): return Heartbeat{};
+    case tag<Blocked, RankMessage>(): return Blocked{in.number<OperationId>()};
+    case tag<Withdrawal, RankMessage>(): return Withdrawal{in.number<OperationId>(), in.text()};
+    case tag<Abort, RankMessage>(): return Abort{in.error()};
+    case tag<AbortAck, RankMessage>(): return AbortAck{};
+    case tag<Leave, RankMessage>(): return Leave{};
+    case tag<Goodbye, RankMessage>(): return Goodbye{};
+    case tag<Halt, RankMessage>(): return Halt{in.error()};
+    case tag<Receipt, RankMessage>(): return Receipt{in.number<std::uint64_t>()};
+    case tag<Cut, RankMessage>(): return Cut{};
     default: throw wire::malformed("unknown report");
   }
 }
 
-SharedDescriptor ReportDecoder::decode_descriptor(wire::Reader& in) {
+SharedDescriptor RankMessageDecoder::decode_descriptor(wire::Reader& in) {
   const auto form = in.number<Form>();
   if (form == Form::whole) return std::make_shared<const Descriptor>(in.descriptor());
 
@@ -111,54 +111,58 @@ Duration decode_age(wire::Reader& in) {
   return Duration(in.number(kOldestRequest.count()));
 }
 
-void encode_decision(const Decision& decision, wire::Writer& out) {
+void encode_decision(const CoordinatorMessage& decision, wire::Writer& out) {
   out.number(decision.index());
-  std::visit(Overloaded{[&](const Batch& batch) {
-                          out.number(batch.number);
-                          out.numbers(batch.tickets);
-                          out.numbers(batch.rows);
-                          out.numbers(batch.joined);
-                        },
-                        [&](const Rejection& rejection) {
-                          out.number(rejection.ticket);
-                          out.error(rejection.error);
-                        },
-                        [&](const SetChange& change) {
-                          out.number(change.ticket);
-                          out.number(change.kind);
-                          out.numbers(change.ranks);
-                        },
-                        [&](const Resume& resume) { out.number(resume.ticket); },
-                        [&](const Reunion& reunion) {
-                          out.number(reunion.ticket);
-                          out.number(reunion.last);
-                        },
-                        [&](const Roll& roll) { out.numbers(roll.silent); },
-                        [&](const JustAnError auto& message) { out.error(message.error); },
-                        [&](Receipt receipt) { out.number(receipt.count); },
-                        [&](Bypass bypass) {
-                          out.number(bypass.heard);
-                          out.number(bypass.next);
-                        }},
-             decision);
+  std::visit(
+      Overloaded{[&](const Batch& batch) {
+                   out.number(batch.number);
+                   out.numbers(batch.ids);
+                   out.numbers(batch.rows);
+                   out.numbers(batch.joined);
+                 },
+                 [&](const Rejection& rejection) {
+                   out.number(rejection.id);
+                   out.error(rejection.error);
+                 },
+                 [&](const SetChange& change) {
+                   out.number(change.id);
+                   out.number(change.kind);
+                   out.numbers(change.ranks);
+                 },
+                 [&](const Resume& resume) { out.number(resume.id); },
+                 [&](const JoinResponse& response) {
+                   out.number(response.id);
+                   out.number(response.last);
+                 },
+                 [&](const CoordinatorHeartbeat& heartbeat) { out.numbers(heartbeat.silent); },
+                 [&](const JustAnError auto& message) { out.error(message.error); },
+                 [&](Receipt receipt) { out.number(receipt.count); },
+                 [&](Bypass bypass) {
+                   out.number(bypass.heard);
+                   out.number(bypass.next);
+                 }},
+      decision);
 }
 
-Decision decode_decision(wire::Reader& in) {
+CoordinatorMessage decode_decision(wire::Reader& in) {
   switch (in.number<std::size_t>()) {
-    case tag<Batch, Decision>():
-      return Batch{in.number<std::uint64_t>(), in.numbers<Ticket>(), in.numbers<std::int64_t>(),
-                   in.numbers<Rank>()};
-    case tag<Roll, Decision>(): return Roll{in.numbers<Rank>()};
-    case tag<Rejection, Decision>(): return Rejection{in.number<Ticket>(), in.error()};
-    case tag<SetChange, Decision>():
-      return SetChange{in.number<Ticket>(), in.number<Kind>(), in.numbers<Rank>()};
-    case tag<Abort, Decision>(): return Abort{in.error()};
-    case tag<Resume, Decision>(): return Resume{in.number<Ticket>()};
-    case tag<Reunion, Decision>(): return Reunion{in.number<Ticket>(), in.number<Rank>()};
-    case tag<Dismissal, Decision>(): return Dismissal{in.error()};
-    case tag<Halt, Decision>(): return Halt{in.error()};
-    case tag<Receipt, Decision>(): return Receipt{in.number<std::uint64_t>()};
-    case tag<Bypass, Decision>():
+    case tag<Batch, CoordinatorMessage>():
+      return Batch{in.number<std::uint64_t>(), in.numbers<OperationId>(),
+                   in.numbers<std::int64_t>(), in.numbers<Rank>()};
+    case tag<CoordinatorHeartbeat, CoordinatorMessage>():
+      return CoordinatorHeartbeat{in.numbers<Rank>()};
+    case tag<Rejection, CoordinatorMessage>():
+      return Rejection{in.number<OperationId>(), in.error()};
+    case tag<SetChange, CoordinatorMessage>():
+      return SetChange{in.number<OperationId>(), in.number<Kind>(), in.numbers<Rank>()};
+    case tag<Abort, CoordinatorMessage>(): return Abort{in.error()};
+    case tag<Resume, CoordinatorMessage>(): return Resume{in.number<OperationId>()};
+    case tag<JoinResponse, CoordinatorMessage>():
+      return JoinResponse{in.number<OperationId>(), in.number<Rank>()};
+    case tag<Dismissal, CoordinatorMessage>(): return Dismissal{in.error()};
+    case tag<Halt, CoordinatorMessage>(): return Halt{in.error()};
+    case tag<Receipt, CoordinatorMessage>(): return Receipt{in.number<std::uint64_t>()};
+    case tag<Bypass, CoordinatorMessage>():
       return Bypass{in.number<std::uint64_t>(), in.number<std::uint64_t>()};
     default: throw wire::malformed("unknown decision");
   }

@@ -14,11 +14,11 @@ namespace roundel {
 ///
 /// The sender alone picks and reuses slots, in the order of the stream, so the two ends cannot
 /// disagree. The coordinator sees whole descriptors either way, so caching cannot hide a mismatch.
-class ReportEncoder {
+class RankMessageEncoder {
  public:
-  explicit ReportEncoder(std::size_t cache_capacity) : capacity_(cache_capacity) {}
+  explicit RankMessageEncoder(std::size_t cache_capacity) : capacity_(cache_capacity) {}
 
-  void encode(const Report& report, wire::Writer& out);
+  void encode(const RankMessage& report, wire::Writer& out);
 
  private:
   struct WholeDescriptor {
@@ -36,10 +36,10 @@ class ReportEncoder {
   std::size_t next_slot_ = 0;
 };
 
-/// The other end of one `ReportEncoder`.
-class ReportDecoder {
+/// The other end of one `RankMessageEncoder`.
+class RankMessageDecoder {
  public:
-  Report decode(wire::Reader& in);
+  RankMessage decode(wire::Reader& in);
 
  private:
   SharedDescriptor decode_descriptor(wire::Reader& in);
@@ -50,7 +50,7 @@ class ReportDecoder {
 void encode_age(Duration age, wire::Writer& out);
 Duration decode_age(wire::Reader& in);
 
-void encode_decision(const Decision& decision, wire::Writer& out);
-Decision decode_decision(wire::Reader& in);
+void encode_decision(const CoordinatorMessage& decision, wire::Writer& out);
+CoordinatorMessage decode_decision(wire::Reader& in);
 
 }  // namespace roundel

@@ -38,45 +38,46 @@ Coordinator::Coordinator(Topology topology, SetRegistry sets, Settings settings,
       observer_(std::move(observer)),
       peers_(static_cast<std::size_t>(topology_.size())) {}
 
-void Coordinator::receive(Rank from, Report report, Duration now) {
+void Coordinator::receive(Rank from, RankMessage report, Duration now) {
   Peer& sender = peer(from);
   if (sender.presence == Presence::gone) return;
   sender.last_heard = now;
   std::visit(
-      Overloaded{
-          [&](Request& request) { accept(from, std::move(request), now); },
-          [&](const Blocked& blocked) {
-            if (Entry* entry = ledger_.find(from, blocked.ticket)) {
-              entry->seats[entry->set->index_of(from)].blocked = true;
-              sender.last_active = now;
-            }
-          },
-          [&](const Withdrawal& withdrawal) {
-            if (Entry* entry = ledger_.find(from, withdrawal.ticket)) {
-              entry->fail(verdicts::withdrawn(topology_, *entry, from, withdrawal.reason), out_);
-            }
-          },
-          [&](const Abort& message) { abort(message.error); }, [&](Quiet) { sender.stale = false; },
-          [&](Leave) { leave(from); }, [&](Goodbye) { sender.presence = Presence::gone; },
-          [&](const Halt& message) { halt(message.error); }, [](Heartbeat) {},
-          [](Receipt) { throw wire::malformed("a receipt has come through a relay"); },
-          [](Cut) { throw wire::malformed("a cut has got past the routes"); }},
+      Overloaded{[&](Request& request) { accept(from, std::move(request), now); },
+                 [&](const Blocked& blocked) {
+                   if (Entry* entry = requests_.find(from, blocked.id)) {
+                     entry->seats[entry->set->index_of(from)].blocked = true;
+                     sender.last_active = now;
+                   }
+                 },
+                 [&](const Withdrawal& withdrawal) {
+                   if (Entry* entry = requests_.find(from, withdrawal.id)) {
+                     entry->fail(errors::withdrawn(topology_, *entry, from, withdrawal.reason),
+                                 out_);
+                   }
+                 },
+                 [&](const Abort& message) { abort(message.error); },
+                 [&](AbortAck) { sender.stale = false; }, [&](Leave) { leave(from); },
+                 [&](Goodbye) { sender.presence = Presence::gone; },
+                 [&](const Halt& message) { halt(message.error); }, [](Heartbeat) {},
+                 [](Receipt) { throw wire::malformed("a receipt has come through a relay"); },
+                 [](Cut) { throw wire::malformed("a cut has got past the routes"); }},
       report);
 }
 
-void Coordinator::lost(Rank rank, std::string_view evidence) {
-  if (peer(rank).presence != Presence::gone) halt(verdicts::died(topology_, rank, evidence));
+void Coordinator::lost(Rank rank, std::string_view reason) {
+  if (peer(rank).presence != Presence::gone) halt(errors::died(topology_, rank, reason));
 }
 
 std::optional<std::string> Coordinator::tick(Duration now) {
-  Roll roll;
+  CoordinatorHeartbeat heartbeat;
   for (Rank rank = 0; rank < topology_.size(); ++rank) {
     const bool is_silent = now - peer(rank).last_heard > kSilence;
-    if (peer(rank).presence != Presence::gone && is_silent) roll.silent.push_back(rank);
+    if (peer(rank).presence != Presence::gone && is_silent) heartbeat.silent.push_back(rank);
   }
-  broadcast(roll);
+  broadcast(heartbeat);
   check_heartbeats(now);
-  if (ledger_.empty()) return std::nullopt;
+  if (requests_.empty()) return std::nullopt;
   check_deadlock(now);
   return check_stalls(now);
 }
@@ -87,7 +88,7 @@ std::vector<Envelope> Coordinator::take_decisions() {
 }
 
 bool Coordinator::is_idle() const {
-  return ledger_.empty() && agreed_.empty() && departed_.empty() && !aborted_ && !halted_;
+  return requests_.empty() && agreed_.empty() && departed_.empty() && !aborted_ && !halted_;
 }
 
 bool Coordinator::finished() const {
@@ -101,7 +102,7 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
   sender.last_active = now;
 
   const auto reject = [&](const Error& error) {
-    out_.push_back({from, Rejection{request.ticket, error}});
+    out_.push_back({from, Rejection{request.id, error}});
   };
   SharedSet set = sets_.find(request.descriptor->set);
   if (!set) return reject(set_removed());
@@ -112,9 +113,9 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
   }
   check_well_formed(*request.descriptor, *set, from);
   for (const Rank rank : departed_) {
-    if (set->contains(rank)) return reject(verdicts::left(topology_, rank));
+    if (set->contains(rank)) return reject(errors::left(topology_, rank));
   }
-  ledger_.add(set, from, std::move(request), now, complete_, out_);
+  requests_.add(set, from, std::move(request), now, complete_, out_);
   for (Entry& entry : complete_) {
     if (observer_) observer_(entry, now);
     settle(std::move(entry));
@@ -132,15 +133,15 @@ void Coordinator::settle(Entry entry) {
     for (std::size_t member = 0; member < entry.seats.size(); ++member) {
       const Entry::Seat& seat = entry.seats[member];
       if (!seat.joined)
-        out_.push_back({entry.set->ranks[member], Reunion{seat.request.ticket, entry.latest}});
+        out_.push_back({entry.set->ranks[member], JoinResponse{seat.request.id, entry.latest}});
     }
     return;
   }
   if (kind == Kind::reset) {
     aborted_ = false;
-    ledger_.forget_failures();
+    requests_.forget_failures();
     for (std::size_t member = 0; member < entry.seats.size(); ++member) {
-      out_.push_back({entry.set->ranks[member], Resume{entry.seats[member].request.ticket}});
+      out_.push_back({entry.set->ranks[member], Resume{entry.seats[member].request.id}});
     }
     return;
   }
@@ -157,11 +158,11 @@ void Coordinator::change_sets(const Entry& entry) {
     sets_.add(change.members);
   } else {
     const SetId removed = sets_.remove(change.members)->id;
-    ledger_.close([=](const ProcessSet& set) { return set.id == removed; }, set_removed(), out_);
+    requests_.close([=](const ProcessSet& set) { return set.id == removed; }, set_removed(), out_);
   }
   for (std::size_t member = 0; member < entry.seats.size(); ++member) {
     out_.push_back({entry.set->ranks[member],
-                    SetChange{entry.seats[member].request.ticket, change.kind, change.members}});
+                    SetChange{entry.seats[member].request.id, change.kind, change.members}});
   }
 }
 
@@ -180,7 +181,7 @@ void Coordinator::commit_agreed() {
 void Coordinator::abort(const Error& error) {
   if (std::exchange(aborted_, true)) return;
   agreed_.clear();
-  ledger_.clear();
+  requests_.clear();
   for (Peer& each : peers_) each.stale = true;
   broadcast(Abort{error});
 }
@@ -193,27 +194,27 @@ void Coordinator::leave(Rank rank) {
     peer(whom).presence = Presence::dismissed;
     out_.push_back({whom, Dismissal{error}});
   };
-  dismiss(rank, verdicts::shut_down());
+  dismiss(rank, errors::shut_down());
   departed_.push_back(rank);
-  ledger_.close([=](const ProcessSet& set) { return set.contains(rank); },
-                verdicts::left(topology_, rank), out_);
+  requests_.close([=](const ProcessSet& set) { return set.contains(rank); },
+                  errors::left(topology_, rank), out_);
   if (rank != kCoordinatorRank || outlasts_own_rank_) return;
 
   // If another rank left first, that is most likely why the coordinator's rank did.
-  const Error cause = verdicts::left(topology_, departed_.front());
+  const Error cause = errors::left(topology_, departed_.front());
   for (Rank other = 0; other < topology_.size(); ++other) dismiss(other, cause);
-  ledger_.clear();
+  requests_.clear();
 }
 
 void Coordinator::halt(const Error& error) {
   halted_ = true;
   agreed_.clear();
-  ledger_.clear();
+  requests_.clear();
   broadcast(Halt{error});
   for (Peer& each : peers_) each.presence = Presence::gone;
 }
 
-void Coordinator::broadcast(const Decision& decision) {
+void Coordinator::broadcast(const CoordinatorMessage& decision) {
   for (Rank rank = 0; rank < topology_.size(); ++rank) {
     if (peer(rank).presence != Presence::gone) out_.push_back({rank, decision});
   }
@@ -223,7 +224,7 @@ void Coordinator::check_heartbeats(Duration now) {
   const Timeout limit = settings_.peer_timeout;
   for (Rank rank = 0; limit && rank < topology_.size(); ++rank) {
     if (peer(rank).presence != Presence::gone && now - peer(rank).last_heard > *limit) {
-      return halt(verdicts::froze(topology_, rank, *limit));
+      return halt(errors::froze(topology_, rank, *limit));
     }
   }
 }
@@ -236,8 +237,8 @@ void Coordinator::check_deadlock(Duration now) {
     return peer(rank).last_heard - peer(rank).last_active >= *limit &&
            now - peer(rank).last_heard < *limit;
   };
-  if (auto deadlock = find_deadlock(ledger_.open_entries(), is_overdue, topology_)) {
-    ledger_.break_deadlock(std::move(deadlock->operations), deadlock->error, out_);
+  if (auto deadlock = find_deadlock(requests_.open_entries(), is_overdue, topology_)) {
+    requests_.break_deadlock(std::move(deadlock->operations), deadlock->error, out_);
   }
 }
 
@@ -245,16 +246,16 @@ std::optional<std::string> Coordinator::check_stalls(Duration now) {
   const Timeout deadline = settings_.stall_deadline;
   const Timeout warning = settings_.stall_warning;
   std::vector<const Entry*> stalls;
-  for (Entry* entry : ledger_.open_entries()) {
+  for (Entry* entry : requests_.open_entries()) {
     const Duration age = now - entry->since;
     if (deadline && age >= *deadline) {
-      entry->fail(verdicts::stalled(topology_, *entry, *deadline), out_);
+      entry->fail(errors::stalled(topology_, *entry, *deadline), out_);
     } else if (warning && age >= *warning && !std::exchange(entry->warned, true)) {
       stalls.push_back(entry);
     }
   }
   if (!warning || stalls.empty()) return std::nullopt;
-  return verdicts::stall_warning(topology_, stalls, *warning);
+  return errors::stall_warning(topology_, stalls, *warning);
 }
 
 }  // namespace roundel

@@ -30,9 +30,9 @@ class Coordinator {
   Coordinator(Topology topology, SetRegistry sets, Settings settings, Observer observer = {});
 
   /// Throws if the report is one that no member would send.
-  void receive(Rank from, Report report, Duration now);
+  void receive(Rank from, RankMessage report, Duration now);
   /// The link to `rank` has ended.
-  void lost(Rank rank, std::string_view evidence);
+  void lost(Rank rank, std::string_view reason);
   /// From now on, the departure of its own rank is like any other, and does not end the job.
   void outlast_own_rank() { outlasts_own_rank_ = true; }
   /// Sends heartbeats and checks the deadlines. Returns a warning if there are new stalls.
@@ -51,7 +51,8 @@ class Coordinator {
 
   struct Peer {
     Presence presence = Presence::active;
-    /// From an abort until this rank's `Quiet`, its requests are left over from before the abort.
+    /// From an abort until this rank's `AbortAck`, its requests are left over from before the
+    /// abort.
     bool stale = false;
     Duration last_heard{};
     /// When it last asked for something or began to wait.
@@ -65,7 +66,7 @@ class Coordinator {
   void abort(const Error& error);
   void leave(Rank rank);
   void halt(const Error& error);
-  void broadcast(const Decision& decision);
+  void broadcast(const CoordinatorMessage& decision);
 
   void check_heartbeats(Duration now);
   void check_deadlock(Duration now);
@@ -84,7 +85,7 @@ class Coordinator {
   bool aborted_ = false;
   bool halted_ = false;
 
-  Ledger ledger_;
+  RequestTable requests_;
   /// Kept only for its memory.
   std::vector<Entry> complete_;
   std::vector<Entry> agreed_;

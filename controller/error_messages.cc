@@ -4,12 +4,12 @@
 #include <map>
 #include <vector>
 
-namespace roundel::verdicts {
+namespace roundel::errors {
 
-Error died(const Topology& topology, Rank rank, std::string_view evidence) {
+Error died(const Topology& topology, Rank rank, std::string_view reason) {
   return {
       ErrorCode::peer,
-      concat(topology.name(rank), " died: ", evidence, ". Its own output or exit status tells why"),
+      concat(topology.name(rank), " died: ", reason, ". Its own output or exit status tells why"),
       {rank}};
 }
 
@@ -66,4 +66,4 @@ std::string stall_warning(const Topology& topology, std::span<const Entry* const
   return concat("stalled for ", age, ": ", join(accounts, "; "));
 }
 
-}  // namespace roundel::verdicts
+}  // namespace roundel::errors

@@ -9,9 +9,9 @@
 #include "process_sets/topology.h"
 
 // The wording of what the controller finds out about ranks.
-namespace roundel::verdicts {
+namespace roundel::errors {
 
-Error died(const Topology& topology, Rank rank, std::string_view evidence);
+Error died(const Topology& topology, Rank rank, std::string_view reason);
 Error froze(const Topology& topology, Rank rank, Duration silence);
 Error left(const Topology& topology, Rank rank);
 /// What a rank's own operations fail with when it shuts down.
@@ -22,4 +22,4 @@ Error stalled(const Topology& topology, const Entry& entry, Duration deadline);
 std::string stall_warning(const Topology& topology, std::span<const Entry* const> entries,
                           Duration age);
 
-}  // namespace roundel::verdicts
+}  // namespace roundel::errors

@@ -12,9 +12,9 @@ namespace {
 constexpr std::size_t kMostEntries = 4096;
 
 /// Deals operations out to batches, which it numbers in the order of their first ones.
-class Dealer {
+class FusionPlanner {
  public:
-  explicit Dealer(std::size_t threshold) : threshold_(threshold) {}
+  explicit FusionPlanner(std::size_t threshold) : threshold_(threshold) {}
 
   std::size_t place(const Descriptor& descriptor, std::size_t bytes, std::vector<Rank> joined) {
     const auto& [op, prescale, postscale] = descriptor.reduction;
@@ -60,11 +60,11 @@ std::int64_t rows_from(const Descriptor& sent, std::size_t tensor, std::size_t r
 }  // namespace
 
 std::vector<Fused> fuse(std::span<const Entry> agreed, std::size_t threshold) {
-  Dealer dealer(threshold);
+  FusionPlanner planner(threshold);
   std::vector<Fused> batches;
   for (const Entry& entry : agreed) {
     const std::size_t number =
-        dealer.place(*entry.descriptor(), largest_input(entry), entry.joined());
+        planner.place(*entry.descriptor(), largest_input(entry), entry.joined());
     (number < batches.size() ? batches[number] : batches.emplace_back()).push_back(&entry);
   }
   return batches;
@@ -72,10 +72,10 @@ std::vector<Fused> fuse(std::span<const Entry> agreed, std::size_t threshold) {
 
 Batch make_batch(const Fused& entries, std::size_t member, std::uint64_t number) {
   Batch batch{.number = number, .joined = entries.front()->joined()};
-  batch.tickets.reserve(entries.size());
+  batch.ids.reserve(entries.size());
   for (const Entry* entry : entries) {
     const SharedDescriptor& own = entry->seats[member].request.descriptor;
-    batch.tickets.push_back(entry->seats[member].request.ticket);
+    batch.ids.push_back(entry->seats[member].request.id);
     if (!has_uneven_rows(own->kind)) continue;
     for (std::size_t tensor = 0; tensor < own->tensors.size(); ++tensor) {
       for (const Entry::Seat& sender : entry->seats) {
@@ -89,12 +89,12 @@ Batch make_batch(const Fused& entries, std::size_t member, std::uint64_t number)
 
 std::vector<Batch> make_voted_batches(std::span<const Request> requests, Rank rank, Rank ranks,
                                       std::size_t threshold) {
-  Dealer dealer(threshold);
+  FusionPlanner planner(threshold);
   std::vector<Batch> batches;
   for (const Request& request : requests) {
-    const std::size_t number = dealer.place(*request.descriptor, request.descriptor->bytes(), {});
+    const std::size_t number = planner.place(*request.descriptor, request.descriptor->bytes(), {});
     Batch& batch = number < batches.size() ? batches[number] : batches.emplace_back();
-    batch.tickets.push_back(request.ticket);
+    batch.ids.push_back(request.id);
     add_voted_rows(*request.descriptor, rank, ranks, batch);
   }
   return batches;

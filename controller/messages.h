@@ -24,7 +24,7 @@ struct Heartbeat {};
 
 /// This rank is ready for an operation.
 struct Request {
-  Ticket ticket{};
+  OperationId id{};
   SharedDescriptor descriptor;
   /// For how long it has been ready, in the vote lane or at a relay. Only the timeline and the
   /// report care.
@@ -33,12 +33,12 @@ struct Request {
 
 /// A thread has been waiting for this operation for a while.
 struct Blocked {
-  Ticket ticket{};
+  OperationId id{};
 };
 
 /// This rank gives up on an operation. It is too late if the operation is committed.
 struct Withdrawal {
-  Ticket ticket{};
+  OperationId id{};
   std::string reason;
 };
 
@@ -47,8 +47,8 @@ struct Abort {
   Error error;
 };
 
-/// Answers an abort: this rank has stopped using the plane, and its next requests are new ones.
-struct Quiet {};
+/// Answers an abort: this rank has stopped using the transport, and its next requests are new ones.
+struct AbortAck {};
 
 /// This rank wants to shut down.
 struct Leave {};
@@ -72,36 +72,36 @@ struct Receipt {
 struct Cut {};
 
 /// From a member to the coordinator.
-using Report = std::variant<Request, Heartbeat, Blocked, Withdrawal, Abort, Quiet, Leave, Goodbye,
-                            Halt, Receipt, Cut>;
+using RankMessage = std::variant<Request, Heartbeat, Blocked, Withdrawal, Abort, AbortAck, Leave,
+                                 Goodbye, Halt, Receipt, Cut>;
 
 /// The coordinator's heartbeat.
-struct Roll {
+struct CoordinatorHeartbeat {
   std::vector<Rank> silent;
 };
 
 /// One operation has failed.
 struct Rejection {
-  Ticket ticket{};
+  OperationId id{};
   Error error;
 };
 
 /// All ranks have asked to add or remove this set. It is spelled out because a rank that has just
 /// aborted has forgotten its request, yet must keep its registry in step.
 struct SetChange {
-  Ticket ticket{};
+  OperationId id{};
   Kind kind{};
   std::vector<Rank> ranks;
 };
 
 /// All ranks have asked for a reset.
 struct Resume {
-  Ticket ticket{};
+  OperationId id{};
 };
 
 /// All members have joined.
-struct Reunion {
-  Ticket ticket{};
+struct JoinResponse {
+  OperationId id{};
   Rank last = 0;
 };
 
@@ -120,12 +120,12 @@ struct Bypass {
 };
 
 /// From the coordinator to a member. A `Batch` is a commit.
-using Decision = std::variant<Batch, Roll, Rejection, SetChange, Abort, Resume, Reunion, Dismissal,
-                              Halt, Receipt, Bypass>;
+using CoordinatorMessage = std::variant<Batch, CoordinatorHeartbeat, Rejection, SetChange, Abort,
+                                        Resume, JoinResponse, Dismissal, Halt, Receipt, Bypass>;
 
 struct Envelope {
   Rank to = 0;
-  Decision decision;
+  CoordinatorMessage decision;
 };
 
 }  // namespace roundel

@@ -50,11 +50,11 @@ void Entry::fail(const Error& error, std::vector<Envelope>& out) {
   failure = error;
   for (std::size_t member = 0; member < seats.size(); ++member) {
     const Request& request = seats[member].request;
-    if (request.descriptor) out.push_back({set->ranks[member], Rejection{request.ticket, error}});
+    if (request.descriptor) out.push_back({set->ranks[member], Rejection{request.id, error}});
   }
 }
 
-Entry Ledger::Queue::pop() {
+Entry RequestTable::Queue::pop() {
   Entry front = std::move(entries_[first_++]);
   if (2 * first_ >= entries_.size()) {
     entries_.erase(entries_.begin(), entries_.begin() + static_cast<std::ptrdiff_t>(first_));
@@ -63,14 +63,14 @@ Entry Ledger::Queue::pop() {
   return front;
 }
 
-void Ledger::Queue::drop_failed() {
+void RequestTable::Queue::drop_failed() {
   entries_.erase(entries_.begin(), entries_.begin() + static_cast<std::ptrdiff_t>(first_));
   first_ = 0;
   std::erase_if(entries_, [](const Entry& entry) { return entry.failure.has_value(); });
 }
 
-void Ledger::add(const SharedSet& set, Rank from, Request request, Duration now,
-                 std::vector<Entry>& complete, std::vector<Envelope>& out) {
+void RequestTable::add(const SharedSet& set, Rank from, Request request, Duration now,
+                       std::vector<Entry>& complete, std::vector<Envelope>& out) {
   const std::size_t member = set->index_of(from);
   const SharedDescriptor key = request.descriptor;
   Queue& queue = queues_[key];
@@ -83,7 +83,7 @@ void Ledger::add(const SharedSet& set, Rank from, Request request, Duration now,
                                    .seats = std::vector<Entry::Seat>(set->size()),
                                    .number = opened_++,
                                    .since = now});
-  if (entry.failure) out.push_back({from, Rejection{request.ticket, *entry.failure}});
+  if (entry.failure) out.push_back({from, Rejection{request.id, *entry.failure}});
   entry.seats[member].asked_at = now - request.age;
   entry.seats[member].request = std::move(request);
   take_seat(entry, member);
@@ -106,7 +106,7 @@ void Ledger::add(const SharedSet& set, Rank from, Request request, Duration now,
   take_complete(key, now, complete);
 }
 
-Entry* Ledger::find_join(SetId set) {
+Entry* RequestTable::find_join(SetId set) {
   const auto key = joins_.find(set);
   if (key == joins_.end()) return nullptr;
   const auto place = queues_.find(key->second);
@@ -119,7 +119,7 @@ Entry* Ledger::find_join(SetId set) {
   return open != entries.end() ? &*open : nullptr;
 }
 
-void Ledger::mark_joined(Entry& entry) {
+void RequestTable::mark_joined(Entry& entry) {
   if (joins_.empty() && entry.seats_joined == 0) return;
   // A send, and what concerns the whole job, need every rank's own word.
   const Kind kind = entry.descriptor()->kind;
@@ -139,8 +139,8 @@ void Ledger::mark_joined(Entry& entry) {
 }
 
 /// Members take their seats from the front, so entries become complete in their order.
-void Ledger::take_complete(const SharedDescriptor& key, Duration now,
-                           std::vector<Entry>& complete) {
+void RequestTable::take_complete(const SharedDescriptor& key, Duration now,
+                                 std::vector<Entry>& complete) {
   const auto place = queues_.find(key);
   Queue& queue = place->second;
   while (!queue.empty()) {
@@ -157,7 +157,7 @@ void Ledger::take_complete(const SharedDescriptor& key, Duration now,
   queues_.erase(place);
 }
 
-std::vector<Entry*> Ledger::open_entries() {
+std::vector<Entry*> RequestTable::open_entries() {
   std::vector<Entry*> entries;
   for (auto& [key, queue] : queues_) {
     for (Entry& entry : queue.entries()) {
@@ -169,14 +169,14 @@ std::vector<Entry*> Ledger::open_entries() {
   return entries;
 }
 
-Entry* Ledger::find(Rank rank, Ticket ticket) {
+Entry* RequestTable::find(Rank rank, OperationId id) {
   for (auto& [key, queue] : queues_) {
     const ProcessSet& set = *queue.entries().front().set;
     if (!set.contains(rank)) continue;
     const std::size_t member = set.index_of(rank);
     for (Entry& entry : queue.entries()) {
       const Request& request = entry.seats[member].request;
-      if (!request.descriptor || request.ticket != ticket || entry.failure) continue;
+      if (!request.descriptor || request.id != id || entry.failure) continue;
       mark_joined(entry);
       return &entry;
     }
@@ -184,8 +184,8 @@ Entry* Ledger::find(Rank rank, Ticket ticket) {
   return nullptr;
 }
 
-void Ledger::close(const std::function<bool(const ProcessSet&)>& chosen, const Error& error,
-                   std::vector<Envelope>& out) {
+void RequestTable::close(const std::function<bool(const ProcessSet&)>& chosen, const Error& error,
+                         std::vector<Envelope>& out) {
   for (auto place = queues_.begin(); place != queues_.end();) {
     if (!chosen(*place->second.entries().front().set)) {
       ++place;
@@ -196,8 +196,8 @@ void Ledger::close(const std::function<bool(const ProcessSet&)>& chosen, const E
   }
 }
 
-void Ledger::break_deadlock(std::vector<SharedDescriptor> keys, const Error& error,
-                            std::vector<Envelope>& out) {
+void RequestTable::break_deadlock(std::vector<SharedDescriptor> keys, const Error& error,
+                                  std::vector<Envelope>& out) {
   const auto deadlock = std::make_shared<const std::vector<SharedDescriptor>>(std::move(keys));
   for (const SharedDescriptor& key : *deadlock) {
     for (Entry& entry : queues_.at(key).entries()) {
@@ -212,13 +212,13 @@ void Ledger::break_deadlock(std::vector<SharedDescriptor> keys, const Error& err
   for (const SharedDescriptor& key : *deadlock) drop_full(key);
 }
 
-void Ledger::forget_failures() {
+void RequestTable::forget_failures() {
   for (auto& [key, queue] : queues_) queue.drop_failed();
   std::erase_if(queues_, [](const auto& keyed) { return keyed.second.empty(); });
 }
 
 /// The deadlock's other entries would otherwise swallow this rank's next, valid calls.
-void Ledger::excuse_from_deadlock(const Entry& collected, Rank rank) {
+void RequestTable::excuse_from_deadlock(const Entry& collected, Rank rank) {
   for (const SharedDescriptor& key : *collected.deadlock) {
     const auto place = queues_.find(key);
     if (place == queues_.end() || PairingKey()(key, collected.descriptor())) continue;
@@ -233,7 +233,7 @@ void Ledger::excuse_from_deadlock(const Entry& collected, Rank rank) {
   }
 }
 
-void Ledger::drop_full(const SharedDescriptor& key) {
+void RequestTable::drop_full(const SharedDescriptor& key) {
   const auto place = queues_.find(key);
   if (place == queues_.end()) return;
   Queue& queue = place->second;

@@ -61,7 +61,7 @@ struct Entry {
 ///
 /// A rank that waits in a join is not waited for. That is worked out anew whenever an entry is
 /// looked at, so a join that fails leaves no trace.
-class Ledger {
+class RequestTable {
  public:
   /// Appends to `complete` the entries that now lack nobody and have not failed. Only a join can
   /// complete others than its own, and those come first.
@@ -71,7 +71,7 @@ class Ledger {
   /// The entries that have not failed, oldest first. Valid until the ledger changes.
   [[nodiscard]] std::vector<Entry*> open_entries();
   /// Null if that request has been answered.
-  [[nodiscard]] Entry* find(Rank rank, Ticket ticket);
+  [[nodiscard]] Entry* find(Rank rank, OperationId id);
 
   /// Fails and forgets the entries of the chosen sets.
   void close(const std::function<bool(const ProcessSet&)>& chosen, const Error& error,

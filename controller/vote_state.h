@@ -24,7 +24,7 @@ namespace roundel {
 ///     submits after the check is either behind the sealed one on every rank, or prevents the seal.
 ///  3. The coordinator bars the lane while it has anything on its books. Votes would be in vain,
 ///     and would let a late rank pass by an error that it has yet to collect.
-struct Ballot {
+struct VoteState {
   enum class Fate : std::uint8_t { open, sealed, closed };
 
   std::uint32_t round = 0;
@@ -34,32 +34,32 @@ struct Ballot {
   bool barred = false;
 
   /// Nothing if the round that the voter has seen is over.
-  [[nodiscard]] std::optional<Ballot> with_vote(const Ballot& seen, Rank ranks) const {
+  [[nodiscard]] std::optional<VoteState> with_vote(const VoteState& seen, Rank ranks) const {
     if (barred || round != seen.round) return std::nullopt;
-    Ballot next = *this;
+    VoteState next = *this;
     if (++next.votes < ranks) return next;
     next.parity ^= 1U;
     return next.closed();
   }
 
-  [[nodiscard]] Ballot closed() const {
+  [[nodiscard]] VoteState closed() const {
     return {.round = round + 1, .votes = 0, .parity = parity, .barred = barred};
   }
 
   /// What has become of the round in which a rank has voted.
-  [[nodiscard]] Fate fate_of(const Ballot& seen) const {
+  [[nodiscard]] Fate fate_of(const VoteState& seen) const {
     if (parity != seen.parity) return Fate::sealed;
     return round == seen.round ? Fate::open : Fate::closed;
   }
 
   /// As the coordinator leaves it, just before it sends its decisions, if it has any.
-  [[nodiscard]] Ballot ruled(bool has_decisions, bool is_idle) const {
-    Ballot next = has_decisions || (!is_idle && !barred) ? closed() : *this;
+  [[nodiscard]] VoteState ruled(bool has_decisions, bool is_idle) const {
+    VoteState next = has_decisions || (!is_idle && !barred) ? closed() : *this;
     next.barred = !is_idle;
     return next;
   }
 
-  bool operator==(const Ballot&) const = default;
+  bool operator==(const VoteState&) const = default;
 };
 
 inline bool may_be_voted_on(const Descriptor& descriptor) {

@@ -31,30 +31,30 @@ bool stays_here(std::string_view name) {
          name.starts_with("PMIX_") || name.ends_with("CUDA_VISIBLE_DEVICES");
 }
 
-Brief write_brief(const Options& options) {
-  Brief brief{.token = net::random_token(),
-              .socket_prefix = "@roundel-" + net::random_token(),
-              .directory = std::filesystem::current_path(),
-              .command = options.command,
-              .environment = options.variables,
-              .is_elastic = options.elastic.has_value()};
+JobSpec make_job_spec(const Options& options) {
+  JobSpec spec{.token = net::random_token(),
+               .socket_prefix = "@roundel-" + net::random_token(),
+               .directory = std::filesystem::current_path(),
+               .command = options.command,
+               .environment = options.variables,
+               .is_elastic = options.elastic.has_value()};
   const Environment own = Environment::current();
   for (const auto& entry : own.values()) {
-    if (!stays_here(entry.first)) brief.environment.insert(entry);
+    if (!stays_here(entry.first)) spec.environment.insert(entry);
   }
-  brief.environment.emplace("PYTHONUNBUFFERED", "1");
-  if (!options.task_folder.empty()) brief.task = read_file(options.task_folder + "/task");
-  return brief;
+  spec.environment.emplace("PYTHONUNBUFFERED", "1");
+  if (!options.task_folder.empty()) spec.task = read_file(options.task_folder + "/task");
+  return spec;
 }
 
-void check_planes(const Options& options, const Settings& settings) {
-  if (settings.plane == PlaneKind::mpi && options.use_mpi == false) {
+void check_transports(const Options& options, const Settings& settings) {
+  if (settings.transport == TransportKind::mpi && options.use_mpi == false) {
     throw invalid_argument("ROUNDEL_CPU_OPERATIONS is mpi, which --gloo rules out");
   }
-  if (options.elastic && options.use_mpi.value_or(settings.plane == PlaneKind::mpi)) {
+  if (options.elastic && options.use_mpi.value_or(settings.transport == TransportKind::mpi)) {
     throw invalid_argument("an elastic job cannot use MPI, which only starts once in a process");
   }
-  if (settings.plane == PlaneKind::shm && options.hosts.size() != 1) {
+  if (settings.transport == TransportKind::shm && options.hosts.size() != 1) {
     throw invalid_argument("ROUNDEL_CPU_OPERATIONS is shm, but the job is on several hosts");
   }
 }
@@ -98,7 +98,7 @@ int record_false_start(Records& records, std::string cause, int exit_status) {
   return exit_status;
 }
 
-int run_job(const Options& options, const Settings& settings, const Brief& brief) {
+int run_job(const Options& options, const Settings& settings, const JobSpec& spec) {
   Records records(options);
   (void)std::signal(SIGPIPE, SIG_IGN);
   adopt_orphans();
@@ -107,16 +107,16 @@ int run_job(const Options& options, const Settings& settings, const Brief& brief
   Signals signals{SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT};
   try {
     // Longer than the peer timeout, so that ranks get their own errors first.
-    Fleet fleet(options, brief, net::extended(settings.peer_timeout, std::chrono::seconds(2)));
-    const Command command{options, settings, fleet, signals, records};
+    AgentPool agents(options, spec, net::extended(settings.peer_timeout, std::chrono::seconds(2)));
+    const Command command{options, settings, agents, signals, records};
     if (options.elastic) {
       remark_on_idle_arguments(options);
-      return drive(command, *options.elastic, brief);
+      return drive(command, *options.elastic, spec);
     }
 
-    for (const Host& host : options.hosts) fleet.add(host);
-    const Plan plan = muster(fleet, signals, options, settings, brief);
-    if (plan.stations.size() > 1 || options.verbose) say("data goes through " + plan.planes);
+    for (const Host& host : options.hosts) agents.add(host);
+    const Plan plan = probe_hosts(agents, signals, options, settings, spec);
+    if (plan.stations.size() > 1 || options.verbose) say("data goes through " + plan.transports);
     const std::vector<std::string>& mpirun = plan.stations.front().start.mpirun;
     if (options.verbose && !mpirun.empty()) say(concat("the first host runs ", join(mpirun, " ")));
     if (mpirun.empty()) remark_on_idle_arguments(options);
@@ -140,13 +140,13 @@ int run(const std::vector<std::string>& words) {
   const auto parsed = parse_options(words);
   if (const int* status = std::get_if<int>(&parsed)) return *status;
   const auto& options = std::get<Options>(parsed);
-  Brief brief = write_brief(options);
-  const Settings settings = Settings::from(Environment(brief.environment));
-  check_planes(options, settings);
-  brief.may_use_mpi = !options.elastic && may_use_mpi(options, settings);
+  JobSpec spec = make_job_spec(options);
+  const Settings settings = Settings::from(Environment(spec.environment));
+  check_transports(options, settings);
+  spec.may_use_mpi = !options.elastic && may_use_mpi(options, settings);
 
   for (const std::string& remark : options.remarks) say(remark);
-  if (!options.dry_run) return run_job(options, settings, brief);
+  if (!options.dry_run) return run_job(options, settings, spec);
   print_placement(options);
   return 0;
 }

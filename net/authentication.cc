@@ -25,12 +25,12 @@ const unsigned char* raw(std::string_view text) {
 }
 
 /// A new connection always has room for these few bytes.
-void say(const Line& line, std::string_view message) {
-  Patience none(Duration(), [] {});
+void say(const Connection& line, std::string_view message) {
+  Poller none(Duration(), [] {});
   line.send(message, none);
 }
 
-Line proven(Line line) {
+Connection proven(Connection line) {
   return {line.take_socket(), limits::kMessageBytes};
 }
 
@@ -58,19 +58,19 @@ void check_proof(std::string_view given, std::string_view due) {
   throw Error(ErrorCode::peer, "what answers there does not have this job's token");
 }
 
-Doorman::Doorman(File listener, Credentials credentials, std::size_t expected)
+Acceptor::Acceptor(File listener, Credentials credentials, std::size_t expected)
     : listener_(std::move(listener)),
       credentials_(std::move(credentials)),
       most_visitors_(expected + kMostStrangers) {}
 
-void Doorman::watch(Patience& patience) const {
+void Acceptor::watch(Poller& patience) const {
   patience.watch(listener_);
   for (const Visitor& visitor : visitors_) patience.watch(visitor.line.socket());
 }
 
-std::vector<Doorman::Guest> Doorman::admit() {
+std::vector<Acceptor::Guest> Acceptor::admit() {
   if (File socket = listener_ ? accept_from(listener_) : File()) {
-    visitors_.push_back({.line = Line(std::move(socket), kProofBytes)});
+    visitors_.push_back({.line = Connection(std::move(socket), kProofBytes)});
   }
   std::vector<Guest> guests;
   visitors_.remove_if([&](Visitor& visitor) {
@@ -87,7 +87,7 @@ std::vector<Doorman::Guest> Doorman::admit() {
   return guests;
 }
 
-std::optional<std::string> Doorman::hear(Visitor& visitor) const {
+std::optional<std::string> Acceptor::hear(Visitor& visitor) const {
   while (auto message = visitor.line.read()) {
     if (visitor.proven) return message;
     if (visitor.due_proof.empty()) {
@@ -104,14 +104,14 @@ std::optional<std::string> Doorman::hear(Visitor& visitor) const {
   return std::nullopt;
 }
 
-Caller::Caller(const std::vector<Address>& addresses, Credentials credentials)
+Connector::Connector(const std::vector<Address>& addresses, Credentials credentials)
     : credentials_(std::move(credentials)) {
   for (const Address& address : addresses) {
     attempts_.push_back({address, Clock::now() + std::ssize(attempts_) * kHeadStart});
   }
 }
 
-void Caller::watch(Patience& patience) const {
+void Connector::watch(Poller& patience) const {
   for (const Attempt& attempt : attempts_) {
     if (attempt.line) {
       patience.watch(attempt.line->socket(), attempt.nonce.empty() ? POLLOUT : POLLIN);
@@ -121,7 +121,7 @@ void Caller::watch(Patience& patience) const {
   }
 }
 
-std::optional<Line> Caller::advance() {
+std::optional<Connection> Connector::advance() {
   for (Attempt& attempt : attempts_) {
     try {
       if (advance(attempt) && attempt.line) return proven(std::move(*attempt.line));
@@ -133,11 +133,11 @@ std::optional<Line> Caller::advance() {
   return std::nullopt;
 }
 
-bool Caller::advance(Attempt& attempt) const {
+bool Connector::advance(Attempt& attempt) const {
   if (Clock::now() < attempt.next_try) return false;
   if (!attempt.line)
     attempt.line.emplace(begin_connect(attempt.address), kNonceBytes + kProofBytes);
-  Line& line = *attempt.line;
+  Connection& line = *attempt.line;
   if (attempt.nonce.empty()) {
     if (!is_connected(line.socket())) return false;
     say(line, attempt.nonce = random_token());
@@ -152,7 +152,7 @@ bool Caller::advance(Attempt& attempt) const {
   return true;
 }
 
-std::string Caller::account() const {
+std::string Connector::account() const {
   std::vector<std::string> parts;
   for (const Attempt& attempt : attempts_) {
     parts.push_back(concat(attempt.address, ": ", attempt.trouble));

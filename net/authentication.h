@@ -32,23 +32,23 @@ std::string prove(const Credentials& credentials, std::string_view role, std::st
 void check_proof(std::string_view given, std::string_view due);
 
 /// Admits the job's own callers at a listener, and drops all others. It never blocks.
-class Doorman {
+class Acceptor {
  public:
   struct Guest {
-    Line line;
+    Connection line;
     std::string message;
   };
 
   /// When callers far outnumber those `expected`, the oldest are dropped.
-  Doorman(File listener, Credentials credentials, std::size_t expected);
+  Acceptor(File listener, Credentials credentials, std::size_t expected);
 
   [[nodiscard]] const File& listener() const { return listener_; }
-  void watch(Patience& patience) const;
+  void watch(Poller& patience) const;
   std::vector<Guest> admit();
 
  private:
   struct Visitor {
-    Line line;
+    Connection line;
     /// Empty until it has sent its nonce.
     std::string due_proof;
     bool proven = false;
@@ -65,13 +65,13 @@ class Doorman {
 
 /// Calls a doorman at all addresses that it may have, again and again, and keeps the first
 /// connection that works. Earlier addresses get a head start. It never blocks.
-class Caller {
+class Connector {
  public:
-  Caller(const std::vector<Address>& addresses, Credentials credentials);
+  Connector(const std::vector<Address>& addresses, Credentials credentials);
 
-  void watch(Patience& patience) const;
+  void watch(Poller& patience) const;
   /// Returns the connection once it is ready for the first message.
-  std::optional<Line> advance();
+  std::optional<Connection> advance();
   /// What has become of each address so far.
   [[nodiscard]] std::string account() const;
 
@@ -80,7 +80,7 @@ class Caller {
     Address address;
     Clock::time_point next_try;
     Duration pause{};
-    std::optional<Line> line;
+    std::optional<Connection> line;
     /// Empty until it has connected.
     std::string nonce;
     std::string trouble = "no answer";

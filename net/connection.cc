@@ -4,7 +4,7 @@
 
 namespace roundel::net {
 
-void Line::send(std::string_view message, Patience& patience, const File& attachment) const {
+void Connection::send(std::string_view message, Poller& patience, const File& attachment) const {
   const FrameHeader header = frame_header(Channel::rendezvous, message.size());
   const std::string frame = concat(as_text(header), message);
   const File none;
@@ -19,7 +19,7 @@ void Line::send(std::string_view message, Patience& patience, const File& attach
   }
 }
 
-std::optional<std::string> Line::read() {
+std::optional<std::string> Connection::read() {
   while (true) {
     const auto size = receive_some(socket_.get(), reader_.space_within_frame(), attachment_);
     hung_up_ = !size;

@@ -13,13 +13,13 @@ namespace roundel::net {
 
 /// A connection before the job runs, on which whole messages are sent and read by one thread. It
 /// never reads past a message, so the socket can be handed on at any time.
-class Line {
+class Connection {
  public:
-  Line(File socket, std::size_t largest_message)
+  Connection(File socket, std::size_t largest_message)
       : socket_(std::move(socket)), reader_(largest_message) {}
 
   /// A peer that has gone or does not read is not reported here, but by the next read.
-  void send(std::string_view message, Patience& patience, const File& attachment = {}) const;
+  void send(std::string_view message, Poller& patience, const File& attachment = {}) const;
   /// Nothing if no message is complete yet. Throws if the bytes are not one.
   std::optional<std::string> read();
 

@@ -24,11 +24,11 @@ namespace {
 
 namespace asio = boost::asio;
 using Socket = asio::generic::stream_protocol::socket;
-using Listeners = std::map<Channel, Switchboard::Listener*>;
+using Listeners = std::map<Channel, ControlLoop::Listener*>;
 
-class Connection : Pinned {
+class ControlConnection : NonMovable {
  public:
-  Connection(asio::io_context& context, Link link, const Listeners& listeners)
+  ControlConnection(asio::io_context& context, Link link, const Listeners& listeners)
       : peer_(link.peer), descriptor_(link.socket.get()), socket_(context), listeners_(listeners) {
     socket_.assign({Address::of(link.socket).family(), 0}, descriptor_);
     (void)link.socket.release();
@@ -77,9 +77,9 @@ class Connection : Pinned {
     }
   }
 
-  void report_closed(std::string_view evidence) {
+  void report_closed(std::string_view reason) {
     closed_ = true;
-    for (const auto& [channel, listener] : listeners_) listener->on_closed(peer_, evidence);
+    for (const auto& [channel, listener] : listeners_) listener->on_closed(peer_, reason);
   }
 
   void send_backlog() {
@@ -108,35 +108,35 @@ class Connection : Pinned {
 
 }  // namespace
 
-struct Switchboard::State {
+struct ControlLoop::State {
   asio::io_context context;
   asio::executor_work_guard<asio::io_context::executor_type> work{context.get_executor()};
   Listeners listeners;
-  std::map<Rank, Connection> connections;
+  std::map<Rank, ControlConnection> connections;
   std::thread thread;
 };
 
-Switchboard::Switchboard(std::vector<Link> links) : state_(std::make_unique<State>()) {
+ControlLoop::ControlLoop(std::vector<Link> links) : state_(std::make_unique<State>()) {
   for (Link& link : std::exchange(links, {})) {
     const Rank peer = link.peer;
     state_->connections.try_emplace(peer, state_->context, std::move(link), state_->listeners);
   }
 }
 
-Switchboard::~Switchboard() {
+ControlLoop::~ControlLoop() {
   stop();
 }
 
-void Switchboard::listen(Channel channel, Listener& listener) {
+void ControlLoop::listen(Channel channel, Listener& listener) {
   state_->listeners.emplace(channel, &listener);
 }
 
-void Switchboard::start() {
+void ControlLoop::start() {
   for (auto& [peer, connection] : state_->connections) connection.read();
   state_->thread = start_thread("roundel-control", [this] { state_->context.run(); });
 }
 
-void Switchboard::flush(Duration most) {
+void ControlLoop::flush(Duration most) {
   Stopwatch watch;
   for (auto& [peer, connection] : state_->connections) {
     while (connection.has_backlog() && watch.elapsed() < most) {
@@ -145,21 +145,21 @@ void Switchboard::flush(Duration most) {
   }
 }
 
-void Switchboard::stop() {
+void ControlLoop::stop() {
   state_->context.stop();
   if (state_->thread.joinable()) state_->thread.join();
 }
 
-void Switchboard::send(Rank to, Channel channel, std::span<const std::byte> message) {
+void ControlLoop::send(Rank to, Channel channel, std::span<const std::byte> message) {
   state_->connections.at(to).send(frame_header(channel, message.size()), message);
 }
 
-void Switchboard::after(Duration delay, std::function<void()> action) {
+void ControlLoop::after(Duration delay, std::function<void()> action) {
   auto timer = std::make_shared<asio::steady_timer>(state_->context, delay);
   timer->async_wait([timer, action = std::move(action)](boost::system::error_code) { action(); });
 }
 
-void Switchboard::close_after_fork() noexcept {
+void ControlLoop::close_after_fork() noexcept {
   for (const auto& [peer, connection] : state_->connections) ::close(connection.descriptor());
 }
 

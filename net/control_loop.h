@@ -17,14 +17,14 @@ namespace roundel::net {
 /// or an interpreter, so it answers however busy the program is.
 ///
 /// Any thread may call `send` and `after`. Listeners and timers run on the control thread.
-class Switchboard : Pinned {
+class ControlLoop : NonMovable {
  public:
   class Listener {
    public:
     /// May throw to have the link closed.
     virtual void on_message(Rank from, std::span<const std::byte> message) = 0;
     /// Nothing more will come from `peer`.
-    virtual void on_closed(Rank peer, std::string_view evidence) = 0;
+    virtual void on_closed(Rank peer, std::string_view reason) = 0;
 
    protected:
     Listener() = default;
@@ -33,8 +33,8 @@ class Switchboard : Pinned {
     ~Listener() = default;
   };
 
-  explicit Switchboard(std::vector<Link> links);
-  ~Switchboard();
+  explicit ControlLoop(std::vector<Link> links);
+  ~ControlLoop();
 
   /// Before `start`.
   void listen(Channel channel, Listener& listener);

@@ -13,10 +13,10 @@
 namespace roundel::net {
 
 /// Waits for sockets, up to a deadline. What it is to watch is said anew before each wait.
-class Patience {
+class Poller {
  public:
-  /// `pulse` may throw to give up.
-  Patience(Timeout timeout, Pulse pulse) : timeout_(timeout), pulse_(std::move(pulse)) {}
+  /// `on_wait` may throw to give up.
+  Poller(Timeout timeout, WaitCallback on_wait) : timeout_(timeout), on_wait_(std::move(on_wait)) {}
 
   void watch(int descriptor, short events) { sockets_.push_back({descriptor, events, 0}); }
   /// A file that is closed is never ready.
@@ -27,8 +27,8 @@ class Patience {
   bool wait() {
     std::vector<pollfd> sockets = std::exchange(sockets_, {});
     const auto most =
-        std::chrono::ceil<std::chrono::milliseconds>(std::exchange(most_, kPulsePeriod));
-    pulse_();
+        std::chrono::ceil<std::chrono::milliseconds>(std::exchange(most_, kWaitPeriod));
+    on_wait_();
     if (timeout_ && watch_.elapsed() >= *timeout_) return false;
     ::poll(sockets.data(), sockets.size(), static_cast<int>(most.count()));
     return true;
@@ -36,10 +36,10 @@ class Patience {
 
  private:
   Timeout timeout_;
-  Pulse pulse_;
+  WaitCallback on_wait_;
   Stopwatch watch_;
   std::vector<pollfd> sockets_;
-  Duration most_ = kPulsePeriod;
+  Duration most_ = kWaitPeriod;
 };
 
 /// For a wait that should leave it to one that knows more to run out first.

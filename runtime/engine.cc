@@ -13,50 +13,54 @@ namespace {
 /// A goodbye may be queued behind a large value for the store, and without it this rank has died.
 constexpr Duration kTimeToFlush = std::chrono::seconds(3);
 
+WaitMonitor::Target target_of(const Operation& operation) {
+  return {operation.id, *operation.work.descriptor, *operation.set};
+}
+
 }  // namespace
 
-Engine::Engine(Job job, Ticket first_ticket, InterruptCheck interrupted)
+Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
     : job_(std::move(job)),
-      placement_(job_.topology.place(job_.invitation.rank)),
+      placement_(job_.topology.place(job_.launch_info.rank)),
       interrupted_(std::move(interrupted)),
       recorder_(job_),
-      nccl_(
-          placement_.rank, job_.topology, job_.settings, job_.fabric, job_.spin,
-          {.done = [this](const auto& tickets) { executor_.finish(tickets); },
-           .failed = [this](const auto& tickets, const auto& own) { executor_.fail(tickets, own); },
-           .broke = [this](const Error& error) { break_down(error); }}),
-      handles_(first_ticket),
-      switchboard_(std::move(job_.links)),
-      store_(job_, switchboard_, interrupted_),
-      executor_(placement_.rank, job_.fabric, nccl_, handles_, recorder_, job_.spin,
+      cuda_(placement_.rank, job_.topology, job_.settings, job_.fabric, job_.spin,
+            {.done = [this](const auto& ids) { executor_.finish(ids); },
+             .failed = [this](const auto& ids, const auto& own) { executor_.fail(ids, own); },
+             .broke = [this](const Error& error) { break_down(error); }}),
+      handles_(first_id),
+      control_loop_(std::move(job_.links)),
+      store_(job_, control_loop_, interrupted_),
+      executor_(placement_.rank, job_.fabric, cuda_, handles_, recorder_, job_.spin,
                 {.drained =
                      [this](Drain drain) {
-                       negotiator_.tell([=](Member& member) { member.drained(drain); });
+                       negotiator_.tell([=](ControllerClient& client) { client.drained(drain); });
                      },
                  .broke = [this](const Error& error) { halt(concat("failed: ", error.what())); }}),
-      lane_(job_, recorder_),
+      shm_(job_, recorder_),
       negotiator_(
-          job_, switchboard_, lane_, recorder_,
+          job_, control_loop_, shm_, recorder_,
           {.act = [this](std::vector<Action> actions) { executor_.post(std::move(actions)); },
            .closed = [this](const Error& error) { store_.close(error); }}) {
-  switchboard_.start();
+  control_loop_.start();
 }
 
 Engine::~Engine() {
-  switchboard_.stop();
+  control_loop_.stop();
   executor_.stop();
 }
 
 SharedSet Engine::find_set(std::int32_t public_id) {
   if (public_id == 0) return job_.sets.at(0);
-  return negotiator_.ask([=](const Member& member) { return member.sets().at(public_id); });
+  return negotiator_.ask(
+      [=](const ControllerClient& client) { return client.sets().at(public_id); });
 }
 
-Ticket Engine::submit(Task&& task, bool released) {
+OperationId Engine::submit(Task&& task, bool released) {
   const auto operation = std::make_shared<Operation>(std::move(task));
   operation->released = released;
   start(operation, /*will_wait=*/false);
-  return operation->ticket;
+  return operation->id;
 }
 
 std::int32_t Engine::run(Task&& task, Timeout timeout) {
@@ -69,25 +73,25 @@ std::int32_t Engine::run(Task&& task, Timeout timeout) {
   return operation->value;
 }
 
-void Engine::wait(Ticket ticket, Timeout timeout) {
+void Engine::wait(OperationId id, Timeout timeout) {
   check_may_wait();
-  if (!handles_.release_if_succeeded(ticket)) await(*handles_.find(ticket), timeout);
+  if (!handles_.release_if_succeeded(id)) await(*handles_.find(id), timeout);
 }
 
-void Engine::wait_on_stream(Ticket ticket, void* stream, Timeout timeout) {
+void Engine::wait_on_stream(OperationId id, void* stream, Timeout timeout) {
   check_may_wait();
-  await(*handles_.find(ticket), timeout, stream);
+  await(*handles_.find(id), timeout, stream);
 }
 
-bool Engine::poll(Ticket ticket) {
-  const bool done = handles_.find(ticket)->done;
+bool Engine::poll(OperationId id) {
+  const bool done = handles_.find(id)->done;
   if (!done) negotiator_.flush();
   handles_.free_names();
   return done;
 }
 
-void Engine::release(Ticket ticket) {
-  handles_.release(*handles_.find(ticket));
+void Engine::release(OperationId id) {
+  handles_.release(*handles_.find(id));
 }
 
 std::int32_t Engine::add_set(std::vector<Rank> ranks) {
@@ -112,7 +116,7 @@ void Engine::abort(std::string_view reason) {
                     concat(job_.topology.name(placement_.rank), " aborted the job: ", reason,
                            ". Collectives work again once all ranks have called reset()"),
                     {placement_.rank});
-  negotiator_.tell([&](Member& member) { member.abort(error); });
+  negotiator_.tell([&](ControllerClient& client) { client.abort(error); });
 }
 
 bool Engine::reset(Timeout timeout) {
@@ -128,8 +132,8 @@ bool Engine::reset(Timeout timeout) {
 
 void Engine::report_to_launcher(const Error& error) {
   if (error.code() != ErrorCode::peer || error.ranks().empty()) return;
-  if (!has_complained_.exchange(true)) {
-    net::complain(job_.invitation, error.ranks().front(), error.what());
+  if (!has_reported_failure_.exchange(true)) {
+    net::report_peer_failure(job_.launch_info, error.ranks().front(), error.what());
   }
 }
 
@@ -141,57 +145,58 @@ void Engine::check_may_wait() const {
   }
 }
 
-Engine::Ending Engine::shutdown(Parting parting) {
-  negotiator_.leave(parting);
+Engine::Ending Engine::shutdown(ShutdownMode mode) {
+  negotiator_.leave(mode);
   while (!negotiator_.await_finished()) {
     if (interrupted_ && interrupted_()) {
       halt("was interrupted while it shut down");
       break;
     }
   }
-  switchboard_.flush(kTimeToFlush);
-  switchboard_.stop();
+  control_loop_.flush(kTimeToFlush);
+  control_loop_.stop();
   executor_.stop();
   recorder_.finish();
-  return {.next_ticket = handles_.next_ticket(),
-          .halted = negotiator_.ask(std::mem_fn(&Member::halted))};
+  return {.next_id = handles_.next_id(),
+          .halted = negotiator_.ask(std::mem_fn(&ControllerClient::halted))};
 }
 
 std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
-  if (!lane_.exists() || !may_be_voted_on(*task.work.descriptor) || task.on_done) return Duration();
-  // `Ballot` explains why these come in this order.
+  if (!shm_.exists() || !may_be_voted_on(*task.work.descriptor) || task.on_done) return Duration();
+  // `VoteState` explains why these come in this order.
   Executor::Turn turn(executor_);
-  const std::optional<Ballot> seen = turn ? lane_.look() : std::nullopt;
+  const std::optional<VoteState> seen = turn ? shm_.look() : std::nullopt;
   if (!seen || !handles_.is_empty() ||
-      !negotiator_.ask(std::mem_fn(&Member::is_in_good_standing))) {
+      !negotiator_.ask(std::mem_fn(&ControllerClient::is_in_good_standing))) {
     return Duration();
   }
   const Clock::time_point arrival = Clock::now();
-  const VoteLane::Outcome outcome = lane_.vote(*seen, arrival, task.work, timeout);
-  if (outcome == VoteLane::Outcome::undecided) return Clock::now() - arrival;
-  if (outcome == VoteLane::Outcome::done) return std::nullopt;
+  const ShmNegotiator::Outcome outcome = shm_.vote(*seen, arrival, task.work, timeout);
+  if (outcome == ShmNegotiator::Outcome::undecided) return Clock::now() - arrival;
+  if (outcome == ShmNegotiator::Outcome::done) return std::nullopt;
 
   Operation operation(std::move(task));
   const Work& work = operation.work;
-  Vigil vigil(job_, negotiator_, operation, timeout, interrupted_);
+  WaitMonitor monitor(job_, negotiator_, target_of(operation), timeout, interrupted_);
   Batch batch;
   add_voted_rows(*work.descriptor, placement_.rank, placement_.size, batch);
-  turn.run(batch, operation, [&vigil] { vigil.check(); });
-  operation.done = true;
-  if (const auto error = vigil.verdict()) throw work.descriptor->blame(*error);
+  turn.run(batch, operation, [&monitor] { monitor.check(); });
+  if (const auto error = monitor.verdict(work.failure.has_value()))
+    throw work.descriptor->blame(*error);
   if (work.failure) throw work.descriptor->blame(*work.failure);
   return std::nullopt;
 }
 
 void Engine::vote_on_burst(Timeout timeout) try {
   const Executor::Turn turn(executor_);
-  const std::optional<Ballot> seen = turn ? lane_.look() : std::nullopt;
+  const std::optional<VoteState> seen = turn ? shm_.look() : std::nullopt;
   const std::vector<Request> requests = seen ? negotiator_.propose() : std::vector<Request>();
   if (!seen || requests.empty()) return;
   const Clock::time_point arrival = Clock::now();
-  std::vector<Batch> batches = lane_.vote(*seen, arrival, requests, timeout);
-  negotiator_.tell(
-      [&](Member& member) { member.conclude(std::move(batches), Clock::now() - arrival); });
+  std::vector<Batch> batches = shm_.vote(*seen, arrival, requests, timeout);
+  negotiator_.tell([&](ControllerClient& client) {
+    client.conclude(std::move(batches), Clock::now() - arrival);
+  });
 } catch (...) {
   // The others may be running what this rank has voted for. The halt fails its operations.
   halt(concat("failed: ", current_error().what()));
@@ -201,15 +206,15 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
   using Send = Negotiator::Send;
   const SharedDescriptor& descriptor = operation->work.descriptor;
   try {
-    if (descriptor->device == Device::cuda) nccl_.admit(operation->work);
+    if (descriptor->device == Device::cuda) cuda_.admit(operation->work);
     const bool in_burst = handles_.open(operation);
     // If the program goes on to wait for it, a vote is quicker than the coordinator.
-    const bool may_vote = lane_.exists() && may_be_voted_on(*descriptor) && !operation->on_done;
+    const bool may_vote = shm_.exists() && may_be_voted_on(*descriptor) && !operation->on_done;
     const Send unless_waiting = in_burst || may_vote ? Send::soon : Send::now;
-    negotiator_.submit({operation->ticket, descriptor, age},
+    negotiator_.submit({operation->id, descriptor, age},
                        will_wait ? Send::on_flush : unless_waiting);
   } catch (const Error& error) {
-    if (operation->ticket != Ticket{}) handles_.discard(*operation);
+    if (operation->id != OperationId{}) handles_.discard(*operation);
     throw descriptor->blame(error);
   }
 }
@@ -219,22 +224,22 @@ void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> s
   const std::atomic<bool>& goal = stream ? operation.launched : operation.done;
   std::optional<Error> verdict;
   if (!goal) {
-    Vigil vigil(job_, negotiator_, operation, timeout, interrupted_);
-    const Pulse pulse = [&vigil] { vigil.check(); };
+    WaitMonitor monitor(job_, negotiator_, target_of(operation), timeout, interrupted_);
+    const WaitCallback on_wait = [&monitor] { monitor.check(); };
     while (!goal) {
       {
         // In this order, so that a prompt commit does not wake the executor's thread for nothing.
         Executor::Helper helper(executor_);
-        if (std::exchange(may_vote, false) && lane_.exists()) vote_on_burst(timeout);
+        if (std::exchange(may_vote, false) && shm_.exists()) vote_on_burst(timeout);
         negotiator_.flush();
-        helper.help_until(goal, vigil.slice(), pulse);
+        helper.help_until(goal, monitor.slice(), on_wait);
       }
-      if (!goal) vigil.check();
+      if (!goal) monitor.check();
     }
-    verdict = vigil.verdict();
+    verdict = monitor.verdict(operation.done && operation.work.failure);
   }
   const bool done = operation.done;
-  if (stream && !done) nccl_.order_after(operation.work, *stream);
+  if (stream && !done) cuda_.order_after(operation.work, *stream);
   handles_.release(operation);
   handles_.free_names();
   if (verdict) throw operation.work.descriptor->blame(*verdict);
@@ -252,14 +257,14 @@ void Engine::break_down(const Error& error) {
   const Error reason(ErrorCode::aborted,
                      concat(job_.topology.name(placement_.rank), " gave up: ", error.what()),
                      {placement_.rank});
-  negotiator_.tell([&](Member& member) { member.abort(reason); });
+  negotiator_.tell([&](ControllerClient& client) { client.abort(reason); });
 }
 
 void Engine::halt(std::string_view what_this_rank_did) {
   const Error error(ErrorCode::peer,
                     concat(job_.topology.name(placement_.rank), " ", what_this_rank_did),
                     {placement_.rank});
-  negotiator_.tell([&](Member& member) { member.halt(error); });
+  negotiator_.tell([&](ControllerClient& client) { client.halt(error); });
 }
 
 }  // namespace roundel

@@ -16,29 +16,29 @@
 namespace roundel {
 
 /// One rank's runtime, from init to shutdown. It joins the controller, which decides what runs, to
-/// the plane, which runs it. Thread-safe.
-class Engine : Pinned {
+/// the transport, which runs it. Thread-safe.
+class Engine : NonMovable {
  public:
-  Engine(Job job, Ticket first_ticket, InterruptCheck interrupted);
+  Engine(Job job, OperationId first_id, InterruptCheck interrupted);
   ~Engine();
 
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] const Job& job() const { return job_; }
   Descriptors& descriptors() { return descriptors_; }
   Store& store() { return store_; }
-  insight::Recorder& recorder() { return recorder_; }
+  profiling::Recorder& recorder() { return recorder_; }
   SharedSet find_set(std::int32_t public_id);
 
   /// The task must have passed `check_operation`. With `released`, nobody will wait for it.
-  Ticket submit(Task&& task, bool released);
+  OperationId submit(Task&& task, bool released);
   /// Submits and waits. Returns `Finish::value`.
   std::int32_t run(Task&& task, Timeout timeout);
   /// Returns, or throws the operation's error, once it is done. Either way the ticket is released.
-  void wait(Ticket ticket, Timeout timeout);
+  void wait(OperationId id, Timeout timeout);
   /// Like `wait`, but once the operation is queued on the GPU, it leaves the waiting to `stream`.
-  void wait_on_stream(Ticket ticket, void* stream, Timeout timeout);
-  bool poll(Ticket ticket);
-  void release(Ticket ticket);
+  void wait_on_stream(OperationId id, void* stream, Timeout timeout);
+  bool poll(OperationId id);
+  void release(OperationId id);
 
   /// All ranks must call these. Returns the set's public id.
   std::int32_t add_set(std::vector<Rank> ranks);
@@ -58,14 +58,14 @@ class Engine : Pinned {
   void check_may_wait() const;
 
   struct Ending {
-    Ticket next_ticket;
+    OperationId next_id;
     /// Whether the job ended in a fault, so that some rank may be dead.
     bool halted;
   };
   /// Fails what is not agreed yet, runs what is, and ends the threads.
-  Ending shutdown(Parting parting);
-  /// See `Switchboard::close_after_fork`.
-  void close_after_fork() noexcept { switchboard_.close_after_fork(); }
+  Ending shutdown(ShutdownMode mode);
+  /// See `ControlLoop::close_after_fork`.
+  void close_after_fork() noexcept { control_loop_.close_after_fork(); }
 
  private:
   /// Returns nothing if it is done. Otherwise the task is left for the coordinator, and this is the
@@ -86,16 +86,16 @@ class Engine : Pinned {
   Job job_;
   Placement placement_;
   InterruptCheck interrupted_;
-  std::atomic<bool> has_complained_ = false;
+  std::atomic<bool> has_reported_failure_ = false;
 
   Descriptors descriptors_;
-  insight::Recorder recorder_;
-  NcclPlane nccl_;
+  profiling::Recorder recorder_;
+  CudaBackend cuda_;
   Handles handles_;
-  net::Switchboard switchboard_;
+  net::ControlLoop control_loop_;
   Store store_;
   Executor executor_;
-  VoteLane lane_;
+  ShmNegotiator shm_;
   Negotiator negotiator_;
 };
 

@@ -20,7 +20,7 @@ Executor::Helper::~Helper() {
 }
 
 void Executor::Helper::help_until(const std::atomic<bool>& done, Duration most,
-                                  const Pulse& pulse) {
+                                  const WaitCallback& on_wait) {
   const auto has_news = [&] { return done || executor_.has_work_; };
   const Clock::time_point end = Clock::now() + most;
   do {
@@ -28,7 +28,7 @@ void Executor::Helper::help_until(const std::atomic<bool>& done, Duration most,
     if (done) return;
     std::unique_lock lock(executor_.mutex_);
     if (!executor_.wake_helpers_.wait_until(lock, end, has_news) || done) return;
-    executor_.work(lock, pulse);
+    executor_.work(lock, on_wait);
   } while (!done && Clock::now() < end);
 }
 
@@ -46,21 +46,21 @@ Executor::Turn::~Turn() {
   executor_.announce(lock);
 }
 
-void Executor::Turn::run(const Batch& batch, Operation& operation, const Pulse& pulse) {
+void Executor::Turn::run(const Batch& batch, Operation& operation, const WaitCallback& on_wait) {
   const std::array works{&operation.work};
   try {
-    const insight::TransferSpan span(executor_.recorder_, works);
-    execute(batch, works, *operation.set, executor_.rank_, executor_.fabric_, pulse);
+    const profiling::TransferSpan span(executor_.recorder_, works);
+    execute(batch, works, *operation.set, executor_.rank_, executor_.fabric_, on_wait);
   } catch (...) {
     executor_.fail_in_transfer(works);
   }
 }
 
-Executor::Executor(Rank rank, const Fabric& fabric, NcclPlane& nccl, Handles& handles,
-                   insight::Recorder& recorder, Duration spin, Callbacks callbacks)
+Executor::Executor(Rank rank, const Fabric& fabric, CudaBackend& cuda, Handles& handles,
+                   profiling::Recorder& recorder, Duration spin, Callbacks callbacks)
     : rank_(rank),
       fabric_(fabric),
-      nccl_(nccl),
+      cuda_(cuda),
       handles_(handles),
       recorder_(recorder),
       spin_(spin),
@@ -80,46 +80,46 @@ void Executor::post(std::vector<Action> actions) {
   announce(lock);
 }
 
-void Executor::finish(const std::vector<Ticket>& tickets) {
+void Executor::finish(const std::vector<OperationId>& ids) {
   std::vector<Action> actions;
-  actions.reserve(tickets.size());
-  for (const Ticket ticket : tickets) actions.emplace_back(Finish{ticket});
+  actions.reserve(ids.size());
+  for (const OperationId id : ids) actions.emplace_back(Finish{id});
   post(std::move(actions));
 }
 
-void Executor::fail(const std::vector<Ticket>& tickets, const std::optional<Error>& own) {
+void Executor::fail(const std::vector<OperationId>& ids, const std::optional<Error>& own) {
   const Error unexplained(ErrorCode::aborted, "the transfer was interrupted");
-  post({Fail{tickets, own.value_or(interruption().value_or(unexplained))}});
+  post({Fail{ids, own.value_or(interruption().value_or(unexplained))}});
 }
 
 void Executor::stop() {
-  nccl_.await_idle([] {});
+  cuda_.await_idle([] {});
   std::unique_lock lock(mutex_);
   if (std::exchange(stopping_, true)) return;
   announce(lock);
   thread_.join();
-  nccl_.close();
+  cuda_.close();
 }
 
 void Executor::serve() {
-  const Pulse no_pulse = [] {};
+  const WaitCallback no_callback = [] {};
   while (true) {
     std::unique_lock lock(mutex_);
     wake_thread_.wait(lock, [&] {
       return stopping_ ? worker_ == std::thread::id() : has_work_ && helpers_ == 0;
     });
     if (!has_work_) return;
-    work(lock, no_pulse);
+    work(lock, no_callback);
   }
 }
 
-void Executor::work(std::unique_lock<std::mutex>& lock, const Pulse& pulse) {
+void Executor::work(std::unique_lock<std::mutex>& lock, const WaitCallback& on_wait) {
   const Action action = std::move(queue_.front());
   queue_.pop_front();
   worker_ = std::this_thread::get_id();
   has_work_ = false;
   lock.unlock();
-  perform(action, pulse);
+  perform(action, on_wait);
   lock.lock();
   worker_ = std::thread::id();
   announce(lock);
@@ -134,40 +134,40 @@ void Executor::announce(std::unique_lock<std::mutex>& lock) {
   if (for_thread) wake_thread_.notify_one();
 }
 
-void Executor::perform(const Action& action, const Pulse& pulse) {
-  std::visit(Overloaded{[&](const Batch& batch) { run(batch, pulse); },
+void Executor::perform(const Action& action, const WaitCallback& on_wait) {
+  std::visit(Overloaded{[&](const Batch& batch) { run(batch, on_wait); },
                         [&](const Finish& finish) {
-                          const auto operations = handles_.claim({&finish.ticket, 1});
+                          const auto operations = handles_.claim({&finish.id, 1});
                           const Descriptor& asked = *operations.front()->work.descriptor;
-                          if (asked.kind == Kind::remove_set) nccl_.forget(asked.members, pulse);
+                          if (asked.kind == Kind::remove_set) cuda_.forget(asked.members, on_wait);
                           operations.front()->value = finish.value;
                           handles_.complete(operations);
                         },
                         [&](const Fail& fail) {
-                          const auto operations = handles_.claim(fail.tickets);
+                          const auto operations = handles_.claim(fail.ids);
                           for (Operation* each : operations) each->work.failure = fail.error;
                           handles_.complete(operations);
                         },
-                        [&](Drain which) { drain(which, pulse); },
+                        [&](Drain which) { drain(which, on_wait); },
                         [](const Interrupt&) { /* `post` has seen to it. */ }},
              action);
 }
 
-void Executor::run(const Batch& batch, const Pulse& pulse) {
-  const std::vector<Operation*> operations = handles_.claim(batch.tickets);
+void Executor::run(const Batch& batch, const WaitCallback& on_wait) {
+  const std::vector<Operation*> operations = handles_.claim(batch.ids);
   std::vector<Work*> works;
   works.reserve(operations.size());
   for (Operation* operation : operations) works.push_back(&operation->work);
   const Descriptor& first = *works.front()->descriptor;
   const ProcessSet& set = *operations.front()->set;
   try {
-    const insight::TransferSpan span(recorder_, works);
+    const profiling::TransferSpan span(recorder_, works);
     if (first.device == Device::cuda) {
-      if (nccl_.launch(batch, works, set, pulse)) handles_.launch(operations);
+      if (cuda_.launch(batch, works, set, on_wait)) handles_.launch(operations);
       return;
     }
-    if (first.kind == Kind::barrier) nccl_.flush(pulse);
-    execute(batch, works, set, rank_, fabric_, pulse);
+    if (first.kind == Kind::barrier) cuda_.flush(on_wait);
+    execute(batch, works, set, rank_, fabric_, on_wait);
   } catch (...) {
     fail_in_transfer(works);
   }
@@ -180,13 +180,13 @@ void Executor::fail_in_transfer(std::span<Work* const> works) {
   for (Work* work : works) work->failure = interruption().value_or(current_error());
 }
 
-void Executor::drain(Drain drain, const Pulse& pulse) {
-  nccl_.await_idle(pulse);
+void Executor::drain(Drain drain, const WaitCallback& on_wait) {
+  cuda_.await_idle(on_wait);
   if (drain == Drain::after_abort) {
     const std::scoped_lock lock(mutex_);
     interruption_.reset();
     fabric_.rewind();
-    nccl_.rewind();
+    cuda_.rewind();
   }
   callbacks_.drained(drain);
 }
@@ -199,9 +199,9 @@ std::optional<Error> Executor::interruption() {
 void Executor::interrupt(const Error& error) {
   interruption_ = error;
   fabric_.interrupt();
-  nccl_.interrupt();
+  cuda_.interrupt();
   for (Action& action : queue_) {
-    if (auto* batch = std::get_if<Batch>(&action)) action = Fail{std::move(batch->tickets), error};
+    if (auto* batch = std::get_if<Batch>(&action)) action = Fail{std::move(batch->ids), error};
   }
 }
 

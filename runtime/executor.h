@@ -18,55 +18,55 @@
 namespace roundel {
 
 /// Carries out the member's actions, in order and one at a time, and so is the only user of the
-/// planes and the only completer of operations.
+/// transports and the only completer of operations.
 ///
 /// It has a thread of its own, but a caller that is waiting anyway does the work instead, which
 /// saves two wake-ups and finds the tensors in its own cache. Thread-safe.
-class Executor : Pinned {
+class Executor : NonMovable {
  public:
   struct Callbacks {
     std::function<void(Drain)> drained;
-    /// A plane has failed by itself.
+    /// A transport has failed by itself.
     std::function<void(const Error&)> broke;
   };
 
   /// While one exists, the executor's thread leaves new work to the thread that made it.
-  class Helper : Pinned {
+  class Helper : NonMovable {
    public:
     explicit Helper(Executor& executor);
     ~Helper();
 
     /// Works or waits until `done` holds or about `most` has passed.
-    void help_until(const std::atomic<bool>& done, Duration most, const Pulse& pulse);
+    void help_until(const std::atomic<bool>& done, Duration most, const WaitCallback& on_wait);
 
    private:
     Executor& executor_;
   };
 
   /// Makes the calling thread the worker if there is nothing to do. What is posted meanwhile waits.
-  class Turn : Pinned {
+  class Turn : NonMovable {
    public:
     explicit Turn(Executor& executor);
     ~Turn();
 
     explicit operator bool() const { return has_it_; }
     /// Runs an operation that the coordinator does not know of.
-    void run(const Batch& batch, Operation& operation, const Pulse& pulse);
+    void run(const Batch& batch, Operation& operation, const WaitCallback& on_wait);
 
    private:
     Executor& executor_;
     bool has_it_ = false;
   };
 
-  Executor(Rank rank, const Fabric& fabric, NcclPlane& nccl, Handles& handles,
-           insight::Recorder& recorder, Duration spin, Callbacks callbacks);
+  Executor(Rank rank, const Fabric& fabric, CudaBackend& cuda, Handles& handles,
+           profiling::Recorder& recorder, Duration spin, Callbacks callbacks);
   ~Executor() { stop(); }
 
   void post(std::vector<Action> actions);
   /// Completes operations that the GPU is through with.
-  void finish(const std::vector<Ticket>& tickets);
+  void finish(const std::vector<OperationId>& ids);
   /// Fails them with `own`, or else with what has interrupted the job.
-  void fail(const std::vector<Ticket>& tickets, const std::optional<Error>& own);
+  void fail(const std::vector<OperationId>& ids, const std::optional<Error>& own);
   /// Finishes what has been posted or launched, and ends the thread.
   void stop();
 
@@ -76,12 +76,12 @@ class Executor : Pinned {
  private:
   void serve();
   /// Performs the next action. Returns with `lock` released.
-  void work(std::unique_lock<std::mutex>& lock, const Pulse& pulse);
-  void perform(const Action& action, const Pulse& pulse);
-  void run(const Batch& batch, const Pulse& pulse);
+  void work(std::unique_lock<std::mutex>& lock, const WaitCallback& on_wait);
+  void perform(const Action& action, const WaitCallback& on_wait);
+  void run(const Batch& batch, const WaitCallback& on_wait);
   /// Fails them for the exception that is being handled.
   void fail_in_transfer(std::span<Work* const> works);
-  void drain(Drain drain, const Pulse& pulse);
+  void drain(Drain drain, const WaitCallback& on_wait);
   void interrupt(const Error& error);
   std::optional<Error> interruption();
   /// Tells whoever should know that the queue or the worker has changed. Releases `lock`
@@ -90,9 +90,9 @@ class Executor : Pinned {
 
   Rank rank_;
   const Fabric& fabric_;
-  NcclPlane& nccl_;
+  CudaBackend& cuda_;
   Handles& handles_;
-  insight::Recorder& recorder_;
+  profiling::Recorder& recorder_;
   Duration spin_;
   Callbacks callbacks_;
 

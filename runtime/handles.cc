@@ -16,31 +16,31 @@ bool Handles::open(const std::shared_ptr<Operation>& operation) {
         "this name is already in flight; wait for that operation first, or "
         "give this one another name");
   }
-  operation->ticket = next_ticket_;
-  next_ticket_ = Ticket{static_cast<std::uint64_t>(next_ticket_) + 1};
-  operations_.emplace(operation->ticket, operation);
+  operation->id = next_id_;
+  next_id_ = OperationId{static_cast<std::uint64_t>(next_id_) + 1};
+  operations_.emplace(operation->id, operation);
   return operations_.size() > 1;
 }
 
 void Handles::discard(const Operation& operation) {
   const std::scoped_lock lock(mutex_);
   names_.erase(operation.work.descriptor);
-  operations_.erase(operation.ticket);
+  operations_.erase(operation.id);
 }
 
-std::shared_ptr<Operation> Handles::find(Ticket ticket) {
+std::shared_ptr<Operation> Handles::find(OperationId id) {
   const std::scoped_lock lock(mutex_);
-  const auto found = operations_.find(ticket);
+  const auto found = operations_.find(id);
   if (found != operations_.end() && !found->second->released) return found->second;
-  throw invalid_argument("handle ", static_cast<std::uint64_t>(ticket),
+  throw invalid_argument("handle ", static_cast<std::uint64_t>(id),
                          " is unknown: it was already waited for, or is from before a shutdown");
 }
 
-std::vector<Operation*> Handles::claim(std::span<const Ticket> tickets) {
+std::vector<Operation*> Handles::claim(std::span<const OperationId> ids) {
   std::vector<Operation*> claimed;
-  claimed.reserve(tickets.size());
+  claimed.reserve(ids.size());
   const std::scoped_lock lock(mutex_);
-  for (const Ticket ticket : tickets) claimed.push_back(operations_.at(ticket).get());
+  for (const OperationId id : ids) claimed.push_back(operations_.at(id).get());
   return claimed;
 }
 
@@ -72,7 +72,7 @@ void Handles::complete(std::span<Operation* const> operations) {
     // In this order, so that whoever sees it launched but not done may rely on its event.
     operation->done = true;
     operation->launched = true;
-    if (operation->released) operations_.erase(Ticket(operation->ticket));
+    if (operation->released) operations_.erase(OperationId(operation->id));
   }
 }
 
@@ -94,12 +94,12 @@ void Handles::erase_freed_names() {
 void Handles::release(Operation& operation) {
   const std::scoped_lock lock(mutex_);
   operation.released = true;
-  if (operation.done) operations_.erase(operation.ticket);
+  if (operation.done) operations_.erase(operation.id);
 }
 
-bool Handles::release_if_succeeded(Ticket ticket) {
+bool Handles::release_if_succeeded(OperationId id) {
   const std::scoped_lock lock(mutex_);
-  const auto found = operations_.find(ticket);
+  const auto found = operations_.find(id);
   if (found == operations_.end() || !found->second->done || found->second->work.failure) {
     return false;
   }
@@ -119,9 +119,9 @@ bool Handles::is_empty() {
   return operations_.empty() && names_.empty();
 }
 
-Ticket Handles::next_ticket() {
+OperationId Handles::next_id() {
   const std::scoped_lock lock(mutex_);
-  return next_ticket_;
+  return next_id_;
 }
 
 }  // namespace roundel

@@ -31,7 +31,7 @@ struct Task {
 struct Operation : Task {
   explicit Operation(Task&& task) : Task(std::move(task)) {}
 
-  Ticket ticket{};
+  OperationId id{};
   /// See `Finish::value`.
   std::int32_t value = 0;
   /// Whether it is done, or else queued on a GPU, so that `work.gpu` has its event.
@@ -45,9 +45,9 @@ struct Operation : Task {
 ///
 /// A name is free again once its operation is launched and the program has since waited or polled.
 /// That does not depend on timing, so a program that submits a name twice is refused every time.
-class Handles : Pinned {
+class Handles : NonMovable {
  public:
-  explicit Handles(Ticket first_ticket) : next_ticket_(first_ticket) {}
+  explicit Handles(OperationId first_id) : next_id_(first_id) {}
 
   /// Gives the operation its ticket, and returns whether others are open. Throws if its name is in
   /// flight.
@@ -56,9 +56,9 @@ class Handles : Pinned {
   void discard(const Operation& operation);
 
   /// Throws if the ticket is unknown or released.
-  std::shared_ptr<Operation> find(Ticket ticket);
+  std::shared_ptr<Operation> find(OperationId id);
   /// They stay valid until they are completed.
-  std::vector<Operation*> claim(std::span<const Ticket> tickets);
+  std::vector<Operation*> claim(std::span<const OperationId> ids);
   /// Their batch is on a GPU's stream. Those that have failed are passed over.
   void launch(std::span<Operation* const> operations);
   /// Each fails if its `work.failure` is set, to which this adds its name.
@@ -68,11 +68,11 @@ class Handles : Pinned {
   void free_names();
   void release(Operation& operation);
   /// All there is to a wait for an operation that has succeeded. Otherwise it does nothing.
-  bool release_if_succeeded(Ticket ticket);
+  bool release_if_succeeded(OperationId id);
 
   /// Whether no operation is open and no name in flight.
   bool is_empty();
-  Ticket next_ticket();
+  OperationId next_id();
 
  private:
   // These need the lock.
@@ -80,9 +80,9 @@ class Handles : Pinned {
   void erase_freed_names();
 
   std::mutex mutex_;
-  Ticket next_ticket_;
+  OperationId next_id_;
   std::pmr::unsynchronized_pool_resource nodes_;
-  std::pmr::unordered_map<Ticket, std::shared_ptr<Operation>> operations_{&nodes_};
+  std::pmr::unordered_map<OperationId, std::shared_ptr<Operation>> operations_{&nodes_};
   std::pmr::unordered_set<SharedDescriptor, PairingKey, PairingKey> names_{&nodes_};
   std::vector<SharedDescriptor> names_to_free_;
 };

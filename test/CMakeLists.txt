@@ -54,12 +54,12 @@ set(sizes 1 2 3 5 8)
 if(ROUNDEL_SANITIZERS)
   set(sizes 2 5)
 endif()
-foreach(plane shm mpi tcp)
+foreach(transport shm mpi tcp)
   foreach(ranks ${sizes})
-    roundel_job_test(${plane}.${ranks} -np ${ranks} -x ROUNDEL_CPU_OPERATIONS=${plane})
+    roundel_job_test(${transport}.${ranks} -np ${ranks} -x ROUNDEL_CPU_OPERATIONS=${transport})
   endforeach()
 endforeach()
-# Shared memory within pretend hosts, and a network plane between them. From 6 ranks, with relays.
+# Shared memory within pretend hosts, and a network transport between them. From 6 ranks, with relays.
 foreach(network mpi gloo)
   roundel_job_test(${network}.2+2 --${network} -np 4 -H 127.0.0.2:2,127.0.0.3:2)
   roundel_job_test(${network}.1+2+3 --${network} -np 6 -H 127.0.0.2:1,127.0.0.3:2,127.0.0.4:3

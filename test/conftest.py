@@ -1,10 +1,10 @@
 import pytest
 
-from jobs import PLANES, Job
+from jobs import TRANSPORTS, Job
 
 
-@pytest.fixture(params=PLANES)
-def plane(request):
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
     return request.param
 
 
@@ -20,10 +20,10 @@ def shared_job():
     """Runs a function on all ranks of a job that tests share, to save its start."""
     started = {}
 
-    def run(function, *arguments, size=2, plane="shm", **variables):
-        key = (size, plane, *variables.items())
+    def run(function, *arguments, size=2, transport="shm", **variables):
+        key = (size, transport, *variables.items())
         if key not in started:
-            started[key] = Job(size, plane, **variables)
+            started[key] = Job(size, transport, **variables)
         try:
             return started[key].run(function, *arguments)
         except BaseException:

@@ -7,8 +7,7 @@
 #include "bindings/c/arguments.h"
 #include "bindings/c/process.h"
 #include "bindings/c/status.h"
-#include "ops/cuda/gpu.h"
-#include "ops/transport/mpi/library.h"
+#include "runtime/init/plugins.h"
 
 using namespace roundel;
 
@@ -38,13 +37,13 @@ const char* roundel_version() {
 
 int roundel_mpi_built() {
   bool built = false;
-  guarded([&] { built = mpi::Library::is_built(); });
+  guarded([&] { built = has_mpi_plugin(); });
   return built ? 1 : 0;
 }
 
 int roundel_nccl_built() {
   int version = 0;
-  guarded([&] { version = nccl::Gpu::built_version(); });
+  guarded([&] { version = nccl_plugin_version(); });
   return version;
 }
 
@@ -56,11 +55,11 @@ roundel_status roundel_init(const roundel_options* options) {
 }
 
 roundel_status roundel_shutdown() {
-  return guarded([] { Process::instance().shutdown(Parting::shut_down); });
+  return guarded([] { Process::instance().shutdown(ShutdownMode::shut_down); });
 }
 
 roundel_status roundel_retire() {
-  return guarded([] { Process::instance().shutdown(Parting::retire); });
+  return guarded([] { Process::instance().shutdown(ShutdownMode::retire); });
 }
 
 int roundel_is_initialized() {
@@ -163,21 +162,22 @@ roundel_status roundel_run(const roundel_request* request, double timeout) {
 roundel_status roundel_submit(const roundel_request* request, roundel_handle* handle) {
   return guarded([&] {
     const auto runtime = engine();
-    const Ticket ticket = runtime->submit(to_task(request, *runtime), handle == nullptr);
-    if (handle != nullptr) *handle = static_cast<roundel_handle>(ticket);
+    const OperationId id = runtime->submit(to_task(request, *runtime), handle == nullptr);
+    if (handle != nullptr) *handle = static_cast<roundel_handle>(id);
   });
 }
 
 roundel_status roundel_wait(roundel_handle handle, double timeout) {
-  return guarded([&] { engine()->wait(Ticket{handle}, to_timeout(timeout)); });
+  return guarded([&] { engine()->wait(OperationId{handle}, to_timeout(timeout)); });
 }
 
 roundel_status roundel_wait_on_stream(roundel_handle handle, void* stream, double timeout) {
-  return guarded([&] { engine()->wait_on_stream(Ticket{handle}, stream, to_timeout(timeout)); });
+  return guarded(
+      [&] { engine()->wait_on_stream(OperationId{handle}, stream, to_timeout(timeout)); });
 }
 
 roundel_status roundel_poll(roundel_handle handle, int* done) {
-  return guarded([&] { required(done, "done") = engine()->poll(Ticket{handle}) ? 1 : 0; });
+  return guarded([&] { required(done, "done") = engine()->poll(OperationId{handle}) ? 1 : 0; });
 }
 
 roundel_status roundel_join(int32_t process_set, double timeout, int32_t* last) {
@@ -188,5 +188,5 @@ roundel_status roundel_join(int32_t process_set, double timeout, int32_t* last) 
 }
 
 roundel_status roundel_release(roundel_handle handle) {
-  return guarded([&] { engine()->release(Ticket{handle}); });
+  return guarded([&] { engine()->release(OperationId{handle}); });
 }

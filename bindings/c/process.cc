@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "ops/transport/mpi/library.h"
+#include "runtime/init/mpi_start.h"
 
 namespace roundel {
 namespace {
@@ -19,7 +19,7 @@ Error fork_error() {
 }  // namespace
 
 /// Keeps other threads' inits and shutdowns waiting, and refuses a signal handler's.
-class Process::Transition : Pinned {
+class Process::Transition : NonMovable {
  public:
   explicit Transition(Process& process) : process_(process), lock_(process.transition_mutex_) {
     if (process_.in_transition_.exchange(true)) {
@@ -51,10 +51,10 @@ void Process::init(const InitOptions& options) {
   const Transition transition(*this);
   if (find_engine()) return;
   try {
-    Job job = join_job(Environment::current(), options, heritage_);
+    Job job = join_job(Environment::current(), options, process_state_);
     time_to_stop_mpi_ = job.settings.stall_deadline;
     auto engine =
-        std::make_shared<Engine>(std::move(job), heritage_.first_ticket, options.interrupted);
+        std::make_shared<Engine>(std::move(job), process_state_.first_id, options.interrupted);
     may_stop_mpi_ = true;
     const std::scoped_lock lock(engine_mutex_);
     engine_ = std::move(engine);
@@ -66,14 +66,14 @@ void Process::init(const InitOptions& options) {
   }
 }
 
-void Process::shutdown(Parting parting) {
+void Process::shutdown(ShutdownMode mode) {
   if (is_fork_) return;
   if (const auto engine = find_engine()) engine->check_may_wait();
   const Transition transition(*this);
   const auto engine = find_engine();
   if (!engine) return;
-  const Engine::Ending ending = engine->shutdown(parting);
-  heritage_.first_ticket = ending.next_ticket;
+  const Engine::Ending ending = engine->shutdown(mode);
+  process_state_.first_id = ending.next_id;
   may_stop_mpi_ = !ending.halted;
   const std::scoped_lock lock(engine_mutex_);
   engine_.reset();
@@ -92,17 +92,10 @@ std::shared_ptr<Engine> Process::engine() {
 
 void Process::at_exit(int status) noexcept try {
   if (is_fork_ || in_transition_) return;
-  shutdown(Parting::shut_down);
+  shutdown(ShutdownMode::shut_down);
   // A failing rank must exit now, so that mpirun ends the job, and not wait for the others.
-  if (heritage_.mpi == nullptr || !may_stop_mpi_ || status != 0) return;
-  Stopwatch watch;
-  heritage_.mpi->stop([&] {
-    if (!time_to_stop_mpi_ || watch.elapsed() < *time_to_stop_mpi_) return;
-    write_all(STDERR_FILENO,
-              concat("roundel: some ranks have not exited within ", *time_to_stop_mpi_,
-                     " of this one, so it leaves MPI without them\n"));
-    throw Error(ErrorCode::timeout, "MPI_Finalize");
-  });
+  if (process_state_.mpi == nullptr || !may_stop_mpi_ || status != 0) return;
+  finalize_mpi(*process_state_.mpi, time_to_stop_mpi_);
 } catch (...) {  // NOLINT(bugprone-empty-catch): the other ranks will report this one as dead.
 }
 
@@ -110,7 +103,7 @@ void Process::after_fork_in_child() noexcept {
   // The engine's threads do not exist here, so it is left as it is, never to be destroyed.
   if (engine_ && !is_fork_) engine_->close_after_fork();
   is_fork_ = is_fork_ || engine_ || in_transition_;
-  heritage_.mpi = nullptr;
+  process_state_.mpi = nullptr;
   engine_mutex_.unlock();
 }
 

@@ -9,13 +9,13 @@
 namespace roundel {
 
 /// The library's only global state: this process's engine, if it has one. Thread-safe.
-class Process : Pinned {
+class Process : NonMovable {
  public:
   /// Never destroyed, since other threads may still be calling while the process exits.
   static Process& instance();
 
   void init(const InitOptions& options);
-  void shutdown(Parting parting);
+  void shutdown(ShutdownMode mode);
 
   /// Null if there is none. In the child of a fork, it is only good for what never changes.
   std::shared_ptr<Engine> find_engine();
@@ -32,7 +32,7 @@ class Process : Pinned {
   /// Held for the whole of an init or a shutdown.
   std::recursive_mutex transition_mutex_;
   std::atomic<bool> in_transition_ = false;
-  Heritage heritage_;
+  ProcessState process_state_;
   /// After a fault some rank may be dead, and MPI_Finalize would wait for it for ever.
   bool may_stop_mpi_ = true;
   /// Long, since under mpirun a rank that leaves first gets those killed that are still working.

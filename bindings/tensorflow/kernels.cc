@@ -102,7 +102,7 @@ void compute_collective(void* kernel, Context* context, DoneCallback* done) {
     });
     return api().run_done(done);
   }
-  Flights::instance().start(node, context, [context, done = keep(done)](const Failure* failure) {
+  PendingOps::instance().start(node, context, [context, done = keep(done)](const Failure* failure) {
     if (failure != nullptr) api().fail(context, failure->status().get());
     done();
   });

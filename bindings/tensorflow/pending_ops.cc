@@ -26,7 +26,7 @@ bool spares_the_rest(roundel_status status) {
 
 }  // namespace
 
-struct Flights::Flight : Call {
+struct PendingOps::Flight : Call {
   Flight(const Node& node, Context* context, Finish finish_kernel)
       : Call(node, context), step_id(api().step_id(context)), finish(std::move(finish_kernel)) {}
   Flight(const Flight&) = delete;
@@ -38,7 +38,7 @@ struct Flights::Flight : Call {
   std::int64_t step_id;
   Finish finish;
 
-  // Guarded by the mutex of `Flights`.
+  // Guarded by the mutex of `PendingOps`.
   FlightList::iterator place;
   std::optional<roundel_handle> handle;
   std::unique_ptr<Failure> failure;
@@ -46,12 +46,12 @@ struct Flights::Flight : Call {
   bool withdrawn = false;
 };
 
-Flights& Flights::instance() {
-  static Flights& flights = *new Flights();
-  return flights;
+PendingOps& PendingOps::instance() {
+  static PendingOps& pending_ops = *new PendingOps();
+  return pending_ops;
 }
 
-void Flights::start(const Node& node, Context* context, const Finish& finish) {
+void PendingOps::start(const Node& node, Context* context, const Finish& finish) {
   std::shared_ptr<Flight> flight;
   try {
     flight = std::make_shared<Flight>(node, context, finish);
@@ -69,7 +69,7 @@ void Flights::start(const Node& node, Context* context, const Finish& finish) {
   submit(flight);
 }
 
-void Flights::submit(const std::shared_ptr<Flight>& flight) {
+void PendingOps::submit(const std::shared_ptr<Flight>& flight) {
   roundel_request request = flight->request();
   request.on_done = [](void* call, const roundel_error* error) {
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): only flights have callbacks.
@@ -83,7 +83,7 @@ void Flights::submit(const std::shared_ptr<Flight>& flight) {
   if (flight->timeout() != ROUNDEL_NO_TIMEOUT) wait_for(flight, flight->timeout());
 }
 
-void Flights::land(Flight& flight, const roundel_error* error) {
+void PendingOps::land(Flight& flight, const roundel_error* error) {
   FlightList landed;
   {
     const std::scoped_lock lock(mutex_);
@@ -101,7 +101,7 @@ void Flights::land(Flight& flight, const roundel_error* error) {
   flight.finish(flight.failure.get());
 }
 
-void Flights::watch() {
+void PendingOps::watch() {
   std::unique_lock lock(mutex_);
   while (true) {
     has_steps_.wait(lock, [this] { return !steps_.empty(); });
@@ -125,7 +125,7 @@ void Flights::watch() {
   }
 }
 
-void Flights::review(Step& step, bool stopped, FlightList& to_report) {
+void PendingOps::review(Step& step, bool stopped, FlightList& to_report) {
   if (step.pending.empty()) return to_report.splice(to_report.end(), step.failed);
   if (step.hopeless) {
     for (const auto& flight : step.pending) {
@@ -137,7 +137,7 @@ void Flights::review(Step& step, bool stopped, FlightList& to_report) {
   }
 }
 
-bool Flights::wait_for(const std::shared_ptr<Flight>& flight, double timeout) try {
+bool PendingOps::wait_for(const std::shared_ptr<Flight>& flight, double timeout) try {
   const std::optional<roundel_handle> handle = flight->handle;
   if (!handle) return false;
   // The outcome goes to the callback.

@@ -23,10 +23,10 @@ using Finish = std::function<void(const Failure*)>;
 /// and a collective that only some had reached would pair with the next run's on the others.
 ///
 /// Thread-safe. It has a thread, which sleeps while there is nothing in flight.
-class Flights {
+class PendingOps {
  public:
   /// Never destroyed, since the runtime may call back until the process ends.
-  static Flights& instance();
+  static PendingOps& instance();
 
   /// Calls `finish` exactly once, on any thread.
   void start(const Node& node, Context* context, const Finish& finish);
@@ -46,7 +46,7 @@ class Flights {
     bool hopeless = false;
   };
 
-  Flights() = default;
+  PendingOps() = default;
 
   void submit(const std::shared_ptr<Flight>& flight);
   void land(Flight& flight, const roundel_error* error);

@@ -9,16 +9,17 @@ namespace {
 enum class Item : std::uint8_t { of_one, of_all, ages_wanted, last = ages_wanted };
 
 /// Wraps round, so that a member may be behind the first.
-std::uint64_t distance(Ticket from, Ticket to) {
+std::uint64_t distance(OperationId from, OperationId to) {
   return static_cast<std::uint64_t>(to) - static_cast<std::uint64_t>(from);
 }
 
 /// Whether they differ in nothing but a constant that is added to the tickets.
 bool are_alike(const Batch& first, const Batch& other) {
   if (first.number != other.number || first.rows != other.rows) return false;
-  const std::uint64_t offset = distance(first.tickets.front(), other.tickets.front());
-  return std::ranges::equal(first.tickets, other.tickets,
-                            [=](Ticket from, Ticket to) { return distance(from, to) == offset; });
+  const std::uint64_t offset = distance(first.ids.front(), other.ids.front());
+  return std::ranges::equal(first.ids, other.ids, [=](OperationId from, OperationId to) {
+    return distance(from, to) == offset;
+  });
 }
 
 template <typename Wanted, typename Message>
@@ -29,10 +30,10 @@ Wanted expect(Message message) {
 
 }  // namespace
 
-void Trunk::Offsets::write(std::span<const Ticket> tickets, wire::Writer& out) {
+void Trunk::Offsets::write(std::span<const OperationId> ids, wire::Writer& out) {
   bool changed = false;
-  for (std::size_t member = 0; member < tickets.size(); ++member) {
-    const std::uint64_t offset = distance(tickets.front(), tickets[member]);
+  for (std::size_t member = 0; member < ids.size(); ++member) {
+    const std::uint64_t offset = distance(ids.front(), ids[member]);
     changed |= std::exchange(values_[member], offset) != offset;
   }
   out.number(changed);
@@ -45,17 +46,17 @@ void Trunk::Offsets::read(wire::Reader& in) {
   for (std::uint64_t& offset : values_) offset = in.number<std::uint64_t>();
 }
 
-Ticket Trunk::Offsets::apply(std::size_t member, Ticket first) const {
-  return Ticket{static_cast<std::uint64_t>(first) + values_[member]};
+OperationId Trunk::Offsets::apply(std::size_t member, OperationId first) const {
+  return OperationId{static_cast<std::uint64_t>(first) + values_[member]};
 }
 
-Trunk::Trunk(Party party, std::size_t cache_capacity)
-    : party_(std::move(party)),
+Trunk::Trunk(RelayGroup group, std::size_t cache_capacity)
+    : group_(std::move(group)),
       encoder_(cache_capacity),
-      asked_(party_.size()),
-      committed_(party_.size()) {}
+      asked_(group_.size()),
+      committed_(group_.size()) {}
 
-void Trunk::write(std::size_t member, const Report& report, Mail& mail) {
+void Trunk::write(std::size_t member, const RankMessage& report, Mail& mail) {
   wire::Writer out = mail.to(kCoordinatorRank);
   out.number(Item::of_one);
   out.number(member);
@@ -65,65 +66,65 @@ void Trunk::write(std::size_t member, const Report& report, Mail& mail) {
 void Trunk::write(std::span<const Request> requests, Mail& mail) {
   wire::Writer out = mail.to(kCoordinatorRank);
   out.number(Item::of_all);
-  encoder_.encode(Request{requests.front().ticket, requests.front().descriptor}, out);
+  encoder_.encode(Request{requests.front().id, requests.front().descriptor}, out);
   firsts_.clear();
-  for (const Request& request : requests) firsts_.push_back(request.ticket);
+  for (const Request& request : requests) firsts_.push_back(request.id);
   asked_.write(firsts_, out);
   out.number(with_ages_);
   if (!with_ages_) return;
   for (const Request& request : requests) encode_age(request.age, out);
 }
 
-void Trunk::read(wire::Reader& in, const Take<Report>& take) {
+void Trunk::read(wire::Reader& in, const Take<RankMessage>& take) {
   if (in.number(Item::of_all) == Item::of_one) {
-    const std::size_t member = in.number(party_.size() - 1);
+    const std::size_t member = in.number(group_.size() - 1);
     return take(member, decoder_.decode(in));
   }
   const auto first = expect<Request>(decoder_.decode(in));
   asked_.read(in);
   const bool has_ages = in.number<bool>();
-  for (std::size_t member = 0; member < party_.size(); ++member) {
-    take(member, Request{asked_.apply(member, first.ticket), first.descriptor,
+  for (std::size_t member = 0; member < group_.size(); ++member) {
+    take(member, Request{asked_.apply(member, first.id), first.descriptor,
                          has_ages ? decode_age(in) : Duration()});
   }
 }
 
 void Trunk::write(std::span<const Envelope> envelopes, Mail& mail) {
   while (!envelopes.empty()) {
-    wire::Writer out = mail.to(party_.front());
+    wire::Writer out = mail.to(group_.front());
     const bool is_common = begins_with_common_batch(envelopes);
     out.number(is_common ? Item::of_all : Item::of_one);
     if (is_common) {
       committed_.write(firsts_, out);
     } else {
-      out.number(std::ranges::lower_bound(party_, envelopes.front().to) - party_.begin());
+      out.number(std::ranges::lower_bound(group_, envelopes.front().to) - group_.begin());
     }
     encode_decision(envelopes.front().decision, out);
-    envelopes = envelopes.subspan(is_common ? party_.size() : 1);
+    envelopes = envelopes.subspan(is_common ? group_.size() : 1);
   }
 }
 
 void Trunk::ask_for_ages(bool wanted, Mail& mail) {
   if (std::exchange(with_ages_, wanted) == wanted) return;
-  wire::Writer out = mail.to(party_.front());
+  wire::Writer out = mail.to(group_.front());
   out.number(Item::ages_wanted);
   out.number(wanted);
 }
 
-void Trunk::read(wire::Reader& in, const Take<Decision>& take) {
+void Trunk::read(wire::Reader& in, const Take<CoordinatorMessage>& take) {
   switch (in.number<Item>()) {
     case Item::ages_wanted: with_ages_ = in.number<bool>(); break;
     case Item::of_one: {
-      const std::size_t member = in.number(party_.size() - 1);
+      const std::size_t member = in.number(group_.size() - 1);
       take(member, decode_decision(in));
       break;
     }
     case Item::of_all: {
       committed_.read(in);
       const auto first = expect<Batch>(decode_decision(in));
-      for (std::size_t member = 0; member < party_.size(); ++member) {
+      for (std::size_t member = 0; member < group_.size(); ++member) {
         Batch batch = first;
-        for (Ticket& ticket : batch.tickets) ticket = committed_.apply(member, ticket);
+        for (OperationId& id : batch.ids) id = committed_.apply(member, id);
         take(member, std::move(batch));
       }
     }
@@ -132,14 +133,14 @@ void Trunk::read(wire::Reader& in, const Take<Decision>& take) {
 
 bool Trunk::begins_with_common_batch(std::span<const Envelope> envelopes) {
   const auto* const first = std::get_if<Batch>(&envelopes.front().decision);
-  if (first == nullptr || envelopes.size() < party_.size()) return false;
+  if (first == nullptr || envelopes.size() < group_.size()) return false;
   firsts_.clear();
-  for (std::size_t member = 0; member < party_.size(); ++member) {
+  for (std::size_t member = 0; member < group_.size(); ++member) {
     const auto* const batch = std::get_if<Batch>(&envelopes[member].decision);
-    if (envelopes[member].to != party_[member] || batch == nullptr || !are_alike(*first, *batch)) {
+    if (envelopes[member].to != group_[member] || batch == nullptr || !are_alike(*first, *batch)) {
       return false;
     }
-    firsts_.push_back(batch->tickets.front());
+    firsts_.push_back(batch->ids.front());
   }
   return true;
 }

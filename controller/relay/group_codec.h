@@ -20,22 +20,22 @@ class Trunk {
   template <typename Message>
   using Take = std::function<void(std::size_t member, Message)>;
 
-  Trunk(Party party, std::size_t cache_capacity);
+  Trunk(RelayGroup group, std::size_t cache_capacity);
 
-  [[nodiscard]] const Party& party() const { return party_; }
+  [[nodiscard]] const RelayGroup& group() const { return group_; }
 
   // The relay's end.
-  void write(std::size_t member, const Report& report, Mail& mail);
+  void write(std::size_t member, const RankMessage& report, Mail& mail);
   /// A request of each member, all with equal descriptors.
   void write(std::span<const Request> requests, Mail& mail);
-  void read(wire::Reader& in, const Take<Decision>& take);
+  void read(wire::Reader& in, const Take<CoordinatorMessage>& take);
 
   // The coordinator's end.
   /// Takes decisions for members of the party.
   void write(std::span<const Envelope> envelopes, Mail& mail);
   /// Whether to say how long each member has waited, as a timeline must. At first it is said.
   void ask_for_ages(bool wanted, Mail& mail);
-  void read(wire::Reader& in, const Take<Report>& take);
+  void read(wire::Reader& in, const Take<RankMessage>& take);
 
  private:
   /// What to add to the first member's tickets to get each member's. Ranks count their own, but
@@ -44,9 +44,9 @@ class Trunk {
    public:
     explicit Offsets(std::size_t members) : values_(members) {}
 
-    void write(std::span<const Ticket> tickets, wire::Writer& out);
+    void write(std::span<const OperationId> ids, wire::Writer& out);
     void read(wire::Reader& in);
-    [[nodiscard]] Ticket apply(std::size_t member, Ticket first) const;
+    [[nodiscard]] OperationId apply(std::size_t member, OperationId first) const;
 
    private:
     std::vector<std::uint64_t> values_;
@@ -56,13 +56,13 @@ class Trunk {
   /// tickets.
   bool begins_with_common_batch(std::span<const Envelope> envelopes);
 
-  Party party_;
-  ReportEncoder encoder_;
-  ReportDecoder decoder_;
+  RelayGroup group_;
+  RankMessageEncoder encoder_;
+  RankMessageDecoder decoder_;
   Offsets asked_;
   Offsets committed_;
   bool with_ages_ = true;
-  std::vector<Ticket> firsts_;
+  std::vector<OperationId> firsts_;
 };
 
 }  // namespace roundel

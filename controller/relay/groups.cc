@@ -7,25 +7,27 @@
 
 namespace roundel {
 
-std::vector<Party> form_parties(const Topology& topology, std::size_t least_ranks) {
-  std::map<std::string_view, Party> by_host;
+std::vector<RelayGroup> form_relay_groups(const Topology& topology, std::size_t least_ranks) {
+  std::map<std::string_view, RelayGroup> by_host;
   for (const Rank rank : ranks_below(topology.size())) {
-    Party& party = by_host[topology.host(rank)];
-    if (rank != kCoordinatorRank) party.push_back(rank);
+    RelayGroup& group = by_host[topology.host(rank)];
+    if (rank != kCoordinatorRank) group.push_back(rank);
   }
   if (least_ranks == 0 || std::cmp_less(topology.size(), least_ranks) || by_host.size() == 1)
     return {};
-  std::vector<Party> parties;
-  for (auto& [host, party] : by_host) {
-    if (party.size() > 1) parties.push_back(std::move(party));
+  std::vector<RelayGroup> relay_groups;
+  for (auto& [host, group] : by_host) {
+    if (group.size() > 1) relay_groups.push_back(std::move(group));
   }
-  return parties;
+  return relay_groups;
 }
 
-Party party_of(Rank rank, const std::vector<Party>& parties) {
-  const auto has_it = [=](const Party& party) { return std::ranges::binary_search(party, rank); };
-  const auto found = std::ranges::find_if(parties, has_it);
-  return found != parties.end() ? *found : Party();
+RelayGroup relay_group_of(Rank rank, const std::vector<RelayGroup>& relay_groups) {
+  const auto has_it = [=](const RelayGroup& group) {
+    return std::ranges::binary_search(group, rank);
+  };
+  const auto found = std::ranges::find_if(relay_groups, has_it);
+  return found != relay_groups.end() ? *found : RelayGroup();
 }
 
 }  // namespace roundel

@@ -14,16 +14,17 @@ bool needs_every_rank(const Descriptor& descriptor) {
 
 }  // namespace
 
-Relay::Relay(const Party& party, std::size_t cache_capacity)
-    : trunk_(party, cache_capacity), clients_(party.size()) {}
+Relay::Relay(const RelayGroup& group, std::size_t cache_capacity)
+    : trunk_(group, cache_capacity), clients_(group.size()) {}
 
-void Relay::send(Report report, Duration now, Mail& mail) {
+void Relay::send(RankMessage report, Duration now, Mail& mail) {
   pass_up(0, std::move(report), now, mail);
 }
 
-std::vector<Decision> Relay::receive(Rank from, std::span<const std::byte> message, Duration now,
-                                     Mail& mail) {
-  const Trunk::Take<Decision> take = [&](std::size_t member, Decision decision) {
+std::vector<CoordinatorMessage> Relay::receive(Rank from, std::span<const std::byte> message,
+                                               Duration now, Mail& mail) {
+  const Trunk::Take<CoordinatorMessage> take = [&](std::size_t member,
+                                                   CoordinatorMessage decision) {
     pass_down(member, std::move(decision), now, mail);
   };
   for (wire::Reader in(message); !in.empty();) {
@@ -57,7 +58,7 @@ void Relay::release(Duration now, Mail& mail) {
   }
 }
 
-void Relay::pass_up(std::size_t member, Report report, Duration now, Mail& mail) {
+void Relay::pass_up(std::size_t member, RankMessage report, Duration now, Mail& mail) {
   Client& client = clients_[member];
   auto* const request = std::get_if<Request>(&report);
   if (request != nullptr && needs_every_rank(*request->descriptor) && is_in_step()) {
@@ -82,32 +83,32 @@ void Relay::send_together(Duration now, Mail& mail) {
   trunk_.write(together_, mail);
 }
 
-void Relay::send_alone(std::size_t member, const Report& report, Mail& mail) {
+void Relay::send_alone(std::size_t member, const RankMessage& report, Mail& mail) {
   Client& client = clients_[member];
   std::visit(Overloaded{[&](const Request& request) {
                           const Descriptor& asked = *request.descriptor;
                           if (needs_every_rank(asked) || asked.kind == Kind::join) {
-                            client.alone.insert(request.ticket);
+                            client.alone.insert(request.id);
                           }
                         },
                         // What it has asked for before an abort gets no answer.
-                        [&](Quiet) { client.alone.clear(); }, [](const auto&) {}},
+                        [&](AbortAck) { client.alone.clear(); }, [](const auto&) {}},
              report);
   trunk_.write(member, report, mail);
 }
 
-void Relay::pass_down(std::size_t member, Decision decision, Duration now, Mail& mail) {
-  std::unordered_set<Ticket>& alone = clients_[member].alone;
-  std::visit(
-      Overloaded{[&](const Batch& batch) {
-                   if (alone.empty()) return;
-                   for (const Ticket ticket : batch.tickets) alone.erase(ticket);
-                 },
-                 [&](const Rejection& rejection) { alone.erase(rejection.ticket); },
-                 [&](const Reunion& reunion) { alone.erase(reunion.ticket); }, [](const auto&) {}},
-      decision);
+void Relay::pass_down(std::size_t member, CoordinatorMessage decision, Duration now, Mail& mail) {
+  std::unordered_set<OperationId>& alone = clients_[member].alone;
+  std::visit(Overloaded{[&](const Batch& batch) {
+                          if (alone.empty()) return;
+                          for (const OperationId id : batch.ids) alone.erase(id);
+                        },
+                        [&](const Rejection& rejection) { alone.erase(rejection.id); },
+                        [&](const JoinResponse& response) { alone.erase(response.id); },
+                        [](const auto&) {}},
+             decision);
   if (member != 0) {
-    wire::Writer out = mail.to(trunk_.party()[member]);
+    wire::Writer out = mail.to(trunk_.group()[member]);
     encode_decision(decision, out);
   } else if (std::holds_alternative<Bypass>(decision)) {
     is_bypassed_ = true;
@@ -130,8 +131,8 @@ bool Relay::is_in_step() const {
 }
 
 std::size_t Relay::member_of(Rank rank) const {
-  const Party& party = trunk_.party();
-  return static_cast<std::size_t>(std::ranges::lower_bound(party, rank) - party.begin());
+  const RelayGroup& group = trunk_.group();
+  return static_cast<std::size_t>(std::ranges::lower_bound(group, rank) - group.begin());
 }
 
 }  // namespace roundel

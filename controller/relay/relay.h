@@ -18,11 +18,11 @@ class Relay final : public Uplink {
   /// The longest that it holds a request. Meanwhile an error may name that rank among the missing.
   static constexpr Duration kPatience = std::chrono::milliseconds(50);
 
-  Relay(const Party& party, std::size_t cache_capacity);
+  Relay(const RelayGroup& group, std::size_t cache_capacity);
 
-  void send(Report report, Duration now, Mail& mail) override;
-  std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
-                                Mail& mail) override;
+  void send(RankMessage report, Duration now, Mail& mail) override;
+  std::vector<CoordinatorMessage> receive(Rank from, std::span<const std::byte> message,
+                                          Duration now, Mail& mail) override;
   void cut(Duration now, Mail& mail) override;
   [[nodiscard]] std::optional<Duration> deadline() const override;
   void release(Duration now, Mail& mail) override;
@@ -34,16 +34,16 @@ class Relay final : public Uplink {
   };
 
   struct Client {
-    ReportDecoder decoder;
+    RankMessageDecoder decoder;
     std::deque<Held> held;
     /// Unanswered requests that the others must not be held for: those sent alone, and joins.
-    std::unordered_set<Ticket> alone;
+    std::unordered_set<OperationId> alone;
   };
 
-  void pass_up(std::size_t member, Report report, Duration now, Mail& mail);
+  void pass_up(std::size_t member, RankMessage report, Duration now, Mail& mail);
   void send_together(Duration now, Mail& mail);
-  void send_alone(std::size_t member, const Report& report, Mail& mail);
-  void pass_down(std::size_t member, Decision decision, Duration now, Mail& mail);
+  void send_alone(std::size_t member, const RankMessage& report, Mail& mail);
+  void pass_down(std::size_t member, CoordinatorMessage decision, Duration now, Mail& mail);
   static Request take_held(Client& client, Duration now);
   [[nodiscard]] bool is_in_step() const;
   [[nodiscard]] std::size_t member_of(Rank rank) const;
@@ -52,7 +52,7 @@ class Relay final : public Uplink {
   /// The first is this rank's own member.
   std::vector<Client> clients_;
   std::vector<Request> together_;
-  std::vector<Decision> own_;
+  std::vector<CoordinatorMessage> own_;
   /// Whether the others have been told to do without it.
   bool is_bypassed_ = false;
 };

@@ -16,9 +16,9 @@ namespace roundel {
 /// The coordinator's end of every `Uplink`. It takes a rank off its relay for good when either of
 /// them is dismissed, the relay is silent, or a link within the party is cut. A pure state machine.
 /// Not thread-safe.
-class Hub : Pinned {
+class Hub : NonMovable {
  public:
-  Hub(Coordinator& coordinator, Rank ranks, const std::vector<Party>& parties);
+  Hub(Coordinator& coordinator, Rank ranks, const std::vector<RelayGroup>& relay_groups);
 
   /// Throws if the message is malformed.
   void receive(Rank from, std::span<const std::byte> message, Duration now, Mail& mail);
@@ -33,27 +33,27 @@ class Hub : Pinned {
     std::vector<Envelope> outgoing;
     bool is_disbanded = false;
 
-    [[nodiscard]] Rank relay() const { return trunk.party().front(); }
+    [[nodiscard]] Rank relay() const { return trunk.group().front(); }
   };
 
-  struct Line {
+  struct RankState {
     /// Null if the rank's messages go straight. A relay's own go on its trunk.
     Branch* branch = nullptr;
-    ReportDecoder decoder;
+    RankMessageDecoder decoder;
     /// How many reports have come through the relay, and the decisions that are on that way.
     std::uint64_t heard = 0;
-    Journal<Decision> journal;
+    Journal<CoordinatorMessage> journal;
   };
 
   void read_trunk(Branch& branch, wire::Reader& in, Duration now, Mail& mail);
   void flush(Branch& branch, Mail& mail);
   void bypass(Rank rank, Mail& mail);
   void disband(Branch& branch, Mail& mail);
-  Line& line(Rank rank) { return lines_.at(static_cast<std::size_t>(rank)); }
+  RankState& rank_state(Rank rank) { return ranks_.at(static_cast<std::size_t>(rank)); }
 
   Coordinator& coordinator_;
   std::vector<Branch> branches_;
-  std::vector<Line> lines_;
+  std::vector<RankState> ranks_;
   std::vector<Rank> silent_relays_;
 };
 

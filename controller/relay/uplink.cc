@@ -16,7 +16,7 @@ class Spur final : public Uplink {
   Spur(Rank via, std::size_t cache_capacity)
       : via_(via), direct_(cache_capacity), relayed_(cache_capacity) {}
 
-  void send(Report report, Duration now, Mail& mail) override {
+  void send(RankMessage report, Duration now, Mail& mail) override {
     if (!is_relayed()) return send_straight(report, mail);
     if (std::holds_alternative<Heartbeat>(report)) send_straight(Receipt{heard_}, mail);
     if (is_express(report)) return send_straight(report, mail);
@@ -25,13 +25,13 @@ class Spur final : public Uplink {
     journal_.keep({std::move(report), now});
   }
 
-  std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
-                                Mail& mail) override {
-    std::vector<Decision> decisions;
+  std::vector<CoordinatorMessage> receive(Rank from, std::span<const std::byte> message,
+                                          Duration now, Mail& mail) override {
+    std::vector<CoordinatorMessage> decisions;
     // After a bypass, the coordinator sends it again.
     if (from != kCoordinatorRank && !is_relayed()) return decisions;
     for (wire::Reader in(message); !in.empty();) {
-      Decision decision = decode_decision(in);
+      CoordinatorMessage decision = decode_decision(in);
       if (const auto* const receipt = std::get_if<Receipt>(&decision)) {
         journal_.acknowledge(receipt->count);
       } else if (const auto* const order = std::get_if<Bypass>(&decision)) {
@@ -56,13 +56,13 @@ class Spur final : public Uplink {
 
  private:
   struct Sent {
-    Report report;
+    RankMessage report;
     Duration at;
   };
 
   [[nodiscard]] bool is_relayed() const { return via_ != kCoordinatorRank; }
 
-  void send_straight(const Report& report, Mail& mail) {
+  void send_straight(const RankMessage& report, Mail& mail) {
     wire::Writer out = mail.to(kCoordinatorRank);
     direct_.encode(report, out);
   }
@@ -79,8 +79,8 @@ class Spur final : public Uplink {
   }
 
   Rank via_;
-  ReportEncoder direct_;
-  ReportEncoder relayed_;
+  RankMessageEncoder direct_;
+  RankMessageEncoder relayed_;
   /// How many decisions have come through the relay, and the reports that are on that way.
   std::uint64_t heard_ = 0;
   Journal<Sent> journal_;
@@ -90,10 +90,11 @@ class Spur final : public Uplink {
 
 }  // namespace
 
-std::unique_ptr<Uplink> Uplink::create(Rank rank, const Party& party, std::size_t cache_capacity) {
-  if (party.empty()) return std::make_unique<Spur>(kCoordinatorRank, cache_capacity);
-  if (rank != party.front()) return std::make_unique<Spur>(party.front(), cache_capacity);
-  return std::make_unique<Relay>(party, cache_capacity);
+std::unique_ptr<Uplink> Uplink::create(Rank rank, const RelayGroup& group,
+                                       std::size_t cache_capacity) {
+  if (group.empty()) return std::make_unique<Spur>(kCoordinatorRank, cache_capacity);
+  if (rank != group.front()) return std::make_unique<Spur>(group.front(), cache_capacity);
+  return std::make_unique<Relay>(group, cache_capacity);
 }
 
 }  // namespace roundel

@@ -13,16 +13,17 @@
 namespace roundel {
 
 /// A member's way to the coordinator and back. A pure state machine. Not thread-safe.
-class Uplink : Pinned {
+class Uplink : NonMovable {
  public:
-  /// `party` is this rank's, and may be empty.
-  static std::unique_ptr<Uplink> create(Rank rank, const Party& party, std::size_t cache_capacity);
+  /// `group` is this rank's, and may be empty.
+  static std::unique_ptr<Uplink> create(Rank rank, const RelayGroup& group,
+                                        std::size_t cache_capacity);
   virtual ~Uplink() = default;
 
-  virtual void send(Report report, Duration now, Mail& mail) = 0;
+  virtual void send(RankMessage report, Duration now, Mail& mail) = 0;
   /// Returns what is for this rank's member. Throws if the message is malformed.
-  virtual std::vector<Decision> receive(Rank from, std::span<const std::byte> message, Duration now,
-                                        Mail& mail) = 0;
+  virtual std::vector<CoordinatorMessage> receive(Rank from, std::span<const std::byte> message,
+                                                  Duration now, Mail& mail) = 0;
   /// A link within the party has ended, which need not mean that a rank has.
   virtual void cut(Duration now, Mail& mail) = 0;
 

@@ -45,7 +45,7 @@ File file_holding(std::string_view bytes) {
   return file;
 }
 
-class Agent : Pinned {
+class Agent : NonMovable {
  public:
   Agent(Channel channel, bool is_local) : channel_(std::move(channel)), is_local_(is_local) {}
 
@@ -93,7 +93,7 @@ class Agent : Pinned {
   }
 
   void wait(bool relays) {
-    net::Patience patience(std::nullopt, [] {});
+    net::Poller patience(std::nullopt, [] {});
     channel_.watch(patience);
     patience.watch(signals_.file());
     if (complaints_) patience.watch(complaints_->socket());
@@ -118,33 +118,33 @@ class Agent : Pinned {
   static void obey(Beat /*beat*/) {}
   void obey(Throttle throttle) { throttled_ = throttle.on; }
 
-  void obey(const Brief& brief) {
-    brief_ = brief;
+  void obey(const JobSpec& spec) {
+    spec_ = spec;
     const Environment own = Environment::current();
-    brief_.environment.insert(own.values().begin(), own.values().end());
-    const Environment environment(brief_.environment);
+    spec_.environment.insert(own.values().begin(), own.values().end());
+    const Environment environment(spec_.environment);
     settings_ = Settings::from(environment);
-    if (!is_local_ && ::chdir(brief.directory.c_str()) != 0) {
-      throw errno_error(concat("enter ", brief.directory));
+    if (!is_local_ && ::chdir(spec.directory.c_str()) != 0) {
+      throw errno_error(concat("enter ", spec.directory));
     }
-    check_program(brief.command.at(0), environment);
-    routes_.emplace(brief.token, settings_);
-    complaints_.emplace(address_, brief.token);
+    check_program(spec.command.at(0), environment);
+    routes_.emplace(spec.token, settings_);
+    complaints_.emplace(address_, spec.token);
 
     const net::Machine machine = net::Machine::current();
     Ready ready{.host_name = net::host_name(),
                 .kernel = machine.kernel,
                 .network = machine.network,
                 .processors = static_cast<int>(allowed_processors().size())};
-    if (brief.is_elastic) {
-      brief_.environment[std::string(kLobbyVariable)] = lobby_.emplace().address();
+    if (spec.is_elastic) {
+      spec_.environment[std::string(kLobbyVariable)] = lobby_.emplace().address();
       ready.rendezvous = routes_->offer();
     } else {
       // It would be that of a job around this one.
-      brief_.environment.erase(std::string(kLobbyVariable));
+      spec_.environment.erase(std::string(kLobbyVariable));
       ready.store_port = routes_->set_port_aside();
     }
-    if (brief.may_use_mpi) look_for_mpi(environment, ready);
+    if (spec.may_use_mpi) look_for_mpi(environment, ready);
     if (const auto ends = split(own.text("SSH_CONNECTION"), ' '); !is_local_ && ends.size() == 4) {
       ready.ssh_client = ends[0];
       ready.ssh_server = ends[2];
@@ -159,7 +159,7 @@ class Agent : Pinned {
     briefed(routes_).stop_answering();
     start_ = start;
     if (start.use_mpi) {
-      mpi_.emplace(brief_, start);
+      mpi_.emplace(spec_, start);
     } else {
       start_ranks(std::vector<Seat>(start.ranks.size()));
     }
@@ -193,13 +193,13 @@ class Agent : Pinned {
   }
 
   void start_ranks(const std::vector<Seat>& seats) {
-    const File task = brief_.task.empty() ? File() : file_holding(brief_.task);
+    const File task = spec_.task.empty() ? File() : file_holding(spec_.task);
     for (std::size_t index = 0; index < seats.size(); ++index) {
-      Launch launch{.command = brief_.command,
+      Launch launch{.command = spec_.command,
                     .environment = start_.ranks[index],
                     .processors = seats[index].processors};
       launch.environment.emplace(net::kAgentVariable, address_);
-      for (const auto* layer : {&seats[index].environment, &std::as_const(brief_.environment)}) {
+      for (const auto* layer : {&seats[index].environment, &std::as_const(spec_.environment)}) {
         launch.environment.insert(layer->begin(), layer->end());
       }
       start_rank(start_.first_rank + static_cast<Rank>(index), std::move(launch), task);
@@ -278,11 +278,11 @@ class Agent : Pinned {
   bool suspended_ = false;
 
   /// With the agent's own environment beneath the launcher's.
-  Brief brief_;
+  JobSpec spec_;
   Settings settings_;
   Start start_;
   std::string address_ = "@roundel-agent-" + net::random_token();
-  std::optional<net::ComplaintBox> complaints_;
+  std::optional<net::PeerFailureListener> complaints_;
   std::optional<Routes> routes_;
   std::optional<Mpirun> mpi_;
   std::optional<Lobby> lobby_;

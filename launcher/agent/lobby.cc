@@ -14,14 +14,14 @@ Lobby::Lobby()
     : address_("@roundel-lobby-" + net::random_token()),
       listener_(net::listen_at(net::Address::parse(address_))) {}
 
-void Lobby::watch(net::Patience& patience) const {
+void Lobby::watch(net::Poller& patience) const {
   patience.watch(listener_);
   for (const Guest& guest : guests_) patience.watch(guest.line.socket());
 }
 
 std::vector<Note> Lobby::take() {
   while (File socket = net::accept_from(listener_)) {
-    guests_.push_back({.line = net::Line(std::move(socket), kLargestNote)});
+    guests_.push_back({.line = net::Connection(std::move(socket), kLargestNote)});
   }
   std::vector<Note> notes;
   guests_.remove_if([&](Guest& guest) { return !hear(guest, notes); });
@@ -30,7 +30,7 @@ std::vector<Note> Lobby::take() {
 
 void Lobby::deliver(const Note& note) const {
   // A worker gets a few short notes between two that it answers, so there is always room.
-  net::Patience none(Duration(), [] {});
+  net::Poller none(Duration(), [] {});
   for (const Guest& guest : guests_) {
     if (guest.worker == note.worker) guest.line.send(note.text, none);
   }

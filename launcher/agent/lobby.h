@@ -22,13 +22,13 @@ class Lobby {
   Lobby();
 
   [[nodiscard]] const std::string& address() const { return address_; }
-  void watch(net::Patience& patience) const;
+  void watch(net::Poller& patience) const;
   std::vector<Note> take();
   void deliver(const Note& note) const;
 
  private:
   struct Guest {
-    net::Line line;
+    net::Connection line;
     std::optional<WorkerId> worker;
   };
 

@@ -79,7 +79,7 @@ void look_for_mpi(const Environment& environment, Ready& ready) try {
                            .files = {{STDOUT_FILENO, pipe.write_end.get()}}});
   pipe.write_end = {};
   std::string text;
-  for (net::Patience patience(10s, [] {}); pipe.read_end; text += drain(pipe.read_end)) {
+  for (net::Poller patience(10s, [] {}); pipe.read_end; text += drain(pipe.read_end)) {
     patience.watch(pipe.read_end);
     if (!patience.wait()) break;
   }
@@ -98,8 +98,8 @@ void look_for_mpi(const Environment& environment, Ready& ready) try {
   ready.mpi_obstacle = error.what();
 }
 
-Mpirun::Mpirun(const Brief& brief, const Start& start)
-    : environment_(brief.environment),
+Mpirun::Mpirun(const JobSpec& spec, const Start& start)
+    : environment_(spec.environment),
       route_variables_(keep_to_routes(start.route_addresses)),
       seats_(start.ranks.size()) {
   // A batch system would have mpirun start its daemons some other way.
@@ -111,12 +111,12 @@ Mpirun::Mpirun(const Brief& brief, const Start& start)
   environment_.merge(parameters(concat(self, " ", kShellFlag)));
   environment_.insert(route_variables_.begin(), route_variables_.end());
   environment_[std::string(kStandInVariable)] = self;
-  environment_[std::string(kSocketsVariable)] = brief.socket_prefix;
-  environment_[std::string(net::kTokenVariable)] = brief.token;
+  environment_[std::string(kSocketsVariable)] = spec.socket_prefix;
+  environment_[std::string(net::kTokenVariable)] = spec.token;
 
   const auto open_door = [&](const std::string& door) {
-    doors_.emplace_back(net::listen_at(net::Address::parse(brief.socket_prefix + door)),
-                        net::Credentials{brief.token, door}, limits::kRanks);
+    doors_.emplace_back(net::listen_at(net::Address::parse(spec.socket_prefix + door)),
+                        net::Credentials{spec.token, door}, limits::kRanks);
   };
   for (Rank index = 0; index < std::ssize(seats_); ++index) {
     open_door(seat_door(start.first_rank + index));
@@ -144,8 +144,8 @@ void Mpirun::start_daemon(std::string shell_command) {
   start({login_shell(), "-c", shell_command}, "Open MPI's daemon");
 }
 
-void Mpirun::watch(net::Patience& patience) const {
-  for (const net::Doorman& door : doors_) door.watch(patience);
+void Mpirun::watch(net::Poller& patience) const {
+  for (const net::Acceptor& door : doors_) door.watch(patience);
   patience.watch(output_);
   if (!fate_.empty()) patience.wake_within({});
 }
@@ -153,8 +153,8 @@ void Mpirun::watch(net::Patience& patience) const {
 std::vector<Event> Mpirun::advance() {
   std::vector<Event> events;
   std::size_t index = 0;
-  for (net::Doorman& door : doors_) {
-    for (net::Doorman::Guest& guest : door.admit()) {
+  for (net::Acceptor& door : doors_) {
+    for (net::Acceptor::Guest& guest : door.admit()) {
       std::visit(Overloaded{[&](Daemon daemon) { events.emplace_back(std::move(daemon)); },
                             [&](Seat seat) {
                               seats_.at(index) = without_our_own(std::move(seat));

@@ -23,15 +23,15 @@ void look_for_mpi(const Environment& environment, Ready& ready);
 /// (stand_ins.h). Each hands its environment to the agent, whose rank is then taken for it by MPI.
 /// For its remote shell, mpirun gets a stand-in too, so its daemons are children of the agents and
 /// need no second login.
-class Mpirun : Pinned {
+class Mpirun : NonMovable {
  public:
-  Mpirun(const Brief& brief, const Start& start);
+  Mpirun(const JobSpec& spec, const Start& start);
   /// Lets Open MPI clean up after itself, briefly.
   ~Mpirun();
 
   void start_daemon(std::string shell_command);
 
-  void watch(net::Patience& patience) const;
+  void watch(net::Poller& patience) const;
   /// Returns what there is to report.
   std::vector<Event> advance();
   /// Once, when all of the host's ranks have theirs.
@@ -47,10 +47,10 @@ class Mpirun : Pinned {
   /// What the ranks need of that beside the brief's.
   Environment::Values route_variables_;
   /// One for each rank, and last, on the first host, the remote shell's.
-  std::list<net::Doorman> doors_;
+  std::list<net::Acceptor> doors_;
   std::vector<Seat> seats_;
   /// A stand-in exits when its connection closes.
-  std::vector<net::Line> seated_;
+  std::vector<net::Connection> seated_;
   bool has_handed_over_ = false;
 
   std::string name_;

@@ -19,9 +19,9 @@ Routes::Routes(const std::string& token, Settings settings)
 Listening Routes::listen(bool on_loopback) {
   const net::Address where = on_loopback ? net::Address::parse("127.0.0.1:0") : net::any_address(0);
   reserved_port_ = net::reserve(where);
-  const net::Doorman& doorman =
-      doorman_.emplace(net::listen_at(where), credentials_, limits::kRanks);
-  const std::uint16_t port = net::Address::of(doorman.listener()).port();
+  const net::Acceptor& acceptor =
+      acceptor_.emplace(net::listen_at(where), credentials_, limits::kRanks);
+  const std::uint16_t port = net::Address::of(acceptor.listener()).port();
 
   Listening listening{.port = net::Address::of(reserved_port_).port()};
   for (const net::Address& address :
@@ -54,26 +54,26 @@ std::uint16_t Routes::set_port_aside() {
 }
 
 void Routes::probe(const std::vector<std::string>& addresses) {
-  caller_.emplace(net::parse_addresses(addresses), credentials_);
+  connector_.emplace(net::parse_addresses(addresses), credentials_);
   watch_ = Stopwatch();
 }
 
-void Routes::watch(net::Patience& patience) const {
-  if (doorman_) doorman_->watch(patience);
-  if (caller_) caller_->watch(patience);
+void Routes::watch(net::Poller& patience) const {
+  if (acceptor_) acceptor_->watch(patience);
+  if (connector_) connector_->watch(patience);
 }
 
 std::optional<Route> Routes::advance() {
-  if (doorman_) doorman_->admit();
-  if (!caller_) return std::nullopt;
-  if (const std::optional<net::Line> line = caller_->advance()) {
-    caller_.reset();
+  if (acceptor_) acceptor_->admit();
+  if (!connector_) return std::nullopt;
+  if (const std::optional<net::Connection> line = connector_->advance()) {
+    connector_.reset();
     return Route{.from = net::Address::of(line->socket()).host(),
                  .to = net::Address::of_peer(line->socket()).host()};
   }
   if (settings_.start_timeout && watch_.elapsed() >= *settings_.start_timeout) {
     throw Error(ErrorCode::peer,
-                concat("it cannot reach the first host (", caller_->account(), ")"));
+                concat("it cannot reach the first host (", connector_->account(), ")"));
   }
   return std::nullopt;
 }

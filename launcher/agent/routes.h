@@ -19,7 +19,7 @@ class Routes {
 
   // On the first host.
   Listening listen(bool on_loopback);
-  void stop_answering() { doorman_.reset(); }
+  void stop_answering() { acceptor_.reset(); }
 
   /// On any host of an elastic job: reserves a port for rank 0, and returns its addresses.
   std::vector<std::string> offer();
@@ -29,7 +29,7 @@ class Routes {
   // On the others.
   void probe(const std::vector<std::string>& addresses);
 
-  void watch(net::Patience& patience) const;
+  void watch(net::Poller& patience) const;
   /// Returns a probe's result, once. Throws if there is none by the start timeout.
   std::optional<Route> advance();
 
@@ -38,8 +38,8 @@ class Routes {
   Settings settings_;
   File reserved_port_;
   File spare_port_;
-  std::optional<net::Doorman> doorman_;
-  std::optional<net::Caller> caller_;
+  std::optional<net::Acceptor> acceptor_;
+  std::optional<net::Connector> connector_;
   Stopwatch watch_;
 };
 

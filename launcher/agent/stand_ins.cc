@@ -12,12 +12,12 @@ namespace {
 
 /// Returns whether there was an agent to take it, once that has hung up.
 bool run_errand(const Environment& environment, const std::string& door, const Errand& errand) {
-  net::Caller caller({net::Address::parse(environment.text(kSocketsVariable) + door)},
-                     {environment.text(net::kTokenVariable), door});
-  net::Patience to_connect(std::chrono::seconds(5), [] {});
-  std::optional<net::Line> line;
-  while (!(line = caller.advance())) {
-    caller.watch(to_connect);
+  net::Connector connector({net::Address::parse(environment.text(kSocketsVariable) + door)},
+                           {environment.text(net::kTokenVariable), door});
+  net::Poller to_connect(std::chrono::seconds(5), [] {});
+  std::optional<net::Connection> line;
+  while (!(line = connector.advance())) {
+    connector.watch(to_connect);
     if (!to_connect.wait()) return false;
   }
   line->send(encode(errand), to_connect);

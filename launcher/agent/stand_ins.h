@@ -13,7 +13,7 @@ namespace roundel::launcher {
 inline constexpr std::string_view kSeatFlag = "--as-mpi-seat";
 inline constexpr std::string_view kShellFlag = "--as-mpi-shell";
 
-/// The program, which may lie elsewhere on each host, and `Brief::socket_prefix`.
+/// The program, which may lie elsewhere on each host, and `JobSpec::socket_prefix`.
 inline constexpr std::string_view kStandInVariable = "ROUNDEL_STAND_IN";
 inline constexpr std::string_view kSocketsVariable = "ROUNDEL_SOCKETS";
 

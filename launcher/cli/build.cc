@@ -11,7 +11,7 @@ std::string describe_build() {
                 "Available Frameworks:\n    [X] TensorFlow\n    [X] PyTorch\n    [ ] MXNet\n",
                 "    [X] JAX\n\n", "Available Controllers:\n", mpi, "    [X] Gloo\n\n",
                 "Available Tensor Operations:\n", nccl, "    [ ] DDL\n    [ ] CCL\n", mpi,
-                "    [X] Gloo\n\nGloo stands for Roundel's own planes: shared memory and TCP.");
+                "    [X] Gloo\n\nGloo stands for Roundel's own transports: shared memory and TCP.");
 }
 
 }  // namespace roundel::launcher

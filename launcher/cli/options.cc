@@ -211,7 +211,7 @@ class Parser : public CLI::App {
   void declare_network() {
     section("Between hosts");
     toggle("--mpi", "Use Open MPI, the default if all hosts have it; on one host, for mpi4py");
-    toggle("--gloo", "Use Roundel's own TCP plane");
+    toggle("--gloo", "Use Roundel's own TCP transport");
     value("--network-interfaces,--network-interface", "NAME,...", "Use only these interfaces")
         ->take_all();
     value("--mpi-args", "WORDS", "More arguments for mpirun");

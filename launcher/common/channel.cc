@@ -13,7 +13,7 @@ Channel::Channel(File input, File output) : input_(std::move(input)), output_(st
   for (const File* file : {&input_, &output_}) ::fcntl(file->get(), F_SETFL, O_NONBLOCK);
 }
 
-void Channel::watch(net::Patience& patience) const {
+void Channel::watch(net::Poller& patience) const {
   if (!ended_) patience.watch(input_);
   if (backlog() != 0) patience.watch(output_, POLLOUT);
 }

@@ -18,7 +18,7 @@ class Channel {
   Channel(File input, File output);
 
   [[nodiscard]] const File& input() const { return input_; }
-  void watch(net::Patience& patience) const;
+  void watch(net::Poller& patience) const;
 
   void send(std::string_view message);
   /// Writes as much of the backlog as fits.

@@ -29,7 +29,7 @@ struct Beat {
 inline constexpr Duration kBeatPeriod = std::chrono::milliseconds(500);
 
 /// The first order. The agent checks that it could run the job, and answers `Ready`.
-struct Brief {
+struct JobSpec {
   std::string token;
   /// What the names of the job's Unix sockets start with.
   std::string socket_prefix;
@@ -108,7 +108,7 @@ struct Note {
 
 /// From the launcher. The end of the stream orders the agent to kill all that it has started.
 using Order =
-    std::variant<Beat, Brief, Listen, Probe, Start, Daemon, Signal, Throttle, Evict, Note>;
+    std::variant<Beat, JobSpec, Listen, Probe, Start, Daemon, Signal, Throttle, Evict, Note>;
 
 struct Ready {
   std::string host_name;
@@ -174,7 +174,7 @@ struct Silence {
   static auto fields(auto& self) { return std::tie(self.rank); }
 };
 
-/// See `net::Complaint`.
+/// See `net::PeerFailure`.
 struct Blame {
   Rank from = 0;
   Rank about = 0;

@@ -24,7 +24,7 @@ std::vector<std::string> script_command(const std::string& script) {
 
 }  // namespace
 
-void Discovery::watch(net::Patience& patience) const {
+void Discovery::watch(net::Poller& patience) const {
   if (pid_ == 0) return;
   patience.watch(output_pipe_);
   patience.watch(errors_pipe_);

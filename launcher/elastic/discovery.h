@@ -13,7 +13,7 @@
 namespace roundel::launcher {
 
 /// Runs the user's script once a second, and reads the hosts that it prints. It never waits for it.
-class Discovery : Pinned {
+class Discovery : NonMovable {
  public:
   /// What one run has come to: the hosts, which may be none, or what was wrong with it.
   using Finding = std::variant<Hosts, Error>;
@@ -21,7 +21,7 @@ class Discovery : Pinned {
   /// A run that takes longer than `patience` is killed.
   Discovery(const Elasticity& options, Timeout patience) : options_(options), patience_(patience) {}
 
-  void watch(net::Patience& patience) const;
+  void watch(net::Poller& patience) const;
   std::optional<Finding> advance(Duration now);
   [[nodiscard]] bool owns(pid_t pid) const { return pid == pid_; }
 

@@ -23,14 +23,14 @@ using Fate = Membership::Fate;
 /// this long for one that has not answered.
 constexpr Duration kTimeToKeepPlace = std::chrono::seconds(3);
 
-class Driver : Pinned {
+class Driver : NonMovable {
  public:
-  Driver(const Command& command, const Elasticity& limits, const Brief& brief)
+  Driver(const Command& command, const Elasticity& limits, const JobSpec& spec)
       : command_(command),
-        fleet_(command.fleet),
+        agents_(command.agents),
         limits_(limits),
-        brief_(brief),
-        crew_(command),
+        spec_(spec),
+        workers_(command),
         membership_(limits, command.settings.start_timeout) {
     if (limits.discovery_script.empty()) {
       list(command.options.hosts);
@@ -40,46 +40,46 @@ class Driver : Pinned {
   }
 
   int run() {
-    for (decide(); !membership_.is_over() || !crew_.is_idle(); decide()) {
-      net::Patience patience(std::nullopt, [] {});
+    for (decide(); !membership_.is_over() || !workers_.is_idle(); decide()) {
+      net::Poller patience(std::nullopt, [] {});
       if (discovery_) discovery_->watch(patience);
-      for (const Fleet::News& news : crew_.listen(std::move(patience))) {
+      for (const AgentPool::News& news : workers_.listen(std::move(patience))) {
         if (Site* const site = sites_.with_agent(news.agent)) {
           std::visit([&](const auto& event) { hear(*site, event); }, news.event);
         }
       }
-      crew_.attend();
+      workers_.attend();
     }
-    const bool is_tcp = command_.settings.plane == PlaneKind::tcp;
-    return crew_.finish(
+    const bool is_tcp = command_.settings.transport == TransportKind::tcp;
+    return workers_.finish(
         {.cause = membership_.failure(),
-         .planes = is_tcp ? "TCP" : "shared memory within hosts and TCP between them",
+         .transports = is_tcp ? "TCP" : "shared memory within hosts and TCP between them",
          .members = membership_.members(),
          .epochs = membership_.epoch()});
   }
 
  private:
   void decide() {
-    if (crew_.is_stopping()) membership_.fail({"roundelrun is stopping it"});
+    if (workers_.is_stopping()) membership_.fail({"roundelrun is stopping it"});
     if (membership_.is_over()) discovery_.reset();
     if (discovery_) discover(*discovery_);
     reap_strays(
-        [this](pid_t pid) { return fleet_.owns(pid) || (discovery_ && discovery_->owns(pid)); });
-    for (const WorkerId id : crew_.frozen()) {
+        [this](pid_t pid) { return agents_.owns(pid) || (discovery_ && discovery_->owns(pid)); });
+    for (const WorkerId id : workers_.frozen()) {
       membership_.lose(
           id, Fate::killed,
-          concat("froze: it has been stopped for ", crew_.frozen_after().value_or(Duration())));
+          concat("froze: it has been stopped for ", workers_.frozen_after().value_or(Duration())));
     }
     // A host is to be barred before its free slots are filled.
     act();
     if (!has_begun_) wait_for_slots();
-    if (has_begun_) membership_.advance(crew_.now(), /*expects_more=*/staff());
+    if (has_begun_) membership_.advance(workers_.now(), /*expects_more=*/staff());
     act();
-    if (membership_.failure()) crew_.fail();
+    if (membership_.failure()) workers_.fail();
   }
 
   void discover(Discovery& discovery) {
-    const auto finding = discovery.advance(crew_.now());
+    const auto finding = discovery.advance(workers_.now());
     if (!finding) return;
     const auto* const hosts = std::get_if<Hosts>(&*finding);
     std::string problem = hosts == nullptr ? std::get<Error>(*finding).what() : "";
@@ -87,12 +87,12 @@ class Driver : Pinned {
     if (hosts != nullptr && hosts->empty() && has_begun_) problem = "it printed no host";
 
     if (hosts != nullptr && problem.empty()) {
-      if (!script_problem_.empty()) crew_.say("the discovery script works again");
+      if (!script_problem_.empty()) workers_.say("the discovery script works again");
       list(*hosts);
     } else if (!has_list_) {
       membership_.fail({concat("the discovery script failed: ", problem)});
     } else if (problem != script_problem_) {
-      crew_.say(concat("the discovery script failed, so its last list stands: ", problem));
+      workers_.say(concat("the discovery script failed, so its last list stands: ", problem));
     }
     script_problem_ = problem;
   }
@@ -108,8 +108,8 @@ class Driver : Pinned {
     const std::string shortage =
         concat("the job needs ", limits_.initial, " slots to start, but the hosts have ",
                sites_.listed_slots());
-    if (!std::exchange(has_said_shortage_, true)) crew_.say(shortage + "; waiting for more");
-    if (limits_.timeout && crew_.now() >= *limits_.timeout) {
+    if (!std::exchange(has_said_shortage_, true)) workers_.say(shortage + "; waiting for more");
+    if (limits_.timeout && workers_.now() >= *limits_.timeout) {
       membership_.fail({concat(shortage, ", and no more came within the --elastic-timeout of ",
                                *limits_.timeout)});
     }
@@ -124,7 +124,7 @@ class Driver : Pinned {
     bool is_in_turn = true;
     for (Site& site : sites_) {
       std::vector<Rank> slots;
-      const bool is_open = membership_.takes_workers() && crew_.now() >= site.barred_until;
+      const bool is_open = membership_.takes_workers() && workers_.now() >= site.barred_until;
       if (is_open) slots = site.free_slots();
       slots.resize(std::min(slots.size(), static_cast<std::size_t>(room)));
       room -= static_cast<Rank>(slots.size());
@@ -135,7 +135,7 @@ class Driver : Pinned {
       } else {
         call(site);
         expects_more = true;
-        is_in_turn &= crew_.now() - site.called_at >= kTimeToKeepPlace;
+        is_in_turn &= workers_.now() - site.called_at >= kTimeToKeepPlace;
       }
     }
     return expects_more;
@@ -147,7 +147,7 @@ class Driver : Pinned {
     if (membership_.has_waiting()) succeeded_.clear();
     std::erase_if(site_of_, [this](const auto& each) {
       const auto& [id, site] = each;
-      const bool has_ended = !membership_.has(id) && !crew_.is_awaited(id);
+      const bool has_ended = !membership_.has(id) && !workers_.is_awaited(id);
       return has_ended && !succeeded_.contains(id) && site->workers.erase(id) != 0;
     });
   }
@@ -167,20 +167,20 @@ class Driver : Pinned {
   void call(Site& site) {
     const Timeout limit = command_.settings.start_timeout;
     if (!site.agent) {
-      site.called_at = crew_.now();
+      site.called_at = workers_.now();
       try {
-        site.agent = fleet_.add(site.host);
+        site.agent = agents_.add(site.host);
       } catch (const Error& error) {
         hear(site, Trouble{error.what()});
       }
-    } else if (limit && crew_.now() - site.called_at >= *limit) {
+    } else if (limit && workers_.now() - site.called_at >= *limit) {
       hear(site, Trouble{concat("it did not answer within ", *limit, " (--start-timeout)",
-                                fleet_.last_words(*site.agent))});
+                                agents_.last_words(*site.agent))});
     }
   }
 
   void dismiss(Site& site) {
-    if (site.agent) fleet_.dismiss(*site.agent);
+    if (site.agent) agents_.dismiss(*site.agent);
     site.agent.reset();
     site.ready.reset();
   }
@@ -199,7 +199,7 @@ class Driver : Pinned {
     const Topology likely(host_of_each_rank(hosts));
 
     for (const Rank slot : slots) {
-      const WorkerId id = crew_.enlist(agent, site.host.name());
+      const WorkerId id = workers_.enlist(agent, site.host.name());
       site.workers.emplace(id, slot);
       site_of_.emplace(id, &site);
       membership_.add(id, site.host.name(), slot);
@@ -208,11 +208,11 @@ class Driver : Pinned {
                         {"ROUNDEL_SLOT", to_text(slot)},
                         {"ROUNDEL_ELASTIC", "1"},
                         {"HOROVOD_ELASTIC", "1"}});
-      if (!brief_.environment.contains("OMP_NUM_THREADS")) {
+      if (!spec_.environment.contains("OMP_NUM_THREADS")) {
         const int share = ready.processors / std::min(neighbours, limits_.most);
         variables.emplace("OMP_NUM_THREADS", to_text(std::max(share, 1)));
       }
-      fleet_.send(agent, Start{.first_rank = id, .ranks = {std::move(variables)}});
+      agents_.send(agent, Start{.first_rank = id, .ranks = {std::move(variables)}});
     }
   }
 
@@ -221,22 +221,23 @@ class Driver : Pinned {
 
   void hear(Site& /*site*/, const Note& note) {
     if (const auto report = Report::parse(note.text)) {
-      membership_.hear(note.worker, *report, crew_.now());
+      membership_.hear(note.worker, *report, workers_.now());
     }
   }
 
   void hear(Site& /*site*/, Change change) {
-    if (!crew_.note(change)) return;
+    if (!workers_.note(change)) return;
     const int status = change.wait_status;
     if (status == 0 && membership_.has(change.rank)) succeeded_.insert(change.rank);
     const Fate failure = WIFEXITED(status) ? Fate::error : Fate::killed;
-    membership_.lose(change.rank, status == 0 ? Fate::success : failure, crew_.fate(change.rank));
+    membership_.lose(change.rank, status == 0 ? Fate::success : failure,
+                     workers_.fate(change.rank));
   }
 
   void hear(Site& site, const Trouble& trouble) {
     const bool was_called = !site.ready;
     const std::vector<WorkerId> lost =
-        site.agent ? crew_.write_off(*site.agent) : std::vector<Rank>();
+        site.agent ? workers_.write_off(*site.agent) : std::vector<Rank>();
     dismiss(site);
     for (const WorkerId id : lost) {
       membership_.lose(id, Fate::killed, "is lost with its host: " + trouble.message);
@@ -244,7 +245,7 @@ class Driver : Pinned {
     if (!was_called || membership_.is_over()) return;
     const std::string account =
         concat("host ", site.host.name(), " cannot join: ", trouble.message);
-    crew_.say(concat(account, "; ", site.bar(crew_.now(), limits_.cooldown)));
+    workers_.say(concat(account, "; ", site.bar(workers_.now(), limits_.cooldown)));
     membership_.note_false_start(account);
   }
 
@@ -254,14 +255,14 @@ class Driver : Pinned {
         [&](Membership::Begin /*begin*/) { hand_out_places(); },
         [&](const Membership::Lose& loss) {
           // After success, it is only what the worker has left behind that goes.
-          crew_.evict(loss.worker, loss.account.empty() ? grace() : Duration());
-          const std::string ban = site_of_.at(loss.worker)->bar(crew_.now(), limits_.cooldown);
-          if (!loss.account.empty()) crew_.say(concat(loss.account, "; ", ban));
+          workers_.evict(loss.worker, loss.account.empty() ? grace() : Duration());
+          const std::string ban = site_of_.at(loss.worker)->bar(workers_.now(), limits_.cooldown);
+          if (!loss.account.empty()) workers_.say(concat(loss.account, "; ", ban));
         },
         [&](Membership::Release release) {
-          crew_.evict(release.worker, release.is_listening ? grace() : Duration());
+          workers_.evict(release.worker, release.is_listening ? grace() : Duration());
         },
-        [&](const Membership::Say& say) { crew_.say(say.line); }};
+        [&](const Membership::Say& say) { workers_.say(say.line); }};
     for (const Membership::Action& action : membership_.take_actions()) std::visit(perform, action);
   }
 
@@ -270,7 +271,7 @@ class Driver : Pinned {
   void send(WorkerId id, const Notice& notice) {
     const auto found = site_of_.find(id);
     if (found == site_of_.end()) return;
-    if (const auto agent = found->second->agent) fleet_.send(*agent, Note{id, notice.encode()});
+    if (const auto agent = found->second->agent) agents_.send(*agent, Note{id, notice.encode()});
   }
 
   void hand_out_places() {
@@ -285,10 +286,10 @@ class Driver : Pinned {
     for (Rank rank = 0; const WorkerId id : members) {
       Environment::Values variables = place_variables(topology, rank++);
       variables.emplace(net::kAddressVariable,
-                        is_one_machine ? concat(brief_.socket_prefix, "-", membership_.epoch())
+                        is_one_machine ? concat(spec_.socket_prefix, "-", membership_.epoch())
                                        : addresses(first, ready_of(id)));
       // Every connection proves the token, so one from another epoch gets in nowhere.
-      variables.emplace(net::kTokenVariable, concat(brief_.token, "-", membership_.epoch()));
+      variables.emplace(net::kTokenVariable, concat(spec_.token, "-", membership_.epoch()));
       variables.emplace("ROUNDEL_ELASTIC_EPOCH", to_text(membership_.epoch()));
       send(id, {.kind = Notice::Kind::place, .variables = std::move(variables)});
     }
@@ -299,9 +300,9 @@ class Driver : Pinned {
   }
 
   /// The address that ssh has used is the best guess, and gets a head start.
-  static std::string addresses(const Ready& listener, const Ready& caller) {
+  static std::string addresses(const Ready& listener, const Ready& connector) {
     const std::string& guess =
-        listener.ssh_server.empty() ? caller.ssh_client : listener.ssh_server;
+        listener.ssh_server.empty() ? connector.ssh_client : listener.ssh_server;
     std::vector<std::string> sorted;
     for (const std::string& address : listener.rendezvous) {
       const bool is_guess = net::Endpoint::parse(address).host == guess;
@@ -311,10 +312,10 @@ class Driver : Pinned {
   }
 
   const Command& command_;
-  Fleet& fleet_;
+  AgentPool& agents_;
   const Elasticity& limits_;
-  const Brief& brief_;
-  Crew crew_;
+  const JobSpec& spec_;
+  WorkerGroup workers_;
   Membership membership_;
   Sites sites_;
   /// Of each worker that has a slot.
@@ -331,8 +332,8 @@ class Driver : Pinned {
 
 }  // namespace
 
-int drive(const Command& command, const Elasticity& limits, const Brief& brief) {
-  return Driver(command, limits, brief).run();
+int drive(const Command& command, const Elasticity& limits, const JobSpec& spec) {
+  return Driver(command, limits, spec).run();
 }
 
 }  // namespace roundel::launcher

@@ -42,10 +42,10 @@ File copy_of(const File& file) {
 
 }  // namespace
 
-Fleet::Fleet(const Options& options, const Brief& brief, Timeout silent)
-    : options_(options), brief_(encode<Order>(brief)), silent_(silent) {}
+AgentPool::AgentPool(const Options& options, const JobSpec& spec, Timeout silent)
+    : options_(options), spec_(encode<Order>(spec)), silent_(silent) {}
 
-Fleet::~Fleet() {
+AgentPool::~AgentPool() {
   for (Agent& agent : agents_) {
     agent.channel.hang_up();
     // One that has not greeted has started nothing.
@@ -56,7 +56,7 @@ Fleet::~Fleet() {
     const ssize_t size = ::read(agent.channel.input().get(), unwanted.data(), unwanted.size());
     return agent.is_gone || size == 0 || (size < 0 && errno != EAGAIN);
   };
-  for (net::Patience patience(kTimeToCleanUp, [] {}); true;) {
+  for (net::Poller patience(kTimeToCleanUp, [] {}); true;) {
     std::erase_if(agents_, is_through);
     for (const Agent& agent : agents_) patience.watch(agent.channel.input());
     if (agents_.empty() || !patience.wait()) break;
@@ -64,7 +64,7 @@ Fleet::~Fleet() {
   end_descendants();
 }
 
-std::size_t Fleet::add(const Host& host) {
+std::size_t AgentPool::add(const Host& host) {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     throw errno_error("open a socket");
@@ -94,15 +94,15 @@ std::size_t Fleet::add(const Host& host) {
   return agents_.size() - 1;
 }
 
-void Fleet::send(std::size_t agent, const Order& order) {
+void AgentPool::send(std::size_t agent, const Order& order) {
   if (!agents_[agent].is_gone) agents_[agent].channel.send(encode(order));
 }
 
-void Fleet::send_all(const Order& order) {
+void AgentPool::send_all(const Order& order) {
   for (std::size_t agent = 0; agent < agents_.size(); ++agent) send(agent, order);
 }
 
-void Fleet::dismiss(std::size_t agent) {
+void AgentPool::dismiss(std::size_t agent) {
   Agent& dismissed = agents_[agent];
   if (std::exchange(dismissed.is_gone, true)) return;
   dismissed.channel.close();
@@ -111,17 +111,17 @@ void Fleet::dismiss(std::size_t agent) {
   if (!dismissed.is_local) kill_group(dismissed.pid);
 }
 
-bool Fleet::owns(pid_t pid) const {
+bool AgentPool::owns(pid_t pid) const {
   return std::ranges::any_of(agents_, [=](auto& each) { return !each.is_gone && each.pid == pid; });
 }
 
-std::string Fleet::last_words(std::size_t agent) const {
+std::string AgentPool::last_words(std::size_t agent) const {
   std::vector<std::string> lines = split(agents_[agent].said, '\n');
   std::erase_if(lines, [](auto& line) { return line.starts_with("Warning: Permanently added"); });
   return lines.empty() ? "" : concat("; ssh said: ", join(lines, " "));
 }
 
-void Fleet::watch(net::Patience& patience) const {
+void AgentPool::watch(net::Poller& patience) const {
   for (const Agent& agent : agents_) {
     if (agent.is_gone) continue;
     agent.channel.watch(patience);
@@ -129,7 +129,7 @@ void Fleet::watch(net::Patience& patience) const {
   }
 }
 
-std::vector<Fleet::News> Fleet::take() {
+std::vector<AgentPool::News> AgentPool::take() {
   const bool is_time_to_beat = clock_.elapsed() >= next_beat_;
   if (is_time_to_beat) next_beat_ = clock_.elapsed() + kBeatPeriod;
   std::vector<News> news;
@@ -148,7 +148,7 @@ std::vector<Fleet::News> Fleet::take() {
 }
 
 /// A byte at a time, since what follows is the channel's.
-void Fleet::hear_greeting(Agent& agent, std::string& preamble) {
+void AgentPool::hear_greeting(Agent& agent, std::string& preamble) {
   for (char letter = 0; ::read(agent.channel.input().get(), &letter, 1) == 1; preamble += letter) {
     const std::size_t start = letter == '\n' ? preamble.rfind(kGreeting) : std::string::npos;
     if (start == std::string::npos) continue;
@@ -158,11 +158,11 @@ void Fleet::hear_greeting(Agent& agent, std::string& preamble) {
     }
     agent.preamble.reset();
     agent.last_heard = clock_.elapsed();
-    return agent.channel.send(brief_);
+    return agent.channel.send(spec_);
   }
 }
 
-void Fleet::hear(std::size_t index, std::vector<News>& news) {
+void AgentPool::hear(std::size_t index, std::vector<News>& news) {
   Agent& agent = agents_[index];
   agent.said += drain(agent.ssh_errors);
   agent.said.erase(0, agent.said.size() - std::min(agent.said.size(), kMostSaid));
@@ -188,7 +188,7 @@ void Fleet::hear(std::size_t index, std::vector<News>& news) {
   }
 }
 
-std::string Fleet::explain_end(std::size_t index) {
+std::string AgentPool::explain_end(std::size_t index) {
   Agent& agent = agents_[index];
   int status = 0;
   pid_t ended = 0;

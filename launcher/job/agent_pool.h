@@ -17,7 +17,7 @@ inline constexpr std::string_view kAgentFlag = "--as-agent";
 
 /// The job's agents, numbered as they are added. It never blocks, until it is destroyed
 /// and waits briefly for each to clean up.
-class Fleet : Pinned {
+class AgentPool : NonMovable {
  public:
   struct News {
     std::size_t agent;
@@ -25,8 +25,8 @@ class Fleet : Pinned {
   };
 
   /// A remote agent that falls `silent` for so long is lost.
-  Fleet(const Options& options, const Brief& brief, Timeout silent);
-  ~Fleet();
+  AgentPool(const Options& options, const JobSpec& spec, Timeout silent);
+  ~AgentPool();
 
   /// Starts one, and briefs it when it has greeted. Returns its number.
   std::size_t add(const Host& host);
@@ -40,7 +40,7 @@ class Fleet : Pinned {
   /// Whether that is the process of an agent whose end is yet to be explained.
   [[nodiscard]] bool owns(pid_t pid) const;
 
-  void watch(net::Patience& patience) const;
+  void watch(net::Poller& patience) const;
   /// An agent that is lost has `Trouble` as its last news.
   std::vector<News> take();
 
@@ -62,7 +62,7 @@ class Fleet : Pinned {
   [[nodiscard]] std::string explain_end(std::size_t index);
 
   const Options& options_;
-  std::string brief_;
+  std::string spec_;
   Timeout silent_;
   Stopwatch clock_;
   Duration next_beat_{};

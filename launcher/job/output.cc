@@ -54,7 +54,7 @@ void Outlet::flush() {
   }
 }
 
-void Outlet::watch(net::Patience& patience) const {
+void Outlet::watch(net::Poller& patience) const {
   if (!chunks_.empty()) patience.watch(chunks_.front().descriptor, POLLOUT);
 }
 

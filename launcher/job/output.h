@@ -19,7 +19,7 @@ class Outlet {
   /// Writes as much as is sure not to block.
   void flush();
 
-  void watch(net::Patience& patience) const;
+  void watch(net::Poller& patience) const;
   [[nodiscard]] bool is_empty() const { return chunks_.empty(); }
   /// Whether to leave further output with the ranks, which slows them down.
   [[nodiscard]] bool is_full() const;

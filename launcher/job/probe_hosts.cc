@@ -19,23 +19,23 @@ constexpr Duration kTimeToFail = 1s;
 
 class Muster {
  public:
-  Muster(Fleet& fleet, Signals& signals, const Options& options, const Settings& settings,
-         const Brief& brief)
-      : fleet_(fleet), signals_(signals), options_(options), settings_(settings), brief_(brief) {}
+  Muster(AgentPool& agents, Signals& signals, const Options& options, const Settings& settings,
+         const JobSpec& spec)
+      : agents_(agents), signals_(signals), options_(options), settings_(settings), spec_(spec) {}
 
   Plan run() {
     call_roll();
-    addresses_.assign(stations_.size(), brief_.socket_prefix);
+    addresses_.assign(stations_.size(), spec_.socket_prefix);
     if (stations_.size() > 1) find_routes();
     const std::string obstacle = may_use_mpi(options_, settings_) ? find_mpi_obstacle() : "";
-    const bool must_use_mpi = options_.use_mpi.value_or(settings_.plane == PlaneKind::mpi);
+    const bool must_use_mpi = options_.use_mpi.value_or(settings_.transport == TransportKind::mpi);
     if (must_use_mpi && !obstacle.empty()) {
       throw Error(ErrorCode::system, concat("cannot use MPI: ", obstacle));
     }
     const bool use_mpi = may_use_mpi(options_, settings_) && obstacle.empty();
     place_ranks();
     if (use_mpi) plan_mpirun();
-    return {.stations = stations_, .planes = describe_planes(use_mpi, obstacle)};
+    return {.stations = stations_, .transports = describe_transports(use_mpi, obstacle)};
   }
 
  private:
@@ -44,12 +44,12 @@ class Muster {
   std::vector<Answer> collect(std::span<const Station> asked, Timeout timeout) {
     std::map<std::size_t, Answer> answers;
     std::map<std::size_t, std::string> troubles;
-    net::Patience patience(timeout, [this] { check_signals(); });
+    net::Poller patience(timeout, [this] { check_signals(); });
     while (answers.size() + troubles.size() < asked.size()) {
-      fleet_.watch(patience);
+      agents_.watch(patience);
       patience.watch(signals_.file());
       if (!patience.wait()) break;
-      for (auto& [agent, event] : fleet_.take()) {
+      for (auto& [agent, event] : agents_.take()) {
         if (auto* answer = std::get_if<Answer>(&event)) answers.emplace(agent, std::move(*answer));
         if (const auto* trouble = std::get_if<Trouble>(&event)) {
           if (troubles.empty()) patience = {kTimeToFail, [this] { check_signals(); }};
@@ -65,7 +65,7 @@ class Muster {
         in_order.push_back(answers.at(station.agent));
       } else if (has_timed_out) {
         troubles[station.agent] = concat("it did not answer within ", timeout.value_or(0s),
-                                         " (--start-timeout)", fleet_.last_words(station.agent));
+                                         " (--start-timeout)", agents_.last_words(station.agent));
       }
     }
     if (!troubles.empty()) throw failure(troubles);
@@ -101,7 +101,7 @@ class Muster {
         stations_.push_back(station);
       } else {
         twin->host.slots += station.host.slots;
-        fleet_.dismiss(station.agent);
+        agents_.dismiss(station.agent);
       }
     }
   }
@@ -115,7 +115,7 @@ class Muster {
   void find_routes() {
     const Station& first = stations_.front();
     const auto others = std::span(stations_).subspan(1);
-    fleet_.send(first.agent, Listen{.on_loopback = is_one_machine()});
+    agents_.send(first.agent, Listen{.on_loopback = is_one_machine()});
     const auto listening = collect<Listening>({&first, 1}, settings_.start_timeout).front();
     for (const Station& station : others) {
       // The address that ssh has used is the best guess.
@@ -126,7 +126,7 @@ class Muster {
         const bool is_guess = net::Endpoint::parse(address).host == guess;
         probe.addresses.insert(is_guess ? probe.addresses.begin() : probe.addresses.end(), address);
       }
-      fleet_.send(station.agent, probe);
+      agents_.send(station.agent, probe);
     }
 
     // An agent knows more about its own failure.
@@ -174,9 +174,9 @@ class Muster {
     for (std::size_t index = 0; index < stations_.size(); ++index) {
       Station& station = stations_[index];
       Environment::Values shared{{std::string(net::kAddressVariable), addresses_[index]},
-                                 {std::string(net::kTokenVariable), brief_.token}};
+                                 {std::string(net::kTokenVariable), spec_.token}};
       // Left alone, every rank would start a compute thread for every core.
-      if (topology.size() > 1 && !brief_.environment.contains("OMP_NUM_THREADS")) {
+      if (topology.size() > 1 && !spec_.environment.contains("OMP_NUM_THREADS")) {
         const int share = station.ready.processors / ranks_on_kernel[station.ready.kernel];
         shared.emplace("OMP_NUM_THREADS", to_text(std::max(share, 1)));
       }
@@ -187,7 +187,7 @@ class Muster {
       for (; rank < station.start.first_rank + station.host.slots; ++rank) {
         Environment::Values& variables = station.start.ranks.emplace_back(shared);
         variables.merge(place_variables(topology, rank));
-        variables.merge(torch_variables(topology, rank, store, brief_.environment));
+        variables.merge(torch_variables(topology, rank, store, spec_.environment));
       }
     }
   }
@@ -195,7 +195,7 @@ class Muster {
   void plan_mpirun() {
     const std::string given = join(options_.mpirun_arguments, " ");
     const bool has_own_interfaces = given.find("_if_") != std::string::npos ||
-                                    std::ranges::any_of(brief_.environment, [](const auto& entry) {
+                                    std::ranges::any_of(spec_.environment, [](const auto& entry) {
                                       return entry.first.find("_MCA_") != std::string::npos &&
                                              entry.first.find("_if_") != std::string::npos;
                                     });
@@ -223,21 +223,21 @@ class Muster {
     }
   }
 
-  [[nodiscard]] std::string describe_planes(bool use_mpi, const std::string& obstacle) const {
+  [[nodiscard]] std::string describe_transports(bool use_mpi, const std::string& obstacle) const {
     std::string mpi = concat("Open MPI ", stations_.front().ready.mpi_version);
-    if (settings_.plane == PlaneKind::mpi) return mpi;
-    if (settings_.plane == PlaneKind::tcp) return "TCP";
+    if (settings_.transport == TransportKind::mpi) return mpi;
+    if (settings_.transport == TransportKind::tcp) return "TCP";
     if (stations_.size() == 1) return "shared memory";
-    const bool over_mpi = use_mpi && settings_.plane == PlaneKind::automatic;
+    const bool over_mpi = use_mpi && settings_.transport == TransportKind::automatic;
     return concat("shared memory within hosts and ", over_mpi ? mpi : "TCP", " between them",
                   obstacle.empty() ? "" : concat(" (not Open MPI: ", obstacle, ")"));
   }
 
-  Fleet& fleet_;
+  AgentPool& agents_;
   Signals& signals_;
   const Options& options_;
   const Settings& settings_;
-  const Brief& brief_;
+  const JobSpec& spec_;
 
   std::vector<Station> stations_;
   /// For each station: where its ranks find rank 0, and its own addresses on the routes.
@@ -248,14 +248,14 @@ class Muster {
 }  // namespace
 
 bool may_use_mpi(const Options& options, const Settings& settings) {
-  const bool is_default = settings.plane == PlaneKind::automatic &&
+  const bool is_default = settings.transport == TransportKind::automatic &&
                           (options.hosts.size() > 1 || !options.mpirun_arguments.empty());
-  return options.use_mpi.value_or(settings.plane == PlaneKind::mpi || is_default);
+  return options.use_mpi.value_or(settings.transport == TransportKind::mpi || is_default);
 }
 
-Plan muster(Fleet& fleet, Signals& signals, const Options& options, const Settings& settings,
-            const Brief& brief) {
-  return Muster(fleet, signals, options, settings, brief).run();
+Plan probe_hosts(AgentPool& agents, Signals& signals, const Options& options,
+                 const Settings& settings, const JobSpec& spec) {
+  return Muster(agents, signals, options, settings, spec).run();
 }
 
 }  // namespace roundel::launcher

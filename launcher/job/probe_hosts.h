@@ -20,7 +20,7 @@ struct Station {
 struct Plan {
   std::vector<Station> stations;
   /// What carries the data, in words.
-  std::string planes;
+  std::string transports;
 };
 
 /// Thrown when a signal ends the launcher before the job has started.
@@ -33,7 +33,7 @@ bool may_use_mpi(const Options& options, const Settings& settings);
 
 /// Waits for all hosts to report, finds the routes between them, and works out what each is to
 /// start. Throws, naming the hosts, if some cannot take part.
-Plan muster(Fleet& fleet, Signals& signals, const Options& options, const Settings& settings,
-            const Brief& brief);
+Plan probe_hosts(AgentPool& agents, Signals& signals, const Options& options,
+                 const Settings& settings, const JobSpec& spec);
 
 }  // namespace roundel::launcher

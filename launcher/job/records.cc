@@ -33,7 +33,7 @@ Json to_json(const Summary& summary) {
           {"exit_status", summary.exit_status},
           {"first_cause", cause ? Json(cause->message) : Json()},
           {"failed_rank", cause && cause->rank ? Json(*cause->rank) : Json()},
-          {"planes", summary.planes},
+          {"planes", summary.transports},
           {"seconds", seconds(summary.time)},
           {"ranks", ranks},
           {"epochs", summary.epochs},

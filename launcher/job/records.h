@@ -23,7 +23,7 @@ struct Summary {
 
   int exit_status = 0;
   std::optional<Cause> cause;
-  std::string planes;
+  std::string transports;
   Duration time{};
   /// By worker.
   std::vector<RankEnd> ranks;

@@ -4,12 +4,12 @@
 
 namespace roundel::launcher {
 
-void Inquest::record_failure(Rank rank, const std::string& account) {
+void RootCauseFinder::record_failure(Rank rank, const std::string& account) {
   fates_.try_emplace(rank, account);
   if (!first_failure_) first_failure_ = rank;
 }
 
-std::optional<Cause> Inquest::finding() const {
+std::optional<Cause> RootCauseFinder::finding() const {
   if (!first_failure_) return std::nullopt;
   Rank rank = *first_failure_;
   for (std::set<Rank> asked; complaints_.contains(rank) && asked.insert(rank).second;) {
@@ -28,7 +28,7 @@ std::optional<Cause> Inquest::finding() const {
   return Cause{fates_.at(rank), rank};
 }
 
-bool Inquest::has_failed(Rank rank) const {
+bool RootCauseFinder::has_failed(Rank rank) const {
   return fates_.contains(rank) && !fates_.at(rank).empty();
 }
 

@@ -17,7 +17,7 @@ struct Cause {
 
 /// Works out why a job failed. The first rank to exit may only have lost a peer, so its complaint
 /// is followed back to a rank that blames nobody.
-class Inquest {
+class RootCauseFinder {
  public:
   void hear(const Blame& complaint) { complaints_.try_emplace(complaint.from, complaint); }
   /// Only for ranks that ended by themselves, before the launcher began to end them.

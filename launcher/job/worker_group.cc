@@ -18,7 +18,7 @@ constexpr Duration kTimeToFinishOutput = 1s;
 
 }  // namespace
 
-WorkerId Crew::enlist(std::size_t agent, const std::string& host) {
+WorkerId WorkerGroup::enlist(std::size_t agent, const std::string& host) {
   const auto id = static_cast<WorkerId>(workers_.size());
   command_.records.open_logs(id);
   workers_.push_back(
@@ -27,23 +27,23 @@ WorkerId Crew::enlist(std::size_t agent, const std::string& host) {
        .errors = tagger(concat("[", id, "]<stderr>:")),
        .end = {.host = host},
        .last_awake = now_});
-  if (throttled_) command_.fleet.send(agent, Throttle{true});
+  if (throttled_) command_.agents.send(agent, Throttle{true});
   return id;
 }
 
-void Crew::say(std::string_view line) {
+void WorkerGroup::say(std::string_view line) {
   errors_.write_line("roundelrun: ", line, /*transient=*/false);
 }
 
-LineTagger Crew::tagger(std::string tag) {
+LineTagger WorkerGroup::tagger(std::string tag) {
   return {errors_, std::move(tag), command_.options.prefix_timestamp};
 }
 
-std::vector<Fleet::News> Crew::listen(net::Patience patience) {
-  command_.fleet.watch(patience);
+std::vector<AgentPool::News> WorkerGroup::listen(net::Poller patience) {
+  command_.agents.watch(patience);
   wait(patience);
-  std::vector<Fleet::News> rest;
-  for (Fleet::News& news : command_.fleet.take()) {
+  std::vector<AgentPool::News> rest;
+  for (AgentPool::News& news : command_.agents.take()) {
     if (const auto* output = std::get_if<Output>(&news.event)) {
       relay(*output);
     } else if (const auto* silence = std::get_if<Silence>(&news.event)) {
@@ -51,7 +51,7 @@ std::vector<Fleet::News> Crew::listen(net::Patience patience) {
     } else {
       // It may have missed the order to end.
       if (is_stopping() && std::holds_alternative<Started>(news.event)) {
-        command_.fleet.send(news.agent, Signal{SIGKILL});
+        command_.agents.send(news.agent, Signal{SIGKILL});
       }
       rest.push_back(std::move(news));
     }
@@ -59,17 +59,17 @@ std::vector<Fleet::News> Crew::listen(net::Patience patience) {
   return rest;
 }
 
-void Crew::attend() {
+void WorkerGroup::attend() {
   while (const auto signal = command_.signals.take()) pass_on(*signal);
   for (const std::string& failure : command_.records.take_failures()) say(failure);
   outlet_.flush();
   if (outlet_.is_broken()) stop({"nobody reads the job's output"}, 128 + SIGPIPE);
-  if (throttled_ != outlet_.is_full()) command_.fleet.send_all(Throttle{throttled_ = !throttled_});
+  if (throttled_ != outlet_.is_full()) command_.agents.send_all(Throttle{throttled_ = !throttled_});
   check_deadlines();
   check_workers();
 }
 
-bool Crew::note(Change change) {
+bool WorkerGroup::note(Change change) {
   const int status = change.wait_status;
   Worker& changed = worker(change.rank);
   changed.stopped = WIFSTOPPED(status);
@@ -83,7 +83,7 @@ bool Crew::note(Change change) {
   return true;
 }
 
-std::vector<WorkerId> Crew::write_off(std::size_t agent) {
+std::vector<WorkerId> WorkerGroup::write_off(std::size_t agent) {
   std::vector<WorkerId> lost = ids();
   std::erase_if(lost,
                 [&](WorkerId id) { return worker(id).agent != agent || !worker(id).running; });
@@ -91,7 +91,7 @@ std::vector<WorkerId> Crew::write_off(std::size_t agent) {
   return lost;
 }
 
-std::string Crew::fate(WorkerId id, std::string_view circumstance) const {
+std::string WorkerGroup::fate(WorkerId id, std::string_view circumstance) const {
   const int status = worker(id).end.wait_status.value_or(0);
   const std::string& last_line = worker(id).errors.last_line();
   const bool has_last_words = status != 0 && WIFEXITED(status) && !last_line.empty();
@@ -99,18 +99,18 @@ std::string Crew::fate(WorkerId id, std::string_view circumstance) const {
                 has_last_words ? "; its last line on stderr was: " + last_line : "");
 }
 
-bool Crew::is_awaited(WorkerId id) const {
+bool WorkerGroup::is_awaited(WorkerId id) const {
   const Worker& each = worker(id);
   const bool is_held_up = throttled_ && !was_told_to_end_ && each.lingers_until > Duration();
   const bool lingers = each.may_write && (now_ < each.lingers_until || is_held_up);
   return each.running || (lingers && phase_ != Phase::killing);
 }
 
-bool Crew::is_idle() const {
+bool WorkerGroup::is_idle() const {
   return std::ranges::none_of(ids(), [this](WorkerId id) { return is_awaited(id); });
 }
 
-std::vector<WorkerId> Crew::frozen() const {
+std::vector<WorkerId> WorkerGroup::frozen() const {
   const Timeout limit = frozen_after();
   std::vector<WorkerId> found = ids();
   std::erase_if(found,
@@ -118,33 +118,33 @@ std::vector<WorkerId> Crew::frozen() const {
   return found;
 }
 
-Timeout Crew::frozen_after() const {
+Timeout WorkerGroup::frozen_after() const {
   return net::extended(command_.settings.peer_timeout, kTimeToNotice);
 }
 
-void Crew::evict(WorkerId id, Duration grace) {
+void WorkerGroup::evict(WorkerId id, Duration grace) {
   worker(id).is_evicted = true;
   worker(id).kill_at = now_ + grace;
   if (grace == Duration()) check_workers();
 }
 
-void Crew::fail() {
+void WorkerGroup::fail() {
   if (phase_ == Phase::running) enter(Phase::failing, kTimeToNotice);
 }
 
-void Crew::stop(Cause cause, int exit_status, int signal) {
+void WorkerGroup::stop(Cause cause, int exit_status, int signal) {
   if (is_stopping()) return;
   if (phase_ == Phase::running) {
     cause_ = std::move(cause);
     exit_status_ = exit_status;
   }
-  command_.fleet.send_all(Signal{signal});
+  command_.agents.send_all(Signal{signal});
   // A frozen rank could not act on the signal.
-  command_.fleet.send_all(Signal{SIGCONT});
+  command_.agents.send_all(Signal{SIGCONT});
   enter(Phase::stopping, command_.options.grace_period);
 }
 
-int Crew::finish(Summary summary) {
+int WorkerGroup::finish(Summary summary) {
   for (const WorkerId id : ids()) {
     finish_lines(id);
     summary.ranks.push_back(worker(id).end);
@@ -159,18 +159,18 @@ int Crew::finish(Summary summary) {
   return summary.exit_status;
 }
 
-std::vector<WorkerId> Crew::ids() const {
+std::vector<WorkerId> WorkerGroup::ids() const {
   return ranks_below(static_cast<WorkerId>(workers_.size()));
 }
 
-void Crew::wait(net::Patience& patience) {
+void WorkerGroup::wait(net::Poller& patience) {
   patience.watch(command_.signals.file());
   outlet_.watch(patience);
   patience.wait();
   now_ = clock_.elapsed();
 }
 
-void Crew::relay(const Output& output) {
+void WorkerGroup::relay(const Output& output) {
   Worker& writer = worker(output.rank);
   LineTagger& lines = output.stream == Stream::output ? writer.output : writer.errors;
   command_.records.append(
@@ -178,25 +178,25 @@ void Crew::relay(const Output& output) {
       output.stream == Stream::result ? output.bytes : lines.feed(output.bytes));
 }
 
-void Crew::finish_lines(WorkerId id) {
+void WorkerGroup::finish_lines(WorkerId id) {
   command_.records.append(id, Stream::output, worker(id).output.finish());
   command_.records.append(id, Stream::errors, worker(id).errors.finish());
 }
 
-void Crew::enter(Phase phase, Duration most) {
+void WorkerGroup::enter(Phase phase, Duration most) {
   phase_ = phase;
   phase_ends_ = now_ + most;
 }
 
-void Crew::kill() {
-  command_.fleet.send_all(Signal{SIGKILL});
+void WorkerGroup::kill() {
+  command_.agents.send_all(Signal{SIGKILL});
   enter(Phase::killing, kTimeToDie);
 }
 
-void Crew::pass_on(int signal) {
+void WorkerGroup::pass_on(int signal) {
   if (!is_ending(signal)) {
     // Under nohup, a hang-up is to be ignored.
-    if (signal != SIGHUP) command_.fleet.send_all(Signal{signal});
+    if (signal != SIGHUP) command_.agents.send_all(Signal{signal});
     if (signal == SIGTSTP) (void)std::raise(SIGSTOP);
     return;
   }
@@ -205,7 +205,7 @@ void Crew::pass_on(int signal) {
   stop({concat("the job was stopped by ", signal_name(signal))}, 128 + signal, signal);
 }
 
-void Crew::check_deadlines() {
+void WorkerGroup::check_deadlines() {
   const Timeout whole = command_.options.timeout;
   if (whole && Clock::now() - began_ >= *whole) {
     was_told_to_end_ = true;
@@ -217,7 +217,7 @@ void Crew::check_deadlines() {
   for (Worker& each : workers_) each.running = false;
 }
 
-void Crew::check_workers() {
+void WorkerGroup::check_workers() {
   const bool is_paused = std::ranges::all_of(
       workers_, [](const Worker& each) { return each.stopped || each.is_evicted; });
   for (const WorkerId id : ids()) {
@@ -225,16 +225,16 @@ void Crew::check_workers() {
     if (is_paused || !each.stopped || !each.running) each.last_awake = now_;
     if (!each.kill_at || now_ < *each.kill_at) continue;
     each.kill_at.reset();
-    command_.fleet.send(each.agent, Evict{id});
+    command_.agents.send(each.agent, Evict{id});
   }
 }
 
 /// A slow reader gets everything, unless the user has asked for the job to end.
-void Crew::deliver_the_rest() {
+void WorkerGroup::deliver_the_rest() {
   const Duration began = now_;
   for (outlet_.flush(); !outlet_.is_empty(); outlet_.flush()) {
     if (was_told_to_end_ && now_ - began >= command_.options.grace_period) return;
-    net::Patience patience(std::nullopt, [] {});
+    net::Poller patience(std::nullopt, [] {});
     wait(patience);
     while (const auto signal = command_.signals.take()) was_told_to_end_ |= is_ending(*signal);
   }

@@ -18,7 +18,7 @@ namespace roundel::launcher {
 struct Command {
   const Options& options;
   const Settings& settings;
-  Fleet& fleet;
+  AgentPool& agents;
   Signals& signals;
   Records& records;
 };
@@ -26,9 +26,9 @@ struct Command {
 /// The processes of a running job, from the launcher's side. It relays their output, passes signals
 /// on to them, and ends them in stages. What a worker's end means for the job is for its owner to
 /// decide.
-class Crew : Pinned {
+class WorkerGroup : NonMovable {
  public:
-  explicit Crew(const Command& command) : command_(command) {}
+  explicit WorkerGroup(const Command& command) : command_(command) {}
 
   /// For a process that `agent` is about to start. They are numbered in this order.
   WorkerId enlist(std::size_t agent, const std::string& host);
@@ -37,7 +37,7 @@ class Crew : Pinned {
   [[nodiscard]] LineTagger tagger(std::string tag);
 
   /// Waits briefly for news, or for what `patience` watches. Returns the news that is not output.
-  std::vector<Fleet::News> listen(net::Patience patience = {std::nullopt, [] {}});
+  std::vector<AgentPool::News> listen(net::Poller patience = {std::nullopt, [] {}});
   /// Acts on signals and deadlines. It is to be called after each `listen`.
   void attend();
   [[nodiscard]] Duration now() const { return now_; }
@@ -94,7 +94,7 @@ class Crew : Pinned {
   }
   [[nodiscard]] std::vector<WorkerId> ids() const;
 
-  void wait(net::Patience& patience);
+  void wait(net::Poller& patience);
   void relay(const Output& output);
   void finish_lines(WorkerId id);
   void enter(Phase phase, Duration most);

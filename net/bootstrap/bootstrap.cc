@@ -9,9 +9,10 @@ using namespace std::chrono_literals;
 
 /// A rank that dies before it has called rank 0 is missed by nobody but the launcher.
 Attendance heeding_recall(Attendance attendance) {
-  if (attendance.invitation.recall < 0) return attendance;
-  attendance.pulse = [recall = attendance.invitation.recall, pulse = std::move(attendance.pulse)] {
-    pulse();
+  if (attendance.launch_info.recall < 0) return attendance;
+  attendance.on_wait = [recall = attendance.launch_info.recall,
+                        on_wait = std::move(attendance.on_wait)] {
+    on_wait();
     pollfd word{.fd = recall, .events = POLLIN, .revents = 0};
     if (::poll(&word, 1, 0) > 0) throw Error(ErrorCode::peer, "the launcher has lost a rank");
   };
@@ -20,21 +21,21 @@ Attendance heeding_recall(Attendance attendance) {
 
 }  // namespace
 
-Meeting::Meeting(Attendance attendance)
+Bootstrap::Bootstrap(Attendance attendance)
     : attendance_(heeding_recall(std::move(attendance))), assembly_(assemble(attendance_)) {}
 
-std::string Meeting::name(Rank rank) const {
+std::string Bootstrap::name(Rank rank) const {
   return concat("rank ", rank, " (", ranks().at(static_cast<std::size_t>(rank)).host, ")");
 }
 
-std::vector<Address> Meeting::proven_addresses() const {
+std::vector<Address> Bootstrap::proven_addresses() const {
   std::vector<Address> addresses;
   for (const auto& [rank, line] : assembly_.lines) addresses.push_back(Address::of(line.socket()));
   return addresses;
 }
 
-std::vector<std::string> Meeting::pool(const std::string& own) {
-  if (invitation().rank != kCoordinatorRank) {
+std::vector<std::string> Bootstrap::allgather(const std::string& own) {
+  if (launch_info().rank != kCoordinatorRank) {
     tell_all(std::nullopt, {own});
     await_all();
     return std::exchange(heard_, {}).at(kCoordinatorRank);
@@ -46,24 +47,24 @@ std::vector<std::string> Meeting::pool(const std::string& own) {
   return all;
 }
 
-void Meeting::check() {
-  attendance_.pulse();
+void Bootstrap::check() {
+  attendance_.on_wait();
   for (auto& [rank, line] : assembly_.lines) hear(rank, line);
 }
 
-void Meeting::fail(const Error& error) {
+void Bootstrap::fail(const Error& error) {
   // A rank that was interrupted just leaves, which the others report in their own words.
   if (error.code() == ErrorCode::interrupted) return;
   if (!error.ranks().empty()) return tell_all(error, {});
-  const Rank me = invitation().rank;
+  const Rank me = launch_info().rank;
   const bool is_refusal = error.code() == ErrorCode::invalid_argument;
   tell_all(Error(is_refusal ? error.code() : ErrorCode::peer,
                  concat(name(me), " failed: ", error.what()), {me}),
            {});
 }
 
-std::vector<Link> Meeting::adjourn() {
-  pool("");
+std::vector<Link> Bootstrap::finish() {
+  allgather("");
   std::vector<Link> links;
   for (auto& [rank, line] : std::exchange(assembly_.lines, {})) {
     links.push_back({rank, line.take_socket()});
@@ -71,7 +72,7 @@ std::vector<Link> Meeting::adjourn() {
   return links;
 }
 
-void Meeting::hear(Rank rank, Line& line) {
+void Bootstrap::hear(Rank rank, Connection& line) {
   const std::optional<std::string> message = line.read();
   if (line.has_hung_up()) {
     throw Error(ErrorCode::peer, concat(name(rank), " died or gave up"), {rank});
@@ -82,10 +83,10 @@ void Meeting::hear(Rank rank, Line& line) {
   for (std::vector<std::string>& texts = heard_[rank]; !in.empty();) texts.push_back(in.text());
 }
 
-void Meeting::await_all() {
+void Bootstrap::await_all() {
   // Whoever is stuck in a step of its own knows best why, and rank 0 knows who that is.
-  const Duration extra = invitation().rank == kCoordinatorRank ? 2s : 4s;
-  Patience patience(extended(timeout(), extra), [] {});
+  const Duration extra = launch_info().rank == kCoordinatorRank ? 2s : 4s;
+  Poller patience(extended(timeout(), extra), [] {});
   for (check(); heard_.size() < assembly_.lines.size(); check()) {
     for (const auto& [rank, line] : assembly_.lines) patience.watch(line.socket());
     if (patience.wait()) continue;
@@ -98,13 +99,13 @@ void Meeting::await_all() {
   }
 }
 
-void Meeting::tell_all(const std::optional<Error>& error, const std::vector<std::string>& texts) {
+void Bootstrap::tell_all(const std::optional<Error>& error, const std::vector<std::string>& texts) {
   wire::Bytes message;
   wire::Writer out(message);
   out.number(error.has_value());
   if (error) out.error(*error);
   for (const std::string& text : texts) out.text(text);
-  Patience patience(timeout(), attendance_.pulse);
+  Poller patience(timeout(), attendance_.on_wait);
   for (const auto& [rank, line] : assembly_.lines) line.send(as_text(message), patience);
 }
 

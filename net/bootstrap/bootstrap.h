@@ -12,13 +12,13 @@ namespace roundel::net {
 
 /// The ranks of a job, from their rendezvous until they are all ready to run. If one of them fails
 /// or dies meanwhile, the others hear of it at once, and why.
-class Meeting {
+class Bootstrap {
  public:
-  explicit Meeting(Attendance attendance);
+  explicit Bootstrap(Attendance attendance);
 
-  [[nodiscard]] const Invitation& invitation() const { return attendance_.invitation; }
+  [[nodiscard]] const LaunchInfo& launch_info() const { return attendance_.launch_info; }
   [[nodiscard]] Timeout timeout() const { return attendance_.timeout; }
-  [[nodiscard]] const std::vector<Introduction>& ranks() const { return assembly_.ranks; }
+  [[nodiscard]] const std::vector<PeerInfo>& ranks() const { return assembly_.ranks; }
   [[nodiscard]] std::uint32_t generation() const { return assembly_.generation; }
   /// "rank 3 (node7)"
   [[nodiscard]] std::string name(Rank rank) const;
@@ -26,17 +26,17 @@ class Meeting {
   [[nodiscard]] std::vector<Address> proven_addresses() const;
 
   /// All ranks call it, and each gets what all have given.
-  std::vector<std::string> pool(const std::string& own);
+  std::vector<std::string> allgather(const std::string& own);
   /// For waits of the caller's own. Throws if another rank has failed, or the pulse does.
   void check();
   /// Tells the others that this rank is giving up.
   void fail(const Error& error);
   /// Waits until all ranks are ready. Rank 0 gets a link to every other, and those one to rank 0.
-  std::vector<Link> adjourn();
+  std::vector<Link> finish();
 
  private:
   /// Reads what has come from `rank`, which is at most one message for each pool.
-  void hear(Rank rank, Line& line);
+  void hear(Rank rank, Connection& line);
   void await_all();
   void tell_all(const std::optional<Error>& error, const std::vector<std::string>& texts);
 

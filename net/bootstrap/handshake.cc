@@ -7,7 +7,7 @@
 namespace roundel::net {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Machine, kernel, network)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Introduction, host, machine, processors, terms)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PeerInfo, host, machine, processors, terms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, rank, size, introduction)
 
 namespace {

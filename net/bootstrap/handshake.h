@@ -15,7 +15,7 @@
 namespace roundel::net {
 
 /// What every rank learns about every other.
-struct Introduction {
+struct PeerInfo {
   std::string host;
   Machine machine;
   /// The processors that it may run on.
@@ -29,14 +29,14 @@ struct Hello {
   std::string version;
   Rank rank = 0;
   Rank size = 0;
-  Introduction introduction;
+  PeerInfo introduction;
 };
 
 /// Rank 0's answer.
 struct Welcome {
   /// If set, the rest is empty.
   std::optional<Error> refusal;
-  std::vector<Introduction> ranks;
+  std::vector<PeerInfo> ranks;
   /// How often rank 0 has been initialised before.
   std::uint32_t generation = 0;
 };

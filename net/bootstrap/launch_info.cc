@@ -21,9 +21,9 @@ Variable required(const Environment& environment, std::string_view name) {
 }
 
 /// The token need not be secret, since only the same user is admitted to a Unix socket.
-void meet_on_this_host(Invitation& invitation, const std::string& job) {
-  invitation.address = concat("@roundel-", std::hash<std::string>()(job));
-  if (invitation.token.empty()) invitation.token = job;
+void meet_on_this_host(LaunchInfo& launch_info, const std::string& job) {
+  launch_info.address = concat("@roundel-", std::hash<std::string>()(job));
+  if (launch_info.token.empty()) launch_info.token = job;
 }
 
 bool is_all_here(const Environment& environment, std::string_view local_size, Rank size) {
@@ -31,40 +31,40 @@ bool is_all_here(const Environment& environment, std::string_view local_size, Ra
 }
 
 /// On one host the ranks meet without MPI's help, since MPI_Init cannot say who is missing.
-void meet_under_mpirun(const Environment& environment, Invitation& invitation) {
-  if (!is_all_here(environment, "OMPI_COMM_WORLD_LOCAL_SIZE", invitation.size)) return;
+void meet_under_mpirun(const Environment& environment, LaunchInfo& launch_info) {
+  if (!is_all_here(environment, "OMPI_COMM_WORLD_LOCAL_SIZE", launch_info.size)) return;
   // The name of the job is short and may repeat; the folder of its mpirun does not.
-  meet_on_this_host(invitation, concat(required(environment, "PMIX_NAMESPACE").value,
-                                       environment.text("PMIX_SERVER_TMPDIR")));
+  meet_on_this_host(launch_info, concat(required(environment, "PMIX_NAMESPACE").value,
+                                        environment.text("PMIX_SERVER_TMPDIR")));
 }
 
 /// Between hosts, the Python package gets an address from PyTorch's store before it calls init.
-void meet_under_torchrun(const Environment& environment, Invitation& invitation) {
-  if (!is_all_here(environment, "LOCAL_WORLD_SIZE", invitation.size)) return;
-  meet_on_this_host(invitation, concat("torchrun ", environment.text("MASTER_PORT"), " ",
-                                       environment.text("TORCHELASTIC_RUN_ID"), " ",
-                                       environment.text("TORCHELASTIC_RESTART_COUNT")));
+void meet_under_torchrun(const Environment& environment, LaunchInfo& launch_info) {
+  if (!is_all_here(environment, "LOCAL_WORLD_SIZE", launch_info.size)) return;
+  meet_on_this_host(launch_info, concat("torchrun ", environment.text("MASTER_PORT"), " ",
+                                        environment.text("TORCHELASTIC_RUN_ID"), " ",
+                                        environment.text("TORCHELASTIC_RESTART_COUNT")));
 }
 
 /// MPICH and Intel MPI give each rank a socket to the one process that starts those of its host.
-void meet_under_hydra(const Environment& environment, Invitation& invitation) {
+void meet_under_hydra(const Environment& environment, LaunchInfo& launch_info) {
   const auto socket = environment.find("PMI_FD");
-  if (!socket || !is_all_here(environment, "MPI_LOCALNRANKS", invitation.size)) return;
+  if (!socket || !is_all_here(environment, "MPI_LOCALNRANKS", launch_info.size)) return;
   ucred proxy{};
   socklen_t size = sizeof(proxy);
   const auto descriptor = static_cast<int>(socket->integer(0, INT_MAX));
   if (::getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &proxy, &size) != 0) return;
-  meet_on_this_host(invitation, concat("hydra ", proxy.pid));
+  meet_on_this_host(launch_info, concat("hydra ", proxy.pid));
 }
 
-void meet_under_srun(const Environment& environment, Invitation& invitation) {
+void meet_under_srun(const Environment& environment, LaunchInfo& launch_info) {
   const std::string step = concat(required(environment, "SLURM_JOB_ID").value, ".",
                                   required(environment, "SLURM_STEP_ID").value);
   if (environment.text("SLURM_STEP_NUM_NODES") == "1") {
-    return meet_on_this_host(invitation, concat("srun ", step));
+    return meet_on_this_host(launch_info, concat("srun ", step));
   }
-  invitation.address = slurm_address(required(environment, "SLURM_STEP_NODELIST").value, step);
-  if (invitation.token.empty()) invitation.token = concat(user_key(environment), step);
+  launch_info.address = slurm_address(required(environment, "SLURM_STEP_NODELIST").value, step);
+  if (launch_info.token.empty()) launch_info.token = concat(user_key(environment), step);
 }
 
 struct Launcher {
@@ -74,7 +74,7 @@ struct Launcher {
   /// A variable that only this launcher sets. Without one, it only counts with a size above 1.
   std::string_view mark;
   /// Sets address and token, if it can.
-  void (*meet)(const Environment&, Invitation&) = nullptr;
+  void (*meet)(const Environment&, LaunchInfo&) = nullptr;
 };
 
 /// Launchers nest, so the likeliest to be innermost comes first.
@@ -132,38 +132,38 @@ Error nowhere_to_meet(const Launcher& launcher, Rank size) {
 
 }  // namespace
 
-Invitation Invitation::from(const Environment& environment) {
-  Invitation invitation{.host = host_name(), .launcher_ranks = {0}};
+LaunchInfo LaunchInfo::from(const Environment& environment) {
+  LaunchInfo launch_info{.host = host_name(), .launcher_ranks = {0}};
   const Launcher* const launcher = find_launcher(environment);
-  if (launcher == nullptr) return invitation;
+  if (launcher == nullptr) return launch_info;
 
   const std::int64_t size = required(environment, launcher->size).integer(1, limits::kRanks);
-  invitation.size = static_cast<Rank>(size);
-  invitation.rank = static_cast<Rank>(required(environment, launcher->rank).integer(0, size - 1));
-  invitation.launcher_ranks = ranks_below(invitation.size);
-  invitation.mpi = find_mpi(environment, *launcher);
-  invitation.token = environment.text(kTokenVariable);
+  launch_info.size = static_cast<Rank>(size);
+  launch_info.rank = static_cast<Rank>(required(environment, launcher->rank).integer(0, size - 1));
+  launch_info.launcher_ranks = ranks_below(launch_info.size);
+  launch_info.mpi = find_mpi(environment, *launcher);
+  launch_info.token = environment.text(kTokenVariable);
   if (launcher == &kLaunchers.front()) {
-    invitation.agent = environment.text(kAgentVariable);
-    if (const auto host = environment.find("ROUNDEL_HOSTNAME")) invitation.host = host->value;
+    launch_info.agent = environment.text(kAgentVariable);
+    if (const auto host = environment.find("ROUNDEL_HOSTNAME")) launch_info.host = host->value;
     if (const auto recall = environment.find("ROUNDEL_RECALL")) {
-      invitation.recall = static_cast<int>(recall->integer(0, INT_MAX));
+      launch_info.recall = static_cast<int>(recall->integer(0, INT_MAX));
     }
   }
 
   if (const auto address = environment.find(kAddressVariable)) {
-    invitation.address = address->value;
-    invitation.token = required(environment, kTokenVariable).value;
+    launch_info.address = address->value;
+    launch_info.token = required(environment, kTokenVariable).value;
   } else if (launcher->meet != nullptr) {
-    launcher->meet(environment, invitation);
+    launcher->meet(environment, launch_info);
   }
-  if (invitation.address.empty() && size > 1 && invitation.mpi != MpiLauncher::open_mpi) {
-    throw nowhere_to_meet(*launcher, invitation.size);
+  if (launch_info.address.empty() && size > 1 && launch_info.mpi != MpiLauncher::open_mpi) {
+    throw nowhere_to_meet(*launcher, launch_info.size);
   }
-  return invitation;
+  return launch_info;
 }
 
-Invitation Invitation::narrowed(const std::vector<Rank>& members) const {
+LaunchInfo LaunchInfo::narrowed(const std::vector<Rank>& members) const {
   if (members == launcher_ranks) return *this;
   const std::set<Rank> distinct(members.begin(), members.end());
   if (!distinct.contains(rank) || distinct.size() != members.size() || *distinct.begin() < 0 ||
@@ -171,7 +171,7 @@ Invitation Invitation::narrowed(const std::vector<Rank>& members) const {
     throw invalid_argument("a job cannot be made of the ranks ", bracketed(members),
                            ": they must differ, be below ", size, ", and include this one, ", rank);
   }
-  Invitation part = *this;
+  LaunchInfo part = *this;
   part.rank = static_cast<Rank>(std::ranges::find(members, rank) - members.begin());
   part.size = static_cast<Rank>(members.size());
   part.launcher_ranks = members;

@@ -13,7 +13,7 @@ namespace roundel::net {
 enum class MpiLauncher : std::uint8_t { none, open_mpi, other };
 
 /// What a launcher tells a process, through its environment, about the job that it belongs to.
-struct Invitation {
+struct LaunchInfo {
   Rank rank = 0;
   Rank size = 1;
   std::string host;
@@ -32,10 +32,10 @@ struct Invitation {
 
   /// Without a launcher, the process is a job of its own. Throws if a launcher has started several
   /// processes in a way that Roundel cannot follow, since each would silently train alone.
-  static Invitation from(const Environment& environment);
+  static LaunchInfo from(const Environment& environment);
 
   /// To a job of only these ranks, numbered in this order. Throws unless this rank is among them.
-  [[nodiscard]] Invitation narrowed(const std::vector<Rank>& members) const;
+  [[nodiscard]] LaunchInfo narrowed(const std::vector<Rank>& members) const;
 };
 
 inline constexpr std::string_view kAddressVariable = "ROUNDEL_RENDEZVOUS";

@@ -18,38 +18,39 @@ Credentials credentials_of(const std::string& token) {
   return {.token = token, .door = "complaints"};
 }
 
-std::optional<Complaint> decode(std::span<const std::byte> datagram, const std::string& token) try {
+std::optional<PeerFailure> decode(std::span<const std::byte> datagram,
+                                  const std::string& token) try {
   wire::Reader signed_body(datagram);
   const std::span<const std::byte> body = signed_body.blob();
   check_proof(signed_body.text(), prove(credentials_of(token), "rank", as_text(body)));
   wire::Reader in(body);
-  return Complaint{in.number<Rank>(), in.number<Rank>(), in.text()};
+  return PeerFailure{in.number<Rank>(), in.number<Rank>(), in.text()};
 } catch (const Error&) {
   return std::nullopt;
 }
 
 }  // namespace
 
-void complain(const Invitation& invitation, Rank about, std::string_view message) {
-  if (invitation.agent.empty()) return;
+void report_peer_failure(const LaunchInfo& launch_info, Rank about, std::string_view message) {
+  if (launch_info.agent.empty()) return;
   wire::Bytes body;
   wire::Writer out(body);
-  for (const Rank rank : {invitation.rank, about}) {
-    out.number(invitation.launcher_ranks.at(static_cast<std::size_t>(rank)));
+  for (const Rank rank : {launch_info.rank, about}) {
+    out.number(launch_info.launcher_ranks.at(static_cast<std::size_t>(rank)));
   }
   out.text(message.substr(0, kMostMessageBytes));
 
   wire::Bytes datagram;
   wire::Writer signed_body(datagram);
   signed_body.blob(body);
-  signed_body.text(prove(credentials_of(invitation.token), "rank", as_text(body)));
-  send_datagram(Address::parse(invitation.agent), datagram);
+  signed_body.text(prove(credentials_of(launch_info.token), "rank", as_text(body)));
+  send_datagram(Address::parse(launch_info.agent), datagram);
 }
 
-ComplaintBox::ComplaintBox(std::string_view address, std::string token)
+PeerFailureListener::PeerFailureListener(std::string_view address, std::string token)
     : token_(std::move(token)), socket_(bind_datagrams(Address::parse(address))) {}
 
-std::optional<Complaint> ComplaintBox::take() {
+std::optional<PeerFailure> PeerFailureListener::take() {
   std::array<std::byte, 2 * kMostMessageBytes> datagram{};
   for (ssize_t size = 0;
        (size = ::recv(socket_.get(), datagram.data(), datagram.size(), 0)) >= 0;) {

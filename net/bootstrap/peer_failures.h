@@ -10,23 +10,23 @@
 // and the launcher can name the first cause rather than the first exit.
 namespace roundel::net {
 
-struct Complaint {
+struct PeerFailure {
   Rank from = 0;
   Rank about = 0;
   std::string message;
 };
 
 /// Does nothing unless the launcher is roundelrun.
-void complain(const Invitation& invitation, Rank about, std::string_view message);
+void report_peer_failure(const LaunchInfo& launch_info, Rank about, std::string_view message);
 
 /// The agent's end.
-class ComplaintBox {
+class PeerFailureListener {
  public:
-  ComplaintBox(std::string_view address, std::string token);
+  PeerFailureListener(std::string_view address, std::string token);
 
   [[nodiscard]] const File& socket() const { return socket_; }
   /// The next complaint from a rank of the job, if one is waiting.
-  std::optional<Complaint> take();
+  std::optional<PeerFailure> take();
 
  private:
   std::string token_;

@@ -14,8 +14,8 @@ using namespace std::chrono_literals;
 constexpr std::string_view kRemedy =
     ". If it is only slow to start, raise ROUNDEL_START_TIMEOUT or --start-timeout";
 
-Credentials credentials_of(const Invitation& invitation) {
-  return {.token = invitation.token, .door = "rendezvous"};
+Credentials credentials_of(const LaunchInfo& launch_info) {
+  return {.token = launch_info.token, .door = "rendezvous"};
 }
 
 /// At the first port that is free. A host's name says nothing about the interface that callers
@@ -48,8 +48,8 @@ class Host {
  public:
   explicit Host(Attendance& attendance)
       : attendance_(attendance),
-        job_(attendance.invitation),
-        patience_(attendance.timeout, attendance.pulse),
+        job_(attendance.launch_info),
+        patience_(attendance.timeout, attendance.on_wait),
         ranks_(static_cast<std::size_t>(job_.size)) {
     ranks_.front() = attendance.introduction;
   }
@@ -69,20 +69,20 @@ class Host {
  private:
   void gather() {
     File listener = std::move(attendance_.listener);
-    Doorman doorman(listener ? std::move(listener) : open_listener(job_.address),
-                    credentials_of(job_), ranks_.size());
+    Acceptor acceptor(listener ? std::move(listener) : open_listener(job_.address),
+                      credentials_of(job_), ranks_.size());
     while (admitted_.size() + 1 < ranks_.size()) {
-      doorman.watch(patience_);
+      acceptor.watch(patience_);
       for (const auto& [rank, line] : admitted_) patience_.watch(line.socket());
       if (!patience_.wait()) throw absence();
       for (auto& [rank, line] : admitted_) {
         if (line.read() || line.has_hung_up()) throw departure(rank);
       }
-      for (Doorman::Guest& guest : doorman.admit()) hear(std::move(guest));
+      for (Acceptor::Guest& guest : acceptor.admit()) hear(std::move(guest));
     }
   }
 
-  void hear(Doorman::Guest guest) {
+  void hear(Acceptor::Guest guest) {
     Hello hello;
     try {
       hello = decode_hello(bytes_of(guest.message));
@@ -112,7 +112,7 @@ class Host {
 
   void answer_all(const Welcome& welcome) {
     const std::string message = encode(welcome);
-    Patience patience(attendance_.timeout, attendance_.pulse);
+    Poller patience(attendance_.timeout, attendance_.on_wait);
     for (const auto& [rank, line] : admitted_) line.send(message, patience);
   }
 
@@ -138,45 +138,45 @@ class Host {
   }
 
   Attendance& attendance_;
-  const Invitation& job_;
-  Patience patience_;
-  std::vector<Introduction> ranks_;
-  std::map<Rank, Line> admitted_;
+  const LaunchInfo& job_;
+  Poller patience_;
+  std::vector<PeerInfo> ranks_;
+  std::map<Rank, Connection> admitted_;
   std::string turned_away_;
 };
 
 template <typename... Words>
-Error blame_host(const Invitation& job, const Words&... words) {
+Error blame_host(const LaunchInfo& job, const Words&... words) {
   const std::string place = job.address.starts_with('@') ? job.host : "at " + job.address;
   return {ErrorCode::peer, concat("rank 0 (", place, ") ", words...), {kCoordinatorRank}};
 }
 
-Line call_host(const Attendance& attendance) {
-  const Invitation& job = attendance.invitation;
+Connection call_host(const Attendance& attendance) {
+  const LaunchInfo& job = attendance.launch_info;
   const Duration timeout = attendance.timeout.value_or(0s);
-  Patience patience(attendance.timeout, attendance.pulse);
+  Poller patience(attendance.timeout, attendance.on_wait);
   std::vector<Address> addresses;
   // The name of a container may be published after its peers have started.
   while ((addresses = resolve(job.address)).empty()) {
     if (!patience.wait()) throw blame_host(job, "has a host name that does not resolve");
   }
-  Caller caller(addresses, credentials_of(job));
+  Connector connector(addresses, credentials_of(job));
   do {
-    if (std::optional<Line> line = caller.advance()) return std::move(*line);
-    caller.watch(patience);
+    if (std::optional<Connection> line = connector.advance()) return std::move(*line);
+    connector.watch(patience);
   } while (patience.wait());
   if (job.address.starts_with('@')) {
     throw blame_host(job, "did not call init within ", timeout, kRemedy);
   }
   throw blame_host(job, "did not call init within ", timeout, ", or cannot be reached (",
-                   caller.account(), ")", kRemedy);
+                   connector.account(), ")", kRemedy);
 }
 
 Assembly visit_host(const Attendance& attendance) {
-  const Invitation& job = attendance.invitation;
-  Line host = call_host(attendance);
+  const LaunchInfo& job = attendance.launch_info;
+  Connection host = call_host(attendance);
   // Rank 0 knows who is missing.
-  Patience patience(extended(attendance.timeout, 2s), attendance.pulse);
+  Poller patience(extended(attendance.timeout, 2s), attendance.on_wait);
   host.send(encode(Hello{ROUNDEL_VERSION, job.rank, job.size, attendance.introduction}), patience);
   std::optional<std::string> answer;
   while (!(answer = host.read())) {
@@ -196,7 +196,7 @@ Assembly visit_host(const Attendance& attendance) {
 }  // namespace
 
 Assembly assemble(Attendance& attendance) {
-  if (attendance.invitation.rank == kCoordinatorRank) return Host(attendance).assemble();
+  if (attendance.launch_info.rank == kCoordinatorRank) return Host(attendance).assemble();
   return visit_host(attendance);
 }
 

@@ -13,12 +13,12 @@ namespace roundel::net {
 
 /// What one rank brings to the rendezvous.
 struct Attendance {
-  Invitation invitation;
-  Introduction introduction;
+  LaunchInfo launch_info;
+  PeerInfo introduction;
   /// For each step of the way.
   Timeout timeout;
   /// May throw to give up.
-  Pulse pulse;
+  WaitCallback on_wait;
   /// Rank 0's is handed to all.
   std::uint32_t generation = 0;
   /// If rank 0 has none, it opens one at the invitation's address.
@@ -27,10 +27,10 @@ struct Attendance {
 
 /// What all ranks take away from it.
 struct Assembly {
-  std::vector<Introduction> ranks;
+  std::vector<PeerInfo> ranks;
   std::uint32_t generation = 0;
   /// Rank 0 has one to every other rank, and the others have one to rank 0.
-  std::map<Rank, Line> lines;
+  std::map<Rank, Connection> lines;
 };
 
 /// Returns once all ranks have connected to rank 0, or throws, naming those that have not.

@@ -34,7 +34,8 @@ std::optional<Pairing> find_pairing(const Team& team, std::size_t block) {
 /// Calls `visit(view, range of the view, first block's bytes, second block's)` for all of
 /// `tensors`.
 template <typename Visit>
-void stream_pairs(const Team& team, const Pairing& pairing, const Sequence& tensors, Visit visit) {
+void stream_pairs(const Team& team, const Pairing& pairing, const BufferList& tensors,
+                  Visit visit) {
   Rounds rounds(team, 1);
   for (std::size_t offset = 0; offset < tensors.size(); offset += rounds.slot_bytes()) {
     const Range chunk = tensors.part(offset, rounds.slot_bytes());
@@ -53,7 +54,7 @@ void stream_pairs(const Team& team, const Pairing& pairing, const Sequence& tens
 }  // namespace
 
 /// The weights depend on all of a tensor. Sending it twice spares a copy of the partner's.
-void adasum(const Team& team, DType dtype, const Sequence& tensors) {
+void adasum(const Team& team, DType dtype, const BufferList& tensors) {
   std::vector<std::byte> blended;
   for (std::size_t block = 1; block < team.size(); block *= 2) {
     const std::optional<Pairing> pairing = find_pairing(team, block);

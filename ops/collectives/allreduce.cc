@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t kMostOneShotBytes = std::size_t{32} << 10;
 
 /// Every member gets every input and reduces all of it. Two members can do no better.
-void one_shot(const Team& team, const Reduction& reduction, const Sequence& inputs,
+void one_shot(const Team& team, const Reduction& reduction, const BufferList& inputs,
               Reducer& reducer) {
   Rounds rounds(team, std::max<std::size_t>(team.size() - 1, 1));
   for (std::size_t offset = 0; offset < inputs.size(); offset += rounds.slot_bytes()) {
@@ -28,8 +28,8 @@ void one_shot(const Team& team, const Reduction& reduction, const Sequence& inpu
 
 /// Each member reduces one slice of a chunk and then shares it, which moves the fewest bytes. The
 /// two steps are pipelined: a round scatters one chunk and gathers the one before.
-void scatter_then_gather(const Team& team, const Reduction& reduction, const Sequence& inputs,
-                         const Sequence& outputs, Reducer& reducer) {
+void scatter_then_gather(const Team& team, const Reduction& reduction, const BufferList& inputs,
+                         const BufferList& outputs, Reducer& reducer) {
   const std::size_t members = team.size();
   const std::size_t reduced_slot = members;
   Rounds rounds(team, members + 1);
@@ -62,12 +62,12 @@ void scatter_then_gather(const Team& team, const Reduction& reduction, const Seq
 
 }  // namespace
 
-void allreduce(const League& league, Works works) {
-  const Team team = league.everyone();
+void allreduce(const CollectiveContext& context, Works works) {
+  const Team team = context.everyone();
   const Reduction& reduction = works.front()->descriptor->reduction;
   for (const DType dtype : dtypes_of(works)) {
-    Sequence inputs;
-    Sequence outputs;
+    BufferList inputs;
+    BufferList outputs;
     for (const Work* work : works) {
       for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
         const TensorType& type = work->descriptor->tensors[tensor];
@@ -86,12 +86,12 @@ void allreduce(const League& league, Works works) {
       continue;
     }
     // Two members that exchange all they have are both exact and as frugal as can be.
-    if (league.spans_hosts() && team.size() > 2 && !league.is_deterministic() &&
+    if (context.spans_hosts() && team.size() > 2 && !context.is_deterministic() &&
         reduces_in_stages(dtype, reduction)) {
-      allreduce_by_host(league, dtype, reduction, inputs, outputs);
+      allreduce_by_host(context, dtype, reduction, inputs, outputs);
       continue;
     }
-    Reducer reducer(dtype, outputs, league.absent());
+    Reducer reducer(dtype, outputs, context.absent());
     if (team.size() <= 2 || inputs.size() <= kMostOneShotBytes / team.size()) {
       one_shot(team, reduction, inputs, reducer);
     } else {

@@ -23,12 +23,12 @@ struct Range {
 };
 
 /// Ranges of several tensors, addressed as if they lay end to end. This is all there is to fusion:
-/// bytes go straight between the tensors and the plane, with no buffer for the whole batch.
-class Sequence {
+/// bytes go straight between the tensors and the transport, with no buffer for the whole batch.
+class BufferList {
  public:
-  Sequence() = default;
+  BufferList() = default;
   /// Each range begins at a multiple of `alignment`, a power of two. The gaps have no memory.
-  explicit Sequence(std::size_t alignment) : alignment_(alignment) {}
+  explicit BufferList(std::size_t alignment) : alignment_(alignment) {}
 
   /// `view` must outlive the sequence.
   void append(const TensorView& view, Range range) {
@@ -101,14 +101,14 @@ class Sequence {
   std::size_t alignment_ = 1;
 };
 
-inline std::size_t total_size(std::span<const Sequence> sequences) {
+inline std::size_t total_size(std::span<const BufferList> sequences) {
   std::size_t total = 0;
-  for (const Sequence& sequence : sequences) total += sequence.size();
+  for (const BufferList& sequence : sequences) total += sequence.size();
   return total;
 }
 
-inline std::size_t longest(std::span<const Sequence> sequences) {
-  return std::ranges::max_element(sequences, {}, &Sequence::size)->size();
+inline std::size_t longest(std::span<const BufferList> sequences) {
+  return std::ranges::max_element(sequences, {}, &BufferList::size)->size();
 }
 
 }  // namespace roundel

@@ -11,10 +11,10 @@ namespace roundel {
 
 using Works = std::span<Work* const>;
 
-void allreduce(const League& league, Works works);
-void reducescatter(const League& league, Works works);
-void broadcast(const League& league, Works works);
-void allgather(const League& league, Works works, std::span<const std::int64_t> rows);
-void alltoall(const League& league, Works works, std::span<const std::int64_t> rows);
+void allreduce(const CollectiveContext& context, Works works);
+void reducescatter(const CollectiveContext& context, Works works);
+void broadcast(const CollectiveContext& context, Works works);
+void allgather(const CollectiveContext& context, Works works, std::span<const std::int64_t> rows);
+void alltoall(const CollectiveContext& context, Works works, std::span<const std::int64_t> rows);
 
 }  // namespace roundel

@@ -9,19 +9,19 @@
 
 namespace roundel {
 
-/// Ranks that one plane connects, as one of them sees them. Its members count from 0.
+/// Ranks that one transport connects, as one of them sees them. Its members count from 0.
 struct Team {
-  Plane& plane;
-  /// What the plane calls each member.
+  Transport& transport;
+  /// What the transport calls each member.
   std::span<const Rank> ranks;
   std::size_t me;
-  const Pulse& pulse;
+  const WaitCallback& on_wait;
 
   [[nodiscard]] std::size_t size() const { return ranks.size(); }
 };
 
 /// The members of a process set that take part in a batch, by host, as one of them sees them.
-class League : Pinned {
+class CollectiveContext : NonMovable {
  public:
   struct Place {
     std::size_t host;
@@ -30,8 +30,8 @@ class League : Pinned {
   };
 
   /// `joined` are the ranks that take no part, sorted.
-  League(const Fabric& fabric, const ProcessSet& set, std::span<const Rank> joined, Rank rank,
-         const Pulse& pulse);
+  CollectiveContext(const Fabric& fabric, const ProcessSet& set, std::span<const Rank> joined,
+                    Rank rank, const WaitCallback& on_wait);
 
   [[nodiscard]] const ProcessSet& set() const { return set_; }
   [[nodiscard]] const Fabric& fabric() const { return fabric_; }
@@ -76,7 +76,7 @@ class League : Pinned {
   std::vector<Rank> present_;
   std::span<const Rank> ranks_;
   std::size_t me_ = 0;
-  const Pulse& pulse_;
+  const WaitCallback& on_wait_;
   // These stay empty if the whole job is on one host.
   std::vector<std::vector<std::size_t>> hosts_;
   std::vector<Place> places_;

@@ -5,15 +5,15 @@
 namespace roundel {
 
 void execute(const Batch& batch, std::span<Work* const> works, const ProcessSet& set, Rank rank,
-             const Fabric& fabric, const Pulse& pulse) {
-  const League league(fabric, set, batch.joined, rank, pulse);
+             const Fabric& fabric, const WaitCallback& on_wait) {
+  const CollectiveContext context(fabric, set, batch.joined, rank, on_wait);
   switch (works.front()->descriptor->kind) {
-    case Kind::allreduce: allreduce(league, works); break;
-    case Kind::reducescatter: reducescatter(league, works); break;
+    case Kind::allreduce: allreduce(context, works); break;
+    case Kind::reducescatter: reducescatter(context, works); break;
     case Kind::broadcast:
-    case Kind::send_recv: broadcast(league, works); break;
-    case Kind::allgather: allgather(league, works, batch.rows); break;
-    case Kind::alltoall: alltoall(league, works, batch.rows); break;
+    case Kind::send_recv: broadcast(context, works); break;
+    case Kind::allgather: allgather(context, works, batch.rows); break;
+    case Kind::alltoall: alltoall(context, works, batch.rows); break;
     // The commit itself is a barrier, and the rest are the controller's business.
     case Kind::barrier:
     case Kind::add_set:

@@ -10,8 +10,8 @@
 namespace roundel {
 
 /// Runs this rank's part of a batch. `works` are its operations, in the batch's order.
-/// Throws if a plane fails or is interrupted.
+/// Throws if a transport fails or is interrupted.
 void execute(const Batch& batch, std::span<Work* const> works, const ProcessSet& set, Rank rank,
-             const Fabric& fabric, const Pulse& pulse);
+             const Fabric& fabric, const WaitCallback& on_wait);
 
 }  // namespace roundel

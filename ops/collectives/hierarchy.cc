@@ -39,20 +39,20 @@ struct Stages {
 /// memory is worked on while the network carries. The outputs hold the partial results.
 class Pipeline {
  public:
-  Pipeline(const League& league, DType dtype, const Reduction& reduction, const Sequence& inputs,
-           const Sequence& outputs)
-      : league_(league),
-        me_(league.everyone().me),
-        here_(league.place(me_)),
-        neighbours_(league.neighbours().size()),
+  Pipeline(const CollectiveContext& context, DType dtype, const Reduction& reduction,
+           const BufferList& inputs, const BufferList& outputs)
+      : league_(context),
+        me_(context.everyone().me),
+        here_(context.place(me_)),
+        neighbours_(context.neighbours().size()),
         inputs_(inputs),
         outputs_(outputs),
-        stages_(dtype, reduction, league.set().size()),
-        reducer_(dtype, outputs, league.absent()),
+        stages_(dtype, reduction, context.set().size()),
+        reducer_(dtype, outputs, context.absent()),
         lanes_(count_lanes()),
         schedule_(choose_schedule()),
-        local_(league.neighbours(), lanes_ + 1),
-        network_(league.everyone(), schedule_.hops.size()),
+        local_(context.neighbours(), lanes_ + 1),
+        network_(context.everyone(), schedule_.hops.size()),
         chunk_bytes_(lanes_ *
                      std::min(local_.slot_bytes(), network_.slot_bytes() * schedule_.parts)),
         first_change_(find_first_changes()) {}
@@ -95,7 +95,7 @@ class Pipeline {
   }
 
   /// Where a part is when hop `step` begins.
-  [[nodiscard]] const Sequence& current(std::size_t step, std::size_t part) const {
+  [[nodiscard]] const BufferList& current(std::size_t step, std::size_t part) const {
     return skips_first_step() && step <= first_change_[part] ? inputs_ : outputs_;
   }
 
@@ -162,12 +162,12 @@ class Pipeline {
     }
   }
 
-  const League& league_;
+  const CollectiveContext& league_;
   std::size_t me_;
-  League::Place here_;
+  CollectiveContext::Place here_;
   std::size_t neighbours_;
-  const Sequence& inputs_;
-  const Sequence& outputs_;
+  const BufferList& inputs_;
+  const BufferList& outputs_;
   Stages stages_;
   Reducer reducer_;
   std::size_t lanes_;
@@ -187,9 +187,9 @@ bool reduces_in_stages(DType dtype, const Reduction& reduction) {
   return is_real_float(dtype) || is_complex(dtype) || !is_scaled;
 }
 
-void allreduce_by_host(const League& league, DType dtype, const Reduction& reduction,
-                       const Sequence& inputs, const Sequence& outputs) {
-  Pipeline(league, dtype, reduction, inputs, outputs).run();
+void allreduce_by_host(const CollectiveContext& context, DType dtype, const Reduction& reduction,
+                       const BufferList& inputs, const BufferList& outputs) {
+  Pipeline(context, dtype, reduction, inputs, outputs).run();
 }
 
 }  // namespace roundel

@@ -12,7 +12,7 @@ bool reduces_in_stages(DType dtype, const Reduction& reduction);
 
 /// The allreduce for a set that spans hosts, which sends each host's data over the network once
 /// rather than each rank's.
-void allreduce_by_host(const League& league, DType dtype, const Reduction& reduction,
-                       const Sequence& inputs, const Sequence& outputs);
+void allreduce_by_host(const CollectiveContext& context, DType dtype, const Reduction& reduction,
+                       const BufferList& inputs, const BufferList& outputs);
 
 }  // namespace roundel

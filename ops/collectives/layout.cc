@@ -8,7 +8,7 @@ namespace {
 
 /// Appends the first `rows[0]` rows of a tensor to `shares[0]`, the next to `shares[1]`, and so on.
 void deal_rows(const TensorView& view, const TensorType& type, std::span<const std::int64_t> rows,
-               std::span<Sequence> shares) {
+               std::span<BufferList> shares) {
   for (std::size_t member = 0, offset = 0; member < shares.size(); ++member) {
     const std::size_t size = static_cast<std::size_t>(rows[member]) * type.row_bytes();
     shares[member].append(view, {offset, size});
@@ -30,8 +30,8 @@ TensorView allocate_output(Work& work, std::size_t tensor, std::span<const std::
 
 }  // namespace
 
-Sequence whole_inputs(Works works, std::size_t alignment) {
-  Sequence inputs(alignment);
+BufferList whole_inputs(Works works, std::size_t alignment) {
+  BufferList inputs(alignment);
   for (const Work* work : works) {
     for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
       inputs.append(work->inputs[tensor], {0, work->descriptor->tensors[tensor].bytes()});
@@ -40,19 +40,21 @@ Sequence whole_inputs(Works works, std::size_t alignment) {
   return inputs;
 }
 
-std::vector<Sequence> split_inputs(const League& league, Works works, std::size_t alignment) {
-  std::vector<Sequence> inputs(league.set().size(), Sequence(alignment));
+std::vector<BufferList> split_inputs(const CollectiveContext& context, Works works,
+                                     std::size_t alignment) {
+  std::vector<BufferList> inputs(context.set().size(), BufferList(alignment));
   for (const Work* work : works) {
     const Descriptor& descriptor = *work->descriptor;
     deal_rows(work->inputs.front(), descriptor.tensors.front(), descriptor.splits, inputs);
   }
-  return league.of_present(std::move(inputs));
+  return context.of_present(std::move(inputs));
 }
 
-std::vector<Sequence> allocate_outputs(const League& league, Works works,
-                                       std::span<const std::int64_t> rows, std::size_t alignment) {
-  const std::size_t members = league.set().size();
-  std::vector<Sequence> outputs(members, Sequence(alignment));
+std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works works,
+                                         std::span<const std::int64_t> rows,
+                                         std::size_t alignment) {
+  const std::size_t members = context.set().size();
+  std::vector<BufferList> outputs(members, BufferList(alignment));
   for (Work* work : works) {
     work->outputs.resize(work->inputs.size());
     for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
@@ -64,13 +66,14 @@ std::vector<Sequence> allocate_outputs(const League& league, Works works,
       deal_rows(work->outputs[tensor], work->descriptor->tensors[tensor], counts, outputs);
     }
   }
-  return league.of_present(std::move(outputs));
+  return context.of_present(std::move(outputs));
 }
 
-Scattering scatter_rows(const League& league, Works works, DType dtype, std::size_t alignment) {
-  const std::size_t members = league.set().size();
-  std::vector<Sequence> shares(members, Sequence(alignment));
-  Sequence outputs(alignment);
+Scattering scatter_rows(const CollectiveContext& context, Works works, DType dtype,
+                        std::size_t alignment) {
+  const std::size_t members = context.set().size();
+  std::vector<BufferList> shares(members, BufferList(alignment));
+  BufferList outputs(alignment);
   for (const Work* work : works) {
     for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
       const TensorType& type = work->descriptor->tensors[tensor];
@@ -79,12 +82,12 @@ Scattering scatter_rows(const League& league, Works works, DType dtype, std::siz
         const std::int64_t rows = scattered_rows(type.shape.front(), member, members);
         const std::size_t size = static_cast<std::size_t>(rows) * type.row_bytes();
         shares[member].append(work->inputs[tensor], {offset, size});
-        if (member == league.own_index()) outputs.append(work->outputs[tensor], {0, size});
+        if (member == context.own_index()) outputs.append(work->outputs[tensor], {0, size});
         offset += size;
       }
     }
   }
-  return {league.of_present(std::move(shares)), std::move(outputs)};
+  return {context.of_present(std::move(shares)), std::move(outputs)};
 }
 
 }  // namespace roundel

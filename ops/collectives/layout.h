@@ -10,23 +10,25 @@
 // that takes part, and `alignment` is that of the sequences.
 namespace roundel {
 
-Sequence whole_inputs(Works works, std::size_t alignment = 1);
+BufferList whole_inputs(Works works, std::size_t alignment = 1);
 
 /// alltoall: what goes to each member.
-std::vector<Sequence> split_inputs(const League& league, Works works, std::size_t alignment = 1);
+std::vector<BufferList> split_inputs(const CollectiveContext& context, Works works,
+                                     std::size_t alignment = 1);
 
 /// allgather, alltoall: allocates the outputs, and returns the parts that come from each member.
-std::vector<Sequence> allocate_outputs(const League& league, Works works,
-                                       std::span<const std::int64_t> rows,
-                                       std::size_t alignment = 1);
+std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works works,
+                                         std::span<const std::int64_t> rows,
+                                         std::size_t alignment = 1);
 
 struct Scattering {
   /// What this member adds to each member's outputs.
-  std::vector<Sequence> shares;
-  Sequence outputs;
+  std::vector<BufferList> shares;
+  BufferList outputs;
 };
 
 /// reducescatter: the tensors of one dtype.
-Scattering scatter_rows(const League& league, Works works, DType dtype, std::size_t alignment = 1);
+Scattering scatter_rows(const CollectiveContext& context, Works works, DType dtype,
+                        std::size_t alignment = 1);
 
 }  // namespace roundel

@@ -14,7 +14,7 @@ std::vector<DType> dtypes_of(Works works) {
   return dtypes;
 }
 
-Reducer::Reducer(DType dtype, const Sequence& outputs, std::size_t absent)
+Reducer::Reducer(DType dtype, const BufferList& outputs, std::size_t absent)
     : dtype_(dtype), outputs_(outputs), absent_(absent) {}
 
 void Reducer::reduce(const Reduction& reduction, Range range, const Own& own,

@@ -13,18 +13,18 @@ namespace roundel {
 std::vector<DType> dtypes_of(Works works);
 
 /// Reduces what arrives in a round, and this member's own share, into the outputs.
-class Reducer : Pinned {
+class Reducer : NonMovable {
  public:
   /// One member's share, laid out like the outputs, which it may be.
   struct Own {
     std::size_t member;
-    const Sequence& bytes;
+    const BufferList& bytes;
     /// Whether the range that follows in `bytes` is the next to be read.
     bool goes_on = false;
   };
 
   /// For `absent`, see `kernels::Operands`.
-  Reducer(DType dtype, const Sequence& outputs, std::size_t absent);
+  Reducer(DType dtype, const BufferList& outputs, std::size_t absent);
 
   /// Combines `range` of all in the order of their members, in which `others` must be.
   void reduce(const Reduction& reduction, Range range, const Own& own,
@@ -32,7 +32,7 @@ class Reducer : Pinned {
 
  private:
   DType dtype_;
-  const Sequence& outputs_;
+  const BufferList& outputs_;
   std::size_t absent_;
   std::vector<const std::byte*> sources_;
   kernels::DefaultRounding rounding_;

@@ -6,7 +6,7 @@ namespace roundel {
 namespace {
 
 /// `shares[m]` is what this member adds to member m's outputs.
-void scatter(const Team& team, const Reduction& reduction, std::span<const Sequence> shares,
+void scatter(const Team& team, const Reduction& reduction, std::span<const BufferList> shares,
              Reducer& reducer) {
   Rounds rounds(team, team.size());
   const std::size_t step = rounds.slot_bytes();
@@ -24,11 +24,11 @@ void scatter(const Team& team, const Reduction& reduction, std::span<const Seque
 
 }  // namespace
 
-void reducescatter(const League& league, Works works) {
-  const Team team = league.everyone();
+void reducescatter(const CollectiveContext& context, Works works) {
+  const Team team = context.everyone();
   for (const DType dtype : dtypes_of(works)) {
-    const auto [shares, outputs] = scatter_rows(league, works, dtype);
-    Reducer reducer(dtype, outputs, league.absent());
+    const auto [shares, outputs] = scatter_rows(context, works, dtype);
+    Reducer reducer(dtype, outputs, context.absent());
     scatter(team, works.front()->descriptor->reduction, shares, reducer);
   }
 }

@@ -3,16 +3,16 @@
 namespace roundel {
 
 Rounds::Rounds(const Team& team, std::size_t slots)
-    : team_(team), slot_bytes_(team.plane.capacity() / slots / kCacheLine * kCacheLine) {}
+    : team_(team), slot_bytes_(team.transport.capacity() / slots / kCacheLine * kCacheLine) {}
 
 void Rounds::begin() {
-  outbox_ = team_.plane.begin_round(team_.pulse);
+  outbox_ = team_.transport.begin_round(team_.on_wait);
   sends_.clear();
   receives_.clear();
   arrivals_.clear();
 }
 
-std::span<const std::byte> Rounds::fill(std::size_t slot, const Sequence& from, Range range,
+std::span<const std::byte> Rounds::fill(std::size_t slot, const BufferList& from, Range range,
                                         Cache cache) {
   const std::span<std::byte> copy(outbox_ + slot * slot_bytes_, range.size);
   from.read(range.offset, copy, cache);
@@ -32,11 +32,11 @@ void Rounds::send_to_all(std::size_t slot, std::size_t size) {
   for (std::size_t member = 0; member < team_.size(); ++member) send(member, slot, size);
 }
 
-void Rounds::send(std::size_t member, std::size_t slot, const Sequence& from, Range range) {
+void Rounds::send(std::size_t member, std::size_t slot, const BufferList& from, Range range) {
   if (member != team_.me) send(member, slot, fill(slot, from, range).size());
 }
 
-void Rounds::send_to_all(std::size_t slot, const Sequence& from, Range range) {
+void Rounds::send_to_all(std::size_t slot, const BufferList& from, Range range) {
   if (team_.size() > 1) send_to_all(slot, fill(slot, from, range).size());
 }
 
@@ -47,7 +47,7 @@ void Rounds::expect(std::size_t member, std::size_t slot, std::size_t size) {
 }
 
 std::span<const Rounds::Arrival> Rounds::await() {
-  team_.plane.await(receives_, team_.pulse);
+  team_.transport.await(receives_, team_.on_wait);
   for (std::size_t i = 0; i < arrivals_.size(); ++i) {
     arrivals_[i].bytes = {receives_[i].data, receives_[i].size};
   }

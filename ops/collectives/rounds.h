@@ -9,9 +9,9 @@
 
 namespace roundel {
 
-/// A plane's rounds in the terms that collectives think in: members instead of ranks, and an outbox
-/// cut into equal slots. Empty ranges cost nothing, and nor does what a member sends to or expects
-/// from itself, which is dropped.
+/// A transport's rounds in the terms that collectives think in: members instead of ranks, and an
+/// outbox cut into equal slots. Empty ranges cost nothing, and nor does what a member sends to or
+/// expects from itself, which is dropped.
 class Rounds {
  public:
   struct Arrival {
@@ -26,19 +26,19 @@ class Rounds {
 
   void begin();
   /// Copies `range` of `from` into `slot`, and returns the copy.
-  std::span<const std::byte> fill(std::size_t slot, const Sequence& from, Range range,
+  std::span<const std::byte> fill(std::size_t slot, const BufferList& from, Range range,
                                   Cache cache = Cache::use);
   void fill(std::size_t slot, std::span<const std::byte> from);
   /// Sends the first `size` bytes of a slot that has been filled.
   void send(std::size_t member, std::size_t slot, std::size_t size);
   void send_to_all(std::size_t slot, std::size_t size);
   /// Fill and send in one.
-  void send(std::size_t member, std::size_t slot, const Sequence& from, Range range);
-  void send_to_all(std::size_t slot, const Sequence& from, Range range);
+  void send(std::size_t member, std::size_t slot, const BufferList& from, Range range);
+  void send_to_all(std::size_t slot, const BufferList& from, Range range);
   /// Announces what `member` sends to this one. The order is that of the sender's calls.
   void expect(std::size_t member, std::size_t slot, std::size_t size);
 
-  void post() { team_.plane.post(sends_, receives_); }
+  void post() { team_.transport.post(sends_, receives_); }
   /// Returns what was expected, readable until the next round begins.
   std::span<const Arrival> await();
   std::span<const Arrival> exchange() {

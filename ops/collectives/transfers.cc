@@ -11,9 +11,9 @@ namespace {
 
 /// One member's bytes for all, and where those of each go. A broadcast has a single sender.
 struct Shares {
-  Sequence inputs;
+  BufferList inputs;
   /// `outputs[m]` takes what comes from member m.
-  std::vector<Sequence> outputs;
+  std::vector<BufferList> outputs;
   std::size_t senders;
   Cache cache = cache_for(total_size(outputs));
 
@@ -41,15 +41,15 @@ void share_on_host(const Team& team, const Shares& shares) {
 }
 
 /// A sender's bytes go to one member of each other host, which passes them on to its neighbours.
-void share_by_host(const League& league, const Shares& shares) {
-  const Team everyone = league.everyone();
-  const League::Place here = league.place(everyone.me);
-  const auto& hosts = league.hosts();
+void share_by_host(const CollectiveContext& context, const Shares& shares) {
+  const Team everyone = context.everyone();
+  const CollectiveContext::Place here = context.place(everyone.me);
+  const auto& hosts = context.hosts();
   const auto gateway = [&](std::size_t sender, std::size_t host) {
-    return league.place(sender).index % hosts[host].size();
+    return context.place(sender).index % hosts[host].size();
   };
   Rounds network(everyone, shares.senders);
-  Rounds local(league.neighbours(), shares.senders);
+  Rounds local(context.neighbours(), shares.senders);
   const std::size_t step = std::min(network.slot_bytes(), local.slot_bytes());
 
   std::vector<std::size_t> relayed;
@@ -89,17 +89,18 @@ void share_by_host(const League& league, const Shares& shares) {
   }
 }
 
-void share(const League& league, const Shares& shares) {
-  league.spans_hosts() ? share_by_host(league, shares) : share_on_host(league.everyone(), shares);
+void share(const CollectiveContext& context, const Shares& shares) {
+  context.spans_hosts() ? share_by_host(context, shares)
+                        : share_on_host(context.everyone(), shares);
 }
 
 }  // namespace
 
-void broadcast(const League& league, Works works) {
-  const std::size_t root = league.member_of(works.front()->descriptor->root);
-  const Team team = league.everyone();
+void broadcast(const CollectiveContext& context, Works works) {
+  const std::size_t root = context.member_of(works.front()->descriptor->root);
+  const Team team = context.everyone();
   const TensorView nowhere;
-  std::vector<Sequence> outputs(team.size());
+  std::vector<BufferList> outputs(team.size());
   for (const Work* work : works) {
     for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
       const TensorView& output = work->outputs[tensor];
@@ -108,18 +109,18 @@ void broadcast(const League& league, Works works) {
                            {0, work->descriptor->tensors[tensor].bytes()});
     }
   }
-  share(league, {team.me == root ? whole_inputs(works) : Sequence(), std::move(outputs), 1});
+  share(context, {team.me == root ? whole_inputs(works) : BufferList(), std::move(outputs), 1});
 }
 
-void allgather(const League& league, Works works, std::span<const std::int64_t> rows) {
-  const Team team = league.everyone();
-  share(league, {whole_inputs(works), allocate_outputs(league, works, rows), team.size()});
+void allgather(const CollectiveContext& context, Works works, std::span<const std::int64_t> rows) {
+  const Team team = context.everyone();
+  share(context, {whole_inputs(works), allocate_outputs(context, works, rows), team.size()});
 }
 
-void alltoall(const League& league, Works works, std::span<const std::int64_t> rows) {
-  const Team team = league.everyone();
-  const std::vector<Sequence> outputs = allocate_outputs(league, works, rows);
-  const std::vector<Sequence> inputs = split_inputs(league, works);
+void alltoall(const CollectiveContext& context, Works works, std::span<const std::int64_t> rows) {
+  const Team team = context.everyone();
+  const std::vector<BufferList> outputs = allocate_outputs(context, works, rows);
+  const std::vector<BufferList> inputs = split_inputs(context, works);
 
   Rounds rounds(team, team.size());
   const std::size_t step = rounds.slot_bytes();

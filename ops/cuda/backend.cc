@@ -27,7 +27,7 @@ std::size_t gpu_staging_bytes(const Settings& settings, Rank ranks) {
 }
 
 /// A kernel that strays ends the context, and with it the program's own work.
-void check_reachable(const nccl::Gpu& gpu, const TensorView& view, DType dtype) {
+void check_reachable(const cuda::Gpu& gpu, const TensorView& view, DType dtype) {
   const std::size_t alignment = size_of(dtype) / (is_complex(dtype) ? 2 : 1);
   if (view.alignment_bits() % alignment != 0) {
     throw invalid_argument("the address and strides of a ", dtype,
@@ -41,23 +41,23 @@ void check_reachable(const nccl::Gpu& gpu, const TensorView& view, DType dtype) 
 
 }  // namespace
 
-struct NcclPlane::Session {
-  Session(const NcclPlane& plane, int ordinal, Duration patience, Log log)
-      : gpu(std::make_shared<nccl::Gpu>(
-            ordinal, gpu_staging_bytes(plane.settings_, plane.topology_.size()))),
-        communicators(gpu, plane.topology_, patience, log),
-        watcher(*gpu, communicators, plane.topology_, plane.interrupted_,
-                {.deadline = plane.settings_.nccl_timeout, .patience = patience, .log = log},
-                plane.callbacks_) {}
+struct CudaBackend::Session {
+  Session(const CudaBackend& transport, int ordinal, Duration patience, Log log)
+      : gpu(std::make_shared<cuda::Gpu>(
+            ordinal, gpu_staging_bytes(transport.settings_, transport.topology_.size()))),
+        communicators(gpu, transport.topology_, patience, log),
+        watcher(*gpu, communicators, transport.topology_, transport.interrupted_,
+                {.deadline = transport.settings_.nccl_timeout, .patience = patience, .log = log},
+                transport.callbacks_) {}
 
   /// Shared with the threads that are given up on.
-  std::shared_ptr<nccl::Gpu> gpu;
-  nccl::Communicators communicators;
-  nccl::Watcher watcher;
+  std::shared_ptr<cuda::Gpu> gpu;
+  cuda::Communicators communicators;
+  cuda::Watcher watcher;
 };
 
-NcclPlane::NcclPlane(Rank rank, const Topology& topology, const Settings& settings,
-                     const Fabric& fabric, Duration spin, Callbacks callbacks)
+CudaBackend::CudaBackend(Rank rank, const Topology& topology, const Settings& settings,
+                         const Fabric& fabric, Duration spin, Callbacks callbacks)
     : rank_(rank),
       topology_(topology),
       settings_(settings),
@@ -65,16 +65,16 @@ NcclPlane::NcclPlane(Rank rank, const Topology& topology, const Settings& settin
       spin_(spin),
       callbacks_(std::move(callbacks)) {}
 
-NcclPlane::~NcclPlane() {
+CudaBackend::~CudaBackend() {
   if (!owner_) return;
-  std::shared_ptr<nccl::Gpu> gpu = owner_->gpu;
+  std::shared_ptr<cuda::Gpu> gpu = owner_->gpu;
   owner_.reset();
   // Freeing memory waits for the device, which may be stuck.
   finishes_within(cleanup_patience(settings_), [gpu = std::move(gpu)]() mutable { gpu.reset(); });
 }
 
-void NcclPlane::admit(Work& work) {
-  nccl::Gpu& gpu = *open(work.gpu.ordinal).gpu;
+void CudaBackend::admit(Work& work) {
+  cuda::Gpu& gpu = *open(work.gpu.ordinal).gpu;
   if (work.gpu.ordinal != gpu.ordinal()) {
     throw invalid_argument("its tensors are on GPU ", work.gpu.ordinal, ", but this rank uses GPU ",
                            gpu.ordinal(), ", where its first were. A rank has one GPU");
@@ -89,38 +89,38 @@ void NcclPlane::admit(Work& work) {
       check_reachable(gpu, work.outputs[i], types[i].dtype);
     }
   }
-  auto* const stream = static_cast<nccl::Stream>(work.gpu.stream);
+  auto* const stream = static_cast<cuda::Stream>(work.gpu.stream);
   if (gpu.plugin().is_capturing(stream)) {
     throw invalid_argument("its stream is being captured, and a CUDA graph cannot hold it");
   }
   work.gpu.ready = gpu.record(stream);
 }
 
-void NcclPlane::order_after(const Work& work, void* stream) {
-  const nccl::Gpu& gpu = *session_.load()->gpu;
-  gpu.order(static_cast<nccl::Stream>(stream), work.gpu.done);
+void CudaBackend::order_after(const Work& work, void* stream) {
+  const cuda::Gpu& gpu = *session_.load()->gpu;
+  gpu.order(static_cast<cuda::Stream>(stream), work.gpu.done);
   if (stream != work.gpu.stream)
-    gpu.order(static_cast<nccl::Stream>(work.gpu.stream), work.gpu.done);
+    gpu.order(static_cast<cuda::Stream>(work.gpu.stream), work.gpu.done);
 }
 
-void NcclPlane::interrupt() {
+void CudaBackend::interrupt() {
   interrupted_ = true;
   if (Session* const session = session_) session->watcher.wake();
 }
 
-void NcclPlane::await_idle(const Pulse& pulse) {
-  if (Session* const session = session_) session->watcher.await_idle(pulse);
+void CudaBackend::await_idle(const WaitCallback& on_wait) {
+  if (Session* const session = session_) session->watcher.await_idle(on_wait);
 }
 
-bool NcclPlane::launch(const Batch& batch, std::span<Work* const> works, const ProcessSet& set,
-                       const Pulse& pulse) {
+bool CudaBackend::launch(const Batch& batch, std::span<Work* const> works, const ProcessSet& set,
+                         const WaitCallback& on_wait) {
   Session& session = *session_;
-  const League league(fabric_, set, batch.joined, rank_, pulse);
-  const nccl::Mission mission{batch, works, league, pulse, interrupted_, spin_};
-  session.watcher.begin(mission);
-  nccl::Event done;
+  const CollectiveContext context(fabric_, set, batch.joined, rank_, on_wait);
+  const cuda::LaunchContext launch_context{batch, works, context, on_wait, interrupted_, spin_};
+  session.watcher.begin(launch_context);
+  cuda::Event done;
   try {
-    enqueue(session, mission);
+    enqueue(session, launch_context);
     done = session.gpu->record(session.gpu->stream());
     for (Work* work : works) work->gpu.done = done;
   } catch (...) {
@@ -135,22 +135,22 @@ bool NcclPlane::launch(const Batch& batch, std::span<Work* const> works, const P
   return done != nullptr;
 }
 
-void NcclPlane::flush(const Pulse& pulse) {
+void CudaBackend::flush(const WaitCallback& on_wait) {
   if (session_ == nullptr) return;
-  await_idle(pulse);
+  await_idle(on_wait);
   if (interrupted_) throw Error(ErrorCode::aborted, "the transfer was interrupted");
 }
 
-void NcclPlane::forget(std::span<const Rank> members, const Pulse& pulse) {
-  await_idle(pulse);
+void CudaBackend::forget(std::span<const Rank> members, const WaitCallback& on_wait) {
+  await_idle(on_wait);
   if (Session* const session = session_) session->communicators.close(members);
 }
 
-void NcclPlane::close() {
+void CudaBackend::close() {
   if (Session* const session = session_) session->communicators.close_all();
 }
 
-NcclPlane::Session& NcclPlane::open(int ordinal) {
+CudaBackend::Session& CudaBackend::open(int ordinal) {
   if (Session* const session = session_) return *session;
   const std::scoped_lock lock(opening_);
   if (!owner_) {
@@ -161,17 +161,17 @@ NcclPlane::Session& NcclPlane::open(int ordinal) {
   return *owner_;
 }
 
-void NcclPlane::enqueue(Session& session, const nccl::Mission& mission) {
-  nccl::Gpu& gpu = *session.gpu;
-  const nccl::SharedCommunicator communicator = session.communicators.find(mission);
-  nccl::Collective collective(mission, gpu, [&](std::span<const nccl::Call> calls) {
-    session.communicators.enqueue(mission, *communicator, calls);
+void CudaBackend::enqueue(Session& session, const cuda::LaunchContext& launch_context) {
+  cuda::Gpu& gpu = *session.gpu;
+  const cuda::SharedCommunicator communicator = session.communicators.find(launch_context);
+  cuda::Collective collective(launch_context, gpu, [&](std::span<const cuda::Call> calls) {
+    session.communicators.enqueue(launch_context, *communicator, calls);
   });
-  for (Work* work : mission.works) {
+  for (Work* work : launch_context.works) {
     gpu.order(gpu.stream(), std::exchange(work->gpu.ready, nullptr));
     // A caching allocator hands out memory that what is on the stream by now may still be using.
     if (work->allocate)
-      gpu.order(gpu.stream(), gpu.record(static_cast<nccl::Stream>(work->gpu.stream)));
+      gpu.order(gpu.stream(), gpu.record(static_cast<cuda::Stream>(work->gpu.stream)));
   }
   session.watcher.start(communicator, gpu.record(gpu.stream()));
   collective.run();

@@ -10,7 +10,7 @@
 #include "ops/cuda/host_fallback.h"
 #include "ops/cuda/packer.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 namespace {
 
 using enum Packer::Direction;
@@ -21,8 +21,8 @@ std::size_t padded(std::size_t bytes) {
 
 /// Tensors whose outputs are laid out as their inputs are.
 struct Bundle {
-  Sequence inputs{kVectorBytes};
-  Sequence outputs{kVectorBytes};
+  BufferList inputs{kVectorBytes};
+  BufferList outputs{kVectorBytes};
 };
 
 /// The first has the tensors of less than `large` bytes. Each of the others has one to itself, for
@@ -43,16 +43,17 @@ std::vector<Bundle> bundle(Works works, std::optional<DType> only, std::size_t l
 
 }  // namespace
 
-Collective::Collective(const Mission& mission, Gpu& gpu, Enqueue enqueue)
-    : mission_(mission),
+Collective::Collective(const LaunchContext& launch_context, Gpu& gpu, Enqueue enqueue)
+    : launch_context_(launch_context),
       gpu_(gpu),
       enqueue_(std::move(enqueue)),
-      descriptor_(*mission.works.front()->descriptor),
+      descriptor_(*launch_context.works.front()->descriptor),
       staging_(gpu.staging().data()),
-      members_(mission.league.ranks().size()),
-      me_(mission.league.own_number()) {
+      members_(launch_context.context.ranks().size()),
+      me_(launch_context.context.own_number()) {
   if (has_uneven_rows(descriptor_.kind)) {
-    arrivals_ = allocate_outputs(mission.league, mission.works, mission.batch.rows, kVectorBytes);
+    arrivals_ = allocate_outputs(launch_context.context, launch_context.works,
+                                 launch_context.batch.rows, kVectorBytes);
   }
 }
 
@@ -60,10 +61,11 @@ void Collective::run() {
   if (has_root(descriptor_.kind)) return broadcast();
   if (descriptor_.kind == Kind::allgather) return allgather();
   if (descriptor_.kind == Kind::alltoall) return alltoall();
-  for (const DType dtype : dtypes_of(mission_.works)) {
-    const auto recipe = find_recipe(dtype, descriptor_.reduction, mission_.league.set().size());
+  for (const DType dtype : dtypes_of(launch_context_.works)) {
+    const auto recipe =
+        find_recipe(dtype, descriptor_.reduction, launch_context_.context.set().size());
     if (!recipe) {
-      reduce_on_host(mission_, gpu_, dtype);
+      reduce_on_host(launch_context_, gpu_, dtype);
     } else if (descriptor_.kind == Kind::allreduce) {
       allreduce(dtype, *recipe);
     } else {
@@ -74,7 +76,7 @@ void Collective::run() {
 
 void Collective::allreduce(DType dtype, const Recipe& recipe) {
   const std::size_t step = slot_bytes(1);
-  for (const auto& [inputs, outputs] : bundle(mission_.works, dtype, slot_bytes(4))) {
+  for (const auto& [inputs, outputs] : bundle(launch_context_.works, dtype, slot_bytes(4))) {
     for (std::size_t offset = 0; offset < inputs.size(); offset += step) {
       const Range chunk = inputs.part(offset, step);
       std::byte* const output = outputs.find_dense(chunk);
@@ -96,7 +98,8 @@ void Collective::allreduce(DType dtype, const Recipe& recipe) {
 
 /// NCCL wants equal shares, so they are padded to the longest. They differ by a row at most.
 void Collective::reducescatter(DType dtype, const Recipe& recipe) {
-  const auto [shares, outputs] = scatter_rows(mission_.league, mission_.works, dtype, kVectorBytes);
+  const auto [shares, outputs] =
+      scatter_rows(launch_context_.context, launch_context_.works, dtype, kVectorBytes);
   const std::size_t step = slot_bytes(members_);
   for (std::size_t offset = 0, end = longest(shares); offset < end; offset += step) {
     const std::size_t size = padded(std::min(step, end - offset));
@@ -114,17 +117,17 @@ void Collective::reducescatter(DType dtype, const Recipe& recipe) {
 }
 
 void Collective::broadcast() {
-  const std::size_t root = mission_.league.member_of(descriptor_.root);
-  std::vector<Sequence> from_each(members_);
-  for (auto& [inputs, outputs] : bundle(mission_.works, std::nullopt, slot_bytes(4))) {
+  const std::size_t root = launch_context_.context.member_of(descriptor_.root);
+  std::vector<BufferList> from_each(members_);
+  for (auto& [inputs, outputs] : bundle(launch_context_.works, std::nullopt, slot_bytes(4))) {
     from_each[root] = std::move(outputs);
     share(inputs, from_each);
   }
 }
 
 void Collective::allgather() {
-  const Sequence inputs = whole_inputs(mission_.works, kVectorBytes);
-  const auto is_as_long = [&](const Sequence& other) { return other.size() == inputs.size(); };
+  const BufferList inputs = whole_inputs(launch_context_.works, kVectorBytes);
+  const auto is_as_long = [&](const BufferList& other) { return other.size() == inputs.size(); };
   if (!std::ranges::all_of(arrivals_, is_as_long)) return share(inputs, arrivals_);
 
   const std::size_t step = slot_bytes(members_);
@@ -142,8 +145,8 @@ void Collective::allgather() {
   }
 }
 
-void Collective::share(const Sequence& input, std::span<const Sequence> outputs) {
-  const auto is_silent = [](const Sequence& output) { return output.size() == 0; };
+void Collective::share(const BufferList& input, std::span<const BufferList> outputs) {
+  const auto is_silent = [](const BufferList& output) { return output.size() == 0; };
   const auto senders =
       members_ - static_cast<std::size_t>(std::ranges::count_if(outputs, is_silent));
   if (senders == 0) return;
@@ -176,7 +179,8 @@ void Collective::share(const Sequence& input, std::span<const Sequence> outputs)
 
 /// Ranks may take different numbers of rounds, but the two of a pair agree on theirs.
 void Collective::alltoall() {
-  const std::vector<Sequence> inputs = split_inputs(mission_.league, mission_.works, kVectorBytes);
+  const std::vector<BufferList> inputs =
+      split_inputs(launch_context_.context, launch_context_.works, kVectorBytes);
   const std::size_t step = slot_bytes(2 * members_);
   std::byte* const inbox = staging_ + members_ * step;
   const std::size_t end = std::max(longest(inputs), longest(arrivals_));
@@ -216,4 +220,4 @@ std::size_t Collective::slot_bytes(std::size_t slots) const {
   return gpu_.staging().size() / slots / kVectorBytes * kVectorBytes;
 }
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

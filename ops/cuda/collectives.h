@@ -8,7 +8,7 @@
 #include "ops/cuda/launch_context.h"
 #include "ops/cuda/recipe.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 /// Queues one batch on the GPU's stream.
 ///
@@ -21,7 +21,7 @@ class Collective {
   using Enqueue = std::function<void(std::span<const Call>)>;
 
   /// Allocates the outputs of an allgather or alltoall, and leaves the GPU alone.
-  Collective(const Mission& mission, Gpu& gpu, Enqueue enqueue);
+  Collective(const LaunchContext& launch_context, Gpu& gpu, Enqueue enqueue);
 
   void run();
 
@@ -32,12 +32,12 @@ class Collective {
   void allgather();
   void alltoall();
   /// Sends `input` to all, and fills `outputs[m]` from member m.
-  void share(const Sequence& input, std::span<const Sequence> outputs);
+  void share(const BufferList& input, std::span<const BufferList> outputs);
 
   /// The size of each of so many equal parts of the staging buffer.
   [[nodiscard]] std::size_t slot_bytes(std::size_t slots) const;
 
-  const Mission& mission_;
+  const LaunchContext& launch_context_;
   Gpu& gpu_;
   Enqueue enqueue_;
   const Descriptor& descriptor_;
@@ -45,7 +45,7 @@ class Collective {
   std::size_t members_;
   std::size_t me_;
   /// allgather, alltoall: what comes from each member.
-  std::vector<Sequence> arrivals_;
+  std::vector<BufferList> arrivals_;
 };
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

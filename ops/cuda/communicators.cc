@@ -6,7 +6,7 @@
 #include "base/thread.h"
 #include "ops/cuda/introductions.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 namespace {
 
 void move_handle(const SharedCommunicator& from, std::vector<ncclComm*>& to) {
@@ -19,13 +19,13 @@ Communicators::Communicators(std::shared_ptr<Gpu> gpu, const Topology& topology,
                              Log log)
     : gpu_(std::move(gpu)), topology_(topology), patience_(patience), log_(log) {}
 
-SharedCommunicator Communicators::find(const Mission& mission) {
-  const League& league = mission.league;
-  const bool is_whole = league.absent() == 0;
+SharedCommunicator Communicators::find(const LaunchContext& launch_context) {
+  const CollectiveContext& context = launch_context.context;
+  const bool is_whole = context.absent() == 0;
   // Under the lock. It is looked up anew each time, since an abort removes it.
   const auto own = [&]() -> OfSet& {
-    mission.throw_if_interrupted();
-    return sets_[league.set().ranks];
+    launch_context.throw_if_interrupted();
+    return sets_[context.set().ranks];
   };
   const auto slot = is_whole ? &OfSet::whole : &OfSet::partial;
   std::unique_lock lock(mutex_);
@@ -34,18 +34,19 @@ SharedCommunicator Communicators::find(const Mission& mission) {
   if (held && is_whole) return held;
 
   // A rank that has joined misses batches, so only the ranks themselves know what they all hold.
-  const bool fits = held && std::ranges::equal(held->ranks, league.ranks());
-  if (introduce(mission, *gpu_, topology_, fits ? held->serial : 0)) return held;
+  const bool fits = held && std::ranges::equal(held->ranks, context.ranks());
+  if (introduce(launch_context, *gpu_, topology_, fits ? held->serial : 0)) return held;
 
   // Once the new one is made, every member has come past this line, and is through with the old.
-  if (held) mission.await([&] { return gpu_->is_idle(); });
-  auto made = std::make_shared<Communicator>(Communicator{
-      .ranks = {league.ranks().begin(), league.ranks().end()}, .serial = mission.batch.number + 1});
+  if (held) launch_context.await([&] { return gpu_->is_idle(); });
+  auto made = std::make_shared<Communicator>(
+      Communicator{.ranks = {context.ranks().begin(), context.ranks().end()},
+                   .serial = launch_context.batch.number + 1});
   lock.lock();
   own().outgoing = held;
   own().*slot = made;
   lock.unlock();
-  make(mission, made);
+  make(launch_context, made);
 
   std::vector<ncclComm*> old;
   lock.lock();
@@ -56,13 +57,13 @@ SharedCommunicator Communicators::find(const Mission& mission) {
   return made;
 }
 
-void Communicators::enqueue(const Mission& mission, const Communicator& communicator,
+void Communicators::enqueue(const LaunchContext& launch_context, const Communicator& communicator,
                             std::span<const Call> calls) {
   std::unique_lock lock(mutex_);
-  mission.throw_if_interrupted();
+  launch_context.throw_if_interrupted();
   if (check(gpu_->plugin().enqueue(communicator.handle, calls.data(), calls.size()))) return;
   lock.unlock();
-  await_ready(mission, communicator);
+  await_ready(launch_context, communicator);
 }
 
 void Communicators::check_health(const Communicator& communicator) {
@@ -82,30 +83,32 @@ void Communicators::abort_all() {
   abort(take(std::nullopt));
 }
 
-void Communicators::make(const Mission& mission, const SharedCommunicator& communicator) {
-  const std::size_t me = mission.league.own_number();
+void Communicators::make(const LaunchContext& launch_context,
+                         const SharedCommunicator& communicator) {
+  const std::size_t me = launch_context.context.own_number();
   UniqueId id{};
   std::unique_lock lock(mutex_);
-  mission.throw_if_interrupted();
+  launch_context.throw_if_interrupted();
   if (me == 0) check(gpu_->plugin().create(id));
   lock.unlock();
-  share_from_first(mission, id);
+  share_from_first(launch_context, id);
 
   lock.lock();
-  mission.throw_if_interrupted();
+  launch_context.throw_if_interrupted();
   check(gpu_->plugin().join(id, static_cast<int>(communicator->ranks.size()), static_cast<int>(me),
                             communicator->handle));
   lock.unlock();
-  await_ready(mission, *communicator);
+  await_ready(launch_context, *communicator);
   log_.info(concat("made a communicator of NCCL ", version_text(gpu_->resources().nccl_version),
                    " for ", topology_.name(communicator->ranks), " on GPU ", gpu_->ordinal()));
 }
 
-void Communicators::await_ready(const Mission& mission, const Communicator& communicator) {
-  mission.await([&] {
+void Communicators::await_ready(const LaunchContext& launch_context,
+                                const Communicator& communicator) {
+  launch_context.await([&] {
     // Under the lock, this shows that `abort_all` has not taken the handle.
     const std::scoped_lock lock(mutex_);
-    mission.throw_if_interrupted();
+    launch_context.throw_if_interrupted();
     return check(gpu_->plugin().query(communicator.handle));
   });
 }
@@ -167,4 +170,4 @@ void Communicators::abort(std::vector<ncclComm*> handles) {
   }
 }
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

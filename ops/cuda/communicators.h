@@ -12,7 +12,7 @@
 #include "ops/cuda/launch_context.h"
 #include "process_sets/topology.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 struct Communicator {
   /// Null once it has been closed. Guarded by `Communicators`.
@@ -29,15 +29,15 @@ using SharedCommunicator = std::shared_ptr<Communicator>;
 /// A process set gets one at its first batch, and a second for the members that are left while
 /// others have joined. Batches have one order on all ranks, so the members make them at the same
 /// point. The executor calls this; any thread may call `check_health` and `abort_all`.
-class Communicators : Pinned {
+class Communicators : NonMovable {
  public:
   /// `patience` bounds the calls that may wait for other ranks.
   Communicators(std::shared_ptr<Gpu> gpu, const Topology& topology, Duration patience, Log log);
 
   /// That of the ranks that take part. If they cannot have one, all of them throw a mismatch.
-  SharedCommunicator find(const Mission& mission);
+  SharedCommunicator find(const LaunchContext& launch_context);
   /// Returns once the calls are on the GPU's stream.
-  void enqueue(const Mission& mission, const Communicator& communicator,
+  void enqueue(const LaunchContext& launch_context, const Communicator& communicator,
                std::span<const Call> calls);
   /// Throws if it has failed.
   void check_health(const Communicator& communicator);
@@ -56,8 +56,8 @@ class Communicators : Pinned {
     SharedCommunicator outgoing;
   };
 
-  void make(const Mission& mission, const SharedCommunicator& communicator);
-  void await_ready(const Mission& mission, const Communicator& communicator);
+  void make(const LaunchContext& launch_context, const SharedCommunicator& communicator);
+  void await_ready(const LaunchContext& launch_context, const Communicator& communicator);
   /// Removes the communicators of the set with these members, or of all. Returns their handles.
   std::vector<ncclComm*> take(std::optional<std::span<const Rank>> members_of_set);
   void destroy(std::vector<ncclComm*> handles);
@@ -74,4 +74,4 @@ class Communicators : Pinned {
   std::map<std::vector<Rank>, OfSet> sets_;
 };
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

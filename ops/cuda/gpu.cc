@@ -8,7 +8,7 @@
 #include "base/environment.h"
 #include "ops/plugins.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 namespace {
 
 constexpr const char* kPluginFile = "libroundel_nccl.so";
@@ -62,8 +62,8 @@ Gpu::Gpu(int ordinal, std::size_t staging_bytes)
       ordinal_(ordinal),
       host_id_(Environment::current().text("NCCL_HOSTID")),
       staging_bytes_(staging_bytes),
-      hatch_bytes_(std::min(staging_bytes, kMostHatchBytes)) {
-  check(plugin_->start(ordinal, staging_bytes_, hatch_bytes_, resources_));
+      host_staging_bytes_(std::min(staging_bytes, kMostHatchBytes)) {
+  check(plugin_->start(ordinal, staging_bytes_, host_staging_bytes_, resources_));
 }
 
 int Gpu::built_version() {
@@ -99,4 +99,4 @@ bool Gpu::is_idle() const {
   return check(plugin_->query(stream()));
 }
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

@@ -9,14 +9,14 @@
 
 #include "ops/cuda/plugin.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 /// A point in a stream. It must not outlive its `Gpu`.
 using Event = std::shared_ptr<CUevent_st>;
 
 /// This rank's GPU, with the stream and the buffers that Roundel has there. Nothing is allocated on
 /// the device after the constructor but events, which are used again. Thread-safe.
-class Gpu : Pinned {
+class Gpu : NonMovable {
  public:
   /// Opens the plugin that lies beside the runtime. Throws, saying what to install, if that, the
   /// driver or NCCL is missing.
@@ -36,8 +36,8 @@ class Gpu : Pinned {
     return {resources_.device_buffer, staging_bytes_};
   }
   /// Host memory that kernels can pack into.
-  [[nodiscard]] std::span<std::byte> hatch() const {
-    return {resources_.host_buffer, hatch_bytes_};
+  [[nodiscard]] std::span<std::byte> host_staging() const {
+    return {resources_.host_buffer, host_staging_bytes_};
   }
 
   /// Marks all that has been queued on `stream` so far.
@@ -56,7 +56,7 @@ class Gpu : Pinned {
   int ordinal_;
   std::string host_id_;
   std::size_t staging_bytes_;
-  std::size_t hatch_bytes_;
+  std::size_t host_staging_bytes_;
   Plugin::Resources resources_;
 
   std::mutex mutex_;
@@ -70,4 +70,4 @@ bool check(Status status);
 /// "2.28.9"
 std::string version_text(int version);
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

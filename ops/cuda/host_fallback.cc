@@ -6,7 +6,7 @@
 
 #include "ops/cuda/packer.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 namespace {
 
 /// Tensors on the GPU, and room for them on the host.
@@ -26,49 +26,49 @@ class Mirror {
   }
 
   /// To the host if it packs, and otherwise back.
-  void copy(const Mission& mission, Gpu& gpu, Packer::Direction direction) {
-    const std::span hatch = gpu.hatch();
+  void copy(const LaunchContext& launch_context, Gpu& gpu, Packer::Direction direction) {
+    const std::span host_staging = gpu.host_staging();
     const bool to_host = direction == Packer::Direction::pack;
-    for (std::size_t offset = 0; offset < on_gpu_.size(); offset += hatch.size()) {
-      const Range chunk = on_gpu_.part(offset, hatch.size());
-      if (!to_host) std::copy_n(&on_host_[offset], chunk.size, hatch.data());
-      Packer(gpu, direction, hatch.data()).add(on_gpu_, chunk).launch();
-      mission.await([&] { return gpu.is_idle(); });
-      if (to_host) std::copy_n(hatch.data(), chunk.size, &on_host_[offset]);
+    for (std::size_t offset = 0; offset < on_gpu_.size(); offset += host_staging.size()) {
+      const Range chunk = on_gpu_.part(offset, host_staging.size());
+      if (!to_host) std::copy_n(&on_host_[offset], chunk.size, host_staging.data());
+      Packer(gpu, direction, host_staging.data()).add(on_gpu_, chunk).launch();
+      launch_context.await([&] { return gpu.is_idle(); });
+      if (to_host) std::copy_n(host_staging.data(), chunk.size, &on_host_[offset]);
     }
   }
 
  private:
-  Sequence on_gpu_{kVectorBytes};
+  BufferList on_gpu_{kVectorBytes};
   std::vector<std::pair<std::size_t, TensorType>> places_;
   std::vector<std::byte> on_host_;
 };
 
 }  // namespace
 
-void reduce_on_host(const Mission& mission, Gpu& gpu, DType dtype) {
-  const Descriptor& first = *mission.works.front()->descriptor;
-  const League& league = mission.league;
+void reduce_on_host(const LaunchContext& launch_context, Gpu& gpu, DType dtype) {
+  const Descriptor& first = *launch_context.works.front()->descriptor;
+  const CollectiveContext& context = launch_context.context;
   Descriptor descriptor{.kind = first.kind, .reduction = first.reduction};
   Mirror inputs;
   Mirror outputs;
-  for (const Work* work : mission.works) {
+  for (const Work* work : launch_context.works) {
     for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
       TensorType type = work->descriptor->tensors[tensor];
       if (type.dtype != dtype) continue;
       descriptor.tensors.push_back(type);
       inputs.add(work->inputs[tensor], type);
       if (first.kind == Kind::reducescatter) {
-        type.shape[0] = scattered_rows(type.shape[0], league.own_index(), league.set().size());
+        type.shape[0] = scattered_rows(type.shape[0], context.own_index(), context.set().size());
       }
       outputs.add(work->outputs[tensor], type);
     }
   }
   Work work{std::make_shared<const Descriptor>(std::move(descriptor)), inputs.views_on_host(),
             outputs.views_on_host()};
-  inputs.copy(mission, gpu, Packer::Direction::pack);
-  mission.run_on_host(work);
-  outputs.copy(mission, gpu, Packer::Direction::unpack);
+  inputs.copy(launch_context, gpu, Packer::Direction::pack);
+  launch_context.run_on_host(work);
+  outputs.copy(launch_context, gpu, Packer::Direction::unpack);
 }
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <utility>
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 namespace {
 
 struct Card {
@@ -24,14 +24,14 @@ Work work_on(std::span<std::byte> bytes, Kind kind, Rank root = 0) {
   return {std::make_shared<const Descriptor>(descriptor), {view}, {view}};
 }
 
-std::vector<Card> gather(const Mission& mission, Card own) {
-  const League& league = mission.league;
-  std::vector<Card> cards(league.ranks().size());
+std::vector<Card> gather(const LaunchContext& launch_context, Card own) {
+  const CollectiveContext& context = launch_context.context;
+  std::vector<Card> cards(context.ranks().size());
   Work work = work_on(std::as_writable_bytes(std::span(&own, 1)), Kind::allgather);
   work.allocate = [&](std::size_t, const TensorType&) { return cards.data(); };
-  std::vector<std::int64_t> rows(league.set().size());
-  for (const Rank rank : league.ranks()) rows[league.set().index_of(rank)] = 1;
-  mission.run_on_host(work, std::move(rows));
+  std::vector<std::int64_t> rows(context.set().size());
+  for (const Rank rank : context.ranks()) rows[context.set().index_of(rank)] = 1;
+  launch_context.run_on_host(work, std::move(rows));
   return cards;
 }
 
@@ -62,24 +62,24 @@ void check_gpus(std::span<const Card> cards, std::span<const Rank> ranks,
 
 }  // namespace
 
-bool introduce(const Mission& mission, const Gpu& gpu, const Topology& topology,
+bool introduce(const LaunchContext& launch_context, const Gpu& gpu, const Topology& topology,
                std::uint64_t serial) {
   const std::vector<Card> cards =
-      gather(mission, {.serial = serial,
-                       .version = gpu.resources().nccl_version,
-                       .host_id = std::hash<std::string>()(gpu.host_id()),
-                       .uuid = gpu.resources().uuid});
+      gather(launch_context, {.serial = serial,
+                              .version = gpu.resources().nccl_version,
+                              .host_id = std::hash<std::string>()(gpu.host_id()),
+                              .uuid = gpu.resources().uuid});
   if (serial != 0 && std::ranges::count(cards, serial, &Card::serial) == std::ssize(cards)) {
     return true;
   }
-  check_versions(cards, mission.league.ranks(), topology);
-  check_gpus(cards, mission.league.ranks(), topology);
+  check_versions(cards, launch_context.context.ranks(), topology);
+  check_gpus(cards, launch_context.context.ranks(), topology);
   return false;
 }
 
-void share_from_first(const Mission& mission, UniqueId& id) {
-  Work work = work_on(id, Kind::broadcast, mission.league.ranks().front());
-  mission.run_on_host(work);
+void share_from_first(const LaunchContext& launch_context, UniqueId& id) {
+  Work work = work_on(id, Kind::broadcast, launch_context.context.ranks().front());
+  launch_context.run_on_host(work);
 }
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

@@ -1,6 +1,6 @@
 #include "ops/cuda/kernel.h"
 
-using namespace roundel::nccl;
+using namespace roundel::cuda;
 
 // Without __grid_constant__, each thread would make its own copy of the argument.
 extern "C" __global__ void __launch_bounds__(kTileThreads)

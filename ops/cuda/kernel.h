@@ -21,7 +21,7 @@
 
 // What one thread of the kernel does. Threads share nothing, so the tests can run this very code on
 // the host, one thread after another.
-namespace roundel::nccl::kernel {
+namespace roundel::cuda::kernel {
 
 struct Keep {
   template <typename T>
@@ -167,4 +167,4 @@ ROUNDEL_DEVICE void run_thread(const Moves& moves, std::uint32_t tile, std::uint
   }
 }
 
-}  // namespace roundel::nccl::kernel
+}  // namespace roundel::cuda::kernel

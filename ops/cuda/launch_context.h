@@ -8,15 +8,15 @@
 #include "base/batch.h"
 #include "ops/collectives/collectives.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 /// One batch of CUDA tensors, for as long as the executor takes to queue it on the GPU.
-struct Mission {
+struct LaunchContext {
   const Batch& batch;
   Works works;
-  /// Who takes part, and the CPU planes between them.
-  const League& league;
-  const Pulse& pulse;
+  /// Who takes part, and the CPU transports between them.
+  const CollectiveContext& context;
+  const WaitCallback& on_wait;
   const std::atomic<bool>& interrupted;
   /// How long a wait polls before it sleeps.
   Duration spin;
@@ -31,4 +31,4 @@ struct Mission {
 /// How long to sleep between two polls, so as to overshoot a wait by an eighth at most.
 Duration nap_after(Duration waited);
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

@@ -6,7 +6,7 @@
 
 // The argument of the kernel that packs and unpacks. It travels with the launch, by value, so there
 // is no table on the device to allocate, fill or keep alive.
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 /// The widest load or store of a thread.
 inline constexpr std::size_t kVectorBytes = 16;
@@ -73,4 +73,4 @@ struct Moves {
 };
 static_assert(sizeof(Moves) <= 32'764, "the most that CUDA passes to a kernel");
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

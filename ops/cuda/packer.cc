@@ -2,7 +2,7 @@
 
 #include <bit>
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 namespace {
 
 /// 0 if the change is to no type in particular.
@@ -32,7 +32,7 @@ std::size_t widest_access(const TensorView& view, Range range, const std::byte* 
 Packer::Packer(Gpu& gpu, Direction direction, std::byte* flat, Change change)
     : gpu_(gpu), moves_{.flat = flat, .packs = direction == Direction::pack, .change = change} {}
 
-Packer& Packer::add(const Sequence& tensors, Range range, std::size_t offset) {
+Packer& Packer::add(const BufferList& tensors, Range range, std::size_t offset) {
   tensors.for_each(range, [&](const TensorView& view, Range within, std::size_t done) {
     if (view.data() != nullptr) add_stretch(view, within, offset + done);
   });
@@ -70,4 +70,4 @@ void Packer::add_stretch(const TensorView& view, Range range, std::size_t offset
     moves_.axes[moves_.axis_count++] = {extent, stride};
 }
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

@@ -3,7 +3,7 @@
 #include "ops/collectives/buffer_list.h"
 #include "ops/cuda/gpu.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 /// Collects copies between tensors and one flat buffer, and queues them on the GPU's stream as one
 /// kernel. It takes another only for each 384 tensors.
@@ -15,7 +15,7 @@ class Packer {
   Packer(Gpu& gpu, Direction direction, std::byte* flat, Change change = {});
 
   /// Pairs `range` of `tensors` with the bytes of the buffer from `offset` on.
-  Packer& add(const Sequence& tensors, Range range, std::size_t offset = 0);
+  Packer& add(const BufferList& tensors, Range range, std::size_t offset = 0);
   void launch();
 
  private:
@@ -25,4 +25,4 @@ class Packer {
   Moves moves_;
 };
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

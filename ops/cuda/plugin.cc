@@ -18,7 +18,7 @@ asm(".pushsection .rodata\n"
     ".popsection");
 extern "C" [[gnu::visibility("hidden")]] const char roundel_kernel_image;
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 namespace {
 
 using enum Status::Code;
@@ -236,7 +236,7 @@ class CudaPlugin final : public Plugin {
  private:
   /// Lends the calling thread this GPU's context, and keeps its calls from spoiling a graph that
   /// another thread is capturing. If that fails, so does the next call.
-  class Current : roundel::Pinned {
+  class Current : roundel::NonMovable {
    public:
     explicit Current(const CudaPlugin& plugin)
         : cuda_(plugin.cuda_), pushed_(cuda_.cuCtxPushCurrent(plugin.context_) == CUDA_SUCCESS) {
@@ -336,13 +336,13 @@ class CudaPlugin final : public Plugin {
 };
 
 }  // namespace
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda
 
 extern "C" {
 
 [[gnu::visibility("default")]] extern const int roundel_nccl_plugin_version = NCCL_VERSION_CODE;
 
-[[gnu::visibility("default")]] roundel::nccl::Plugin* roundel_open_nccl_plugin() {
-  return new (std::nothrow) roundel::nccl::CudaPlugin();
+[[gnu::visibility("default")]] roundel::cuda::Plugin* roundel_open_nccl_plugin() {
+  return new (std::nothrow) roundel::cuda::CudaPlugin();
 }
 }

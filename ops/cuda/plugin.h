@@ -14,7 +14,7 @@ struct CUstream_st;
 struct ncclComm;
 // NOLINTEND(readability-identifier-naming)
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 using Stream = CUstream_st*;
 using UniqueId = std::array<std::byte, 128>;
@@ -54,7 +54,7 @@ struct Call {
 /// exception, and nothing that owns memory, crosses this interface.
 ///
 /// Any thread may call it, whatever its current context, but only one at a time may call NCCL.
-class Plugin : Pinned {
+class Plugin : NonMovable {
  public:
   struct Resources {
     int nccl_version = 0;
@@ -108,4 +108,4 @@ using OpenPlugin = Plugin*();
 inline constexpr const char* kOpenPlugin = "roundel_open_nccl_plugin";
 inline constexpr const char* kBuiltVersion = "roundel_nccl_plugin_version";
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 namespace {
 
 Change scaling(DType dtype, double factor, std::size_t divisor) {
@@ -57,4 +57,4 @@ std::optional<Recipe> find_recipe(DType dtype, const Reduction& reduction, std::
                 scaling(dtype, postscale, divides_first ? 1 : members)};
 }
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

@@ -6,7 +6,7 @@
 #include "base/descriptor.h"
 #include "ops/cuda/moves.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 /// A reduction as NCCL can do it, with what the kernel does to each element before and after.
 struct Recipe {
@@ -20,4 +20,4 @@ struct Recipe {
 /// `members` is the size of the process set, with those that have joined.
 std::optional<Recipe> find_recipe(DType dtype, const Reduction& reduction, std::size_t members);
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

@@ -69,14 +69,14 @@
   struct Name {                                    \
     FUNCTIONS(ROUNDEL_ENTRY)                       \
     const char* resolve(void* library) {           \
-      ::roundel::nccl::Resolver resolver{library}; \
+      ::roundel::cuda::Resolver resolver{library}; \
       FUNCTIONS(ROUNDEL_RESOLVE)                   \
       return resolver.missing;                     \
     }                                              \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 struct Resolver {
   void* library;
@@ -95,4 +95,4 @@ ROUNDEL_TABLE(NcclTable, ROUNDEL_NCCL_FUNCTIONS);
 inline constexpr const char* kCudaLibrary = "libcuda.so.1";
 inline constexpr const char* kNcclLibrary = "libnccl.so.2";
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

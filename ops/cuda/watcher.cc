@@ -5,14 +5,14 @@
 
 #include "base/thread.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 namespace {
 
 using namespace std::chrono_literals;
 
 constexpr Duration kHealthPeriod = 10ms;
 
-/// NCCL may notice a lost rank a moment before the control plane does, which knows its name.
+/// NCCL may notice a lost rank a moment before the control transport does, which knows its name.
 constexpr Duration kTimeForVerdict = 2s;
 
 /// A kernel that is told to quit may let those of its peers finish, on data that means nothing.
@@ -40,12 +40,12 @@ Watcher::~Watcher() {
   thread_.join();
 }
 
-void Watcher::begin(const Mission& mission) {
-  const std::span ranks = mission.league.ranks();
+void Watcher::begin(const LaunchContext& launch_context) {
+  const std::span ranks = launch_context.context.ranks();
   const std::scoped_lock lock(mutex_);
-  mission.throw_if_interrupted();
-  flights_.push_back({.tickets = mission.batch.tickets,
-                      .first = mission.works.front()->descriptor,
+  launch_context.throw_if_interrupted();
+  flights_.push_back({.ids = launch_context.batch.ids,
+                      .first = launch_context.works.front()->descriptor,
                       .ranks = {ranks.begin(), ranks.end()}});
   has_run_ = true;
   changed_.notify_all();
@@ -77,11 +77,11 @@ void Watcher::wake() {
   changed_.notify_all();
 }
 
-void Watcher::await_idle(const Pulse& pulse) {
+void Watcher::await_idle(const WaitCallback& on_wait) {
   std::unique_lock lock(mutex_);
-  while (!changed_.wait_for(lock, kPulsePeriod, [this] { return is_idle(); })) {
+  while (!changed_.wait_for(lock, kWaitPeriod, [this] { return is_idle(); })) {
     lock.unlock();
-    pulse();
+    on_wait();
     lock.lock();
   }
 }
@@ -125,7 +125,7 @@ void Watcher::follow_oldest() {
     }
     std::this_thread::sleep_for(nap_after(now));
   }
-  callbacks_.done(flight.tickets);
+  callbacks_.done(flight.ids);
   lock.lock();
   flights_.pop_front();
   changed_.notify_all();
@@ -139,7 +139,7 @@ void Watcher::clear_away() {
   if (has_flights) std::this_thread::sleep_for(kTimeForNews);
   communicators_.abort_all();
   await_dry_stream();
-  for (const Flight& flight : flights_) callbacks_.failed(flight.tickets, flight.failure);
+  for (const Flight& flight : flights_) callbacks_.failed(flight.ids, flight.failure);
   lock.lock();
   flights_.clear();
   has_run_ = false;
@@ -183,4 +183,4 @@ Watcher::Progress Watcher::progress_of(const Flight& flight) {
   return flight.progress;
 }
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

@@ -12,17 +12,17 @@
 
 #include "ops/cuda/communicators.h"
 
-namespace roundel::nccl {
+namespace roundel::cuda {
 
 /// A thread that follows batches from their launch until the GPU is through with their tensors.
 /// It polls, since a blocking wait could not be ended. When the job is interrupted, it aborts the
 /// communicators, whatever the executor and the program are blocked in. Thread-safe.
-class Watcher : Pinned {
+class Watcher : NonMovable {
  public:
   struct Callbacks {
-    std::function<void(const std::vector<Ticket>&)> done;
+    std::function<void(const std::vector<OperationId>&)> done;
     /// The batch was interrupted. It comes with an error if it was the cause.
-    std::function<void(const std::vector<Ticket>&, const std::optional<Error>&)> failed;
+    std::function<void(const std::vector<OperationId>&, const std::optional<Error>&)> failed;
     /// Must lead to an interruption.
     std::function<void(const Error&)> broke;
   };
@@ -42,7 +42,7 @@ class Watcher : Pinned {
 
   // The executor calls these for each batch, in this order.
   /// Throws if the job is interrupted. Otherwise the batch is sure to get a callback.
-  void begin(const Mission& mission);
+  void begin(const LaunchContext& launch_context);
   /// `started` marks the end of the wait for the program's streams.
   void start(SharedCommunicator communicator, Event started);
   /// `done` is null if nothing was queued, or after `report`.
@@ -53,7 +53,7 @@ class Watcher : Pinned {
   /// Call it once `interrupted` is set.
   void wake();
   /// Returns once every batch has had its callback, and any abort is complete.
-  void await_idle(const Pulse& pulse);
+  void await_idle(const WaitCallback& on_wait);
 
  private:
   struct Progress {
@@ -64,7 +64,7 @@ class Watcher : Pinned {
   };
 
   struct Flight {
-    std::vector<Ticket> tickets;
+    std::vector<OperationId> ids;
     SharedDescriptor first;
     std::vector<Rank> ranks;
     Progress progress;
@@ -99,4 +99,4 @@ class Watcher : Pinned {
   std::thread thread_;
 };
 
-}  // namespace roundel::nccl
+}  // namespace roundel::cuda

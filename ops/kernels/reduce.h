@@ -11,7 +11,7 @@ namespace roundel::kernels {
 
 /// While it exists, its thread has the default rounding and keeps subnormal numbers. A user's
 /// thread may have other habits, and would get other bits than the rest of the ranks.
-class DefaultRounding : Pinned {
+class DefaultRounding : NonMovable {
  public:
   DefaultRounding() {
     ::fegetmode(&habits_);

@@ -27,26 +27,27 @@ struct Parcel {
 };
 
 /// Moves bytes between ranks, in rounds: fill the outbox, post, await, read what arrived. The
-/// collectives are written once on top of that, so all planes give the same results, bit for bit.
+/// collectives are written once on top of that, so all transports give the same results, bit for
+/// bit.
 ///
 /// Both ends of a pair name the same parcels, in the same order and round. Pairs with nothing to
 /// exchange in a round do not wait for each other, which is all that process sets need.
 ///
-/// One thread at a time uses a plane. Any thread may call `interrupt`.
-class Plane : Pinned {
+/// One thread at a time uses a transport. Any thread may call `interrupt`.
+class Transport : NonMovable {
  public:
-  virtual ~Plane() = default;
+  virtual ~Transport() = default;
 
   /// The size of an outbox, which is the same on all ranks. At most twice that arrives in a round.
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
 
   /// Ends the current round, if any, and returns the outbox of the next.
-  virtual std::byte* begin_round(const Pulse& pulse) = 0;
+  virtual std::byte* begin_round(const WaitCallback& on_wait) = 0;
   /// Sets the round's parcels on their way, and does not wait.
   virtual void post(std::span<const Parcel> sends, std::span<Parcel> receives) = 0;
   /// Returns once the same `receives` have arrived. They and the outbox stay readable for the
   /// round.
-  virtual void await(std::span<Parcel> receives, const Pulse& pulse) = 0;
+  virtual void await(std::span<Parcel> receives, const WaitCallback& on_wait) = 0;
   virtual void end_round() = 0;
 
   /// Makes current and later calls throw instead of wait, until `rewind`.
@@ -58,7 +59,7 @@ class Plane : Pinned {
   /// A message must be this large for its fixed costs not to matter.
   static constexpr std::size_t kNetworkCapacity = std::size_t{1} << 20;
 
-  explicit Plane(std::size_t capacity) : capacity_(capacity) {}
+  explicit Transport(std::size_t capacity) : capacity_(capacity) {}
 
   /// `wanted` bytes, or as many as give each rank of the job two cache lines.
   static std::size_t fit_capacity(std::size_t wanted, Rank ranks) {

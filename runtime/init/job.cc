@@ -15,11 +15,11 @@ namespace {
 using namespace std::chrono_literals;
 
 /// Polling only pays if it does not keep another rank from running.
-Duration choose_spin(const std::vector<net::Introduction>& ranks) {
+Duration choose_spin(const std::vector<net::PeerInfo>& ranks) {
   const std::string kernel = net::Machine::current().kernel;
   std::set<int> processors;
   std::size_t rivals = 0;
-  for (const net::Introduction& rank : ranks) {
+  for (const net::PeerInfo& rank : ranks) {
     if (rank.machine.kernel != kernel) continue;
     processors.insert(rank.processors.begin(), rank.processors.end());
     ++rivals;
@@ -27,19 +27,19 @@ Duration choose_spin(const std::vector<net::Introduction>& ranks) {
   return processors.size() >= rivals ? 100us : 0us;
 }
 
-net::Introduction introduce(const net::Invitation& invitation, const Settings& settings,
-                            const InitOptions& options) {
+net::PeerInfo introduce(const net::LaunchInfo& launch_info, const Settings& settings,
+                        const InitOptions& options) {
   std::vector<std::string> sets;
   for (std::vector<Rank> ranks : options.process_sets) {
     std::ranges::sort(ranks);
     sets.push_back(bracketed(ranks));
   }
-  return {.host = invitation.host,
+  return {.host = launch_info.host,
           .machine = net::Machine::current(),
           .processors = allowed_processors(),
           .terms = {
               {"the process sets", bracketed(sets)},
-              {"the values of ROUNDEL_CPU_OPERATIONS", to_text(settings.plane)},
+              {"the values of ROUNDEL_CPU_OPERATIONS", to_text(settings.transport)},
               {"the values of ROUNDEL_DETERMINISTIC", settings.deterministic ? "1" : "0"},
               {"the values of ROUNDEL_CACHE_CAPACITY", settings.cache_capacity == 0 ? "0" : "more"},
               {"the values of ROUNDEL_RELAY_RANKS", to_text(settings.relay_ranks)},
@@ -48,10 +48,10 @@ net::Introduction introduce(const net::Invitation& invitation, const Settings& s
 }
 
 /// Machines that have the same name, as containers may, become "name", "name#2" and so on.
-Topology topology_of(const std::vector<net::Introduction>& ranks) {
+Topology topology_of(const std::vector<net::PeerInfo>& ranks) {
   std::map<std::string, std::vector<net::Machine>> namesakes;
   std::vector<std::string> hosts;
-  for (const net::Introduction& rank : ranks) {
+  for (const net::PeerInfo& rank : ranks) {
     std::vector<net::Machine>& machines = namesakes[rank.host];
     const std::ptrdiff_t index = std::ranges::find(machines, rank.machine) - machines.begin();
     if (index == std::ssize(machines)) machines.push_back(rank.machine);
@@ -60,11 +60,11 @@ Topology topology_of(const std::vector<net::Introduction>& ranks) {
   return Topology(std::move(hosts));
 }
 
-void check_terms(const std::vector<net::Introduction>& ranks, const Topology& topology) {
+void check_terms(const std::vector<net::PeerInfo>& ranks, const Topology& topology) {
   for (const auto& [term, first_value] : ranks.front().terms) {
     std::vector<std::string> values;
     values.reserve(ranks.size());
-    for (const net::Introduction& rank : ranks) values.push_back(rank.terms.at(term));
+    for (const net::PeerInfo& rank : ranks) values.push_back(rank.terms.at(term));
     if (std::ranges::count(values, first_value) == std::ssize(values)) continue;
     auto [account, dissenters] = topology.who_gave_what(ranks_below(topology.size()), values);
     throw Error(ErrorCode::invalid_argument, concat(term, " differ: ", account), dissenters);
@@ -73,52 +73,55 @@ void check_terms(const std::vector<net::Introduction>& ranks, const Topology& to
 
 }  // namespace
 
-Job join_job(const Environment& environment, const InitOptions& options, Heritage& heritage) {
+Job join_job(const Environment& environment, const InitOptions& options,
+             ProcessState& process_state) {
   const Settings settings = Settings::from(environment);
-  net::Invitation invitation = net::Invitation::from(environment);
-  if (!options.members.empty()) invitation = invitation.narrowed(options.members);
-  const Pulse pulse = [&] {
+  net::LaunchInfo launch_info = net::LaunchInfo::from(environment);
+  if (!options.members.empty()) launch_info = launch_info.narrowed(options.members);
+  const WaitCallback on_wait = [&] {
     if (options.interrupted && options.interrupted()) {
       throw Error(ErrorCode::interrupted, "interrupted");
     }
   };
 
-  net::Attendance attendance{.invitation = invitation,
-                             .introduction = introduce(invitation, settings, options),
+  net::Attendance attendance{.launch_info = launch_info,
+                             .introduction = introduce(launch_info, settings, options),
                              .timeout = settings.start_timeout,
-                             .pulse = pulse,
-                             .generation = heritage.generation++};
-  MpiStart mpi(environment, invitation, settings.start_timeout, heritage.mpi);
-  if (invitation.address.empty() && invitation.size > 1) mpi.arrange_meeting(attendance, settings);
-  net::Meeting meeting(std::move(attendance));
+                             .on_wait = on_wait,
+                             .generation = process_state.generation++};
+  MpiStart mpi(environment, launch_info, settings.start_timeout, process_state.mpi);
+  if (launch_info.address.empty() && launch_info.size > 1)
+    mpi.arrange_meeting(attendance, settings);
+  net::Bootstrap bootstrap(std::move(attendance));
 
   // Every rank checks these for itself, so all fail alike.
-  Job job{.invitation = invitation,
-          .generation = heritage.generation - 1,
+  Job job{.launch_info = launch_info,
+          .generation = process_state.generation - 1,
           .settings = settings,
-          .topology = topology_of(meeting.ranks()),
-          .sets = SetRegistry(invitation.size),
-          .spin = choose_spin(meeting.ranks())};
-  check_terms(meeting.ranks(), job.topology);
+          .topology = topology_of(bootstrap.ranks()),
+          .sets = SetRegistry(launch_info.size),
+          .spin = choose_spin(bootstrap.ranks())};
+  check_terms(bootstrap.ranks(), job.topology);
   for (const std::vector<Rank>& ranks : options.process_sets) {
     if (!job.sets.with_ranks(job.sets.normalize(ranks))) job.sets.add(ranks);
   }
 
   try {
-    mpi.start(meeting);
+    mpi.start(bootstrap);
     job.mpi_multithreaded = mpi.is_multithreaded();
-    job.fabric = open_planes(meeting, job, mpi);
-    job.parties = form_parties(job.topology, settings.relay_ranks);
-    if (!job.parties.empty())
-      job.links = net::connect_to_first(meeting, party_of(invitation.rank, job.parties));
-    std::ranges::move(meeting.adjourn(), std::back_inserter(job.links));
+    job.fabric = open_transports(bootstrap, job, mpi);
+    job.relay_groups = form_relay_groups(job.topology, settings.relay_ranks);
+    if (!job.relay_groups.empty())
+      job.links =
+          net::connect_to_first(bootstrap, relay_group_of(launch_info.rank, job.relay_groups));
+    std::ranges::move(bootstrap.finish(), std::back_inserter(job.links));
   } catch (...) {
-    meeting.fail(current_error());
+    bootstrap.fail(current_error());
     throw;
   }
-  const Log log(settings.log, invitation.rank);
-  log.info(concat("joined a job of ", invitation.size));
-  if (settings.autotune && invitation.rank == kCoordinatorRank) {
+  const Log log(settings.log, launch_info.rank);
+  log.info(concat("joined a job of ", launch_info.size));
+  if (settings.autotune && launch_info.rank == kCoordinatorRank) {
     log.warning("there is nothing to autotune: Roundel has no cycle time and no fusion buffer");
   }
   return job;

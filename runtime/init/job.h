@@ -19,10 +19,10 @@ class Library;
 }
 
 /// What a process carries from one init to the next.
-struct Heritage {
+struct ProcessState {
   std::uint32_t generation = 0;
   /// Handles are never reused, so that a stale one is an error.
-  Ticket first_ticket{1};
+  OperationId first_id{1};
   /// Once MPI has been loaded.
   mpi::Library* mpi = nullptr;
 };
@@ -37,13 +37,13 @@ struct InitOptions {
 
 /// All that an engine needs, agreed on by all ranks.
 struct Job {
-  net::Invitation invitation;
+  net::LaunchInfo launch_info;
   /// How many inits this process has tried before.
   std::uint32_t generation = 0;
   Settings settings;
   Topology topology;
   SetRegistry sets;
-  std::vector<Party> parties;
+  std::vector<RelayGroup> relay_groups;
   /// To the coordinator and within this rank's party; on rank 0, to all.
   std::vector<net::Link> links;
   Fabric fabric;
@@ -53,7 +53,8 @@ struct Job {
   std::optional<bool> mpi_multithreaded;
 };
 
-/// Meets the other ranks, checks that their settings fit, and opens the data planes.
-Job join_job(const Environment& environment, const InitOptions& options, Heritage& heritage);
+/// Meets the other ranks, checks that their settings fit, and opens the data transports.
+Job join_job(const Environment& environment, const InitOptions& options,
+             ProcessState& process_state);
 
 }  // namespace roundel

@@ -2,17 +2,19 @@
 
 #include <utility>
 
+#include <unistd.h>
+
 #include "net/authentication.h"
 #include "net/machine.h"
 #include "ops/transport/mpi/mpi_transport.h"
 
 namespace roundel {
 
-MpiStart::MpiStart(const Environment& environment, net::Invitation invitation, Timeout timeout,
+MpiStart::MpiStart(const Environment& environment, net::LaunchInfo launch_info, Timeout timeout,
                    mpi::Library*& library)
-    : invitation_(std::move(invitation)), timeout_(timeout), library_(library) {
-  if (invitation_.mpi != net::MpiLauncher::open_mpi) {
-    obstacle_ = invitation_.mpi == net::MpiLauncher::other
+    : launch_info_(std::move(launch_info)), timeout_(timeout), library_(library) {
+  if (launch_info_.mpi != net::MpiLauncher::open_mpi) {
+    obstacle_ = launch_info_.mpi == net::MpiLauncher::other
                     ? "the ranks come from another MPI, and Roundel's plugin is for Open MPI"
                     : "mpirun has not started the ranks. Use `roundelrun --mpi`";
     return;
@@ -20,56 +22,57 @@ MpiStart::MpiStart(const Environment& environment, net::Invitation invitation, T
   try {
     if (library_ == nullptr) library_ = new mpi::Library(environment);
   } catch (const Error& error) {
-    obstacle_ = concat("on ", invitation_.host, ", ", error.what());
+    obstacle_ = concat("on ", launch_info_.host, ", ", error.what());
   }
 }
 
 void MpiStart::arrange_meeting(net::Attendance& attendance, const Settings& settings) {
-  if (!obstacle_.empty() || !start_here(attendance.pulse)) {
+  if (!obstacle_.empty() || !start_here(attendance.on_wait)) {
     throw Error(ErrorCode::system,
                 concat("the hosts cannot find each other without MPI: ", obstacle_));
   }
-  library_->join(invitation_.launcher_ranks, with_deadline(attendance.pulse));
+  library_->join(launch_info_.launcher_ranks, with_deadline(attendance.on_wait));
 
   std::string notice;
-  if (invitation_.rank == kCoordinatorRank) {
+  if (launch_info_.rank == kCoordinatorRank) {
     attendance.listener = net::listen_at(net::any_address(0));
     std::vector<net::Address> addresses = net::reachable_addresses(settings.interfaces);
     const std::uint16_t port = net::Address::of(attendance.listener).port();
     for (net::Address& address : addresses) address = address.with_port(port);
     notice = concat(net::random_token(), " ", join(addresses, ","));
   }
-  const auto words = split(library_->broadcast(notice, with_deadline(attendance.pulse)), ' ');
-  attendance.invitation.token = words.at(0);
-  attendance.invitation.address = words.at(1);
+  const auto words = split(library_->broadcast(notice, with_deadline(attendance.on_wait)), ' ');
+  attendance.launch_info.token = words.at(0);
+  attendance.launch_info.address = words.at(1);
 }
 
-void MpiStart::start(net::Meeting& meeting) {
+void MpiStart::start(net::Bootstrap& bootstrap) {
   // MPI_Init waits for all ranks, so none begins unless all can.
-  pool_obstacles(meeting);
+  pool_obstacles(bootstrap);
   if (!obstacle_.empty()) return;
-  start_here([&] { meeting.check(); });
+  start_here([&] { bootstrap.check(); });
   if (!is_multithreaded().value_or(false)) {
     obstacle_ = "the program has initialised MPI with less than MPI_THREAD_MULTIPLE";
   }
-  pool_obstacles(meeting);
+  pool_obstacles(bootstrap);
 }
 
 std::optional<bool> MpiStart::is_multithreaded() const {
   return world_ ? std::optional(world_->multithreaded) : std::nullopt;
 }
 
-std::unique_ptr<Plane> MpiStart::open_plane(net::Meeting& meeting, const Job& job) {
-  library_->join(invitation_.launcher_ranks, with_deadline([&] { meeting.check(); }));
-  return std::make_unique<MpiPlane>(*library_, job.topology,
-                                    MpiPlane::Options{.staging_bytes = job.settings.staging_bytes,
-                                                      .generation = meeting.generation(),
-                                                      .deadline = job.settings.stall_deadline});
+std::unique_ptr<Transport> MpiStart::open_transport(net::Bootstrap& bootstrap, const Job& job) {
+  library_->join(launch_info_.launcher_ranks, with_deadline([&] { bootstrap.check(); }));
+  return std::make_unique<MpiTransport>(
+      *library_, job.topology,
+      MpiTransport::Options{.staging_bytes = job.settings.staging_bytes,
+                            .generation = bootstrap.generation(),
+                            .deadline = job.settings.stall_deadline});
 }
 
-Pulse MpiStart::with_deadline(const Pulse& pulse) const {
-  return [pulse, timeout = timeout_, watch = Stopwatch()]() mutable {
-    pulse();
+WaitCallback MpiStart::with_deadline(const WaitCallback& on_wait) const {
+  return [on_wait, timeout = timeout_, watch = Stopwatch()]() mutable {
+    on_wait();
     if (!timeout || watch.elapsed() < *timeout) return;
     throw Error(ErrorCode::system,
                 concat("MPI did not start within ", *timeout, ". It waits for every rank to call ",
@@ -77,20 +80,30 @@ Pulse MpiStart::with_deadline(const Pulse& pulse) const {
   };
 }
 
-bool MpiStart::start_here(const Pulse& pulse) {
-  const mpi::Plugin::World world = library_->start(with_deadline(pulse));
+bool MpiStart::start_here(const WaitCallback& on_wait) {
+  const mpi::Plugin::World world = library_->start(with_deadline(on_wait));
   world_ = world;
-  const Rank rank = invitation_.launcher_ranks.at(static_cast<std::size_t>(invitation_.rank));
-  if (world.rank == rank && world.size > std::ranges::max(invitation_.launcher_ranks)) return true;
+  const Rank rank = launch_info_.launcher_ranks.at(static_cast<std::size_t>(launch_info_.rank));
+  if (world.rank == rank && world.size > std::ranges::max(launch_info_.launcher_ranks)) return true;
   obstacle_ = concat("MPI knows rank ", rank, " as rank ", world.rank, " of ", world.size,
                      ", so its library and its launcher do not belong together");
   return false;
 }
 
-void MpiStart::pool_obstacles(net::Meeting& meeting) {
-  for (const std::string& obstacle : meeting.pool(std::exchange(obstacle_, ""))) {
+void MpiStart::pool_obstacles(net::Bootstrap& bootstrap) {
+  for (const std::string& obstacle : bootstrap.allgather(std::exchange(obstacle_, ""))) {
     if (obstacle_.empty()) obstacle_ = obstacle;
   }
+}
+
+void finalize_mpi(mpi::Library& library, Timeout timeout) {
+  Stopwatch watch;
+  library.stop([&] {
+    if (!timeout || watch.elapsed() < *timeout) return;
+    write_all(STDERR_FILENO, concat("roundel: some ranks have not exited within ", *timeout,
+                                    " of this one, so it leaves MPI without them\n"));
+    throw Error(ErrorCode::timeout, "MPI_Finalize");
+  });
 }
 
 }  // namespace roundel

@@ -6,7 +6,7 @@
 
 namespace roundel {
 
-/// Opens the planes that the job's hosts and settings call for. All ranks call it together.
-Fabric open_planes(net::Meeting& meeting, const Job& job, MpiStart& mpi);
+/// Opens the transports that the job's hosts and settings call for. All ranks call it together.
+Fabric open_transports(net::Bootstrap& bootstrap, const Job& job, MpiStart& mpi);
 
 }  // namespace roundel

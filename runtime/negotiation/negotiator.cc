@@ -19,8 +19,8 @@ Duration tick_period(const Settings& settings) {
   return std::max<Duration>(period, 5ms);
 }
 
-insight::Gathered gathered(const Entry& entry, Duration now) {
-  insight::Gathered event{.operation = entry.descriptor()};
+profiling::Gathered gathered(const Entry& entry, Duration now) {
+  profiling::Gathered event{.operation = entry.descriptor()};
   const Clock::time_point origin = Clock::now() - now;
   for (std::size_t member = 0; member < entry.seats.size(); ++member) {
     const Entry::Seat& seat = entry.seats[member];
@@ -31,41 +31,42 @@ insight::Gathered gathered(const Entry& entry, Duration now) {
 
 }  // namespace
 
-Negotiator::Chair::Chair(const Job& job, insight::Recorder& recorder)
+Negotiator::Chair::Chair(const Job& job, profiling::Recorder& recorder)
     : coordinator(job.topology, job.sets, job.settings,
                   [&recorder](const Entry& entry, Duration now) {
                     if (recorder.is_active()) recorder.record(gathered(entry, now));
                   }),
-      hub(coordinator, job.topology.size(), job.parties) {}
+      hub(coordinator, job.topology.size(), job.relay_groups) {}
 
-Negotiator::Negotiator(const Job& job, net::Switchboard& switchboard, VoteLane& lane,
-                       insight::Recorder& recorder, Callbacks callbacks)
-    : switchboard_(switchboard),
-      lane_(lane),
+Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop, ShmNegotiator& shm,
+                       profiling::Recorder& recorder, Callbacks callbacks)
+    : control_loop_(control_loop),
+      shm_(shm),
       recorder_(recorder),
       callbacks_(std::move(callbacks)),
-      log_(job.settings.log, job.invitation.rank),
+      log_(job.settings.log, job.launch_info.rank),
       tick_period_(tick_period(job.settings)),
       clock_(tick_period_),
-      member_(job.topology, job.sets, job.settings.peer_timeout) {
-  if (const Rank rank = job.invitation.rank; rank == kCoordinatorRank) {
+      client_(job.topology, job.sets, job.settings.peer_timeout) {
+  if (const Rank rank = job.launch_info.rank; rank == kCoordinatorRank) {
     chair_ = std::make_unique<Chair>(job, recorder);
   } else {
-    uplink_ = Uplink::create(rank, party_of(rank, job.parties), job.settings.cache_capacity);
+    uplink_ =
+        Uplink::create(rank, relay_group_of(rank, job.relay_groups), job.settings.cache_capacity);
   }
-  switchboard_.listen(net::Channel::negotiation, *this);
-  switchboard_.after(tick_period_, [this] { tick(); });
+  control_loop_.listen(net::Channel::negotiation, *this);
+  control_loop_.after(tick_period_, [this] { tick(); });
 }
 
 void Negotiator::submit(Request request, Send send) {
   const std::scoped_lock lock(mutex_);
   const std::size_t bytes = request.descriptor->bytes();
-  member_.submit(std::move(request));
+  client_.submit(std::move(request));
   if (send == Send::now) return pump();
   if (send == Send::on_flush) return;
   burst_.add(bytes);
   if (!std::exchange(gathering_, true)) {
-    switchboard_.after(Burst::kPeriod, [this] { check_burst(); });
+    control_loop_.after(Burst::kPeriod, [this] { check_burst(); });
   }
 }
 
@@ -74,7 +75,7 @@ void Negotiator::check_burst() {
   const Duration left = burst_.time_left(Clock::now());
   gathering_ = left > Duration();
   if (!gathering_) return pump();
-  switchboard_.after(left, [this] { check_burst(); });
+  control_loop_.after(left, [this] { check_burst(); });
 }
 
 void Negotiator::flush() {
@@ -84,19 +85,19 @@ void Negotiator::flush() {
 
 std::vector<Request> Negotiator::propose() {
   const std::scoped_lock lock(mutex_);
-  return member_.propose();
+  return client_.propose();
 }
 
-void Negotiator::leave(Parting parting) {
+void Negotiator::leave(ShutdownMode mode) {
   const std::scoped_lock lock(mutex_);
-  if (chair_ && parting == Parting::retire) chair_->coordinator.outlast_own_rank();
-  member_.leave();
+  if (chair_ && mode == ShutdownMode::retire) chair_->coordinator.outlast_own_rank();
+  client_.leave();
   pump();
 }
 
 bool Negotiator::await_finished() {
   std::unique_lock lock(mutex_);
-  return on_finished_.wait_for(lock, kPulsePeriod, [this] { return finished(); });
+  return on_finished_.wait_for(lock, kWaitPeriod, [this] { return finished(); });
 }
 
 void Negotiator::on_message(Rank from, std::span<const std::byte> message) {
@@ -109,12 +110,12 @@ void Negotiator::on_message(Rank from, std::span<const std::byte> message) {
   pump();
 }
 
-void Negotiator::on_closed(Rank peer, std::string_view evidence) {
+void Negotiator::on_closed(Rank peer, std::string_view reason) {
   const std::scoped_lock lock(mutex_);
   if (chair_) {
-    chair_->coordinator.lost(peer, evidence);
+    chair_->coordinator.lost(peer, reason);
   } else if (peer == kCoordinatorRank) {
-    member_.lost(peer, evidence);
+    client_.lost(peer, reason);
   } else {
     uplink_->cut(clock_.elapsed(), mail_);
   }
@@ -127,7 +128,7 @@ void Negotiator::tick() {
   {
     const std::scoped_lock lock(mutex_);
     const Duration now = clock_.elapsed();
-    member_.tick(now);
+    client_.tick(now);
     if (chair_) warning = chair_->coordinator.tick(now);
     pump();
     if (chair_) silent_relays = chair_->hub.take_silent_relays();
@@ -138,58 +139,58 @@ void Negotiator::tick() {
                         " does not seem to be running, so the other ranks of its host ",
                         "will do without it as their relay until the next init()"));
   }
-  switchboard_.after(tick_period_, [this] { tick(); });
+  control_loop_.after(tick_period_, [this] { tick(); });
 }
 
 void Negotiator::pump() {
   burst_ = {};
-  chair_ ? coordinate(*chair_, member_.take_reports()) : send_up(member_.take_reports());
+  chair_ ? coordinate(*chair_, client_.take_reports()) : send_up(client_.take_reports());
   mail_.deliver([this](Rank to, const wire::Bytes& message) {
-    switchboard_.send(to, net::Channel::negotiation, message);
+    control_loop_.send(to, net::Channel::negotiation, message);
   });
-  callbacks_.act(member_.take_actions());
+  callbacks_.act(client_.take_actions());
 
-  if (const auto& closure = member_.closure()) {
+  if (const auto& closure = client_.closure()) {
     if (!std::exchange(closed_, true)) callbacks_.closed(*closure);
     if (finished()) on_finished_.notify_all();
   }
 }
 
-void Negotiator::coordinate(Chair& chair, std::vector<Report> reports) {
+void Negotiator::coordinate(Chair& chair, std::vector<RankMessage> reports) {
   const Duration now = clock_.elapsed();
-  for (Report& report : reports)
+  for (RankMessage& report : reports)
     chair.coordinator.receive(kCoordinatorRank, std::move(report), now);
   std::vector<Envelope> envelopes = chair.coordinator.take_decisions();
-  lane_.rule(!envelopes.empty(), chair.coordinator.is_idle());
+  shm_.rule(!envelopes.empty(), chair.coordinator.is_idle());
   const auto is_own = [](const Envelope& envelope) { return envelope.to == kCoordinatorRank; };
   for (Envelope& envelope : envelopes) {
-    if (is_own(envelope)) member_.receive(std::move(envelope.decision), now);
+    if (is_own(envelope)) client_.receive(std::move(envelope.decision), now);
   }
   std::erase_if(envelopes, is_own);
   chair.hub.send(std::move(envelopes), recorder_.is_active(), mail_);
 }
 
-void Negotiator::send_up(std::vector<Report> reports) {
+void Negotiator::send_up(std::vector<RankMessage> reports) {
   const Duration now = clock_.elapsed();
-  for (Report& report : reports) uplink_->send(std::move(report), now, mail_);
+  for (RankMessage& report : reports) uplink_->send(std::move(report), now, mail_);
   const std::optional<Duration> deadline = uplink_->deadline();
   if (!deadline) return;
   if (*deadline <= now) return uplink_->release(now, mail_);
   if (std::exchange(awaits_deadline_, true)) return;
-  switchboard_.after(*deadline - now,
-                     [this] { tell([this](Member&) { awaits_deadline_ = false; }); });
+  control_loop_.after(*deadline - now,
+                      [this] { tell([this](ControllerClient&) { awaits_deadline_ = false; }); });
 }
 
 void Negotiator::hear(Rank from, std::span<const std::byte> message) try {
   const Duration now = clock_.elapsed();
-  for (Decision& decision : uplink_->receive(from, message, now, mail_))
-    member_.receive(std::move(decision), now);
+  for (CoordinatorMessage& decision : uplink_->receive(from, message, now, mail_))
+    client_.receive(std::move(decision), now);
 } catch (...) {
-  member_.lost(from, concat("its message could not be handled (", current_error().what(), ")"));
+  client_.lost(from, concat("its message could not be handled (", current_error().what(), ")"));
 }
 
 bool Negotiator::finished() const {
-  return member_.finished() && (!chair_ || chair_->coordinator.finished());
+  return client_.finished() && (!chair_ || chair_->coordinator.finished());
 }
 
 }  // namespace roundel

@@ -20,17 +20,17 @@
 namespace roundel {
 
 /// What rank 0's departure means for the others.
-enum class Parting : std::uint8_t {
+enum class ShutdownMode : std::uint8_t {
   /// The job ends.
   shut_down,
   /// They go on without it, and its process coordinates them until the last has left.
   retire,
 };
 
-/// Gives the controller's state machines a lock, a clock and a network: this rank's `Member`, and
-/// on rank 0 the `Coordinator`. Whichever thread brings an event also sends what follows from it.
-/// Thread-safe.
-class Negotiator final : Pinned, net::Switchboard::Listener {
+/// Gives the controller's state machines a lock, a clock and a network: this rank's
+/// `ControllerClient`, and on rank 0 the `Coordinator`. Whichever thread brings an event also sends
+/// what follows from it. Thread-safe.
+class Negotiator final : NonMovable, net::ControlLoop::Listener {
  public:
   /// Called under the lock, which keeps them in order.
   struct Callbacks {
@@ -48,19 +48,19 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
     on_flush,
   };
 
-  Negotiator(const Job& job, net::Switchboard& switchboard, VoteLane& lane,
-             insight::Recorder& recorder, Callbacks callbacks);
+  Negotiator(const Job& job, net::ControlLoop& control_loop, ShmNegotiator& shm,
+             profiling::Recorder& recorder, Callbacks callbacks);
 
   void submit(Request request, Send send);
   void flush();
-  /// See `Member::propose`.
+  /// See `ControllerClient::propose`.
   std::vector<Request> propose();
 
   /// Calls a function on the member, and sends and carries out whatever that leads to.
   template <typename Event>
   void tell(Event event) {
     const std::scoped_lock lock(mutex_);
-    event(member_);
+    event(client_);
     pump();
   }
 
@@ -68,37 +68,37 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
   template <typename Question>
   auto ask(Question question) {
     const std::scoped_lock lock(mutex_);
-    return question(std::as_const(member_));
+    return question(std::as_const(client_));
   }
 
-  void leave(Parting parting);
+  void leave(ShutdownMode mode);
   /// Whether this rank, and on rank 0 every rank, is through. Waits a pulse period for that.
   bool await_finished();
 
  private:
   /// What only rank 0 has.
   struct Chair {
-    Chair(const Job& job, insight::Recorder& recorder);
+    Chair(const Job& job, profiling::Recorder& recorder);
 
     Coordinator coordinator;
     Hub hub;
   };
 
   void on_message(Rank from, std::span<const std::byte> message) override;
-  void on_closed(Rank peer, std::string_view evidence) override;
+  void on_closed(Rank peer, std::string_view reason) override;
   void tick();
   void check_burst();
 
   // These need the lock.
   void pump();
-  void coordinate(Chair& chair, std::vector<Report> reports);
-  void send_up(std::vector<Report> reports);
+  void coordinate(Chair& chair, std::vector<RankMessage> reports);
+  void send_up(std::vector<RankMessage> reports);
   void hear(Rank from, std::span<const std::byte> message);
   [[nodiscard]] bool finished() const;
 
-  net::Switchboard& switchboard_;
-  VoteLane& lane_;
-  const insight::Recorder& recorder_;
+  net::ControlLoop& control_loop_;
+  ShmNegotiator& shm_;
+  const profiling::Recorder& recorder_;
   Callbacks callbacks_;
   Log log_;
   Duration tick_period_;
@@ -106,7 +106,7 @@ class Negotiator final : Pinned, net::Switchboard::Listener {
   std::mutex mutex_;
   std::condition_variable on_finished_;
   Stopwatch clock_;
-  Member member_;
+  ControllerClient client_;
   /// It has one of these two.
   std::unique_ptr<Chair> chair_;
   std::unique_ptr<Uplink> uplink_;

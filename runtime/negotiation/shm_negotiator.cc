@@ -19,12 +19,12 @@ constexpr std::size_t kMostPayloadBytes = 1024;
 /// A rank's paper holds the time of its vote, the proposal, and then any payload. No proposal
 /// begins with another, so papers can be compared without their lengths.
 constexpr std::size_t kTimeBytes = sizeof(Clock::time_point);
-constexpr std::size_t kMostProposalBytes = shm::kPaperBytes - kTimeBytes - kMostPayloadBytes;
+constexpr std::size_t kMostProposalBytes = shm::kProposalSlotBytes - kTimeBytes - kMostPayloadBytes;
 
 /// Begins a burst's proposal, where a single descriptor has its kind.
 constexpr int kBurstMark = static_cast<int>(Kind::last) + 1;
 
-/// Nothing if it needs the plane. It depends on the descriptor alone, so all ranks judge alike.
+/// Nothing if it needs the transport. It depends on the descriptor alone, so all ranks judge alike.
 std::optional<std::size_t> payload_bytes(const Descriptor& descriptor) {
   if (descriptor.kind == Kind::barrier) return 0;
   const bool is_plain_reduction =
@@ -39,22 +39,22 @@ std::optional<std::size_t> payload_bytes(const Descriptor& descriptor) {
 
 }  // namespace
 
-VoteLane::VoteLane(const Job& job, insight::Recorder& recorder)
+ShmNegotiator::ShmNegotiator(const Job& job, profiling::Recorder& recorder)
     : segment_(job.fabric.network || job.settings.cache_capacity == 0 ? nullptr
                                                                       : job.fabric.segment),
       recorder_(recorder),
-      rank_(job.invitation.rank),
+      rank_(job.launch_info.rank),
       ranks_(job.topology.size()),
       spin_(job.spin),
       fusion_threshold_(job.settings.fusion_threshold) {}
 
-std::optional<Ballot> VoteLane::look() const {
-  const Ballot seen = ballot();
+std::optional<VoteState> ShmNegotiator::look() const {
+  const VoteState seen = vote_state();
   return seen.barred ? std::nullopt : std::optional(seen);
 }
 
-VoteLane::Outcome VoteLane::vote(const Ballot& seen, Clock::time_point arrival, Work& work,
-                                 Timeout timeout) {
+ShmNegotiator::Outcome ShmNegotiator::vote(const VoteState& seen, Clock::time_point arrival,
+                                           Work& work, Timeout timeout) {
   const Descriptor& descriptor = *work.descriptor;
   proposal_.clear();
   wire::Writer(proposal_).descriptor(descriptor);
@@ -67,13 +67,13 @@ VoteLane::Outcome VoteLane::vote(const Ballot& seen, Clock::time_point arrival, 
   if (!cast(seen, timeout)) return Outcome::undecided;
   if (recorder_.is_active()) record_arrivals(seen, work.descriptor);
   if (!bytes) return Outcome::agreed;
-  const insight::TransferSpan span(recorder_, std::array{&work});
+  const profiling::TransferSpan span(recorder_, std::array{&work});
   if (*bytes != 0) combine_payloads(seen, work, *bytes);
   return Outcome::done;
 }
 
-std::vector<Batch> VoteLane::vote(const Ballot& seen, Clock::time_point arrival,
-                                  std::span<const Request> requests, Timeout timeout) {
+std::vector<Batch> ShmNegotiator::vote(const VoteState& seen, Clock::time_point arrival,
+                                       std::span<const Request> requests, Timeout timeout) {
   proposal_.clear();
   wire::Writer out(proposal_);
   out.number(kBurstMark);
@@ -89,83 +89,83 @@ std::vector<Batch> VoteLane::vote(const Ballot& seen, Clock::time_point arrival,
   return make_voted_batches(requests, rank_, ranks_, fusion_threshold_);
 }
 
-void VoteLane::rule(bool has_decisions, bool is_idle) {
+void ShmNegotiator::rule(bool has_decisions, bool is_idle) {
   if (segment_ == nullptr) return;
-  change([=](const Ballot& now) {
-    const Ballot next = now.ruled(has_decisions, is_idle);
+  change([=](const VoteState& now) {
+    const VoteState next = now.ruled(has_decisions, is_idle);
     return next == now ? std::nullopt : std::optional(next);
   });
 }
 
 template <typename Change>
-bool VoteLane::change(Change next_of) {
-  std::atomic<std::uint64_t>& word = segment_->ballot();
+bool ShmNegotiator::change(Change next_of) {
+  std::atomic<std::uint64_t>& word = segment_->vote_state();
   std::uint64_t bits = word;
-  std::optional<Ballot> next;
+  std::optional<VoteState> next;
   do {
-    next = next_of(std::bit_cast<Ballot>(bits));
+    next = next_of(std::bit_cast<VoteState>(bits));
     if (!next) return false;
   } while (!word.compare_exchange_weak(bits, std::bit_cast<std::uint64_t>(*next)));
 
-  const auto before = std::bit_cast<Ballot>(bits);
+  const auto before = std::bit_cast<VoteState>(bits);
   if (before.votes != 0 && next->round != before.round) {
     for (Rank rank = 0; rank < ranks_; ++rank) segment_->doorbell(rank).ring();
   }
   return true;
 }
 
-Ballot VoteLane::ballot() const {
-  return std::bit_cast<Ballot>(segment_->ballot().load());
+VoteState ShmNegotiator::vote_state() const {
+  return std::bit_cast<VoteState>(segment_->vote_state().load());
 }
 
-std::byte* VoteLane::show(const Ballot& seen, Clock::time_point arrival) {
+std::byte* ShmNegotiator::show(const VoteState& seen, Clock::time_point arrival) {
   if (proposal_.size() > kMostProposalBytes) return nullptr;
   // Others may still be reading this rank's paper of the last seal, which has the other parity.
-  std::byte* const paper = segment_->paper(rank_, seen.parity);
-  std::memcpy(paper, &arrival, kTimeBytes);
-  return std::ranges::copy(proposal_, paper + kTimeBytes).out;
+  std::byte* const proposal_slot = segment_->proposal_slot(rank_, seen.parity);
+  std::memcpy(proposal_slot, &arrival, kTimeBytes);
+  return std::ranges::copy(proposal_, proposal_slot + kTimeBytes).out;
 }
 
-bool VoteLane::cast(const Ballot& seen, Timeout timeout) {
-  if (!change([&](const Ballot& now) { return now.with_vote(seen, ranks_); }) ||
+bool ShmNegotiator::cast(const VoteState& seen, Timeout timeout) {
+  if (!change([&](const VoteState& now) { return now.with_vote(seen, ranks_); }) ||
       !await_seal(seen, std::min(kPatience, timeout.value_or(kPatience)))) {
     return false;
   }
   for (Rank rank = 0; rank < ranks_; ++rank) {
-    const std::byte* const theirs = segment_->paper(rank, seen.parity) + kTimeBytes;
+    const std::byte* const theirs = segment_->proposal_slot(rank, seen.parity) + kTimeBytes;
     if (std::memcmp(theirs, proposal_.data(), proposal_.size()) != 0) return false;
   }
   return true;
 }
 
-bool VoteLane::await_seal(const Ballot& seen, Duration patience) {
-  const auto is_over = [&] { return ballot().fate_of(seen) != Ballot::Fate::open; };
+bool ShmNegotiator::await_seal(const VoteState& seen, Duration patience) {
+  const auto is_over = [&] { return vote_state().fate_of(seen) != VoteState::Fate::open; };
   if (!spin_until(spin_, is_over)) {
     const Clock::time_point end = Clock::now() + patience;
     for (Duration left = patience; left > Duration() && !is_over(); left = end - Clock::now()) {
       segment_->doorbell(rank_).sleep_unless(is_over, left);
     }
-    change([&](const Ballot& now) {
+    change([&](const VoteState& now) {
       return now.round == seen.round ? std::optional(now.closed()) : std::nullopt;
     });
   }
-  return ballot().fate_of(seen) == Ballot::Fate::sealed;
+  return vote_state().fate_of(seen) == VoteState::Fate::sealed;
 }
 
-void VoteLane::record_arrivals(const Ballot& seen, const SharedDescriptor& operation) {
-  insight::Gathered event{.operation = operation};
+void ShmNegotiator::record_arrivals(const VoteState& seen, const SharedDescriptor& operation) {
+  profiling::Gathered event{.operation = operation};
   for (Rank rank = 0; rank < ranks_; ++rank) {
-    insight::Arrival& arrival = event.arrivals.emplace_back(insight::Arrival{.rank = rank});
-    std::memcpy(&arrival.time, segment_->paper(rank, seen.parity), kTimeBytes);
+    profiling::Arrival& arrival = event.arrivals.emplace_back(profiling::Arrival{.rank = rank});
+    std::memcpy(&arrival.time, segment_->proposal_slot(rank, seen.parity), kTimeBytes);
   }
   recorder_.record(std::move(event));
 }
 
-void VoteLane::combine_payloads(const Ballot& seen, Work& work, std::size_t bytes) {
+void ShmNegotiator::combine_payloads(const VoteState& seen, Work& work, std::size_t bytes) {
   const Descriptor& descriptor = *work.descriptor;
   const TensorView& output = work.outputs.front();
   const auto payload_of = [&](Rank rank) {
-    return segment_->paper(rank, seen.parity) + kTimeBytes + proposal_.size();
+    return segment_->proposal_slot(rank, seen.parity) + kTimeBytes + proposal_.size();
   };
   if (descriptor.kind == Kind::broadcast) {
     const bool has_it = rank_ == descriptor.root && output == work.inputs.front();

@@ -14,51 +14,51 @@
 
 namespace roundel {
 
-/// Puts the `Ballot` in the host's shared memory. A small tensor travels with its vote, so that
+/// Puts the `VoteState` in the host's shared memory. A small tensor travels with its vote, so that
 /// agreeing on it and moving it take one hop together.
 ///
 /// Any thread may call `rule`. Only the one that has the executor's turn may look and vote: after
 /// another thread's vote, the paper that it had chosen might be one that others are reading.
-class VoteLane : Pinned {
+class ShmNegotiator : NonMovable {
  public:
   enum class Outcome : std::uint8_t {
     /// The coordinator must be asked.
     undecided,
-    /// All ranks are about to run it on the plane.
+    /// All ranks are about to run it on the transport.
     agreed,
     done,
   };
 
-  VoteLane(const Job& job, insight::Recorder& recorder);
+  ShmNegotiator(const Job& job, profiling::Recorder& recorder);
 
   [[nodiscard]] bool exists() const { return segment_ != nullptr; }
   /// Nothing if a vote would be in vain.
-  [[nodiscard]] std::optional<Ballot> look() const;
+  [[nodiscard]] std::optional<VoteState> look() const;
   /// Waits a few milliseconds at most, and no longer than the timeout.
-  Outcome vote(const Ballot& seen, Clock::time_point arrival, Work& work, Timeout timeout);
+  Outcome vote(const VoteState& seen, Clock::time_point arrival, Work& work, Timeout timeout);
   /// The same for a burst. Returns its batches, or none if the coordinator must be asked.
-  std::vector<Batch> vote(const Ballot& seen, Clock::time_point arrival,
+  std::vector<Batch> vote(const VoteState& seen, Clock::time_point arrival,
                           std::span<const Request> requests, Timeout timeout);
-  /// See `Ballot::ruled`.
+  /// See `VoteState::ruled`.
   void rule(bool has_decisions, bool is_idle);
 
  private:
   /// Applies a function that returns the next ballot, or nothing. Returns whether it has.
   template <typename Change>
   bool change(Change next_of);
-  [[nodiscard]] Ballot ballot() const;
+  [[nodiscard]] VoteState vote_state() const;
   /// Writes `proposal_` on this rank's paper, and returns the room after it; null if it does not
   /// fit.
-  std::byte* show(const Ballot& seen, Clock::time_point arrival);
+  std::byte* show(const VoteState& seen, Clock::time_point arrival);
   /// Returns whether all ranks have voted for the same.
-  bool cast(const Ballot& seen, Timeout timeout);
-  bool await_seal(const Ballot& seen, Duration patience);
-  void record_arrivals(const Ballot& seen, const SharedDescriptor& operation);
-  void combine_payloads(const Ballot& seen, Work& work, std::size_t bytes);
+  bool cast(const VoteState& seen, Timeout timeout);
+  bool await_seal(const VoteState& seen, Duration patience);
+  void record_arrivals(const VoteState& seen, const SharedDescriptor& operation);
+  void combine_payloads(const VoteState& seen, Work& work, std::size_t bytes);
 
   /// Null if the job has no lane.
   const shm::Segment* segment_;
-  insight::Recorder& recorder_;
+  profiling::Recorder& recorder_;
   Rank rank_;
   Rank ranks_;
   Duration spin_;

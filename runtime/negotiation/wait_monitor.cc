@@ -13,69 +13,70 @@ constexpr Duration kGraceIfRunning = std::chrono::seconds(60);
 
 }  // namespace
 
-Vigil::Vigil(const Job& job, Negotiator& negotiator, const Operation& operation, Timeout timeout,
-             const InterruptCheck& interrupted)
+WaitMonitor::WaitMonitor(const Job& job, Negotiator& negotiator, Target target, Timeout timeout,
+                         const InterruptCheck& interrupted)
     : job_(job),
       negotiator_(negotiator),
-      operation_(operation),
+      target_(target),
       timeout_(timeout),
       check_interrupt_(interrupted) {}
 
-Duration Vigil::slice() const {
-  if (!timeout_ || reason_) return kPulsePeriod;
-  return std::min(kPulsePeriod, *timeout_ - now_);
+Duration WaitMonitor::slice() const {
+  if (!timeout_ || reason_) return kWaitPeriod;
+  return std::min(kWaitPeriod, *timeout_ - now_);
 }
 
-void Vigil::check() {
+void WaitMonitor::check() {
   now_ = watch_.elapsed();
   if (timeout_ && now_ >= *timeout_) give_up(concat("its timeout of ", *timeout_, " passed"));
-  if (now_ < next_pulse_) return;
-  next_pulse_ = now_ + kPulsePeriod;
+  if (now_ < next_callback_) return;
+  next_callback_ = now_ + kWaitPeriod;
 
   if (!std::exchange(said_blocked_, true)) {
-    negotiator_.tell([&](Member& member) { member.blocked(operation_.ticket); });
+    negotiator_.tell([&](ControllerClient& client) { client.blocked(target_.id); });
   }
   if (!interrupted_ && check_interrupt_ && check_interrupt_()) {
     interrupted_ = true;
     give_up("it was interrupted");
   }
   if (!reason_ || forced_ || now_ - gave_up_at_ < kGraceIfSilent) return;
-  negotiator_.tell([&](Member& member) {
-    if (!member.silent().empty()) {
-      force_end(member, member.silent(), "is not running");
+  negotiator_.tell([&](ControllerClient& client) {
+    if (!client.silent().empty()) {
+      force_end(client, client.silent(), "is not running");
     } else if (now_ - gave_up_at_ >= kGraceIfRunning) {
-      force_end(member, operation_.set->ranks, "has not finished it");
+      force_end(client, target_.set.ranks, "has not finished it");
     }
   });
 }
 
-std::optional<Error> Vigil::verdict() const {
+std::optional<Error> WaitMonitor::verdict(bool has_failed) const {
   if (interrupted_) return Error(ErrorCode::interrupted, "interrupted");
-  if (operation_.done && operation_.work.failure) return forced_;
+  if (has_failed) return forced_;
   return std::nullopt;
 }
 
-void Vigil::give_up(std::string reason) {
+void WaitMonitor::give_up(std::string reason) {
   if (reason_) return;
   reason_ = std::move(reason);
   gave_up_at_ = now_;
-  negotiator_.tell([&](Member& member) { member.withdraw(operation_.ticket, *reason_); });
+  negotiator_.tell([&](ControllerClient& client) { client.withdraw(target_.id, *reason_); });
 }
 
-void Vigil::force_end(Member& member, std::vector<Rank> culprits, std::string_view fault) {
-  const Rank me = job_.invitation.rank;
+void WaitMonitor::force_end(ControllerClient& client, std::vector<Rank> culprits,
+                            std::string_view fault) {
+  const Rank me = job_.launch_info.rank;
   if (culprits.size() > 1) std::erase(culprits, me);
-  const Descriptor& descriptor = *operation_.work.descriptor;
+  const Descriptor& descriptor = target_.descriptor;
   const std::string account = concat(
       job_.topology.name(me), " gave up on ", descriptor.label(), " because ", reason_.value_or(""),
       ", but ", culprits.size() > 1 ? "one of " : "", job_.topology.name(culprits), " ", fault);
   forced_.emplace(ErrorCode::timeout,
                   concat(account, ". The job is aborted until all ranks call reset()"), culprits);
-  if (member.abort({ErrorCode::aborted, forced_->what(), {me}}) || descriptor.kind != Kind::reset) {
-    return member.fail(operation_.ticket, *forced_);
+  if (client.abort({ErrorCode::aborted, forced_->what(), {me}}) || descriptor.kind != Kind::reset) {
+    return client.fail(target_.id, *forced_);
   }
   // The reset may yet succeed on the other ranks, and there is no further abort to fall back on.
-  member.halt(forced_.emplace(ErrorCode::peer, account, culprits));
+  client.halt(forced_.emplace(ErrorCode::peer, account, culprits));
 }
 
 }  // namespace roundel

@@ -2,7 +2,6 @@
 
 #include <optional>
 
-#include "runtime/handles.h"
 #include "runtime/init/job.h"
 #include "runtime/negotiation/negotiator.h"
 
@@ -14,31 +13,38 @@ namespace roundel {
 /// The wait itself only ever ends with the operation, so nothing touches the tensors afterwards.
 /// To end it early, a vigil withdraws the request. If that gets nowhere, since the coordinator or a
 /// partner in the transfer has stopped, it aborts the job, which needs nobody's help.
-class Vigil {
+class WaitMonitor {
  public:
-  Vigil(const Job& job, Negotiator& negotiator, const Operation& operation, Timeout timeout,
-        const InterruptCheck& interrupted);
+  /// The operation that is waited for.
+  struct Target {
+    OperationId id;
+    const Descriptor& descriptor;
+    const ProcessSet& set;
+  };
+
+  WaitMonitor(const Job& job, Negotiator& negotiator, Target target, Timeout timeout,
+              const InterruptCheck& interrupted);
 
   /// How long to wait before the next `check`.
   [[nodiscard]] Duration slice() const;
   void check();
 
   /// The error to raise in place of the operation's own outcome, if any.
-  [[nodiscard]] std::optional<Error> verdict() const;
+  [[nodiscard]] std::optional<Error> verdict(bool has_failed) const;
 
  private:
   void give_up(std::string reason);
-  void force_end(Member& member, std::vector<Rank> culprits, std::string_view fault);
+  void force_end(ControllerClient& client, std::vector<Rank> culprits, std::string_view fault);
 
   const Job& job_;
   Negotiator& negotiator_;
-  const Operation& operation_;
+  Target target_;
   Timeout timeout_;
   const InterruptCheck& check_interrupt_;
 
   Stopwatch watch_;
   Duration now_{};
-  Duration next_pulse_ = kPulsePeriod;
+  Duration next_callback_ = kWaitPeriod;
   bool said_blocked_ = false;
   bool interrupted_ = false;
 

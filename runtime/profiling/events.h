@@ -7,7 +7,7 @@
 #include "base/time.h"
 
 // What rank 0 notes for the timeline and the report. All times are by its own clock.
-namespace roundel::insight {
+namespace roundel::profiling {
 
 struct Arrival {
   Rank rank = 0;
@@ -36,4 +36,4 @@ inline std::string title_of(const Descriptor& operation) {
                                                                      : operation.name;
 }
 
-}  // namespace roundel::insight
+}  // namespace roundel::profiling

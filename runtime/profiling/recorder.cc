@@ -6,7 +6,7 @@
 
 #include "base/thread.h"
 
-namespace roundel::insight {
+namespace roundel::profiling {
 namespace {
 
 /// A rank that is killed loses no more of its timeline than this.
@@ -17,8 +17,8 @@ constexpr std::size_t kMostQueued = 1'000'000;
 }  // namespace
 
 Recorder::Recorder(const Job& job)
-    : is_rank_zero_(job.invitation.rank == kCoordinatorRank),
-      log_(job.settings.log, job.invitation.rank) {
+    : is_rank_zero_(job.launch_info.rank == kCoordinatorRank),
+      log_(job.settings.log, job.launch_info.rank) {
   if (!is_rank_zero_) return;
   if (job.settings.report) tally_.emplace(job.topology);
   if (const std::string& path = job.settings.timeline; !path.empty()) {
@@ -103,4 +103,4 @@ TransferSpan::~TransferSpan() {
   recorder_.record(std::move(event_));
 }
 
-}  // namespace roundel::insight
+}  // namespace roundel::profiling

@@ -14,11 +14,11 @@
 #include "runtime/profiling/report.h"
 #include "runtime/profiling/timeline.h"
 
-namespace roundel::insight {
+namespace roundel::profiling {
 
 /// Takes rank 0's events at the cost of a lock, and has a thread of its own write them to the
 /// timeline and add them to the tally. On other ranks it does nothing. Thread-safe.
-class Recorder : Pinned {
+class Recorder : NonMovable {
  public:
   explicit Recorder(const Job& job);
   ~Recorder() { finish(); }
@@ -56,7 +56,7 @@ class Recorder : Pinned {
 };
 
 /// Records the time for which it exists as the transfer of these operations.
-class TransferSpan : Pinned {
+class TransferSpan : NonMovable {
  public:
   TransferSpan(Recorder& recorder, std::span<Work* const> works);
   ~TransferSpan();
@@ -66,4 +66,4 @@ class TransferSpan : Pinned {
   Transferred event_;
 };
 
-}  // namespace roundel::insight
+}  // namespace roundel::profiling

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-namespace roundel::insight {
+namespace roundel::profiling {
 namespace {
 
 /// For a program that makes up a new name for each call.
@@ -163,4 +163,4 @@ std::vector<std::pair<std::string, Tally::Cost>> Tally::costliest(std::size_t co
   return costs;
 }
 
-}  // namespace roundel::insight
+}  // namespace roundel::profiling

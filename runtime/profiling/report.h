@@ -7,7 +7,7 @@
 #include "process_sets/topology.h"
 #include "runtime/profiling/events.h"
 
-namespace roundel::insight {
+namespace roundel::profiling {
 
 /// Adds up who has waited for whom, and where the time went. Not thread-safe.
 ///
@@ -58,4 +58,4 @@ class Tally {
   Cost total_;
 };
 
-}  // namespace roundel::insight
+}  // namespace roundel::profiling

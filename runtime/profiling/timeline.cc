@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-namespace roundel::insight {
+namespace roundel::profiling {
 namespace {
 
 constexpr std::string_view kClosing = "\n]\n";
@@ -118,4 +118,4 @@ void Timeline::append(const std::string& place, std::string_view phase, Clock::t
   pending_ += concat(",\n{", place, R"(,"ph":")", phase, R"(","ts":)", since_start, fields, "}");
 }
 
-}  // namespace roundel::insight
+}  // namespace roundel::profiling

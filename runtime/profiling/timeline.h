@@ -8,7 +8,7 @@
 #include "base/file.h"
 #include "runtime/profiling/events.h"
 
-namespace roundel::insight {
+namespace roundel::profiling {
 
 /// Writes a Chrome trace in Horovod's layout, which has a "process" for each tensor. The file is
 /// whole JSON after every `flush`. Not thread-safe.
@@ -45,4 +45,4 @@ class Timeline {
   std::size_t written_ = 0;
 };
 
-}  // namespace roundel::insight
+}  // namespace roundel::profiling

@@ -16,10 +16,10 @@ constexpr Duration kTimeToAnswer = std::chrono::seconds(5);
 
 }  // namespace
 
-Store::Store(const Job& job, net::Switchboard& switchboard, const InterruptCheck& interrupted)
-    : job_(job), switchboard_(switchboard), interrupted_(interrupted) {
-  if (job.invitation.rank == kCoordinatorRank) table_.emplace();
-  switchboard_.listen(net::Channel::store, *this);
+Store::Store(const Job& job, net::ControlLoop& control_loop, const InterruptCheck& interrupted)
+    : job_(job), control_loop_(control_loop), interrupted_(interrupted) {
+  if (job.launch_info.rank == kCoordinatorRank) table_.emplace();
+  control_loop_.listen(net::Channel::store, *this);
 }
 
 Reply Store::call(Command command, Timeout timeout) {
@@ -67,8 +67,8 @@ std::optional<Reply> Store::await(std::unique_lock<std::mutex>& lock, std::uint6
   std::optional<Reply>& reply = calls_.at(id);
   Stopwatch watch;
   for (Duration waited{};; waited = watch.elapsed()) {
-    const Duration left = timeout ? *timeout - waited : kPulsePeriod;
-    on_reply_.wait_for(lock, std::min(left, kPulsePeriod), [&] { return reply || closure_; });
+    const Duration left = timeout ? *timeout - waited : kWaitPeriod;
+    on_reply_.wait_for(lock, std::min(left, kWaitPeriod), [&] { return reply || closure_; });
     if (reply) return std::move(reply);
     if (closure_) return Reply{.error = closure_};
     if (left <= Duration()) return std::nullopt;
@@ -98,7 +98,7 @@ void Store::on_closed(Rank peer, std::string_view /*evidence*/) {
 
 void Store::send(Command command) {
   if (table_) return serve(*table_, kCoordinatorRank, std::move(command));
-  switchboard_.send(kCoordinatorRank, net::Channel::store, encode(command));
+  control_loop_.send(kCoordinatorRank, net::Channel::store, encode(command));
 }
 
 void Store::serve(store::Table& table, Rank from, Command command) {
@@ -111,7 +111,7 @@ void Store::answer(std::vector<store::Table::Answer> answers) {
     if (to == kCoordinatorRank) {
       deliver(std::move(reply));
     } else {
-      switchboard_.send(to, net::Channel::store, encode(reply));
+      control_loop_.send(to, net::Channel::store, encode(reply));
     }
   }
 }

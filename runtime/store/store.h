@@ -14,9 +14,9 @@ namespace roundel {
 
 /// One rank's access to the job's key-value store. The table is on rank 0, whose control thread
 /// serves it whatever the program there is doing. Thread-safe.
-class Store final : Pinned, net::Switchboard::Listener {
+class Store final : NonMovable, net::ControlLoop::Listener {
  public:
-  Store(const Job& job, net::Switchboard& switchboard, const InterruptCheck& interrupted);
+  Store(const Job& job, net::ControlLoop& control_loop, const InterruptCheck& interrupted);
 
   /// Waits for the reply, and throws if that is an error. Only a `get` can time out; without a
   /// timeout of its own, it does so at the stall deadline.
@@ -26,7 +26,7 @@ class Store final : Pinned, net::Switchboard::Listener {
 
  private:
   void on_message(Rank from, std::span<const std::byte> message) override;
-  void on_closed(Rank peer, std::string_view evidence) override;
+  void on_closed(Rank peer, std::string_view reason) override;
 
   /// Nothing at the timeout.
   std::optional<store::Reply> await(std::unique_lock<std::mutex>& lock, std::uint64_t id,
@@ -37,7 +37,7 @@ class Store final : Pinned, net::Switchboard::Listener {
   void deliver(store::Reply reply);
 
   const Job& job_;
-  net::Switchboard& switchboard_;
+  net::ControlLoop& control_loop_;
   const InterruptCheck& interrupted_;
 
   std::mutex mutex_;

@@ -26,7 +26,7 @@ TEST(Settings, PreferRoundelsSpellingToHorovods) {
                                            {"HOROVOD_START_TIMEOUT", "0.25"},
                                            {"HOROVOD_STALL_CHECK_DISABLE", "1"}});
   EXPECT_EQ(settings.fusion_threshold, 2U);
-  EXPECT_EQ(settings.plane, PlaneKind::mpi);
+  EXPECT_EQ(settings.transport, TransportKind::mpi);
   EXPECT_EQ(settings.peer_timeout, std::nullopt);
   EXPECT_EQ(settings.start_timeout, 250ms);
   EXPECT_EQ(settings.stall_deadline, std::nullopt);

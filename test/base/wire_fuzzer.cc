@@ -37,33 +37,33 @@ void frames(Input stream) {
 /// Each report counts as coming from both ranks, so that operations are agreed on too.
 void reports(Input message) {
   Coordinator coordinator(two_ranks(), SetRegistry(2), {});
-  ReportDecoder decoder;
+  RankMessageDecoder decoder;
   for (wire::Reader in(message); !in.empty();) {
-    const Report report = decoder.decode(in);
+    const RankMessage report = decoder.decode(in);
     for (const Rank rank : {0, 1}) coordinator.receive(rank, report, {});
     coordinator.take_decisions();
   }
 }
 
 void decisions(Input message) {
-  Member member(two_ranks(), SetRegistry(2), std::nullopt);
-  member.submit({Ticket{1}, std::make_shared<const Descriptor>()});
+  ControllerClient member(two_ranks(), SetRegistry(2), std::nullopt);
+  member.submit({OperationId{1}, std::make_shared<const Descriptor>()});
   for (wire::Reader in(message); !in.empty();) member.receive(decode_decision(in), {});
 }
 
 /// As if it came to a party from either side, and to the coordinator from the relay.
 void relayed(std::uint8_t way, Input message) {
   const Topology topology({"a", "b", "b"});
-  const Party party{1, 2};
+  const RelayGroup group{1, 2};
   Mail mail;
   if (way % 3 == 1) {
     Coordinator coordinator(topology, SetRegistry(3), {});
-    Hub hub(coordinator, 3, {party});
+    Hub hub(coordinator, 3, {group});
     hub.receive(1, message, {}, mail);
     hub.send(coordinator.take_decisions(), /*with_ages=*/true, mail);
   } else {
-    for (const Rank rank : party)
-      Uplink::create(rank, party, 2)->receive(way % 3, message, {}, mail);
+    for (const Rank rank : group)
+      Uplink::create(rank, group, 2)->receive(way % 3, message, {}, mail);
   }
 }
 

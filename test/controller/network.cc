@@ -8,21 +8,21 @@ Network::Network(const Topology& topology, Coordinator& coordinator, std::size_t
                  Dice& dice)
     : dice_(dice),
       coordinator_(coordinator),
-      hub_(coordinator, topology.size(), form_parties(topology, 1)) {
-  const std::vector<Party> parties = form_parties(topology, 1);
+      hub_(coordinator, topology.size(), form_relay_groups(topology, 1)) {
+  const std::vector<RelayGroup> relay_groups = form_relay_groups(topology, 1);
   for (const Rank rank : ranks_below(topology.size())) {
-    const Party party = party_of(rank, parties);
-    stations_.push_back({party, Uplink::create(rank, party, cache_capacity)});
+    const RelayGroup group = relay_group_of(rank, relay_groups);
+    stations_.push_back({group, Uplink::create(rank, group, cache_capacity)});
   }
 }
 
 std::optional<Rank> Network::relay_of(Rank rank) const {
-  const Party& party = stations_[static_cast<std::size_t>(rank)].party;
-  return party.empty() || party.front() == rank ? std::nullopt : std::optional(party.front());
+  const RelayGroup& group = stations_[static_cast<std::size_t>(rank)].group;
+  return group.empty() || group.front() == rank ? std::nullopt : std::optional(group.front());
 }
 
-void Network::send(Rank from, std::vector<Report> reports, Duration now) {
-  for (Report& report : reports) station(from).uplink->send(std::move(report), now, mail_);
+void Network::send(Rank from, std::vector<RankMessage> reports, Duration now) {
+  for (RankMessage& report : reports) station(from).uplink->send(std::move(report), now, mail_);
   post(from);
 }
 
@@ -30,7 +30,7 @@ void Network::send(std::vector<Envelope> envelopes) {
   // Now and then, a relay seems to have stopped.
   if (const auto relay = relay_of(envelopes.front().to); relay && dice_.one_in(40)) {
     envelopes.insert(envelopes.begin() + dice_.below(std::ssize(envelopes)),
-                     {*relay, Roll{{*relay}}});
+                     {*relay, CoordinatorHeartbeat{{*relay}}});
   }
   // One at a time, they can be overtaken anywhere. Together, a relay's are merged.
   const bool together = dice_.one_in(2);
@@ -68,21 +68,21 @@ bool Network::deliver_to_coordinator(Rank from, Duration now) {
   return true;
 }
 
-bool Network::deliver_from_coordinator(Rank to, Member& member, Duration now) {
+bool Network::deliver_from_coordinator(Rank to, ControllerClient& member, Duration now) {
   if (!station(to).down.ends()) return deliver(station(to).down, kCoordinatorRank, to, member, now);
   member.lost(kCoordinatorRank, "closed");
   return true;
 }
 
-bool Network::deliver_to_relay(Rank from, Member& relay, Duration now) {
-  return deliver(station(from).to_relay, from, station(from).party.front(), relay, now);
+bool Network::deliver_to_relay(Rank from, ControllerClient& relay, Duration now) {
+  return deliver(station(from).to_relay, from, station(from).group.front(), relay, now);
 }
 
-bool Network::deliver_from_relay(Rank to, Member& member, Duration now) {
-  return deliver(station(to).from_relay, station(to).party.front(), to, member, now);
+bool Network::deliver_from_relay(Rank to, ControllerClient& member, Duration now) {
+  return deliver(station(to).from_relay, station(to).group.front(), to, member, now);
 }
 
-bool Network::deliver(Link& link, Rank from, Rank to, Member& member, Duration now) {
+bool Network::deliver(Link& link, Rank from, Rank to, ControllerClient& member, Duration now) {
   if (link.messages.empty()) return false;
   // Now and then, a link within a party breaks, and only the reading end notices.
   if (from != kCoordinatorRank && (link.is_cut || dice_.one_in(200))) {
@@ -91,7 +91,8 @@ bool Network::deliver(Link& link, Rank from, Rank to, Member& member, Duration n
     post(to);
     return true;
   }
-  for (Decision& decision : station(to).uplink->receive(from, link.messages.front(), now, mail_)) {
+  for (CoordinatorMessage& decision :
+       station(to).uplink->receive(from, link.messages.front(), now, mail_)) {
     member.receive(std::move(decision), now);
   }
   link.messages.pop_front();

@@ -22,16 +22,16 @@ class Network {
   /// Nothing for a relay, and for a rank that has none.
   [[nodiscard]] std::optional<Rank> relay_of(Rank rank) const;
 
-  void send(Rank from, std::vector<Report> reports, Duration now);
+  void send(Rank from, std::vector<RankMessage> reports, Duration now);
   void send(std::vector<Envelope> envelopes);
   void hang_up(Rank rank);
   /// Makes a relay pass on what it is holding.
   bool release(Rank rank, Duration now);
 
   bool deliver_to_coordinator(Rank from, Duration now);
-  bool deliver_from_coordinator(Rank to, Member& member, Duration now);
-  bool deliver_to_relay(Rank from, Member& relay, Duration now);
-  bool deliver_from_relay(Rank to, Member& member, Duration now);
+  bool deliver_from_coordinator(Rank to, ControllerClient& member, Duration now);
+  bool deliver_to_relay(Rank from, ControllerClient& relay, Duration now);
+  bool deliver_from_relay(Rank to, ControllerClient& member, Duration now);
 
  private:
   /// One direction of a link.
@@ -45,7 +45,7 @@ class Network {
   };
 
   struct Station {
-    Party party;
+    RelayGroup group;
     std::unique_ptr<Uplink> uplink;
     Link up;
     Link down;
@@ -53,7 +53,7 @@ class Network {
     Link from_relay;
   };
 
-  bool deliver(Link& link, Rank from, Rank to, Member& member, Duration now);
+  bool deliver(Link& link, Rank from, Rank to, ControllerClient& member, Duration now);
   void post(Rank from);
   void post_from_hub();
   Station& station(Rank rank) { return stations_[static_cast<std::size_t>(rank)]; }

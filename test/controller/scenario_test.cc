@@ -26,10 +26,10 @@ class Scenario : public testing::Test {
     return settings;
   }
 
-  Ticket ask(Rank rank, const Descriptor& descriptor) {
-    const Ticket ticket{++tickets_[rank]};
-    coordinator.receive(rank, Request{ticket, std::make_shared<Descriptor>(descriptor)}, now_);
-    return ticket;
+  OperationId ask(Rank rank, const Descriptor& descriptor) {
+    const OperationId id{++tickets_[rank]};
+    coordinator.receive(rank, Request{id, std::make_shared<Descriptor>(descriptor)}, now_);
+    return id;
   }
   void all_ask(const Descriptor& descriptor) {
     for (Rank rank = 0; rank < 4; ++rank) ask(rank, descriptor);
@@ -55,10 +55,9 @@ class Scenario : public testing::Test {
   std::vector<std::string> news(Rank rank) {
     for (const auto& [to, decision] : coordinator.take_decisions()) {
       if (const auto* batch = std::get_if<Batch>(&decision)) {
-        std::vector<std::uint64_t> tickets;
-        for (const Ticket ticket : batch->tickets)
-          tickets.push_back(static_cast<std::uint64_t>(ticket));
-        news_[to].push_back(bracketed(tickets));
+        std::vector<std::uint64_t> ids;
+        for (const OperationId id : batch->ids) ids.push_back(static_cast<std::uint64_t>(id));
+        news_[to].push_back(bracketed(ids));
       }
       if (const auto* no = std::get_if<Rejection>(&decision))
         news_[to].emplace_back(no->error.what());
@@ -155,47 +154,47 @@ TEST_F(Scenario, TellsAFrozenRankFromADeadlock) {
   EXPECT_THAT(news(0), ElementsAre(HasSubstr("rank 3 (node7) froze")));
 }
 
-TEST(Member, SucceedsInAChangeOfSetsThatCrossesItsOwnAbort) {
-  Member member(Topology({"a", "b"}), SetRegistry(2), std::nullopt);
+TEST(ControllerClient, SucceedsInAChangeOfSetsThatCrossesItsOwnAbort) {
+  ControllerClient member(Topology({"a", "b"}), SetRegistry(2), std::nullopt);
   const Error error(ErrorCode::aborted, "abort");
   const auto change =
       std::make_shared<Descriptor>(Descriptor{.kind = Kind::add_set, .members = {0}});
-  member.submit({Ticket{1}, change});
-  member.submit({Ticket{2}, change});
+  member.submit({OperationId{1}, change});
+  member.submit({OperationId{2}, change});
   member.abort(error);
   member.take_actions();
 
-  member.receive(SetChange{Ticket{1}, Kind::add_set, {0}}, {});
+  member.receive(SetChange{OperationId{1}, Kind::add_set, {0}}, {});
   member.receive(Abort{error}, {});
   const std::vector<Action> actions = member.take_actions();
   ASSERT_EQ(actions.size(), 2U);
-  EXPECT_EQ(std::get<Finish>(actions[0]).ticket, Ticket{1});
-  EXPECT_THAT(std::get<Fail>(actions[1]).tickets, ElementsAre(Ticket{2}));
+  EXPECT_EQ(std::get<Finish>(actions[0]).id, OperationId{1});
+  EXPECT_THAT(std::get<Fail>(actions[1]).ids, ElementsAre(OperationId{2}));
 }
 
-TEST(Member, RunsAVotedBurstThatADismissalHasOvertaken) {
-  Member member(Topology({"a", "a"}), SetRegistry(2), std::nullopt);
-  member.submit({Ticket{1}, std::make_shared<Descriptor>(allreduce("voted"))});
+TEST(ControllerClient, RunsAVotedBurstThatADismissalHasOvertaken) {
+  ControllerClient member(Topology({"a", "a"}), SetRegistry(2), std::nullopt);
+  member.submit({OperationId{1}, std::make_shared<Descriptor>(allreduce("voted"))});
   ASSERT_EQ(member.propose().size(), 1U);
-  member.submit({Ticket{2}, std::make_shared<Descriptor>(allreduce("later"))});
+  member.submit({OperationId{2}, std::make_shared<Descriptor>(allreduce("later"))});
   EXPECT_THAT(member.take_reports(), IsEmpty());
   EXPECT_THAT(member.propose(), IsEmpty());
 
   member.receive(Dismissal{{ErrorCode::peer, "rank 0 left"}}, {});
-  member.conclude({Batch{.tickets = {Ticket{1}}}});
+  member.conclude({Batch{.ids = {OperationId{1}}}});
   const std::vector<Action> actions = member.take_actions();
   ASSERT_EQ(actions.size(), 3U);
-  EXPECT_THAT(std::get<Batch>(actions[0]).tickets, ElementsAre(Ticket{1}));
-  EXPECT_THAT(std::get<Fail>(actions[1]).tickets, ElementsAre(Ticket{2}));
+  EXPECT_THAT(std::get<Batch>(actions[0]).ids, ElementsAre(OperationId{1}));
+  EXPECT_THAT(std::get<Fail>(actions[1]).ids, ElementsAre(OperationId{2}));
 }
 
 TEST(ReportCodec, ShrinksARepeatedDescriptorAndNoticesAChange) {
-  ReportEncoder encoder(2);
-  ReportDecoder decoder;
+  RankMessageEncoder encoder(2);
+  RankMessageDecoder decoder;
   const auto round_trip = [&](const Descriptor& descriptor) {
     wire::Bytes bytes;
     wire::Writer out(bytes);
-    encoder.encode(Request{Ticket{1}, std::make_shared<Descriptor>(descriptor)}, out);
+    encoder.encode(Request{OperationId{1}, std::make_shared<Descriptor>(descriptor)}, out);
     wire::Reader in(bytes);
     EXPECT_EQ(*std::get<Request>(decoder.decode(in)).descriptor, descriptor);
     return bytes.size();

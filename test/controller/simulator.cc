@@ -31,7 +31,7 @@ void require(bool holds, const Words&... words) {
 
 /// A call in the vote lane, which has the executor's turn and holds up the program.
 struct Vote {
-  Ballot seen;
+  VoteState seen;
   std::vector<Request> requests;
   /// Otherwise it is one blocking call, of which the member knows nothing.
   bool is_burst = false;
@@ -44,7 +44,7 @@ using Paper = std::pair<bool, std::vector<Descriptor>>;
 
 struct Node {
   Rank rank;
-  Member member;
+  ControllerClient member;
   /// False once it has crashed, frozen or shut down.
   bool runs = true;
   bool is_leaving = false;
@@ -54,8 +54,8 @@ struct Node {
 
   /// Ticket t is for operation `submitted[t]`.
   std::vector<std::size_t> submitted;
-  std::set<Ticket> open;
-  std::optional<Ticket> said_blocked;
+  std::set<OperationId> open;
+  std::optional<OperationId> said_blocked;
   /// Set once its reset has ended in anything but the abort.
   std::optional<bool> reset_succeeded;
   bool failed_to_add_set = false;
@@ -65,8 +65,8 @@ struct Node {
   std::unique_ptr<Vote> vote;
   std::array<Paper, 2> papers;
 
-  [[nodiscard]] std::size_t operation(Ticket ticket) const {
-    return submitted.at(static_cast<std::size_t>(ticket));
+  [[nodiscard]] std::size_t operation(OperationId id) const {
+    return submitted.at(static_cast<std::size_t>(id));
   }
   [[nodiscard]] const Batch* batch() const {
     return vote || actions.empty() ? nullptr : std::get_if<Batch>(&actions.front());
@@ -150,7 +150,7 @@ class Simulator {
       if (!node.runs) continue;
       node.member.tick(now_);
       take_actions(node);
-      const auto is_unanswered = [&](Ticket ticket) { return node.member.is_unanswered(ticket); };
+      const auto is_unanswered = [&](OperationId id) { return node.member.is_unanswered(id); };
       const auto awaited = std::ranges::find_if(node.open, is_unanswered);
       if (awaited == node.open.end() || node.said_blocked == *awaited) continue;
       node.member.blocked(*awaited);
@@ -172,8 +172,8 @@ class Simulator {
     switch (step.verb) {
       case Verb::submit: submit(node, step.operation); break;
       case Verb::withdraw:
-        for (const Ticket ticket : node.open) {
-          if (node.operation(ticket) == step.operation) node.member.withdraw(ticket, "timeout");
+        for (const OperationId id : node.open) {
+          if (node.operation(id) == step.operation) node.member.withdraw(id, "timeout");
         }
         break;
       case Verb::wait_for_all:
@@ -213,13 +213,13 @@ class Simulator {
       if (node.failed_to_add_set && !node.member.sets().find(descriptor.set)) return;
       if (planned.dissenter == node.rank) descriptor.tensors.front().dtype = DType::int32;
     }
-    const Request request{Ticket{node.submitted.size()},
+    const Request request{OperationId{node.submitted.size()},
                           std::make_shared<const Descriptor>(descriptor)};
     const bool votes = schedule_.has_lane && may_be_voted_on(descriptor) && !ballot_.barred &&
                        (node.open.empty() || bug_.votes_while_busy) && node.actions.empty() &&
                        node.member.is_in_good_standing() && is_blocking(node);
     node.submitted.push_back(operation);
-    node.open.insert(request.ticket);
+    node.open.insert(request.id);
     if (votes) {
       node.vote = std::make_unique<Vote>(Vote{.seen = ballot_, .requests = {request}});
     } else {
@@ -231,7 +231,7 @@ class Simulator {
     try {
       node.member.submit(request);
     } catch (const Error& error) {
-      complete(node, request.ticket, &error);
+      complete(node, request.id, &error);
     }
   }
 
@@ -257,15 +257,15 @@ class Simulator {
     if (!std::exchange(vote.is_cast, true)) {
       Paper& paper = node.papers.at(vote.seen.parity) = {vote.is_burst, {}};
       for (const Request& request : vote.requests) paper.second.push_back(*request.descriptor);
-      const std::optional<Ballot> next = ballot_.with_vote(vote.seen, schedule_.ranks);
+      const std::optional<VoteState> next = ballot_.with_vote(vote.seen, schedule_.ranks);
       if (!next) return give_up_vote(node);
       ballot_ = *next;
       return true;
     }
-    const Ballot::Fate fate = ballot_.fate_of(vote.seen);
-    if (fate == Ballot::Fate::open) return dice_.one_in(50) && lose_patience();
+    const VoteState::Fate fate = ballot_.fate_of(vote.seen);
+    if (fate == VoteState::Fate::open) return dice_.one_in(50) && lose_patience();
     vote.is_agreed =
-        fate == Ballot::Fate::sealed && std::ranges::all_of(nodes_, [&](const Node& n) {
+        fate == VoteState::Fate::sealed && std::ranges::all_of(nodes_, [&](const Node& n) {
           return n.papers.at(vote.seen.parity) == node.papers.at(vote.seen.parity);
         });
     if (!vote.is_agreed) return give_up_vote(node);
@@ -289,7 +289,7 @@ class Simulator {
 
   bool lose_patience() {
     const auto waits = [&](const Node& node) {
-      return node.runs && node.vote && ballot_.fate_of(node.vote->seen) == Ballot::Fate::open;
+      return node.runs && node.vote && ballot_.fate_of(node.vote->seen) == VoteState::Fate::open;
     };
     if (std::ranges::none_of(nodes_, waits)) return false;
     ballot_ = ballot_.closed();
@@ -299,16 +299,16 @@ class Simulator {
   /// It needs all ranks at once, like any batch, unless an interruption is waiting behind it.
   bool transfer_voted(Node& node) {
     if (const std::optional<Error> error = node.interruption) {
-      complete(node, std::exchange(node.vote, nullptr)->requests.front().ticket, &*error);
+      complete(node, std::exchange(node.vote, nullptr)->requests.front().id, &*error);
       return true;
     }
     const auto is_there = [](const Node& n) { return n.runs && n.vote && n.vote->is_agreed; };
     if (!std::ranges::all_of(nodes_, is_there)) return false;
     std::set<std::size_t> operations;
     for (Node& each : nodes_) {
-      const Ticket ticket = std::exchange(each.vote, nullptr)->requests.front().ticket;
-      operations.insert(each.operation(ticket));
-      complete(each, ticket, nullptr);
+      const OperationId id = std::exchange(each.vote, nullptr)->requests.front().id;
+      operations.insert(each.operation(id));
+      complete(each, id, nullptr);
     }
     require(operations.size() == 1, "ranks have voted different operations into one");
     ++result_.voted;
@@ -333,7 +333,7 @@ class Simulator {
   // The links.
 
   bool send_reports(Node& node) {
-    std::vector<Report> reports = node.member.take_reports();
+    std::vector<RankMessage> reports = node.member.take_reports();
     if (reports.empty()) return false;
     network_.send(node.rank, std::move(reports), now_);
     return true;
@@ -374,7 +374,7 @@ class Simulator {
         node.interruption = interrupt->error;
         for (Action& queued : node.actions) {
           if (const auto* batch = std::get_if<Batch>(&queued)) {
-            queued = Fail{batch->tickets, interrupt->error};
+            queued = Fail{batch->ids, interrupt->error};
           }
         }
       } else {
@@ -386,10 +386,9 @@ class Simulator {
   bool execute(Node& node) {
     if (node.vote || node.actions.empty()) return false;
     if (const Batch* batch = node.batch()) return transfer(batch->number);
-    std::visit(Overloaded{[&](const Finish& finish) { complete(node, finish.ticket, nullptr); },
+    std::visit(Overloaded{[&](const Finish& finish) { complete(node, finish.id, nullptr); },
                           [&](const Fail& fail) {
-                            for (const Ticket ticket : fail.tickets)
-                              complete(node, ticket, &fail.error);
+                            for (const OperationId id : fail.ids) complete(node, id, &fail.error);
                           },
                           [&](Drain drain) {
                             if (drain == Drain::after_abort) node.interruption.reset();
@@ -401,7 +400,7 @@ class Simulator {
     return true;
   }
 
-  /// As on the strictest plane, data moves only while all members are in this very batch.
+  /// As on the strictest transport, data moves only while all members are in this very batch.
   bool transfer(std::uint64_t number) {
     const std::vector<Rank>& members = members_.at(number);
     const auto is_in_batch = [&](Rank rank) {
@@ -416,9 +415,9 @@ class Simulator {
       require(member.last_batch < number, "rank ", rank, " ran batch ", number, " out of order");
       if (number != kVoted) member.last_batch = number;
       std::vector<std::size_t> operations;
-      for (const Ticket ticket : std::get<Batch>(member.actions.front()).tickets) {
-        operations.push_back(member.operation(ticket));
-        complete(member, ticket, nullptr);
+      for (const OperationId id : std::get<Batch>(member.actions.front()).ids) {
+        operations.push_back(member.operation(id));
+        complete(member, id, nullptr);
       }
       contents.insert(operations);
       member.actions.pop_front();
@@ -427,11 +426,11 @@ class Simulator {
     return true;
   }
 
-  void complete(Node& node, Ticket ticket, const Error* error) {
-    require(node.open.erase(ticket) == 1, "an operation completed twice on rank ", node.rank);
+  void complete(Node& node, OperationId id, const Error* error) {
+    require(node.open.erase(id) == 1, "an operation completed twice on rank ", node.rank);
     const Outcome outcome = error != nullptr ? Outcome(error->code()) : std::nullopt;
     result_.outcomes.insert(outcome);
-    const std::size_t operation = node.operation(ticket);
+    const std::size_t operation = node.operation(id);
     if (operation == kReset && outcome != ErrorCode::aborted) node.reset_succeeded = !outcome;
     if (operation != kReset && schedule_.operations[operation].descriptor->kind == Kind::add_set) {
       node.failed_to_add_set |= outcome.has_value();
@@ -472,7 +471,7 @@ class Simulator {
   const Bug& bug_;
   Result& result_;
   std::vector<Node> nodes_;
-  Ballot ballot_;
+  VoteState ballot_;
   Duration now_{};
   std::map<std::uint64_t, std::vector<Rank>> members_;
   std::map<std::size_t, Outcome> outcomes_;

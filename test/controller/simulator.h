@@ -16,7 +16,7 @@ using Tamper = std::function<void(std::vector<Envelope>&)>;
 
 struct Bug {
   Tamper tamper;
-  /// Each breaks a rule of `Ballot`.
+  /// Each breaks a rule of `VoteState`.
   bool votes_while_busy = false;
   bool never_bars = false;
 };

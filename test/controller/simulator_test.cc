@@ -60,7 +60,7 @@ TEST(Simulator, CatchesARankThatFusesInAnotherOrder) {
   const Tamper reverse_tickets = [](std::vector<Envelope>& envelopes) {
     for (auto& [to, decision] : envelopes) {
       auto* const batch = std::get_if<Batch>(&decision);
-      if (batch != nullptr && to == 1) std::ranges::reverse(batch->tickets);
+      if (batch != nullptr && to == 1) std::ranges::reverse(batch->ids);
     }
   };
   EXPECT_THAT(violations({reverse_tickets}), testing::Contains(testing::HasSubstr("different")));

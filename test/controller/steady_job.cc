@@ -29,15 +29,15 @@ class SteadyJob {
   explicit SteadyJob(const Cluster& cluster)
       : topology_(topology_of(cluster)),
         sets_(topology_.size()),
-        parties_(form_parties(topology_, cluster.has_relays ? 1 : 0)),
+        relay_groups_(form_relay_groups(topology_, cluster.has_relays ? 1 : 0)),
         coordinator_(topology_, sets_, {}),
-        hub_(coordinator_, topology_.size(), parties_) {
+        hub_(coordinator_, topology_.size(), relay_groups_) {
     for (const Rank rank : ranks_below(topology_.size())) {
-      workers_.push_back(
-          {.member = {topology_, sets_, std::nullopt},
-           .uplink = Uplink::create(rank, party_of(rank, parties_), Settings().cache_capacity),
-           // As if ranks had made different numbers of calls before.
-           .next_ticket = 1000 + static_cast<std::uint64_t>(rank % 3)});
+      workers_.push_back({.member = {topology_, sets_, std::nullopt},
+                          .uplink = Uplink::create(rank, relay_group_of(rank, relay_groups_),
+                                                   Settings().cache_capacity),
+                          // As if ranks had made different numbers of calls before.
+                          .next_id = 1000 + static_cast<std::uint64_t>(rank % 3)});
     }
   }
 
@@ -54,7 +54,7 @@ class SteadyJob {
     for (Worker& each : workers_) {
       std::size_t committed = 0;
       for (const Action& action : each.member.take_actions()) {
-        committed += std::get<Batch>(action).tickets.size();
+        committed += std::get<Batch>(action).ids.size();
       }
       if (committed != tensors.size()) throw std::logic_error("a tensor is left over");
     }
@@ -66,9 +66,9 @@ class SteadyJob {
   static constexpr Rank kHub = -1;
 
   struct Worker {
-    Member member;
+    ControllerClient member;
     std::unique_ptr<Uplink> uplink;
-    std::uint64_t next_ticket;
+    std::uint64_t next_id;
   };
 
   struct Letter {
@@ -80,9 +80,9 @@ class SteadyJob {
   void submit(Rank rank, std::span<const SharedDescriptor> tensors) {
     Worker& worker = workers_[static_cast<std::size_t>(rank)];
     for (const SharedDescriptor& tensor : tensors) {
-      worker.member.submit({Ticket{worker.next_ticket++}, tensor});
+      worker.member.submit({OperationId{worker.next_id++}, tensor});
     }
-    for (Report& report : worker.member.take_reports())
+    for (RankMessage& report : worker.member.take_reports())
       worker.uplink->send(std::move(report), {}, mail_);
     post(rank);
   }
@@ -98,7 +98,7 @@ class SteadyJob {
     } else {
       Worker& worker = workers_[static_cast<std::size_t>(letter.to)];
       const Rank from = letter.from == kHub ? kCoordinatorRank : letter.from;
-      for (Decision& decision : worker.uplink->receive(from, letter.message, {}, mail_)) {
+      for (CoordinatorMessage& decision : worker.uplink->receive(from, letter.message, {}, mail_)) {
         worker.member.receive(std::move(decision), {});
       }
     }
@@ -118,7 +118,7 @@ class SteadyJob {
 
   Topology topology_;
   SetRegistry sets_;
-  std::vector<Party> parties_;
+  std::vector<RelayGroup> relay_groups_;
   Coordinator coordinator_;
   Hub hub_;
   std::vector<Worker> workers_;

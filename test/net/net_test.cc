@@ -16,31 +16,31 @@ namespace {
 using namespace std::chrono_literals;
 using testing::HasSubstr;
 
-Invitation new_job(Rank size) {
+LaunchInfo new_job(Rank size) {
   return {.size = size, .address = "@roundel-test-" + random_token(), .token = random_token()};
 }
 
 /// Runs `body` on a rank's meeting, in a thread of its own.
 template <typename Body>
-auto attend(Invitation invitation, Rank rank, Timeout timeout, Body body) {
-  invitation.rank = rank;
-  invitation.host = concat("host", rank);
+auto attend(LaunchInfo launch_info, Rank rank, Timeout timeout, Body body) {
+  launch_info.rank = rank;
+  launch_info.host = concat("host", rank);
   return std::async(std::launch::async, [=] {
-    Meeting meeting({.invitation = invitation,
-                     .introduction = {.host = invitation.host},
-                     .timeout = timeout,
-                     .pulse = [] {}});
-    return body(meeting);
+    Bootstrap bootstrap({.launch_info = launch_info,
+                         .introduction = {.host = launch_info.host},
+                         .timeout = timeout,
+                         .on_wait = [] {}});
+    return body(bootstrap);
   });
 }
 
-auto attend(const Invitation& invitation, Rank rank, Timeout timeout = 60s) {
-  return attend(invitation, rank, timeout, std::mem_fn(&Meeting::adjourn));
+auto attend(const LaunchInfo& launch_info, Rank rank, Timeout timeout = 60s) {
+  return attend(launch_info, rank, timeout, std::mem_fn(&Bootstrap::finish));
 }
 
 /// Connects to rank 0 as a stranger.
-Line call(const Invitation& job, std::span<const std::byte> header = {},
-          std::string_view text = "") {
+Connection call(const LaunchInfo& job, std::span<const std::byte> header = {},
+                std::string_view text = "") {
   while (true) try {
       File socket = begin_connect(Address::parse(job.address));
       while (!is_connected(socket)) std::this_thread::yield();
@@ -52,21 +52,21 @@ Line call(const Invitation& job, std::span<const std::byte> header = {},
 }
 
 /// Connects with the token, and sends a message.
-Line enter(const Invitation& job, const std::string& message) {
-  Caller caller({Address::parse(job.address)}, {job.token, "rendezvous"});
-  for (Patience patience(std::nullopt, [] {}); true; patience.wait()) {
-    if (std::optional<Line> line = caller.advance()) {
+Connection enter(const LaunchInfo& job, const std::string& message) {
+  Connector connector({Address::parse(job.address)}, {job.token, "rendezvous"});
+  for (Poller patience(std::nullopt, [] {}); true; patience.wait()) {
+    if (std::optional<Connection> line = connector.advance()) {
       line->send(message, patience);
       return std::move(*line);
     }
-    caller.watch(patience);
+    connector.watch(patience);
   }
 }
 
 /// All that the other end sends before it hangs up.
-std::string answer(Line line) {
+std::string answer(Connection line) {
   std::string text;
-  for (Patience patience(std::nullopt, [] {}); !line.has_hung_up(); patience.wait()) {
+  for (Poller patience(std::nullopt, [] {}); !line.has_hung_up(); patience.wait()) {
     text += line.read().value_or("");
     patience.watch(line.socket());
   }
@@ -81,7 +81,7 @@ class Rendezvous : public testing::TestWithParam<const char*> {
     job.address = to_text(Address::of(reservation_));
   }
 
-  Invitation job = new_job(3);
+  LaunchInfo job = new_job(3);
 
  private:
   File reservation_;
@@ -91,15 +91,15 @@ INSTANTIATE_TEST_SUITE_P(UnixAndTcp, Rendezvous, testing::Values(nullptr, "127.0
 
 TEST_P(Rendezvous, DropsStrangersWithoutDisturbingTheJob) {
   auto host = attend(job, 0);
-  std::vector<Line> silent;
+  std::vector<Connection> silent;
   for (int i = 0; i < 100; ++i) silent.push_back(call(job));
-  const Line truncated = call(job, frame_header(Channel::rendezvous, 32), "short");
+  const Connection truncated = call(job, frame_header(Channel::rendezvous, 32), "short");
   EXPECT_EQ(answer(call(job, frame_header(Channel::rendezvous, 1U << 30U))), "");
   EXPECT_EQ(answer(call(job, {}, "GET / HTTP/1.1\r\n\r\n")), "");
 
   // One that knows the steps, but not the token.
-  Patience patience(60s, [] {});
-  Line guesser = call(job);
+  Poller patience(60s, [] {});
+  Connection guesser = call(job);
   const std::string hello = encode(Hello{ROUNDEL_VERSION, 1, 3});
   for (const auto& message : {random_token(), random_token(), hello})
     guesser.send(message, patience);
@@ -145,40 +145,40 @@ TEST_P(Rendezvous, IsCalledOffByTheLauncher) {
 }
 
 TEST_P(Rendezvous, TellsAllRanksWhyOneHasFailedOnTheWay) {
-  const auto connect = [](Meeting& meeting) {
+  const auto connect = [](Bootstrap& bootstrap) {
     try {
-      connect_all(meeting, {});
-      meeting.adjourn();
+      connect_all(bootstrap, {});
+      bootstrap.finish();
     } catch (const Error& error) {
-      meeting.fail(error);
+      bootstrap.fail(error);
       throw;
     }
   };
   std::array others{attend(job, 0, 60s, connect), attend(job, 1, 60s, connect)};
-  attend(job, 2, 60s, [](Meeting& meeting) {
-    meeting.fail({ErrorCode::system, "out of memory"});
+  attend(job, 2, 60s, [](Bootstrap& bootstrap) {
+    bootstrap.fail({ErrorCode::system, "out of memory"});
   }).get();
   for (auto& other : others) {
     EXPECT_THAT([&] { other.get(); }, fails_with("rank 2 (host2) failed: out of memory"));
   }
 }
 
-TEST(Caller, PassesOverAddressesThatLeadToNobodyOrToAnotherJob) {
+TEST(Connector, PassesOverAddressesThatLeadToNobodyOrToAnotherJob) {
   const Address loopback = Address::parse("127.0.0.1:0");
   const File nobody = reserve(loopback);
-  Doorman stranger(listen_at(loopback), {"another token", "door"}, 1);
-  Doorman colleague(listen_at(loopback), {"token", "another door"}, 1);
-  Doorman right(listen_at(loopback), {"token", "door"}, 1);
-  Caller caller({Address::of(nobody), Address::of(stranger.listener()),
-                 Address::of(colleague.listener()), Address::of(right.listener())},
-                {"token", "door"});
-  std::optional<Line> line;
-  while (!(line = caller.advance())) {
-    for (Doorman* doorman : {&stranger, &colleague, &right}) doorman->admit();
+  Acceptor stranger(listen_at(loopback), {"another token", "door"}, 1);
+  Acceptor colleague(listen_at(loopback), {"token", "another door"}, 1);
+  Acceptor right(listen_at(loopback), {"token", "door"}, 1);
+  Connector connector({Address::of(nobody), Address::of(stranger.listener()),
+                       Address::of(colleague.listener()), Address::of(right.listener())},
+                      {"token", "door"});
+  std::optional<Connection> line;
+  while (!(line = connector.advance())) {
+    for (Acceptor* acceptor : {&stranger, &colleague, &right}) acceptor->admit();
   }
   EXPECT_EQ(to_text(Address::of_peer(line.value().socket())),
             to_text(Address::of(right.listener())));
-  EXPECT_THAT(caller.account(), HasSubstr("Connection refused"));
+  EXPECT_THAT(connector.account(), HasSubstr("Connection refused"));
 }
 
 TEST(Address, ReadsWhatItWrites) {
@@ -200,11 +200,11 @@ TEST(Slurm, RankZeroIsOnTheFirstHostOfTheList) {
   EXPECT_NE(slurm_address("a", "7.0"), slurm_address("a", "7.1"));
 }
 
-Invitation from(const Environment::Values& values) {
-  return Invitation::from(Environment(values));
+LaunchInfo from(const Environment::Values& values) {
+  return LaunchInfo::from(Environment(values));
 }
 
-TEST(Invitation, ComesFromTheInnermostLauncher) {
+TEST(LaunchInfo, ComesFromTheInnermostLauncher) {
   Environment::Values values{{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "9"}};
   EXPECT_EQ(from(values).size, 1) << "a batch script is one process";
   values.merge(Environment::Values{{"SLURM_STEP_NUM_TASKS", "2"},
@@ -233,7 +233,7 @@ TEST(Invitation, ComesFromTheInnermostLauncher) {
   EXPECT_EQ(from(values).size, 1) << "a task of srun that is roundelrun";
 }
 
-TEST(Invitation, NeverTurnsAnotherLaunchersJobIntoWorldsOfOne) {
+TEST(LaunchInfo, NeverTurnsAnotherLaunchersJobIntoWorldsOfOne) {
   for (const Environment::Values& values : std::vector<Environment::Values>{
            {{"RANK", "1"}, {"WORLD_SIZE", "2"}},
            {{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}},
@@ -244,26 +244,26 @@ TEST(Invitation, NeverTurnsAnotherLaunchersJobIntoWorldsOfOne) {
   EXPECT_THAT([] { from({{"WORLD_SIZE", "2"}}); }, fails_with("RANK is not set"));
 }
 
-class Recorder final : public Switchboard::Listener {
+class Recorder final : public ControlLoop::Listener {
  public:
   void on_message(Rank /*from*/, std::span<const std::byte> message) override {
     if (message.empty()) throw invalid_argument("that is all");
     messages.emplace_back(message.begin(), message.end());
   }
-  void on_closed(Rank /*peer*/, std::string_view evidence) override {
-    closed.set_value(std::string(evidence));
+  void on_closed(Rank /*peer*/, std::string_view reason) override {
+    closed.set_value(std::string(reason));
   }
 
   std::vector<wire::Bytes> messages;
   std::promise<std::string> closed;
 };
 
-TEST(Switchboard, KeepsTheOrderOfMessagesThatDoNotFitTheSocket) {
-  const Invitation job = new_job(2);
+TEST(ControlLoop, KeepsTheOrderOfMessagesThatDoNotFitTheSocket) {
+  const LaunchInfo job = new_job(2);
   auto host = attend(job, 0);
   Recorder recorder;
-  Switchboard receiver(attend(job, 1).get());
-  Switchboard sender(host.get());
+  ControlLoop receiver(attend(job, 1).get());
+  ControlLoop sender(host.get());
   receiver.listen(Channel::store, recorder);
   sender.start();
 

@@ -21,7 +21,7 @@ def resources():
     return [*(len(list(Path("/proc/self", kind).iterdir())) for kind in ("task", "fd")), segments]
 
 
-def test_a_hundred_inits_leak_nothing(plane):
+def test_a_hundred_inits_leak_nothing(transport):
     def use():
         hvd.shutdown()
         time.sleep(0.1)  # A thread that has been joined is listed for a moment longer.
@@ -32,13 +32,13 @@ def test_a_hundred_inits_leak_nothing(plane):
             hvd.shutdown()
         wait_until(lambda: resources() == before, 10)
 
-    with Job(2, plane) as job:
+    with Job(2, transport) as job:
         job.run(lambda: hvd.allreduce(1))  # MPI opens its connections on first use.
         job.run(use)
         assert job.finish() == 0
 
 
-def test_handles_and_sets_from_before_a_shutdown_raise(plane):
+def test_handles_and_sets_from_before_a_shutdown_raise(transport):
     def use():
         members = hvd.add_process_set([hvd.size() - 1])
         handle = hvd.allreduce_async(1.0, name=f"only on {hvd.rank()}")
@@ -52,11 +52,11 @@ def test_handles_and_sets_from_before_a_shutdown_raise(plane):
         raised(ValueError, hvd.barrier, members, match="not registered")
         return hvd.synchronize(fresh)
 
-    with Job(2, plane) as job:
+    with Job(2, transport) as job:
         assert job.run(use) == [2, 2]
 
 
-def test_a_forked_child_raises_and_its_parent_goes_on(plane):
+def test_a_forked_child_raises_and_its_parent_goes_on(transport):
     def use():
         pending = hvd.allreduce_async(1.0, name="pending")
         if (child := os.fork()) == 0:
@@ -71,12 +71,12 @@ def test_a_forked_child_raises_and_its_parent_goes_on(plane):
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         return status, hvd.synchronize(pending), hvd.allreduce(1, op=hvd.Sum)
 
-    with Job(2, plane) as job:
+    with Job(2, transport) as job:
         assert job.run(use) == [(40, 1, 2), (41, 1, 2)]
         assert job.finish() == 0
 
 
-def test_several_threads_may_call_collectives(shared_job, plane):
+def test_several_threads_may_call_collectives(shared_job, transport):
     def work(index):
         return [hvd.allgather_object((index, step), name=str(index)) for step in range(30)]
 
@@ -85,10 +85,10 @@ def test_several_threads_may_call_collectives(shared_job, plane):
             return list(pool.map(work, range(6)))
 
     expected = [[[(index, step)] * 2 for step in range(30)] for index in range(6)]
-    assert shared_job(use, plane=plane) == [expected] * 2
+    assert shared_job(use, transport=transport) == [expected] * 2
 
 
-def test_exit_with_work_in_flight_is_clean(plane):
+def test_exit_with_work_in_flight_is_clean(transport):
     def leave_work_behind():
         for index in range(20):
             hvd.allreduce_async_(np.ones(10**6), name=str(index))
@@ -100,7 +100,7 @@ def test_exit_with_work_in_flight_is_clean(plane):
 
         threading.Thread(target=wait_in_vain, daemon=True).start()
 
-    with Job(3, plane) as job:
+    with Job(3, transport) as job:
         job.run(leave_work_behind)
         assert (job.finish(), job.output) == (0, "")
 
@@ -110,7 +110,7 @@ def interrupt(call):
     raised(KeyboardInterrupt, call)
 
 
-def test_ctrl_c_interrupts_every_blocking_call(plane):
+def test_ctrl_c_interrupts_every_blocking_call(transport):
     def alone():
         kept["tensor"] = tensor = np.ones(3)
         interrupt(lambda: hvd.allreduce_(tensor, name="x", op=hvd.Sum))
@@ -123,7 +123,7 @@ def test_ctrl_c_interrupts_every_blocking_call(plane):
         with pytest.raises(hvd.CollectiveTimeoutError, match="it was interrupted"):
             hvd.allreduce(np.ones(3), name="x", op=hvd.Sum)
 
-    with Job(2, plane, init=False) as job:
+    with Job(2, transport, init=False) as job:
         for rank in (0, 1):
             job.run(lambda: interrupt(hvd.init), ranks=[rank])
         job.run(lambda: hvd.init())
@@ -133,11 +133,11 @@ def test_ctrl_c_interrupts_every_blocking_call(plane):
         assert job.run(lambda: kept["tensor"].tolist(), ranks=[0]) == [[1, 1, 1]]
 
 
-def test_ctrl_c_interrupts_a_transfer_with_a_stopped_rank(plane):
+def test_ctrl_c_interrupts_a_transfer_with_a_stopped_rank(transport):
     def submit():
         deliver(hvd.allreduce_async(np.ones(10**6), name="x"))
 
-    with Job(2, plane, ROUNDEL_PEER_TIMEOUT=0) as job:
+    with Job(2, transport, ROUNDEL_PEER_TIMEOUT=0) as job:
         job.run(submit, ranks=[1])
         job.signal(1, signal.SIGSTOP)
         job.run(lambda: interrupt(lambda: hvd.allreduce(np.ones(10**6), name="x")), ranks=[0])

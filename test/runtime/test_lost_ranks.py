@@ -38,8 +38,8 @@ def assert_blames(error, victim, cause):
 
 
 @pytest.mark.parametrize("victim", [0, 2])
-def test_a_killed_rank_is_named_within_two_seconds(plane, victim):
-    with Job(3, plane) as job:
+def test_a_killed_rank_is_named_within_two_seconds(transport, victim):
+    with Job(3, transport) as job:
         job.start(reduce_until_it_fails)
         time.sleep(0.2)
         killed_at = time.monotonic()
@@ -50,8 +50,8 @@ def test_a_killed_rank_is_named_within_two_seconds(plane, victim):
 
 
 @pytest.mark.parametrize("victim", [0, 2])
-def test_a_stopped_rank_is_named_after_the_peer_timeout(plane, victim):
-    with Job(3, plane, ROUNDEL_PEER_TIMEOUT=2) as job:
+def test_a_stopped_rank_is_named_after_the_peer_timeout(transport, victim):
+    with Job(3, transport, ROUNDEL_PEER_TIMEOUT=2) as job:
         job.start(reduce_until_it_fails)
         time.sleep(0.2)
         stopped_at = time.monotonic()
@@ -65,19 +65,19 @@ def test_a_stopped_rank_is_named_after_the_peer_timeout(plane, victim):
 
 
 @pytest.mark.parametrize("leaver", [0, 2])
-def test_a_rank_that_returns_early_is_named(plane, leaver):
+def test_a_rank_that_returns_early_is_named(transport, leaver):
     def reduce_once():
         return raised(hvd.PeerError, hvd.allreduce, 1.0, name="gradient")
 
-    with Job(3, plane) as job:
+    with Job(3, transport) as job:
         job.start(lambda: sys.exit(0), ranks=[leaver])
         for error in job.run(reduce_once, ranks=others(leaver)):
             assert_blames(error, leaver, "left the job")
         assert job.finish() == 0
 
 
-def test_a_set_goes_on_without_a_rank_that_it_does_not_need(plane):
-    with Job(3, plane) as job:
+def test_a_set_goes_on_without_a_rank_that_it_does_not_need(transport):
+    with Job(3, transport) as job:
         job.run(lambda: kept.update(pair=hvd.add_process_set([0, 1])))
         job.run(lambda: hvd.shutdown(), ranks=[2])
         total = job.run(
@@ -86,14 +86,14 @@ def test_a_set_goes_on_without_a_rank_that_it_does_not_need(plane):
         assert total == [2, 2]
 
 
-def test_a_busy_rank_is_no_fault(plane):
+def test_a_busy_rank_is_no_fault(transport):
     def use():
         if hvd.rank() == 0:
             ctypes.PyDLL(None).sleep(3)  # With the GIL held.
         return hvd.allreduce(1, name="late", op=hvd.Sum)
 
     variables = {"ROUNDEL_PEER_TIMEOUT": 1.5, "ROUNDEL_DEADLOCK_TIMEOUT": 0.5}
-    with Job(2, plane, ROUNDEL_STALL_CHECK_TIME_SECONDS=0.5, **variables) as job:
+    with Job(2, transport, ROUNDEL_STALL_CHECK_TIME_SECONDS=0.5, **variables) as job:
         assert job.run(use) == [2, 2]
         assert job.finish() == 0
         assert (
@@ -101,11 +101,11 @@ def test_a_busy_rank_is_no_fault(plane):
         )
 
 
-def test_a_job_that_is_paused_as_a_whole_is_no_fault(plane):
+def test_a_job_that_is_paused_as_a_whole_is_no_fault(transport):
     def reduce():
         return hvd.allreduce(1, op=hvd.Sum, timeout=2.5)
 
-    with Job(3, plane, ROUNDEL_PEER_TIMEOUT=2) as job:
+    with Job(3, transport, ROUNDEL_PEER_TIMEOUT=2) as job:
         job.start(reduce, ranks=[0, 1])
         time.sleep(0.2)
         for rank in range(3):
@@ -130,20 +130,20 @@ def test_a_forked_child_does_not_hide_its_parents_death():
         assert_blames(job.run(reduce_until_it_fails, ranks=[0])[0][0], 2, "died")
 
 
-def test_shutdown_does_not_wait_for_ever_for_a_frozen_rank(plane):
-    with Job(2, plane, ROUNDEL_PEER_TIMEOUT=1) as job:
+def test_shutdown_does_not_wait_for_ever_for_a_frozen_rank(transport):
+    with Job(2, transport, ROUNDEL_PEER_TIMEOUT=1) as job:
         job.signal(1, signal.SIGSTOP)
         assert job.run(lambda: hvd.shutdown() or hvd.is_initialized(), ranks=[0]) == [False]
 
 
-def test_init_names_the_ranks_that_never_call_it(plane):
-    with Job(3, plane, init=False, ROUNDEL_START_TIMEOUT=1) as job:
+def test_init_names_the_ranks_that_never_call_it(transport):
+    with Job(3, transport, init=False, ROUNDEL_START_TIMEOUT=1) as job:
         for error in job.run(lambda: raised(hvd.PeerError, hvd.init), ranks=[0, 1]):
             assert error.ranks == [2]
             assert "did not call init within 1 s" in str(error)
         assert job.run(lambda: hvd.init() or hvd.allreduce(1, op=hvd.Sum)) == [3, 3, 3]
 
 
-def test_chaos(plane):
+def test_chaos(transport):
     for seed in range(4):
-        chaos.strike(seed, plane)
+        chaos.strike(seed, transport)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import roundel.numpy as hvd
-from jobs import PLANES, Job, kept, state_of
+from jobs import TRANSPORTS, Job, kept, state_of
 
 PEER_TIMEOUT = 1.5
 
@@ -69,7 +69,7 @@ def leftovers(job, address, files):
     return processes + sockets + [file for file in files if file.exists()]
 
 
-def strike(seed, plane):
+def strike(seed, transport):
     """Returns the signal, and the seconds until the last survivor had its error."""
     dice = random.Random(seed)
     size = dice.randint(2, 4)
@@ -77,7 +77,7 @@ def strike(seed, plane):
     blow = [signal.SIGKILL, signal.SIGSTOP][seed % 2]
     survivors = [rank for rank in range(size) if rank != victim]
 
-    with Job(size, plane, ROUNDEL_PEER_TIMEOUT=PEER_TIMEOUT) as job:
+    with Job(size, transport, ROUNDEL_PEER_TIMEOUT=PEER_TIMEOUT) as job:
         address = job.run(lambda: os.environ["ROUNDEL_RENDEZVOUS"])[0]
         files = set().union(*job.run(shared_files))
         job.start(work, seed)
@@ -103,13 +103,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the first run")
-    parser.add_argument("--plane", choices=PLANES, default="shm")
+    parser.add_argument("--transport", choices=TRANSPORTS, default="shm")
     args = parser.parse_args()
 
     delays = {}
     for seed in range(args.seed, args.seed + args.runs):
         print(f"seed {seed}", flush=True)
-        blow, delay = strike(seed, args.plane)
+        blow, delay = strike(seed, args.transport)
         delays.setdefault(blow, []).append(delay)
     for blow, seconds in delays.items():
         print(f"{blow.name}: {len(seconds)} runs, reported after {max(seconds):.3f} s at most")

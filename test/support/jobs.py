@@ -18,7 +18,7 @@ import cloudpickle
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PLANES = ["shm", "mpi", "tcp"]
+TRANSPORTS = ["shm", "mpi", "tcp"]
 PATIENCE = float(os.environ.get("TEST_PATIENCE", "180"))
 """Seconds after which a test counts as hung. No test is meant to come near it."""
 
@@ -92,7 +92,7 @@ def _system_call(*arguments):
 class Job:
     """Each function runs with Roundel initialised, unless `init` is false or it has shut down."""
 
-    def __init__(self, size, plane="shm", *, init=True, launcher=None, **variables):
+    def __init__(self, size, transport="shm", *, init=True, launcher=None, **variables):
         self.size = size
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
@@ -105,7 +105,7 @@ class Job:
             with self._log.open("w") as log:
                 self.launcher = subprocess.Popen(
                     [*launcher, "-np", str(size), sys.executable, __file__, address],
-                    env=environment(ROUNDEL_CPU_OPERATIONS=plane, **variables),
+                    env=environment(ROUNDEL_CPU_OPERATIONS=transport, **variables),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

@@ -172,27 +172,27 @@ void check_outcome(roundel_status status, Flight* flight) {
 }
 
 /// An empty flight, at the address that it will have in the table.
-Flights::node_type new_flight(Module& module) {
+PendingOps::node_type new_flight(Module& module) {
   if (module.spare_flights.empty()) {
-    Flights maker;
+    PendingOps maker;
     return maker.extract(maker.try_emplace(0).first);
   }
-  Flights::node_type node = std::move(module.spare_flights.back());
+  PendingOps::node_type node = std::move(module.spare_flights.back());
   module.spare_flights.pop_back();
   return node;
 }
 
-void recycle(Module& module, Flights::node_type node) {
+void recycle(Module& module, PendingOps::node_type node) {
   constexpr std::size_t kMostSpare = 4096;
   node.mapped() = {};
   if (module.spare_flights.size() < kMostSpare) module.spare_flights.push_back(std::move(node));
 }
 
-roundel_handle start(Module& module, const Request& request, Flights::node_type flight) {
+roundel_handle start(Module& module, const Request& request, PendingOps::node_type flight) {
   roundel_handle handle = 0;
   check(roundel_submit(request.get(), &handle));
   flight.key() = handle;
-  module.flights.insert(std::move(flight));
+  module.pending_ops.insert(std::move(flight));
   module.last_submitted = handle;
   return handle;
 }
@@ -200,8 +200,8 @@ roundel_handle start(Module& module, const Request& request, Flights::node_type 
 /// The stream that is to wait in the caller's place. A timeout is for the host to watch.
 std::optional<Framework::Stream> stream_to_wait(Module& module, roundel_handle handle,
                                                 double timeout) {
-  const auto found = module.flights.find(handle);
-  if (found == module.flights.end() || timeout != ROUNDEL_NO_TIMEOUT) return std::nullopt;
+  const auto found = module.pending_ops.find(handle);
+  if (found == module.pending_ops.end() || timeout != ROUNDEL_NO_TIMEOUT) return std::nullopt;
   const std::optional<std::int32_t> gpu = found->second.gpu;
   if (!gpu) return std::nullopt;
   const Ref framework = share(found->second.framework.get());
@@ -216,7 +216,7 @@ Ref finish(Module& module, roundel_handle handle, double timeout) {
     PyErr_SetString(PyExc_ValueError, "another thread is already waiting for this handle");
     throw PythonError();
   }
-  auto node = module.flights.extract(handle);
+  auto node = module.pending_ops.extract(handle);
   // For a handle from before a shutdown, the runtime has the right error.
   if (node.empty() && (handle == 0 || handle > module.last_stale)) return share(Py_None);
   module.awaited.push_back(handle);
@@ -230,7 +230,7 @@ Ref finish(Module& module, roundel_handle handle, double timeout) {
   } catch (const PythonError&) {
     // If it was the wait that was refused, the operation is still using its tensors.
     int done = 0;
-    if (roundel_poll(handle, &done) == ROUNDEL_OK) module.flights.insert(std::move(node));
+    if (roundel_poll(handle, &done) == ROUNDEL_OK) module.pending_ops.insert(std::move(node));
     throw;
   }
   if (node.empty()) return share(Py_None);
@@ -262,7 +262,7 @@ Ref run(Module& module, Arguments arguments) {
   Request request(arguments, flight);
   const double timeout = to_timeout(arguments[kLast]);
   if (flight.gpu) {
-    Flights::node_type lasting = new_flight(module);
+    PendingOps::node_type lasting = new_flight(module);
     request.follow(lasting.mapped() = std::move(flight));
     return finish(module, start(module, request, std::move(lasting)), timeout);
   }
@@ -271,7 +271,7 @@ Ref run(Module& module, Arguments arguments) {
 }
 
 Ref submit(Module& module, Arguments arguments) {
-  Flights::node_type flight = new_flight(module);
+  PendingOps::node_type flight = new_flight(module);
   flight.mapped().present = share(arguments[kLast]);
   const Request request(arguments, flight.mapped());
   return own(PyLong_FromUnsignedLongLong(start(module, request, std::move(flight))));

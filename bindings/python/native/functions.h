@@ -35,7 +35,7 @@ struct Flight {
   SavedException failure;
 };
 
-using Flights = std::unordered_map<roundel_handle, Flight>;
+using PendingOps = std::unordered_map<roundel_handle, Flight>;
 
 Ref make_shortcut_type();
 
@@ -45,9 +45,9 @@ struct Module {
   Ref shortcut_type = make_shortcut_type();
   /// Kept here, not in Python, where a KeyboardInterrupt could come between a submission and the
   /// line that keeps its tensors alive.
-  Flights flights;
+  PendingOps pending_ops;
   /// Empty flights, since a burst's worth is more than `malloc` keeps at hand.
-  std::vector<Flights::node_type> spare_flights;
+  std::vector<PendingOps::node_type> spare_flights;
   /// The handles whose flights some thread has taken out to wait for.
   std::vector<roundel_handle> awaited;
   /// Handles up to this one are from before a shutdown.

@@ -62,7 +62,7 @@ Ref shutdown(Module& module, Arguments arguments) {
   if (status == ROUNDEL_OK) {
     module.last_stale = module.last_submitted;
     // Dropping a tensor may run Python code, which must find the table in order.
-    const auto ended = std::exchange(module.flights, {});
+    const auto ended = std::exchange(module.pending_ops, {});
   }
   check(status);
   return share(Py_None);

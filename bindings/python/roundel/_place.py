@@ -68,7 +68,7 @@ def mpi_built() -> bool:
 
 
 def gloo_built() -> bool:
-    """True: Roundel's own planes do what Gloo does for Horovod."""
+    """True: Roundel's own transports do what Gloo does for Horovod."""
     return True
 
 

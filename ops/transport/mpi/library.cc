@@ -56,7 +56,7 @@ bool Library::is_built() {
 }
 
 template <typename Call>
-auto Library::run(Call call, const Pulse& pulse) {
+auto Library::run(Call call, const WaitCallback& on_wait) {
   auto task = std::make_shared<std::packaged_task<decltype(call())()>>(std::move(call));
   auto result = task->get_future();
   {
@@ -64,25 +64,25 @@ auto Library::run(Call call, const Pulse& pulse) {
     tasks_.emplace_back([task] { (*task)(); });
   }
   has_task_.notify_one();
-  while (result.wait_for(kPulsePeriod) != std::future_status::ready) pulse();
+  while (result.wait_for(kWaitPeriod) != std::future_status::ready) on_wait();
   return result.get();
 }
 
-Plugin::World Library::start(const Pulse& pulse) {
+Plugin::World Library::start(const WaitCallback& on_wait) {
   const auto call = [this] {
     Plugin::World world;
     check(plugin_->start(world));
     return world;
   };
-  return run(call, pulse);
+  return run(call, on_wait);
 }
 
-void Library::join(const std::vector<Rank>& members, const Pulse& pulse) {
+void Library::join(const std::vector<Rank>& members, const WaitCallback& on_wait) {
   run([this, members] { check(plugin_->join(members.data(), static_cast<int>(members.size()))); },
-      pulse);
+      on_wait);
 }
 
-std::string Library::broadcast(std::string text, const Pulse& pulse) {
+std::string Library::broadcast(std::string text, const WaitCallback& on_wait) {
   const auto call = [this, text = std::move(text)] {
     auto size = static_cast<int>(text.size());
     check(plugin_->broadcast(&size, sizeof(size)));
@@ -91,11 +91,11 @@ std::string Library::broadcast(std::string text, const Pulse& pulse) {
     check(plugin_->broadcast(shared.data(), size));
     return shared;
   };
-  return run(call, pulse);
+  return run(call, on_wait);
 }
 
-void Library::stop(const Pulse& pulse) {
-  run([this] { plugin_->stop(); }, pulse);
+void Library::stop(const WaitCallback& on_wait) {
+  run([this] { plugin_->stop(); }, on_wait);
 }
 
 void Library::serve() {

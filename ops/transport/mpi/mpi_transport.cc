@@ -18,22 +18,22 @@ constexpr std::uint64_t kEpochsPerGeneration = 4099;
 
 }  // namespace
 
-MpiPlane::MpiPlane(mpi::Library& library, Topology topology, const Options& options)
-    : Plane(fit_capacity(options.staging_bytes != 0 ? options.staging_bytes : kNetworkCapacity,
-                         topology.size())),
+MpiTransport::MpiTransport(mpi::Library& library, Topology topology, const Options& options)
+    : Transport(fit_capacity(options.staging_bytes != 0 ? options.staging_bytes : kNetworkCapacity,
+                             topology.size())),
       library_(library),
       topology_(std::move(topology)),
       deadline_(options.deadline),
       tags_(static_cast<std::uint64_t>(library.plugin().largest_tag()) + 1),
       epoch_(options.generation * kEpochsPerGeneration) {}
 
-std::byte* MpiPlane::begin_round(const Pulse& /*pulse*/) {
+std::byte* MpiTransport::begin_round(const WaitCallback& /*pulse*/) {
   throw_if_interrupted();
   buffer_.resize(3 * capacity());
   return buffer_.data();
 }
 
-void MpiPlane::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
+void MpiTransport::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
   mpi::Plugin& plugin = library_.plugin();
   const auto tag = static_cast<int>(epoch_ % tags_);
   in_flight_ = true;
@@ -48,7 +48,7 @@ void MpiPlane::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
   }
 }
 
-void MpiPlane::await(std::span<Parcel> receives, const Pulse& pulse) {
+void MpiTransport::await(std::span<Parcel> receives, const WaitCallback& on_wait) {
   const auto is_done = [&] {
     bool done = false;
     mpi::check(library_.plugin().test(done));
@@ -58,7 +58,7 @@ void MpiPlane::await(std::span<Parcel> receives, const Pulse& pulse) {
   Stopwatch watch;
   for (Duration spin = 2ms; !spin_until(spin, is_done); spin = 20us) {
     throw_if_interrupted();
-    pulse();
+    on_wait();
     const Duration waited = watch.elapsed();
     if (deadline_ && waited >= *deadline_) throw overdue(receives);
     std::this_thread::sleep_for(std::min<Duration>(waited / 32, 1ms));
@@ -66,19 +66,19 @@ void MpiPlane::await(std::span<Parcel> receives, const Pulse& pulse) {
   in_flight_ = false;
 }
 
-void MpiPlane::rewind() {
+void MpiTransport::rewind() {
   abandon();
   ++epoch_;
   set_interrupted(false);
 }
 
-void MpiPlane::abandon() {
+void MpiTransport::abandon() {
   if (!std::exchange(in_flight_, false)) return;
   library_.plugin().abandon();
   library_.keep_for_ever(std::exchange(buffer_, {}));
 }
 
-Error MpiPlane::overdue(std::span<const Parcel> receives) const {
+Error MpiTransport::overdue(std::span<const Parcel> receives) const {
   std::set<Rank> senders;
   for (const Parcel& parcel : receives) senders.insert(parcel.peer);
   const std::vector<Rank> ranks(senders.begin(), senders.end());

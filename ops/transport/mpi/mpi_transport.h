@@ -9,11 +9,11 @@
 
 namespace roundel {
 
-/// The plane that sends every parcel as an MPI message.
+/// The transport that sends every parcel as an MPI message.
 ///
 /// It uses no MPI collective. Those cannot be cancelled and never notice a dead peer, whereas a
 /// rank can walk away from nonblocking messages, provided that they only touch its own buffers.
-class MpiPlane final : public Plane {
+class MpiTransport final : public Transport {
  public:
   struct Options {
     /// 0 for the default.
@@ -25,12 +25,12 @@ class MpiPlane final : public Plane {
   };
 
   /// The job's ranks must have joined `library`.
-  MpiPlane(mpi::Library& library, Topology topology, const Options& options);
-  ~MpiPlane() override { abandon(); }
+  MpiTransport(mpi::Library& library, Topology topology, const Options& options);
+  ~MpiTransport() override { abandon(); }
 
-  std::byte* begin_round(const Pulse& pulse) override;
+  std::byte* begin_round(const WaitCallback& on_wait) override;
   void post(std::span<const Parcel> sends, std::span<Parcel> receives) override;
-  void await(std::span<Parcel> receives, const Pulse& pulse) override;
+  void await(std::span<Parcel> receives, const WaitCallback& on_wait) override;
   void end_round() override {}
   void interrupt() override { set_interrupted(true); }
   void rewind() override;

@@ -12,7 +12,7 @@ namespace roundel::mpi {
 ///
 /// Functions that return text return null on success, or a cause that lasts until the next call.
 /// One thread at a time may call them.
-class Plugin : Pinned {
+class Plugin : NonMovable {
  public:
   struct World {
     int rank = 0;

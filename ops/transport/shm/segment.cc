@@ -39,8 +39,8 @@ File Segment::create() {
 Segment::Segment(const File& memory, Rank ranks, std::size_t capacity)
     : ranks_(static_cast<std::size_t>(ranks)),
       capacity_(capacity),
-      papers_(((ranks_ * (ranks_ + 1) + 1) * kCacheLine + kPage - 1) / kPage * kPage),
-      header_bytes_(papers_ + ranks_ * 2 * kPaperBytes),
+      proposal_slots_(((ranks_ * (ranks_ + 1) + 1) * kCacheLine + kPage - 1) / kPage * kPage),
+      header_bytes_(proposal_slots_ + ranks_ * 2 * kProposalSlotBytes),
       bytes_(header_bytes_ + ranks_ * kOutboxes * capacity) {
   // Every rank sets the same size, which changes nothing after the first time.
   if (::ftruncate(memory.get(), static_cast<off_t>(bytes_)) != 0) {
@@ -70,12 +70,13 @@ std::byte* Segment::outbox(std::size_t number) const {
   return base_ + header_bytes_ + number * capacity_;
 }
 
-std::atomic<std::uint64_t>& Segment::ballot() const {
-  return *reinterpret_cast<std::atomic<std::uint64_t>*>(base_ + papers_ - kCacheLine);
+std::atomic<std::uint64_t>& Segment::vote_state() const {
+  return *reinterpret_cast<std::atomic<std::uint64_t>*>(base_ + proposal_slots_ - kCacheLine);
 }
 
-std::byte* Segment::paper(Rank owner, std::size_t parity) const {
-  return base_ + papers_ + (static_cast<std::size_t>(owner) * 2 + parity) * kPaperBytes;
+std::byte* Segment::proposal_slot(Rank owner, std::size_t parity) const {
+  return base_ + proposal_slots_ +
+         (static_cast<std::size_t>(owner) * 2 + parity) * kProposalSlotBytes;
 }
 
 }  // namespace roundel::shm

@@ -14,7 +14,7 @@ namespace roundel::shm {
 inline constexpr std::size_t kOutboxes = 2;
 
 /// What a rank can show with its vote. Only the pages that it has used take memory.
-inline constexpr std::size_t kPaperBytes = std::size_t{256} << 10;
+inline constexpr std::size_t kProposalSlotBytes = std::size_t{256} << 10;
 
 /// What a rank posts to a peer in one round.
 struct Post {
@@ -57,7 +57,7 @@ struct alignas(kCacheLine) Mailbox {
 /// The memory that the ranks of a host share. It has no name, so it vanishes with the last of them
 /// however they end, and is not subject to the size of /dev/shm. It holds no lock, so no rank's
 /// death can leave it locked.
-class Segment : Pinned {
+class Segment : NonMovable {
  public:
   /// Makes the memory, for one rank to pass to the others.
   static File create();
@@ -69,14 +69,14 @@ class Segment : Pinned {
   [[nodiscard]] Mailbox& mailbox(Rank writer, Rank reader) const;
   [[nodiscard]] std::byte* outbox(std::size_t number) const;
   /// For the vote lane: one word for all, and two papers for each rank.
-  [[nodiscard]] std::atomic<std::uint64_t>& ballot() const;
-  [[nodiscard]] std::byte* paper(Rank owner, std::size_t parity) const;
+  [[nodiscard]] std::atomic<std::uint64_t>& vote_state() const;
+  [[nodiscard]] std::byte* proposal_slot(Rank owner, std::size_t parity) const;
 
  private:
   std::size_t ranks_;
   std::size_t capacity_;
   /// Where the papers begin, after doorbells, mailboxes and ballot.
-  std::size_t papers_;
+  std::size_t proposal_slots_;
   std::size_t header_bytes_;
   std::size_t bytes_;
   std::byte* base_ = nullptr;

@@ -10,7 +10,7 @@ namespace {
 
 /// A round's data should stay in a core's own cache, yet each peer's slot be worth a round. With
 /// several hosts, a slot is also what a message between them carries, and all must have the same.
-std::size_t default_capacity(const ShmPlane::Options& options) {
+std::size_t default_capacity(const ShmTransport::Options& options) {
   constexpr std::size_t kPerRank = std::size_t{128} << 10;
   const Rank shares = options.ranks == options.job_size ? std::clamp(options.ranks, 4, 16) : 16;
   return static_cast<std::size_t>(shares) * kPerRank;
@@ -24,8 +24,8 @@ bool is_exclusive(std::span<const Parcel> sends, std::span<const Parcel> receive
 
 }  // namespace
 
-ShmPlane::ShmPlane(const File& memory, const Options& options)
-    : Plane(fit_capacity(
+ShmTransport::ShmTransport(const File& memory, const Options& options)
+    : Transport(fit_capacity(
           options.staging_bytes != 0 ? options.staging_bytes : default_capacity(options),
           options.job_size)),
       rank_(options.rank),
@@ -35,19 +35,19 @@ ShmPlane::ShmPlane(const File& memory, const Options& options)
   take_own_outboxes();
 }
 
-std::byte* ShmPlane::begin_round(const Pulse& pulse) {
+std::byte* ShmTransport::begin_round(const WaitCallback& on_wait) {
   end_round();
   throw_if_interrupted();
   turn_ = (turn_ + 1) % shm::kOutboxes;
   Outbox& outbox = outboxes_.at(turn_);
   for (const auto& [reader, post] : outbox.loans) {
-    wait_for(segment_.mailbox(reader, rank_).released, post, pulse);
+    wait_for(segment_.mailbox(reader, rank_).released, post, on_wait);
   }
   outbox.loans.clear();
   return segment_.outbox(outbox.number);
 }
 
-void ShmPlane::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
+void ShmTransport::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
   exclusive_ = is_exclusive(sends, receives);
   for (const Parcel& parcel : sends) {
     if (!std::exchange(peer(parcel.peer).posted_this_round, true)) notify(parcel.peer);
@@ -55,11 +55,11 @@ void ShmPlane::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
   for (const Parcel& parcel : sends) peer(parcel.peer).posted_this_round = false;
 }
 
-void ShmPlane::await(std::span<Parcel> receives, const Pulse& pulse) {
-  for (Parcel& parcel : receives) parcel.data = receive(parcel.peer, pulse) + parcel.offset;
+void ShmTransport::await(std::span<Parcel> receives, const WaitCallback& on_wait) {
+  for (Parcel& parcel : receives) parcel.data = receive(parcel.peer, on_wait) + parcel.offset;
 }
 
-void ShmPlane::end_round() {
+void ShmTransport::end_round() {
   for (const Rank lender : lenders_) {
     peer(lender).reading = nullptr;
     segment_.mailbox(rank_, lender).released = peer(lender).received;
@@ -68,12 +68,12 @@ void ShmPlane::end_round() {
   lenders_.clear();
 }
 
-void ShmPlane::interrupt() {
+void ShmTransport::interrupt() {
   set_interrupted(true);
   segment_.doorbell(rank_).ring();
 }
 
-void ShmPlane::rewind() {
+void ShmTransport::rewind() {
   // A peer that is still running sees these counters fall, and waits for its own interruption.
   for (Rank other = 0; other < std::ssize(peers_); ++other) {
     shm::Mailbox& mailbox = segment_.mailbox(rank_, other);
@@ -86,12 +86,12 @@ void ShmPlane::rewind() {
   set_interrupted(false);
 }
 
-void ShmPlane::take_own_outboxes() {
+void ShmTransport::take_own_outboxes() {
   auto number = static_cast<std::uint16_t>(static_cast<std::size_t>(rank_) * shm::kOutboxes);
   for (Outbox& outbox : outboxes_) outbox = {.number = number++};
 }
 
-void ShmPlane::notify(Rank reader) {
+void ShmTransport::notify(Rank reader) {
   Outbox& outbox = outboxes_.at(turn_);
   const std::uint64_t post = ++peer(reader).posted;
   shm::Mailbox& mailbox = segment_.mailbox(rank_, reader);
@@ -102,11 +102,11 @@ void ShmPlane::notify(Rank reader) {
   outbox.loans.push_back({reader, post});
 }
 
-const std::byte* ShmPlane::receive(Rank writer, const Pulse& pulse) {
+const std::byte* ShmTransport::receive(Rank writer, const WaitCallback& on_wait) {
   Peer& from = peer(writer);
   if (from.reading != nullptr) return from.reading;
   const shm::Mailbox& mailbox = segment_.mailbox(writer, rank_);
-  wait_for(mailbox.posted, ++from.received, pulse);
+  wait_for(mailbox.posted, ++from.received, on_wait);
   const shm::Post post = mailbox.posts.at(from.received % shm::kOutboxes);
   // The loan stays as it is: once the peer has ended this round, it is through with both outboxes.
   if (exclusive_ && post.exclusive) outboxes_.at(turn_).number = post.outbox;
@@ -114,15 +114,15 @@ const std::byte* ShmPlane::receive(Rank writer, const Pulse& pulse) {
   return from.reading = segment_.outbox(post.outbox);
 }
 
-void ShmPlane::wait_for(const std::atomic<std::uint64_t>& counter, std::uint64_t value,
-                        const Pulse& pulse) {
+void ShmTransport::wait_for(const std::atomic<std::uint64_t>& counter, std::uint64_t value,
+                            const WaitCallback& on_wait) {
   const auto reached = [&] { return counter >= value; };
   if (spin_until(spin_, reached)) return;
   while (true) {
-    segment_.doorbell(rank_).sleep_unless([&] { return reached() || interrupted(); }, kPulsePeriod);
+    segment_.doorbell(rank_).sleep_unless([&] { return reached() || interrupted(); }, kWaitPeriod);
     if (reached()) return;
     throw_if_interrupted();
-    pulse();
+    on_wait();
   }
 }
 

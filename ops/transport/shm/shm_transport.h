@@ -9,13 +9,13 @@
 
 namespace roundel {
 
-/// The plane within one host. Outboxes are in shared memory, and a parcel "arrives" by being read
-/// where it lies.
+/// The transport within one host. Outboxes are in shared memory, and a parcel "arrives" by being
+/// read where it lies.
 ///
 /// Two ranks that deal only with each other trade outboxes after each round, so that each next
 /// writes the cache lines that it has just read. Writing those that the peer has just read was
 /// measured to be six times slower when the two cores are on different dies.
-class ShmPlane final : public Plane {
+class ShmTransport final : public Transport {
  public:
   struct Options {
     /// Among those that share the memory.
@@ -29,13 +29,13 @@ class ShmPlane final : public Plane {
   };
 
   /// `memory` comes from `shm::Segment::create` on one rank.
-  ShmPlane(const File& memory, const Options& options);
+  ShmTransport(const File& memory, const Options& options);
 
   [[nodiscard]] const shm::Segment& segment() const { return segment_; }
 
-  std::byte* begin_round(const Pulse& pulse) override;
+  std::byte* begin_round(const WaitCallback& on_wait) override;
   void post(std::span<const Parcel> sends, std::span<Parcel> receives) override;
-  void await(std::span<Parcel> receives, const Pulse& pulse) override;
+  void await(std::span<Parcel> receives, const WaitCallback& on_wait) override;
   void end_round() override;
   void interrupt() override;
   void rewind() override;
@@ -63,8 +63,9 @@ class ShmPlane final : public Plane {
 
   void take_own_outboxes();
   void notify(Rank reader);
-  const std::byte* receive(Rank writer, const Pulse& pulse);
-  void wait_for(const std::atomic<std::uint64_t>& counter, std::uint64_t value, const Pulse& pulse);
+  const std::byte* receive(Rank writer, const WaitCallback& on_wait);
+  void wait_for(const std::atomic<std::uint64_t>& counter, std::uint64_t value,
+                const WaitCallback& on_wait);
   Peer& peer(Rank rank) { return peers_[static_cast<std::size_t>(rank)]; }
 
   Rank rank_;

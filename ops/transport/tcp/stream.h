@@ -18,7 +18,7 @@ namespace roundel::tcp {
 ///
 /// An abort may come in the middle of a frame, and the connection has to outlive it. So frames are
 /// always sent whole, and carry the number of rewinds, by which stale ones are skipped.
-class Stream : Pinned {
+class Stream : NonMovable {
  public:
   Stream(int socket, Timeout peer_timeout);
 

@@ -25,7 +25,7 @@ using Descriptor = asio::posix::stream_descriptor;
 constexpr Duration kTimeForVerdict = 3s;
 
 /// Wakes the context when a stream can go on.
-class Connection : Pinned {
+class Connection : NonMovable {
  public:
   Connection(asio::io_context& context, File socket, Timeout peer_timeout)
       : stream_(socket.get(), peer_timeout), descriptor_(context, socket.release()) {}
@@ -52,7 +52,7 @@ class Connection : Pinned {
 
 }  // namespace
 
-struct TcpPlane::State {
+struct TcpTransport::State {
   asio::io_context context;
   asio::executor_work_guard<asio::io_context::executor_type> work{context.get_executor()};
   std::map<Rank, Connection> connections;
@@ -64,9 +64,9 @@ struct TcpPlane::State {
   }
 };
 
-TcpPlane::TcpPlane(std::vector<net::Link> links, Topology topology, const Options& options)
-    : Plane(fit_capacity(options.staging_bytes != 0 ? options.staging_bytes : kNetworkCapacity,
-                         topology.size())),
+TcpTransport::TcpTransport(std::vector<net::Link> links, Topology topology, const Options& options)
+    : Transport(fit_capacity(options.staging_bytes != 0 ? options.staging_bytes : kNetworkCapacity,
+                             topology.size())),
       topology_(std::move(topology)),
       options_(options),
       state_(std::make_unique<State>()) {
@@ -76,15 +76,15 @@ TcpPlane::TcpPlane(std::vector<net::Link> links, Topology topology, const Option
   }
 }
 
-TcpPlane::~TcpPlane() = default;
+TcpTransport::~TcpTransport() = default;
 
-std::byte* TcpPlane::begin_round(const Pulse& /*pulse*/) {
+std::byte* TcpTransport::begin_round(const WaitCallback& /*pulse*/) {
   throw_if_interrupted();
   buffer_.resize(3 * capacity());
   return buffer_.data();
 }
 
-void TcpPlane::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
+void TcpTransport::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
   for (const Parcel& parcel : sends) {
     state_->use(parcel.peer).send(std::span(buffer_).subspan(parcel.offset, parcel.size));
   }
@@ -96,39 +96,39 @@ void TcpPlane::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
   advance();
 }
 
-void TcpPlane::await(std::span<Parcel> /*receives*/, const Pulse& pulse) {
+void TcpTransport::await(std::span<Parcel> /*receives*/, const WaitCallback& on_wait) {
   if (spin_until(options_.spin, [this] { return advance(); })) return;
   Stopwatch watch;
-  for (Duration next_pulse = kPulsePeriod; !advance();) {
+  for (Duration next_callback = kWaitPeriod; !advance();) {
     throw_if_interrupted();
-    if (const Duration waited = watch.elapsed(); waited >= next_pulse) {
-      next_pulse = waited + kPulsePeriod;
-      pulse();
+    if (const Duration waited = watch.elapsed(); waited >= next_callback) {
+      next_callback = waited + kWaitPeriod;
+      on_wait();
       check_connections(waited);
     }
     for (const auto& [peer, connection] : state_->busy) connection->watch();
-    state_->context.run_one_for(kPulsePeriod);
+    state_->context.run_one_for(kWaitPeriod);
     state_->context.poll();
   }
 }
 
-void TcpPlane::interrupt() {
+void TcpTransport::interrupt() {
   set_interrupted(true);
   asio::post(state_->context, [] {});
 }
 
-void TcpPlane::rewind() {
+void TcpTransport::rewind() {
   for (auto& [peer, connection] : state_->connections) connection.stream().rewind();
   state_->busy.clear();
   set_interrupted(false);
 }
 
-bool TcpPlane::advance() {
+bool TcpTransport::advance() {
   std::erase_if(state_->busy, [](const auto& each) { return each.second->stream().advance(); });
   return state_->busy.empty();
 }
 
-void TcpPlane::check_connections(Duration waited) {
+void TcpTransport::check_connections(Duration waited) {
   if (waited < kTimeForVerdict) return;
   for (const auto& [peer, connection] : state_->busy) {
     if (connection->stream().time_lost() < kTimeForVerdict) continue;

@@ -9,9 +9,9 @@
 
 namespace roundel {
 
-/// The plane that needs nothing but a network: a TCP connection between every two ranks, driven by
-/// the thread that uses the plane.
-class TcpPlane final : public Plane {
+/// The transport that needs nothing but a network: a TCP connection between every two ranks, driven
+/// by the thread that uses the transport.
+class TcpTransport final : public Transport {
  public:
   struct Options {
     /// 0 for the default.
@@ -23,12 +23,12 @@ class TcpPlane final : public Plane {
   };
 
   /// `links` lead to all other ranks.
-  TcpPlane(std::vector<net::Link> links, Topology topology, const Options& options);
-  ~TcpPlane() override;
+  TcpTransport(std::vector<net::Link> links, Topology topology, const Options& options);
+  ~TcpTransport() override;
 
-  std::byte* begin_round(const Pulse& pulse) override;
+  std::byte* begin_round(const WaitCallback& on_wait) override;
   void post(std::span<const Parcel> sends, std::span<Parcel> receives) override;
-  void await(std::span<Parcel> receives, const Pulse& pulse) override;
+  void await(std::span<Parcel> receives, const WaitCallback& on_wait) override;
   void end_round() override {}
   void interrupt() override;
   void rewind() override;

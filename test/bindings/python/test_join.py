@@ -1,4 +1,4 @@
-"""What `join` does to deadlines and errors. The plane suite has its results."""
+"""What `join` does to deadlines and errors. The transport suite has its results."""
 
 import time
 

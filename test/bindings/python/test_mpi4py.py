@@ -51,8 +51,8 @@ def test_mpi4py_may_come_after_init():
         assert job.finish() == 0
 
 
-def test_a_list_of_ranks_makes_a_job(plane):
-    with Job(3, plane, init=False) as job:
+def test_a_list_of_ranks_makes_a_job(transport):
+    with Job(3, transport, init=False) as job:
         job.run(lambda: raised(ValueError, hvd.init, [2, 0], match="include this one"), ranks=[1])
         job.start(lambda: hvd.init([1]), ranks=[1])
         assert job.run(lambda: hvd.init([2, 0]) or (hvd.rank(), total()), ranks=[0, 2]) == [

@@ -28,7 +28,7 @@ def test_a_process_without_a_launcher_is_a_job_of_one():
     assert run(sys.executable, "-c", program).stdout == "0 1 [3. 3.]\n"
 
 
-def test_ranks_know_their_place(shared_job, plane):
+def test_ranks_know_their_place(shared_job, transport):
     def place():
         assert hvd.is_homogeneous()
         assert hvd.global_process_set.ranks == [0, 1, 2]
@@ -42,18 +42,18 @@ def test_ranks_know_their_place(shared_job, plane):
             hvd.mpi_enabled(),
         )
 
-    expected = [(rank, 3, rank, 3, 0, 1, plane == "mpi") for rank in range(3)]
-    assert shared_job(place, size=3, plane=plane) == expected
+    expected = [(rank, 3, rank, 3, 0, 1, transport == "mpi") for rank in range(3)]
+    assert shared_job(place, size=3, transport=transport) == expected
 
 
 @pytest.mark.parametrize("operations", ["shm", "mpi"])
-def test_mpirun_starts_a_job_on_either_plane(operations):
+def test_mpirun_starts_a_job_on_either_transport(operations):
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
     with Job(2, operations, launcher=mpirun, ROUNDEL_LOG_LEVEL="info") as job:
         results = job.run(lambda: (hvd.allreduce(1, op=hvd.Sum), hvd.mpi_threads_supported()))
         assert results == [(2, True)] * 2
         assert job.finish() == 0
-        assert ("the network plane is MPI" in job.output) == (operations == "mpi")
+        assert ("the network transport is MPI" in job.output) == (operations == "mpi")
 
 
 def test_python_numbers_come_back_as_numbers(shared_job):
@@ -268,7 +268,7 @@ def test_broadcast_seed_warns_where_the_seed_differed(shared_job):
     assert shared_job(use, size=3) == [(2**80, [warning]), (2**80, []), (2**80, [])]
 
 
-def test_results_are_the_same_bits_whatever_the_plane_fusion_and_timing(shared_job):
+def test_results_are_the_same_bits_whatever_the_transport_fusion_and_timing(shared_job):
     def use(seed):
         random = np.random.default_rng(hvd.rank())
         arrays = [random.normal(size=size).astype("f4") for size in (3, 40_000, 999, 500_000)]
@@ -278,8 +278,8 @@ def test_results_are_the_same_bits_whatever_the_plane_fusion_and_timing(shared_j
         return np.concatenate(arrays).tobytes()
 
     results = shared_job(use, 0, size=3) + shared_job(use, 2, size=3, ROUNDEL_FUSION_THRESHOLD=0)
-    for plane in ("mpi", "tcp"):
-        results += shared_job(use, 1, size=3, plane=plane, ROUNDEL_DETERMINISTIC=1)
+    for transport in ("mpi", "tcp"):
+        results += shared_job(use, 1, size=3, transport=transport, ROUNDEL_DETERMINISTIC=1)
     assert len(set(results)) == 1
 
 

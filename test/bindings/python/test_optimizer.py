@@ -23,13 +23,13 @@ from training import (
 )
 
 
-@pytest.mark.parametrize(("size", "plane"), [(2, "shm"), (3, "shm"), (3, "mpi")])
+@pytest.mark.parametrize(("size", "transport"), [(2, "shm"), (3, "shm"), (3, "mpi")])
 @pytest.mark.long("shm")
-def test_fifty_sgd_steps_equal_one_process(shared_job, size, plane):
+def test_fifty_sgd_steps_equal_one_process(shared_job, size, transport):
     def use():
         return train_both_ways(make=lambda p: torch.optim.SGD(p, lr=0.1), steps=50)
 
-    results = shared_job(use, size=size, plane=plane)
+    results = shared_job(use, size=size, transport=transport)
     print(f"{size} ranks are within {results[0][1]:.1e} of one process")
     assert_like_one_process(results)
 

@@ -211,8 +211,8 @@ SMALL = {"ROUNDEL_STAGING_BYTES": 4096, "ROUNDEL_CACHE_CAPACITY": 7}
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
-def test_collectives_equal_numpy(size, plane):
-    with Job(size, plane, ROUNDEL_DETERMINISTIC=int(plane != "shm"), **SMALL) as job:
+def test_collectives_equal_numpy(size, transport):
+    with Job(size, transport, ROUNDEL_DETERMINISTIC=int(transport != "shm"), **SMALL) as job:
         assert min(job.run(check_cases, np.array_equal)) >= CASES // 2
         assert job.finish() == 0
 

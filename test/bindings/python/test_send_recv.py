@@ -11,7 +11,7 @@ from jobs import raised
 HOST = os.uname().nodename
 
 
-def test_calls_pair_by_name_or_in_order(shared_job, plane):
+def test_calls_pair_by_name_or_in_order(shared_job, transport):
     def use():
         if hvd.rank() == 2:
             named = [hvd.send_async(np.full(2, ord(name)), 1, name) for name in "ab"]
@@ -23,7 +23,7 @@ def test_calls_pair_by_name_or_in_order(shared_job, plane):
         return "no part"
 
     received = [[98, 98], [97, 97], [0, 3], [1, 4], [2, 5]]
-    assert shared_job(use, size=3, plane=plane) == ["no part", received, [None] * 5]
+    assert shared_job(use, size=3, transport=transport) == ["no part", received, [None] * 5]
 
 
 def test_a_name_can_be_in_flight_in_every_direction(shared_job):

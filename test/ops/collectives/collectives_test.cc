@@ -1,4 +1,4 @@
-// What every plane must do, at every number of ranks.
+// What every transport must do, at every number of ranks.
 
 #include <algorithm>
 #include <array>
@@ -15,9 +15,9 @@ using Integers = Tensor<std::int64_t>;
 /// From nothing, through the edges of a cache line and of an outbox, to dozens of rounds.
 constexpr auto kCounts = std::to_array<std::int64_t>({0, 1, 15, 17, 2047, 2048, 2049, 50'021});
 
-class Plane : public JobTest {};
+class Collectives : public JobTest {};
 
-TEST_F(Plane, SumsInPlaceAndOutOfPlace) {
+TEST_F(Collectives, SumsInPlaceAndOutOfPlace) {
   for (const std::int64_t count : kCounts) {
     auto input = Floats::of({count}, [&](int i) { return i % 1000 + rank; });
     const Floats original = input;
@@ -36,7 +36,7 @@ TEST_F(Plane, SumsInPlaceAndOutOfPlace) {
   }
 }
 
-TEST_F(Plane, AppliesEachFactorOnce) {
+TEST_F(Collectives, AppliesEachFactorOnce) {
   for (const std::int64_t count : kCounts) {
     auto floats = Floats::of({count}, [&](int i) { return (i % 100 + rank) * size; });
     auto integers = Integers::of({count}, [&](int i) { return 4 * i + 1; });
@@ -54,7 +54,7 @@ TEST_F(Plane, AppliesEachFactorOnce) {
   }
 }
 
-TEST_F(Plane, AddsInRankOrderWhateverTheSizeIfDeterministic) {
+TEST_F(Collectives, AddsInRankOrderWhateverTheSizeIfDeterministic) {
   if (test_device != nullptr) GTEST_SKIP() << "NCCL chooses its own order";
   TearDown();
   ::setenv("ROUNDEL_DETERMINISTIC", "1", 1);  // NOLINT(concurrency-mt-unsafe)
@@ -73,7 +73,7 @@ TEST_F(Plane, AddsInRankOrderWhateverTheSizeIfDeterministic) {
   }
 }
 
-TEST_F(Plane, ReducesOneColumnAndLeavesTheRest) {
+TEST_F(Collectives, ReducesOneColumnAndLeavesTheRest) {
   constexpr std::int64_t kRows = 5000;
   auto matrix = Integers::of({kRows, 3}, [&](int i) { return i + rank; });
   const std::int64_t stride = 3 * sizeof(std::int64_t);
@@ -86,7 +86,7 @@ TEST_F(Plane, ReducesOneColumnAndLeavesTheRest) {
   ASSERT_TRUE(matrix == Integers::of({kRows, 3}, expected));
 }
 
-TEST_F(Plane, ReducesAGroupOfMixedDtypes) {
+TEST_F(Collectives, ReducesAGroupOfMixedDtypes) {
   auto first = Floats::of({3001}, [&](int) { return rank; });
   auto second = Integers::of({7}, [&](int) { return (std::int64_t{1} << 55) + rank; });
   auto third = Floats::of({2, 5}, [](int i) { return i; });
@@ -99,7 +99,7 @@ TEST_F(Plane, ReducesAGroupOfMixedDtypes) {
   EXPECT_TRUE(third == Floats::of({2, 5}, [&](int i) { return i * size; }));
 }
 
-TEST_F(Plane, BroadcastsFromEveryRoot) {
+TEST_F(Collectives, BroadcastsFromEveryRoot) {
   for (int root = 0; root < size; ++root) {
     for (const std::int64_t count : kCounts) {
       auto tensor = Integers::of({count}, [&](int i) { return i * 10 + rank; });
@@ -112,7 +112,7 @@ TEST_F(Plane, BroadcastsFromEveryRoot) {
   }
 }
 
-TEST_F(Plane, CopiesWhatIsTooLargeForACache) {
+TEST_F(Collectives, CopiesWhatIsTooLargeForACache) {
   if (test_device != nullptr) GTEST_SKIP() << "only a processor's copies change with the size";
   TearDown();
   staging_bytes = "0";
@@ -139,7 +139,7 @@ TEST_F(Plane, CopiesWhatIsTooLargeForACache) {
   ASSERT_TRUE(input == Floats::of(input.shape, [](int i) { return i; }));
 }
 
-TEST_F(Plane, PassesTensorsRoundARing) {
+TEST_F(Collectives, PassesTensorsRoundARing) {
   if (size == 1) GTEST_SKIP() << "it takes two";
   const int before = (rank + size - 1) % size;
   for (const std::int64_t count : kCounts) {
@@ -159,7 +159,7 @@ TEST_F(Plane, PassesTensorsRoundARing) {
   }
 }
 
-TEST_F(Plane, GathersUnevenRows) {
+TEST_F(Collectives, GathersUnevenRows) {
   const auto rows_of = [](int rank) { return rank % 3 == 1 ? 0 : 700 * rank + 1; };
   const auto input_of = [&](int rank) {
     return Integers::of({rows_of(rank), 3}, [=](int i) { return i * 10 + rank; });
@@ -180,7 +180,7 @@ TEST_F(Plane, GathersUnevenRows) {
   ASSERT_TRUE(output == expected);
 }
 
-TEST_F(Plane, SendsUnevenSplitsFromAllToAll) {
+TEST_F(Collectives, SendsUnevenSplitsFromAllToAll) {
   const auto rows = [](int from, int to) { return (from + 2 * to) % 4 * 611; };
   const auto append = [&](Integers& tensor, int from, int to) {
     tensor.shape[0] += rows(from, to);
@@ -211,7 +211,7 @@ TEST_F(Plane, SendsUnevenSplitsFromAllToAll) {
   EXPECT_EQ(received, expected_splits);
 }
 
-TEST_F(Plane, ScattersSpareRowsToTheFirstMembers) {
+TEST_F(Collectives, ScattersSpareRowsToTheFirstMembers) {
   for (const int rows : {0, 1, size + 1, 4001}) {
     const int mine = rows / size + (rank < rows % size ? 1 : 0);
     const int before = rows / size * rank + std::min(rank, rows % size);
@@ -227,7 +227,7 @@ TEST_F(Plane, ScattersSpareRowsToTheFirstMembers) {
   }
 }
 
-TEST_F(Plane, RunsOverlappingSetsSubmittedInAnyOrder) {
+TEST_F(Collectives, RunsOverlappingSetsSubmittedInAnyOrder) {
   std::vector<std::vector<std::int32_t>> sets;
   for (int first = 0; size > 2 && first < size; ++first)
     sets.push_back({first, (first + 1) % size});
@@ -269,7 +269,7 @@ TEST_F(Plane, RunsOverlappingSetsSubmittedInAnyOrder) {
   }
 }
 
-TEST_F(Plane, TakesTheAdasumOfEachTensor) {
+TEST_F(Collectives, TakesTheAdasumOfEachTensor) {
   // Equal vectors give their mean, and orthogonal ones their sum.
   auto equal = Floats::of({5000}, [](int i) { return i % 7; });
   auto orthogonal = Floats::of({3001}, [&](int i) { return i % size == rank ? i : 0; });
@@ -283,7 +283,7 @@ TEST_F(Plane, TakesTheAdasumOfEachTensor) {
   EXPECT_TRUE(orthogonal == Floats::of({3001}, [](int i) { return 2 * i; }));
 }
 
-TEST_F(Plane, GoesOnWithoutRanksThatHaveJoined) {
+TEST_F(Collectives, GoesOnWithoutRanksThatHaveJoined) {
   // In step s, the ranks from s on are left.
   for (int step = 0; step <= rank; ++step) {
     const int left = size - step;
@@ -329,7 +329,7 @@ TEST_F(Plane, GoesOnWithoutRanksThatHaveJoined) {
   EXPECT_EQ(last, size - 1);
 }
 
-TEST_F(Plane, GoesOnWhenOneRankHasNoMemoryForItsOutput) {
+TEST_F(Collectives, GoesOnWhenOneRankHasNoMemoryForItsOutput) {
   auto input = Integers::of({3000}, [&](int) { return rank; });
   Integers output;
   const roundel_tensor view = input.view();
@@ -347,7 +347,7 @@ TEST_F(Plane, GoesOnWhenOneRankHasNoMemoryForItsOutput) {
   EXPECT_THAT(last_message(), testing::HasSubstr("cannot allocate"));
 }
 
-TEST_F(Plane, WorksAgainAfterAnAbortInTheMiddleOfATransfer) {
+TEST_F(Collectives, WorksAgainAfterAnAbortInTheMiddleOfATransfer) {
   for (int attempt = 0; attempt < 6; ++attempt) {
     auto input = Integers::of({20'000}, [&](int) { return attempt; });
     Integers output;

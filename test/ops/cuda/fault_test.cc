@@ -183,8 +183,8 @@ TEST_F(GpuStandIn, NoticesAMissingWaitAndAnEarlyRelease) {
 }
 
 TEST_F(GpuStandIn, NoticesLaunchesInDifferentOrders) {
-  nccl::NcclTable library;
-  ASSERT_EQ(library.resolve(::dlopen(nccl::kNcclLibrary, RTLD_NOW)), nullptr);
+  cuda::NcclTable library;
+  ASSERT_EQ(library.resolve(::dlopen(cuda::kNcclLibrary, RTLD_NOW)), nullptr);
   const auto settle = [&](ncclComm_t comm) {
     for (ncclResult_t state = ncclInProgress; state == ncclInProgress; std::this_thread::yield()) {
       library.ncclCommGetAsyncError(comm, &state);
@@ -225,9 +225,9 @@ TEST(RealLibraries, HaveEveryFunctionOfTheTables) {
     const char* const missing = table.resolve(library);
     return missing != nullptr ? missing : "";
   };
-  EXPECT_EQ(missing_from(nccl::NcclTable(), NCCL_LIBRARY), "");
+  EXPECT_EQ(missing_from(cuda::NcclTable(), NCCL_LIBRARY), "");
   EXPECT_EQ(missing_from(TestTable(), CUDA_DRIVER_STUB), "");
-  EXPECT_NE(missing_from(nccl::NcclTable(), CUDA_DRIVER_STUB), "");
+  EXPECT_NE(missing_from(cuda::NcclTable(), CUDA_DRIVER_STUB), "");
   EXPECT_EQ(roundel_nccl_built(), NCCL_VERSION_CODE);
 }
 

@@ -13,7 +13,7 @@ void must(CUresult result) {
 
 void TestGpu::install() {
   static TestGpu gpu;
-  void* const library = ::dlopen(nccl::kCudaLibrary, RTLD_NOW);
+  void* const library = ::dlopen(cuda::kCudaLibrary, RTLD_NOW);
   if (library == nullptr || gpu.cuda.resolve(library) != nullptr) {
     throw std::runtime_error("TEST_DEVICE is cuda, but there is no driver");
   }

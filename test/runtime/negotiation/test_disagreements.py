@@ -33,7 +33,7 @@ def assert_usable():
         ({"root_rank": 1}, "roots differ: ranks 0-1 gave 0, {} gave 1"),
     ],
 )
-def test_a_mismatch_says_who_gave_what(shared_job, plane, earlier_uses, odd_one, account):
+def test_a_mismatch_says_who_gave_what(shared_job, transport, earlier_uses, odd_one, account):
     kind = "broadcast" if "root_rank" in odd_one else "allreduce"
     name = f"{account[:9]} {earlier_uses}"
 
@@ -49,10 +49,10 @@ def test_a_mismatch_says_who_gave_what(shared_job, plane, earlier_uses, odd_one,
         return str(caught.value), caught.value.name, caught.value.ranks
 
     message = f'{kind} "{name}": ' + account.format(f"rank 2 ({HOST})")
-    assert shared_job(use, size=3, plane=plane) == [(message, name, [2])] * 3
+    assert shared_job(use, size=3, transport=transport) == [(message, name, [2])] * 3
 
 
-def test_two_roots_are_both_named(shared_job, plane):
+def test_two_roots_are_both_named(shared_job, transport):
     def use():
         error = raised(hvd.MismatchError, hvd.broadcast, np.ones(1), hvd.rank())
         assert f"rank 0 ({HOST}) gave 0, rank 1 ({HOST}) gave 1" in str(error)
@@ -60,10 +60,10 @@ def test_two_roots_are_both_named(shared_job, plane):
         assert_usable()
         return error.ranks
 
-    assert shared_job(use, plane=plane, **QUICK) == [[0, 1]] * 2
+    assert shared_job(use, transport=transport, **QUICK) == [[0, 1]] * 2
 
 
-def test_unnamed_calls_in_another_order_are_a_mismatch(shared_job, plane):
+def test_unnamed_calls_in_another_order_are_a_mismatch(shared_job, transport):
     def use():
         with pytest.raises(hvd.MismatchError, match="collectives differ"):
             [hvd.allreduce, hvd.allgather][hvd.rank()](np.ones(1))
@@ -71,10 +71,10 @@ def test_unnamed_calls_in_another_order_are_a_mismatch(shared_job, plane):
             hvd.grouped_allreduce([np.ones(1)] * hvd.rank())
         assert_usable()
 
-    shared_job(use, plane=plane, **QUICK)
+    shared_job(use, transport=transport, **QUICK)
 
 
-def test_ranks_that_block_on_different_names_get_a_deadlock(shared_job, plane):
+def test_ranks_that_block_on_different_names_get_a_deadlock(shared_job, transport):
     def use():
         with pytest.raises(hvd.DeadlockError) as caught:
             hvd.allreduce(1.0, name="ab"[hvd.rank()])
@@ -83,30 +83,30 @@ def test_ranks_that_block_on_different_names_get_a_deadlock(shared_job, plane):
         assert hvd.allreduce(1.0, name="a") == hvd.allreduce(1.0, name="b") == 1
         return caught.value.name, caught.value.ranks
 
-    assert shared_job(use, plane=plane, **QUICK) == [("a", [0, 1]), ("b", [0, 1])]
+    assert shared_job(use, transport=transport, **QUICK) == [("a", [0, 1]), ("b", [0, 1])]
 
 
-def test_a_barrier_against_an_allreduce_suggests_joining(shared_job, plane):
+def test_a_barrier_against_an_allreduce_suggests_joining(shared_job, transport):
     def use():
         with pytest.raises(hvd.DeadlockError, match=r"waits in barrier .* join"):
             hvd.barrier() if hvd.rank() == 0 else hvd.allreduce(1.0)
         assert_usable()
 
-    shared_job(use, plane=plane, **QUICK)
+    shared_job(use, transport=transport, **QUICK)
 
 
-def test_a_cycle_through_three_sets_is_a_deadlock(plane):
+def test_a_cycle_through_three_sets_is_a_deadlock(transport):
     def use():
         pairs = [hvd.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
         error = raised(hvd.DeadlockError, hvd.barrier, pairs[hvd.rank()])
         assert_usable()
         return error.ranks
 
-    with Job(3, plane, **QUICK) as job:
+    with Job(3, transport, **QUICK) as job:
         assert job.run(use) == [[0, 1, 2]] * 3
 
 
-def test_a_timeout_reaches_the_late_rank_and_leaves_the_tensor_alone(shared_job, plane):
+def test_a_timeout_reaches_the_late_rank_and_leaves_the_tensor_alone(shared_job, transport):
     def use():
         tensor = np.full(3, hvd.rank())
         if hvd.rank() == 1:
@@ -117,21 +117,21 @@ def test_a_timeout_reaches_the_late_rank_and_leaves_the_tensor_alone(shared_job,
         assert_usable()
         return caught.value.ranks, tensor.tolist()
 
-    assert shared_job(use, plane=plane, **QUICK) == [([1], [0, 0, 0]), ([1], [1, 1, 1])]
+    assert shared_job(use, transport=transport, **QUICK) == [([1], [0, 0, 0]), ([1], [1, 1, 1])]
 
 
-def test_the_stall_deadline_ends_a_wait_for_a_rank_that_never_calls(plane):
+def test_the_stall_deadline_ends_a_wait_for_a_rank_that_never_calls(transport):
     def use():
         with pytest.raises(hvd.CollectiveTimeoutError, match=rf"rank 1 \({HOST}\) did not call"):
             hvd.barrier()
         raised(hvd.CollectiveTimeoutError, hvd.store.get, "never")
 
-    with Job(2, plane, ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS=0.3) as job:
+    with Job(2, transport, ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS=0.3) as job:
         job.run(use, ranks=[0])
 
 
 @pytest.mark.parametrize("when", ["before it can coordinate", "in the transfer"])
-def test_a_timeout_holds_even_if_a_rank_has_stopped(plane, when):
+def test_a_timeout_holds_even_if_a_rank_has_stopped(transport, when):
     stopped, waiting = (0, 1) if when == "before it can coordinate" else (1, 0)
 
     def submit():
@@ -143,7 +143,7 @@ def test_a_timeout_holds_even_if_a_rank_has_stopped(plane, when):
             hvd.allreduce(np.ones(10**6), name="x", timeout=0.2)
         return caught.value.ranks
 
-    with Job(2, plane) as job:
+    with Job(2, transport) as job:
         job.run(submit, ranks=[stopped])
         job.signal(stopped, signal.SIGSTOP)
         assert job.run(wait, ranks=[waiting]) == [[stopped]]
@@ -156,7 +156,7 @@ def test_a_timeout_holds_even_if_a_rank_has_stopped(plane, when):
         assert job.finish() == 0
 
 
-def test_an_abort_fails_pending_and_later_calls_until_the_reset(shared_job, plane):
+def test_an_abort_fails_pending_and_later_calls_until_the_reset(shared_job, transport):
     def use():
         pending = hvd.allreduce_async(1.0, name=f"only on {hvd.rank()}")
         hvd.reset()  # With nothing to undo, it is a barrier.
@@ -178,22 +178,22 @@ def test_an_abort_fails_pending_and_later_calls_until_the_reset(shared_job, plan
         hvd.reset()
         assert_usable()
 
-    shared_job(use, size=3, plane=plane)
+    shared_job(use, size=3, transport=transport)
 
 
-def test_a_reset_can_time_out_and_be_tried_again(plane):
+def test_a_reset_can_time_out_and_be_tried_again(transport):
     def reset_in_vain():
         raised(hvd.CollectiveTimeoutError, hvd.reset, timeout=0.1)
 
-    with Job(2, plane) as job:
+    with Job(2, transport) as job:
         job.run(lambda: hvd.abort("why not"))
         job.run(reset_in_vain, ranks=[0])
         job.run(lambda: raised(hvd.CollectiveTimeoutError, hvd.reset), ranks=[1])
         job.run(lambda: hvd.reset() or assert_usable())
 
 
-def test_a_rank_that_is_late_for_a_deadlock_stays_in_step(plane):
-    with Job(3, plane, **QUICK) as job:
+def test_a_rank_that_is_late_for_a_deadlock_stays_in_step(transport):
+    with Job(3, transport, **QUICK) as job:
         for ranks in ([0, 1], [2]):
             job.run(
                 lambda: raised(hvd.DeadlockError, hvd.allreduce, 1, name="aba"[hvd.rank()]),
@@ -208,14 +208,14 @@ def test_a_rank_that_is_late_for_a_deadlock_stays_in_step(plane):
         assert sums == [[3, 30, 300]] * 3
 
 
-def test_a_reset_excuses_a_rank_that_never_made_the_call_that_timed_out(shared_job, plane):
+def test_a_reset_excuses_a_rank_that_never_made_the_call_that_timed_out(shared_job, transport):
     def use():
         if hvd.rank() == 0:
             raised(hvd.CollectiveTimeoutError, hvd.allreduce, 5, timeout=0)
         hvd.reset()
         assert_usable()
 
-    shared_job(use, plane=plane, **QUICK)
+    shared_job(use, transport=transport, **QUICK)
 
 
 def test_a_timeout_spares_the_job_if_the_partner_is_only_busy_in_another_set():

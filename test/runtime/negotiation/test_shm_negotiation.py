@@ -19,7 +19,7 @@ def test_voted_and_coordinated_operations_keep_one_order(shared_job):
         def on_all(name, offset):
             for step in range(offset, offset + 1000):
                 time.sleep(0.007 if dice.random() < 0.01 else 0)  # Longer than a voter waits.
-                # With the vote, and after it on the plane.
+                # With the vote, and after it on the transport.
                 values = np.full([3, 3000][step % 2], step + rank)
                 assert (hvd.allreduce_(values, name=name, op=hvd.Sum) == 3 * step + 3).all()
 

@@ -382,7 +382,7 @@ CUresult cuModuleUnload(CUmodule) {
 
 CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
                         unsigned, unsigned, CUstream stream, void** arguments, void**) {
-  using namespace roundel::nccl;
+  using namespace roundel::cuda;
   if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
   const auto moves = std::make_shared<const Moves>(*static_cast<const Moves*>(arguments[0]));
   std::vector<Access> accesses;
