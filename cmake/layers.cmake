@@ -60,7 +60,7 @@ roundel_layer(runtime
   USES ${below_runtime} runtime/init runtime/profiling runtime/store runtime/negotiation)
 
 # The other bindings reach the runtime through <roundel.h> alone.
-roundel_layer(bindings/c USES base runtime runtime/init)
+roundel_layer(bindings/c USES base net runtime runtime/init)
 roundel_layer(bindings/common)
 roundel_layer(bindings/tensorflow USES third_party bindings/common)
 roundel_layer(bindings/xla USES third_party bindings/common)

@@ -37,7 +37,8 @@ add_test(NAME unit COMMAND unit_tests)
 
 # Every rank of a job runs this program, which uses nothing but the C API.
 roundel_test_program(job_tests
-  SOURCES bindings/c/c_api_test.cc ops/collectives/collectives_test.cc support/job_main.cc
+  SOURCES bindings/c/c_api_test.cc bindings/c/rendezvous_test.cc
+          ops/collectives/collectives_test.cc support/job_main.cc
   USES roundel Threads::Threads)
 
 # Open MPI is not instrumented and does not free all that it allocates.

@@ -154,6 +154,23 @@ ROUNDEL_API roundel_status roundel_switch_timeline(const char* path);
 ROUNDEL_API roundel_status roundel_report(const char** json);
 
 /* ---------------------------------------------------------------------------------------------
+ * Rendezvous
+ *
+ * For a program that has its own channel between the processes, such as PyTorch's store, and sets
+ * ROUNDEL_RENDEZVOUS itself. These functions do not need `roundel_init`.
+ */
+
+/* Stores an opaque text in `id` that is equal for the processes that share a kernel and a network
+ * namespace. Such processes can rendezvous at a Unix socket, "@name", and need no TCP port. The
+ * text is valid until the calling thread calls this function again. */
+ROUNDEL_API roundel_status roundel_machine_id(const char** id);
+
+/* Reserves a free TCP port on all addresses of this host until the process exits, and stores its
+ * number in `port`. Rank 0 can listen there, and other users cannot. The port refuses connections
+ * while nothing listens. */
+ROUNDEL_API roundel_status roundel_reserve_port(uint16_t* port);
+
+/* ---------------------------------------------------------------------------------------------
  * Process sets
  */
 
