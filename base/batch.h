@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 #include "base/ids.h"
@@ -18,6 +19,7 @@ struct Batch {
   /// The members that take no part, because they have joined. Sorted.
   std::vector<Rank> joined;
 
+  static auto fields(auto& self) { return std::tie(self.number, self.ids, self.rows, self.joined); }
   bool operator==(const Batch&) const = default;
 };
 

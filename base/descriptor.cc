@@ -52,6 +52,7 @@ std::string to_text(Device device) {
 }
 
 void TensorType::check() const {
+  if (shape.size() > limits::kDimensions) throw invalid_argument("too many dimensions");
   // Leaves room for a gather from every rank, also of an empty tensor's rows.
   constexpr std::size_t kMostBytes = (std::size_t{1} << 62) / limits::kRanks;
   std::size_t bytes = size_of(dtype);
@@ -70,6 +71,11 @@ std::size_t TensorType::bytes() const {
 
 std::size_t TensorType::row_bytes() const {
   return bytes_of(dtype, std::span(shape).subspan(1));
+}
+
+void Descriptor::check() const {
+  if (name.size() > limits::kNameBytes) throw invalid_argument("a name is too long");
+  if (tensors.size() > limits::kGroupTensors) throw invalid_argument("a group is too large");
 }
 
 std::size_t Descriptor::bytes() const {

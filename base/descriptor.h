@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "base/dtype.h"
@@ -68,6 +69,7 @@ struct TensorType {
   [[nodiscard]] std::size_t bytes() const;
   /// The size of one step along the first dimension, which must exist.
   [[nodiscard]] std::size_t row_bytes() const;
+  static auto fields(auto& self) { return std::tie(self.dtype, self.shape); }
   bool operator==(const TensorType&) const = default;
 };
 
@@ -77,6 +79,7 @@ struct Reduction {
   double prescale = 1;
   double postscale = 1;
 
+  static auto fields(auto& self) { return std::tie(self.op, self.prescale, self.postscale); }
   bool operator==(const Reduction&) const = default;
 };
 
@@ -105,6 +108,13 @@ struct Descriptor {
   [[nodiscard]] std::string label() const;
   /// `error`, as this operation reports it.
   [[nodiscard]] Error blame(const Error& error) const { return error.about(label(), name); }
+  /// Refuses a name or a group that exceeds its limit.
+  void check() const;
+
+  static auto fields(auto& self) {
+    return std::tie(self.kind, self.set, self.name, self.tensors, self.device, self.reduction,
+                    self.root, self.splits, self.members);
+  }
   bool operator==(const Descriptor&) const = default;
 };
 

@@ -28,6 +28,8 @@ enum class ErrorCode : std::uint8_t {
 /// The runtime's only exception. The C API turns it into a status.
 class Error : public std::runtime_error {
  public:
+  /// A placeholder for a decoder to assign to.
+  Error() : Error(ErrorCode::system, "") {}
   Error(ErrorCode code, const std::string& message, std::vector<Rank> ranks = {});
 
   [[nodiscard]] ErrorCode code() const { return code_; }

@@ -2,6 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/classification.hpp>
+#include <boost/algorithm/string/replace.hpp>
+#include <boost/algorithm/string/split.hpp>
+#include <boost/algorithm/string/trim.hpp>
 
 namespace roundel {
 
@@ -16,35 +21,22 @@ std::string to_text(std::chrono::nanoseconds duration) {
 }
 
 std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  return lower;
+  return boost::to_lower_copy(std::string(text), std::locale::classic());
 }
 
 std::string replaced(std::string_view text, std::string_view what, std::string_view by) {
-  std::string result;
-  for (std::size_t place = 0; (place = text.find(what)) != std::string_view::npos;) {
-    result.append(text.substr(0, place)).append(by);
-    text.remove_prefix(place + what.size());
-  }
-  return result.append(text);
+  return boost::replace_all_copy(std::string(text), what, by);
 }
 
 std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+  return boost::trim_copy_if(text, boost::is_any_of(" \t\r\n"));
 }
 
 std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> parts;
-  for (std::size_t start = 0, end = 0; start < text.size(); start = end + 1) {
-    end = std::min(text.find(separator, start), text.size());
-    const std::string_view part = trimmed(text.substr(start, end - start));
-    if (!part.empty()) parts.emplace_back(part);
-  }
+  boost::split(parts, text, [=](char letter) { return letter == separator; });
+  for (std::string& part : parts) part = std::string(trimmed(part));
+  std::erase(parts, "");
   return parts;
 }
 

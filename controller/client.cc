@@ -37,7 +37,7 @@ void ControllerClient::blocked(OperationId id) {
 }
 
 void ControllerClient::withdraw(OperationId id, std::string reason) {
-  if (is_unanswered(id)) send(Withdrawal{id, std::move(reason)});
+  if (is_unanswered(id)) send(Cancel{id, std::move(reason)});
 }
 
 bool ControllerClient::abort(const Error& error) {
@@ -59,7 +59,7 @@ void ControllerClient::fail(OperationId id, const Error& error) {
 void ControllerClient::leave() {
   if (closure_) return;
   closure_ = errors::shut_down();
-  send(Leave{});
+  send(ShutdownRequest{});
 }
 
 void ControllerClient::halt(const Error& error) {
@@ -71,7 +71,7 @@ void ControllerClient::halt(const Error& error) {
 void ControllerClient::drained(Drain drain) {
   if (finished_) return;
   if (drain == Drain::after_dismissal) {
-    reports_.emplace_back(Goodbye{});
+    reports_.emplace_back(ShutdownAck{});
     finished_ = true;
   } else if (held_) {
     reports_.emplace_back(AbortAck{});
@@ -121,17 +121,17 @@ void ControllerClient::receive(CoordinatorMessage decision, Duration now) {
                    for (const OperationId id : std::exchange(set_changes_, {}))
                      fail(id, message.error);
                  },
-                 [&](const Resume& resume) {
+                 [&](const ResetResponse& response) {
                    // An abort that has overtaken this reset stands.
-                   const bool undoes = abort_ && is_unanswered(resume.id);
+                   const bool undoes = abort_ && is_unanswered(response.id);
                    if (undoes) abort_.reset();
-                   finish(resume.id, undoes ? 1 : 0);
+                   finish(response.id, undoes ? 1 : 0);
                  },
                  [&](const JoinResponse& response) { finish(response.id, response.last); },
-                 [&](const Dismissal& dismissal) { dismiss(dismissal); },
+                 [&](const ShutdownNotice& dismissal) { dismiss(dismissal); },
                  [&](const Halt& message) { enter_halt(message.error); },
                  [&](CoordinatorHeartbeat& heartbeat) { silent_ = std::move(heartbeat.silent); },
-                 [](Receipt) { throw no_relay(); }, [](Bypass) { throw no_relay(); }},
+                 [](RelayAck) { throw no_relay(); }, [](Bypass) { throw no_relay(); }},
       decision);
 }
 
@@ -153,7 +153,7 @@ void ControllerClient::send(RankMessage report) {
   (held_ ? *held_ : reports_).push_back(std::move(report));
 }
 
-void ControllerClient::dismiss(const Dismissal& dismissal) {
+void ControllerClient::dismiss(const ShutdownNotice& dismissal) {
   if (!closure_) closure_ = dismissal.error;
   if (proposal_) {
     proposal_->dismissal = dismissal;

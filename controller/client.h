@@ -73,11 +73,11 @@ class ControllerClient {
     std::vector<RankMessage> reports;
     std::size_t requests = 0;
     /// The other ranks may be running the proposal, so this must not fail it.
-    std::optional<Dismissal> dismissal;
+    std::optional<ShutdownNotice> dismissal;
   };
 
   void send(RankMessage report);
-  void dismiss(const Dismissal& dismissal);
+  void dismiss(const ShutdownNotice& dismissal);
   void commit(Batch batch);
   void change_sets(const SetChange& change);
   void finish(OperationId id, std::int32_t value);

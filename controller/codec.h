@@ -50,7 +50,4 @@ class RankMessageDecoder {
 void encode_age(Duration age, wire::Writer& out);
 Duration decode_age(wire::Reader& in);
 
-void encode_decision(const CoordinatorMessage& decision, wire::Writer& out);
-CoordinatorMessage decode_decision(wire::Reader& in);
-
 }  // namespace roundel

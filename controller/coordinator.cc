@@ -50,18 +50,17 @@ void Coordinator::receive(Rank from, RankMessage report, Duration now) {
                      sender.last_active = now;
                    }
                  },
-                 [&](const Withdrawal& withdrawal) {
-                   if (Entry* entry = requests_.find(from, withdrawal.id)) {
-                     entry->fail(errors::withdrawn(topology_, *entry, from, withdrawal.reason),
-                                 out_);
+                 [&](const Cancel& cancel) {
+                   if (Entry* entry = requests_.find(from, cancel.id)) {
+                     entry->fail(errors::withdrawn(topology_, *entry, from, cancel.reason), out_);
                    }
                  },
                  [&](const Abort& message) { abort(message.error); },
-                 [&](AbortAck) { sender.stale = false; }, [&](Leave) { leave(from); },
-                 [&](Goodbye) { sender.presence = Presence::gone; },
+                 [&](AbortAck) { sender.stale = false; }, [&](ShutdownRequest) { leave(from); },
+                 [&](ShutdownAck) { sender.presence = Presence::gone; },
                  [&](const Halt& message) { halt(message.error); }, [](Heartbeat) {},
-                 [](Receipt) { throw wire::malformed("a receipt has come through a relay"); },
-                 [](Cut) { throw wire::malformed("a cut has got past the routes"); }},
+                 [](RelayAck) { throw wire::malformed("a receipt has come through a relay"); },
+                 [](RelayLinkLost) { throw wire::malformed("a cut has got past the routes"); }},
       report);
 }
 
@@ -141,7 +140,7 @@ void Coordinator::settle(Entry entry) {
     aborted_ = false;
     requests_.forget_failures();
     for (std::size_t member = 0; member < entry.seats.size(); ++member) {
-      out_.push_back({entry.set->ranks[member], Resume{entry.seats[member].request.id}});
+      out_.push_back({entry.set->ranks[member], ResetResponse{entry.seats[member].request.id}});
     }
     return;
   }
@@ -192,7 +191,7 @@ void Coordinator::leave(Rank rank) {
   const auto dismiss = [&](Rank whom, const Error& error) {
     if (peer(whom).presence != Presence::active) return;
     peer(whom).presence = Presence::dismissed;
-    out_.push_back({whom, Dismissal{error}});
+    out_.push_back({whom, ShutdownNotice{error}});
   };
   dismiss(rank, errors::shut_down());
   departed_.push_back(rank);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
+#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -10,122 +12,137 @@
 #include "base/error.h"
 #include "base/time.h"
 
-// What members and the coordinator say to each other. Each direction of each link keeps its order,
-// and the protocol relies on that. docs/architecture.md walks through it.
+// The messages between each rank and the coordinator. The protocol relies on every link delivering
+// in order. docs/internals/architecture.md walks through it.
+
 namespace roundel {
 
-/// Both state machines must be ticked at least this often.
-inline constexpr Duration kLongestTick = std::chrono::milliseconds(500);
-/// A rank that has not been heard for this long is probably not running, if not yet frozen.
-inline constexpr Duration kSilence = 5 * kLongestTick / 2;
+/// The coordinator and every client must be ticked at least this often.
+inline constexpr Duration kMaxTickPeriod = std::chrono::milliseconds(500);
+/// A rank that is silent for this long is probably stopped. It only counts as frozen after the peer
+/// timeout.
+inline constexpr Duration kSilence = 5 * kMaxTickPeriod / 2;
 
-/// Shows that this rank's process runs.
-struct Heartbeat {};
+// In both directions.
 
-/// This rank is ready for an operation.
+/// Fails everything in flight, and every later operation until a reset.
+struct Abort {
+  Error error;
+  static auto fields(auto& self) { return std::tie(self.error); }
+};
+
+/// Ends the job for good.
+struct Halt {
+  Error error;
+  static auto fields(auto& self) { return std::tie(self.error); }
+};
+
+/// Counts the messages that have arrived through a relay. It goes out with each heartbeat, and only
+/// controller/relay sees it.
+struct RelayAck {
+  std::uint64_t count = 0;
+  static auto fields(auto& self) { return std::tie(self.count); }
+};
+
+// From a rank to the coordinator.
+
+/// The rank is ready for an operation. It has no `fields`, since the codec caches its descriptor.
 struct Request {
   OperationId id{};
   SharedDescriptor descriptor;
-  /// For how long it has been ready, in the vote lane or at a relay. Only the timeline and the
-  /// report care.
+  /// How long the request has already waited, in a vote or at a relay. Only profiling uses it.
   Duration age{};
 };
 
-/// A thread has been waiting for this operation for a while.
+struct Heartbeat {};
+
+/// A thread has been waiting for this operation for a while. Deadlock detection starts from this.
 struct Blocked {
   OperationId id{};
+  static auto fields(auto& self) { return std::tie(self.id); }
 };
 
-/// This rank gives up on an operation. It is too late if the operation is committed.
-struct Withdrawal {
+/// The rank gives up on an operation. This has no effect once the operation is committed.
+struct Cancel {
   OperationId id{};
   std::string reason;
+  static auto fields(auto& self) { return std::tie(self.id, self.reason); }
 };
 
-/// Sent both ways: everything in flight fails, and so does everything else until a reset.
-struct Abort {
-  Error error;
-};
-
-/// Answers an abort: this rank has stopped using the transport, and its next requests are new ones.
+/// The rank has stopped using its transports after an abort. Requests that follow are new ones.
 struct AbortAck {};
 
-/// This rank wants to shut down.
-struct Leave {};
+struct ShutdownRequest {};
 
-/// Answers a dismissal: this rank has run its last batch, so the end of its link harms nobody.
-struct Goodbye {};
+/// The rank has run its last batch, so the end of its connection is no failure.
+struct ShutdownAck {};
 
-/// Sent both ways: the job is over.
-struct Halt {
-  Error error;
-};
+/// A link within the rank's relay group has closed. Only controller/relay sees this.
+struct RelayLinkLost {};
 
-/// Sent both ways beside the heartbeats: how many messages have come through the relay. Only the
-/// routes see it.
-struct Receipt {
-  std::uint64_t count = 0;
-};
+using RankMessage = std::variant<Request, Heartbeat, Blocked, Cancel, Abort, AbortAck,
+                                 ShutdownRequest, ShutdownAck, Halt, RelayAck, RelayLinkLost>;
 
-/// This rank's link to its relay, or to a rank that it relays for, has ended. Only the routes see
-/// it.
-struct Cut {};
+// From the coordinator to a rank. Sending a `Batch` commits its operations.
 
-/// From a member to the coordinator.
-using RankMessage = std::variant<Request, Heartbeat, Blocked, Withdrawal, Abort, AbortAck, Leave,
-                                 Goodbye, Halt, Receipt, Cut>;
-
-/// The coordinator's heartbeat.
 struct CoordinatorHeartbeat {
+  /// The ranks that the coordinator has not heard from for `kSilence`.
   std::vector<Rank> silent;
+  static auto fields(auto& self) { return std::tie(self.silent); }
 };
 
 /// One operation has failed.
 struct Rejection {
   OperationId id{};
   Error error;
+  static auto fields(auto& self) { return std::tie(self.id, self.error); }
 };
 
-/// All ranks have asked to add or remove this set. It is spelled out because a rank that has just
-/// aborted has forgotten its request, yet must keep its registry in step.
+/// All ranks have asked to add or remove a process set. The message repeats the request, because a
+/// rank that has just aborted has dropped its own, and must still update its registry.
 struct SetChange {
   OperationId id{};
   Kind kind{};
   std::vector<Rank> ranks;
+  static auto fields(auto& self) { return std::tie(self.id, self.kind, self.ranks); }
 };
 
 /// All ranks have asked for a reset.
-struct Resume {
+struct ResetResponse {
   OperationId id{};
+  static auto fields(auto& self) { return std::tie(self.id); }
 };
 
-/// All members have joined.
+/// All members have called join.
 struct JoinResponse {
   OperationId id{};
   Rank last = 0;
+  static auto fields(auto& self) { return std::tie(self.id, self.last); }
 };
 
-/// No more batches follow, because this rank or the coordinator's has asked to leave.
-struct Dismissal {
+/// No more batches follow, because this rank or rank 0 has asked to shut down.
+struct ShutdownNotice {
   Error error;
+  static auto fields(auto& self) { return std::tie(self.error); }
 };
 
-/// This rank is to do without its relay. Both ends send again what may be stuck there. Only the
-/// routes see it.
+/// The rank must stop using its relay. Both ends then resend the messages that may be stuck there.
+/// Only controller/relay sees this.
 struct Bypass {
-  /// How many of this rank's reports have arrived.
-  std::uint64_t heard = 0;
-  /// The number of the decision that follows, which this rank may have had already.
+  /// How many of the rank's messages have reached the coordinator.
+  std::uint64_t received = 0;
+  /// The sequence number of the coordinator's next message, which the rank may already have.
   std::uint64_t next = 0;
+  static auto fields(auto& self) { return std::tie(self.received, self.next); }
 };
 
-/// From the coordinator to a member. A `Batch` is a commit.
-using CoordinatorMessage = std::variant<Batch, CoordinatorHeartbeat, Rejection, SetChange, Abort,
-                                        Resume, JoinResponse, Dismissal, Halt, Receipt, Bypass>;
+using CoordinatorMessage =
+    std::variant<Batch, CoordinatorHeartbeat, Rejection, SetChange, Abort, ResetResponse,
+                 JoinResponse, ShutdownNotice, Halt, RelayAck, Bypass>;
 
 struct Envelope {
   Rank to = 0;
-  CoordinatorMessage decision;
+  CoordinatorMessage message;
 };
 
 }  // namespace roundel

@@ -2,7 +2,7 @@ add_library(roundel_launcher STATIC
   agent/agent.cc agent/lobby.cc agent/mpirun.cc agent/routes.cc agent/stand_ins.cc
   cli/build.cc cli/config_file.cc cli/elasticity.cc cli/hosts.cc cli/options.cc cli/text_file.cc
   cli/tunables.cc
-  common/channel.cc common/processes.cc common/protocol.cc
+  common/channel.cc common/processes.cc
   elastic/discovery.cc elastic/driver.cc elastic/membership.cc elastic/notes.cc elastic/sites.cc
   job/agent_pool.cc job/output.cc job/placement.cc job/probe_hosts.cc job/records.cc
   job/root_cause_finder.cc job/supervisor.cc job/worker_group.cc)

@@ -33,7 +33,7 @@ store::Value to_value(const roundel_value& given) {
   }
   value.data.resize(size);
   to_view(given.tensor, value.type).read(0, value.data);
-  if (!value.is_consistent()) throw invalid_argument("the tensor is not ", value.description());
+  value.check();
   return value;
 }
 

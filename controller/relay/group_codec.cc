@@ -36,14 +36,14 @@ void Trunk::Offsets::write(std::span<const OperationId> ids, wire::Writer& out) 
     const std::uint64_t offset = distance(ids.front(), ids[member]);
     changed |= std::exchange(values_[member], offset) != offset;
   }
-  out.number(changed);
+  out.write(changed);
   if (!changed) return;
-  for (const std::uint64_t offset : values_) out.number(offset);
+  for (const std::uint64_t offset : values_) out.write(offset);
 }
 
 void Trunk::Offsets::read(wire::Reader& in) {
-  if (!in.number<bool>()) return;
-  for (std::uint64_t& offset : values_) offset = in.number<std::uint64_t>();
+  if (!in.read<bool>()) return;
+  for (std::uint64_t& offset : values_) offset = in.read<std::uint64_t>();
 }
 
 OperationId Trunk::Offsets::apply(std::size_t member, OperationId first) const {
@@ -58,31 +58,31 @@ Trunk::Trunk(RelayGroup group, std::size_t cache_capacity)
 
 void Trunk::write(std::size_t member, const RankMessage& report, Mail& mail) {
   wire::Writer out = mail.to(kCoordinatorRank);
-  out.number(Item::of_one);
-  out.number(member);
+  out.write(Item::of_one);
+  out.write(member);
   encoder_.encode(report, out);
 }
 
 void Trunk::write(std::span<const Request> requests, Mail& mail) {
   wire::Writer out = mail.to(kCoordinatorRank);
-  out.number(Item::of_all);
+  out.write(Item::of_all);
   encoder_.encode(Request{requests.front().id, requests.front().descriptor}, out);
   firsts_.clear();
   for (const Request& request : requests) firsts_.push_back(request.id);
   asked_.write(firsts_, out);
-  out.number(with_ages_);
+  out.write(with_ages_);
   if (!with_ages_) return;
   for (const Request& request : requests) encode_age(request.age, out);
 }
 
 void Trunk::read(wire::Reader& in, const Take<RankMessage>& take) {
-  if (in.number(Item::of_all) == Item::of_one) {
-    const std::size_t member = in.number(group_.size() - 1);
+  if (in.read_at_most(Item::of_all) == Item::of_one) {
+    const std::size_t member = in.read_at_most(group_.size() - 1);
     return take(member, decoder_.decode(in));
   }
   const auto first = expect<Request>(decoder_.decode(in));
   asked_.read(in);
-  const bool has_ages = in.number<bool>();
+  const bool has_ages = in.read<bool>();
   for (std::size_t member = 0; member < group_.size(); ++member) {
     take(member, Request{asked_.apply(member, first.id), first.descriptor,
                          has_ages ? decode_age(in) : Duration()});
@@ -93,13 +93,13 @@ void Trunk::write(std::span<const Envelope> envelopes, Mail& mail) {
   while (!envelopes.empty()) {
     wire::Writer out = mail.to(group_.front());
     const bool is_common = begins_with_common_batch(envelopes);
-    out.number(is_common ? Item::of_all : Item::of_one);
+    out.write(is_common ? Item::of_all : Item::of_one);
     if (is_common) {
       committed_.write(firsts_, out);
     } else {
-      out.number(std::ranges::lower_bound(group_, envelopes.front().to) - group_.begin());
+      out.write(std::ranges::lower_bound(group_, envelopes.front().to) - group_.begin());
     }
-    encode_decision(envelopes.front().decision, out);
+    out.write(envelopes.front().message);
     envelopes = envelopes.subspan(is_common ? group_.size() : 1);
   }
 }
@@ -107,21 +107,21 @@ void Trunk::write(std::span<const Envelope> envelopes, Mail& mail) {
 void Trunk::ask_for_ages(bool wanted, Mail& mail) {
   if (std::exchange(with_ages_, wanted) == wanted) return;
   wire::Writer out = mail.to(group_.front());
-  out.number(Item::ages_wanted);
-  out.number(wanted);
+  out.write(Item::ages_wanted);
+  out.write(wanted);
 }
 
 void Trunk::read(wire::Reader& in, const Take<CoordinatorMessage>& take) {
-  switch (in.number<Item>()) {
-    case Item::ages_wanted: with_ages_ = in.number<bool>(); break;
+  switch (in.read<Item>()) {
+    case Item::ages_wanted: with_ages_ = in.read<bool>(); break;
     case Item::of_one: {
-      const std::size_t member = in.number(group_.size() - 1);
-      take(member, decode_decision(in));
+      const std::size_t member = in.read_at_most(group_.size() - 1);
+      take(member, in.read<CoordinatorMessage>());
       break;
     }
     case Item::of_all: {
       committed_.read(in);
-      const auto first = expect<Batch>(decode_decision(in));
+      const auto first = expect<Batch>(in.read<CoordinatorMessage>());
       for (std::size_t member = 0; member < group_.size(); ++member) {
         Batch batch = first;
         for (OperationId& id : batch.ids) id = committed_.apply(member, id);
@@ -132,11 +132,11 @@ void Trunk::read(wire::Reader& in, const Take<CoordinatorMessage>& take) {
 }
 
 bool Trunk::begins_with_common_batch(std::span<const Envelope> envelopes) {
-  const auto* const first = std::get_if<Batch>(&envelopes.front().decision);
+  const auto* const first = std::get_if<Batch>(&envelopes.front().message);
   if (first == nullptr || envelopes.size() < group_.size()) return false;
   firsts_.clear();
   for (std::size_t member = 0; member < group_.size(); ++member) {
-    const auto* const batch = std::get_if<Batch>(&envelopes[member].decision);
+    const auto* const batch = std::get_if<Batch>(&envelopes[member].message);
     if (envelopes[member].to != group_[member] || batch == nullptr || !are_alike(*first, *batch)) {
       return false;
     }

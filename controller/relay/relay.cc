@@ -38,7 +38,7 @@ std::vector<CoordinatorMessage> Relay::receive(Rank from, std::span<const std::b
 }
 
 void Relay::cut(Duration now, Mail& mail) {
-  if (!is_bypassed_) send(Cut{}, now, mail);
+  if (!is_bypassed_) send(RelayLinkLost{}, now, mail);
 }
 
 std::optional<Duration> Relay::deadline() const {
@@ -108,8 +108,7 @@ void Relay::pass_down(std::size_t member, CoordinatorMessage decision, Duration 
                         [](const auto&) {}},
              decision);
   if (member != 0) {
-    wire::Writer out = mail.to(trunk_.group()[member]);
-    encode_decision(decision, out);
+    mail.to(trunk_.group()[member]).write(decision);
   } else if (std::holds_alternative<Bypass>(decision)) {
     is_bypassed_ = true;
     release(now, mail);

@@ -8,7 +8,7 @@
 
 namespace roundel {
 
-/// What one end has given to a relay, until the other end's `Receipt` says that it has arrived.
+/// What one end has given to a relay, until the other end's `RelayAck` says that it has arrived.
 template <typename Message>
 class Journal {
  public:

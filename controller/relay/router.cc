@@ -7,8 +7,7 @@ namespace roundel {
 namespace {
 
 void send_straight(Rank to, const CoordinatorMessage& decision, Mail& mail) {
-  wire::Writer out = mail.to(to);
-  encode_decision(decision, out);
+  mail.to(to).write(decision);
 }
 
 }  // namespace
@@ -30,9 +29,9 @@ void Hub::receive(Rank from, std::span<const std::byte> message, Duration now, M
   }
   while (!in.empty()) {
     RankMessage report = sender.decoder.decode(in);
-    if (const auto* const receipt = std::get_if<Receipt>(&report)) {
-      if (sender.branch != nullptr) sender.journal.acknowledge(receipt->count);
-    } else if (std::holds_alternative<Cut>(report)) {
+    if (const auto* const ack = std::get_if<RelayAck>(&report)) {
+      if (sender.branch != nullptr) sender.journal.acknowledge(ack->count);
+    } else if (std::holds_alternative<RelayLinkLost>(report)) {
       if (sender.branch != nullptr) disband(*sender.branch, mail);
     } else {
       coordinator_.receive(from, std::move(report), now);
@@ -45,7 +44,7 @@ void Hub::send(std::vector<Envelope> envelopes, bool with_ages, Mail& mail) {
   for (auto& [to, decision] : envelopes) {
     Branch* const branch = rank_state(to).branch;
     const auto* const heartbeat = std::get_if<CoordinatorHeartbeat>(&decision);
-    const bool is_dismissal = std::holds_alternative<Dismissal>(decision);
+    const bool is_dismissal = std::holds_alternative<ShutdownNotice>(decision);
     if (branch != nullptr && to == branch->relay()) {
       const bool is_silent =
           heartbeat != nullptr && std::ranges::binary_search(heartbeat->silent, to);
@@ -55,7 +54,7 @@ void Hub::send(std::vector<Envelope> envelopes, bool with_ages, Mail& mail) {
       // A goodbye must not be overtaken by the end of its rank's own link.
       if (is_dismissal) bypass(to, mail);
       if (branch != nullptr && heartbeat != nullptr)
-        send_straight(to, Receipt{rank_state(to).heard}, mail);
+        send_straight(to, RelayAck{rank_state(to).heard}, mail);
       send_straight(to, decision, mail);
       continue;
     }
@@ -72,7 +71,7 @@ void Hub::read_trunk(Branch& branch, wire::Reader& in, Duration now, Mail& mail)
   bool is_cut = false;
   const Trunk::Take<RankMessage> take = [&](std::size_t member, RankMessage report) {
     const Rank author = branch.trunk.group()[member];
-    if (std::holds_alternative<Cut>(report)) {
+    if (std::holds_alternative<RelayLinkLost>(report)) {
       is_cut = true;
     } else if (rank_state(author).branch !=
                nullptr) {  // After a bypass, its author sends it again.
@@ -96,7 +95,7 @@ void Hub::bypass(Rank rank, Mail& mail) {
   RankState& bypassed = rank_state(rank);
   if (bypassed.branch == nullptr) return;
   flush(*std::exchange(bypassed.branch, nullptr), mail);
-  send_straight(rank, Bypass{.heard = bypassed.heard, .next = bypassed.journal.first()}, mail);
+  send_straight(rank, Bypass{.received = bypassed.heard, .next = bypassed.journal.first()}, mail);
   for (const CoordinatorMessage& decision : bypassed.journal.take())
     send_straight(rank, decision, mail);
 }

@@ -18,7 +18,7 @@ class Spur final : public Uplink {
 
   void send(RankMessage report, Duration now, Mail& mail) override {
     if (!is_relayed()) return send_straight(report, mail);
-    if (std::holds_alternative<Heartbeat>(report)) send_straight(Receipt{heard_}, mail);
+    if (std::holds_alternative<Heartbeat>(report)) send_straight(RelayAck{heard_}, mail);
     if (is_express(report)) return send_straight(report, mail);
     wire::Writer out = mail.to(via_);
     relayed_.encode(report, out);
@@ -31,9 +31,9 @@ class Spur final : public Uplink {
     // After a bypass, the coordinator sends it again.
     if (from != kCoordinatorRank && !is_relayed()) return decisions;
     for (wire::Reader in(message); !in.empty();) {
-      CoordinatorMessage decision = decode_decision(in);
-      if (const auto* const receipt = std::get_if<Receipt>(&decision)) {
-        journal_.acknowledge(receipt->count);
+      CoordinatorMessage decision = in.read<CoordinatorMessage>();
+      if (const auto* const ack = std::get_if<RelayAck>(&decision)) {
+        journal_.acknowledge(ack->count);
       } else if (const auto* const order = std::get_if<Bypass>(&decision)) {
         if (from != kCoordinatorRank) throw wire::malformed("a bypass has come through a relay");
         bypass(*order, now, mail);
@@ -48,7 +48,7 @@ class Spur final : public Uplink {
   }
 
   void cut(Duration /*now*/, Mail& mail) override {
-    if (is_relayed()) send_straight(Cut{}, mail);
+    if (is_relayed()) send_straight(RelayLinkLost{}, mail);
   }
 
   [[nodiscard]] std::optional<Duration> deadline() const override { return std::nullopt; }
@@ -71,7 +71,7 @@ class Spur final : public Uplink {
     if (!is_relayed() || order.next > heard_) throw wire::malformed("a bypass does not fit");
     via_ = kCoordinatorRank;
     repeats_ = heard_ - order.next;
-    journal_.acknowledge(order.heard);
+    journal_.acknowledge(order.received);
     for (auto& [report, at] : journal_.take()) {
       if (auto* const request = std::get_if<Request>(&report)) request->age += now - at;
       send_straight(report, mail);

@@ -23,9 +23,7 @@ inline constexpr std::string_view kGreeting = "\nroundel-agent ";
 using WorkerId = Rank;
 
 /// Both ends send one when they have nothing else to say, since a cut link ends no stream.
-struct Beat {
-  static auto fields(auto& /*self*/) { return std::tie(); }
-};
+struct Beat {};
 inline constexpr Duration kBeatPeriod = std::chrono::milliseconds(500);
 
 /// The first order. The agent checks that it could run the job, and answers `Ready`.
@@ -148,9 +146,7 @@ struct Route {
   static auto fields(auto& self) { return std::tie(self.from, self.to); }
 };
 
-struct Started {
-  static auto fields(auto& /*self*/) { return std::tie(); }
-};
+struct Started {};
 
 enum class Stream : std::uint8_t { output, errors, result, last = result };
 
@@ -209,10 +205,14 @@ struct Seat {
 /// From the stand-ins that mpirun starts.
 using Errand = std::variant<Seat, Daemon>;
 
-/// For `Order`, `Event` and `Errand`. `decode` throws `wire::malformed`.
 template <typename Message>
-std::string encode(const Message& message);
+std::string encode(const Message& message) {
+  return std::string(as_text(wire::encode(message)));
+}
+
 template <typename Message>
-Message decode(std::string_view bytes);
+Message decode(std::string_view text) {
+  return wire::decode<Message>(bytes_of(text));
+}
 
 }  // namespace roundel::launcher

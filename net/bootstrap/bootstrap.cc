@@ -79,8 +79,8 @@ void Bootstrap::hear(Rank rank, Connection& line) {
   }
   if (!message) return;
   wire::Reader in(bytes_of(*message));
-  if (in.number<bool>()) throw in.error();
-  for (std::vector<std::string>& texts = heard_[rank]; !in.empty();) texts.push_back(in.text());
+  if (const auto error = in.read<std::optional<Error>>()) throw Error(*error);
+  heard_[rank] = in.read<std::vector<std::string>>();
 }
 
 void Bootstrap::await_all() {
@@ -101,10 +101,7 @@ void Bootstrap::await_all() {
 
 void Bootstrap::tell_all(const std::optional<Error>& error, const std::vector<std::string>& texts) {
   wire::Bytes message;
-  wire::Writer out(message);
-  out.number(error.has_value());
-  if (error) out.error(*error);
-  for (const std::string& text : texts) out.text(text);
+  wire::Writer(message).write(error, texts);
   Poller patience(timeout(), attendance_.on_wait);
   for (const auto& [rank, line] : assembly_.lines) line.send(as_text(message), patience);
 }

@@ -21,10 +21,10 @@ Credentials credentials_of(const std::string& token) {
 std::optional<PeerFailure> decode(std::span<const std::byte> datagram,
                                   const std::string& token) try {
   wire::Reader signed_body(datagram);
-  const std::span<const std::byte> body = signed_body.blob();
-  check_proof(signed_body.text(), prove(credentials_of(token), "rank", as_text(body)));
+  const auto body = signed_body.read<wire::Bytes>();
+  check_proof(signed_body.read<std::string>(), prove(credentials_of(token), "rank", as_text(body)));
   wire::Reader in(body);
-  return PeerFailure{in.number<Rank>(), in.number<Rank>(), in.text()};
+  return PeerFailure{in.read<Rank>(), in.read<Rank>(), in.read<std::string>()};
 } catch (const Error&) {
   return std::nullopt;
 }
@@ -36,14 +36,13 @@ void report_peer_failure(const LaunchInfo& launch_info, Rank about, std::string_
   wire::Bytes body;
   wire::Writer out(body);
   for (const Rank rank : {launch_info.rank, about}) {
-    out.number(launch_info.launcher_ranks.at(static_cast<std::size_t>(rank)));
+    out.write(launch_info.launcher_ranks.at(static_cast<std::size_t>(rank)));
   }
-  out.text(message.substr(0, kMostMessageBytes));
+  out.write(std::string(message.substr(0, kMostMessageBytes)));
 
   wire::Bytes datagram;
   wire::Writer signed_body(datagram);
-  signed_body.blob(body);
-  signed_body.text(prove(credentials_of(launch_info.token), "rank", as_text(body)));
+  signed_body.write(body, prove(credentials_of(launch_info.token), "rank", as_text(body)));
   send_datagram(Address::parse(launch_info.agent), datagram);
 }
 

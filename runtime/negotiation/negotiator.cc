@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 /// Short enough to keep each deadline closely, and for a rank that was paused to hear from its
 /// peers before it gives up on them.
 Duration tick_period(const Settings& settings) {
-  Duration period = kLongestTick;
+  Duration period = kMaxTickPeriod;
   for (const Timeout& limit : {settings.peer_timeout, settings.deadlock_timeout,
                                settings.stall_warning, settings.stall_deadline}) {
     if (limit) period = std::min(period, *limit / 10);
@@ -164,7 +164,7 @@ void Negotiator::coordinate(Chair& chair, std::vector<RankMessage> reports) {
   shm_.rule(!envelopes.empty(), chair.coordinator.is_idle());
   const auto is_own = [](const Envelope& envelope) { return envelope.to == kCoordinatorRank; };
   for (Envelope& envelope : envelopes) {
-    if (is_own(envelope)) client_.receive(std::move(envelope.decision), now);
+    if (is_own(envelope)) client_.receive(std::move(envelope.message), now);
   }
   std::erase_if(envelopes, is_own);
   chair.hub.send(std::move(envelopes), recorder_.is_active(), mail_);

@@ -57,7 +57,7 @@ ShmNegotiator::Outcome ShmNegotiator::vote(const VoteState& seen, Clock::time_po
                                            Work& work, Timeout timeout) {
   const Descriptor& descriptor = *work.descriptor;
   proposal_.clear();
-  wire::Writer(proposal_).descriptor(descriptor);
+  wire::Writer(proposal_).write(descriptor);
   std::byte* const payload = show(seen, arrival);
   if (payload == nullptr) return Outcome::undecided;
   const std::optional<std::size_t> bytes = payload_bytes(descriptor);
@@ -76,11 +76,11 @@ std::vector<Batch> ShmNegotiator::vote(const VoteState& seen, Clock::time_point 
                                        std::span<const Request> requests, Timeout timeout) {
   proposal_.clear();
   wire::Writer out(proposal_);
-  out.number(kBurstMark);
-  out.number(fusion_threshold_);
-  out.number(requests.size());
+  out.write(kBurstMark);
+  out.write(fusion_threshold_);
+  out.write(requests.size());
   for (const Request& request : requests) {
-    if (proposal_.size() <= kMostProposalBytes) out.descriptor(*request.descriptor);
+    if (proposal_.size() <= kMostProposalBytes) out.write(*request.descriptor);
   }
   if (show(seen, arrival) == nullptr || !cast(seen, timeout)) return {};
   if (recorder_.is_active()) {

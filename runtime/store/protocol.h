@@ -21,8 +21,9 @@ struct Value {
 
   /// "an int", "a float32 array of shape [3]"
   [[nodiscard]] std::string description() const;
-  /// Whether the type fits the kind, and the data the type.
-  [[nodiscard]] bool is_consistent() const;
+  /// Throws unless the type fits the kind, and the data's size fits the type.
+  void check() const;
+  static auto fields(auto& self) { return std::tie(self.kind, self.type, self.data); }
   bool operator==(const Value&) const = default;
 };
 
@@ -39,6 +40,9 @@ struct Command {
 
   /// `store.get "step"`
   [[nodiscard]] std::string label() const;
+  static auto fields(auto& self) {
+    return std::tie(self.id, self.verb, self.key, self.value, self.expected);
+  }
 };
 
 struct Reply {
@@ -48,11 +52,8 @@ struct Reply {
   /// get: nothing if it was cancelled first.
   std::optional<Value> value;
   std::optional<Error> error;
-};
 
-wire::Bytes encode(const Command& command);
-wire::Bytes encode(const Reply& reply);
-Command decode_command(std::span<const std::byte> message);
-Reply decode_reply(std::span<const std::byte> message);
+  static auto fields(auto& self) { return std::tie(self.id, self.changed, self.value, self.error); }
+};
 
 }  // namespace roundel::store

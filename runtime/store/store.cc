@@ -81,8 +81,8 @@ std::optional<Reply> Store::await(std::unique_lock<std::mutex>& lock, std::uint6
 
 void Store::on_message(Rank from, std::span<const std::byte> message) {
   const std::scoped_lock lock(mutex_);
-  if (table_) return serve(*table_, from, store::decode_command(message));
-  deliver(store::decode_reply(message));
+  if (table_) return serve(*table_, from, wire::decode<store::Command>(message));
+  deliver(wire::decode<store::Reply>(message));
 }
 
 void Store::on_closed(Rank peer, std::string_view /*evidence*/) {
@@ -98,7 +98,7 @@ void Store::on_closed(Rank peer, std::string_view /*evidence*/) {
 
 void Store::send(Command command) {
   if (table_) return serve(*table_, kCoordinatorRank, std::move(command));
-  control_loop_.send(kCoordinatorRank, net::Channel::store, encode(command));
+  control_loop_.send(kCoordinatorRank, net::Channel::store, wire::encode(command));
 }
 
 void Store::serve(store::Table& table, Rank from, Command command) {
@@ -111,7 +111,7 @@ void Store::answer(std::vector<store::Table::Answer> answers) {
     if (to == kCoordinatorRank) {
       deliver(std::move(reply));
     } else {
-      control_loop_.send(to, net::Channel::store, encode(reply));
+      control_loop_.send(to, net::Channel::store, wire::encode(reply));
     }
   }
 }

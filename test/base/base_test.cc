@@ -3,6 +3,7 @@
 #include <numeric>
 #include <random>
 
+#include "base/limits.h"
 #include "base/settings.h"
 #include "base/tensor_view.h"
 #include "base/wire.h"
@@ -56,21 +57,70 @@ TEST(Wire, CarriesADescriptorAndRefusesEveryTruncation) {
                               .splits = {0, 1LL << 33},
                               .members = {1, 2}};
   wire::Bytes bytes;
-  wire::Writer(bytes).descriptor(descriptor);
-  EXPECT_EQ(wire::Reader(bytes).descriptor(), descriptor);
+  wire::Writer(bytes).write(descriptor);
+  EXPECT_EQ(wire::Reader(bytes).read<Descriptor>(), descriptor);
   for (std::size_t size = 0; size < bytes.size(); ++size) {
-    EXPECT_THAT([&] { wire::Reader(std::span(bytes).first(size)).descriptor(); },
+    EXPECT_THAT([&] { wire::Reader(std::span(bytes).first(size)).read<Descriptor>(); },
                 fails_with("malformed"));
   }
 }
 
 TEST(Wire, RefusesNumbersAndLengthsOutOfRange) {
   wire::Bytes bytes;
-  wire::Writer(bytes).number(1ULL << 40U);
-  EXPECT_THAT([&] { wire::Reader(bytes).number<Rank>(); }, fails_with("out of range"));
-  EXPECT_THAT([&] { wire::Reader(bytes).numbers<Rank>(); }, fails_with("ends too early"));
+  wire::Writer(bytes).write(1ULL << 40U);
+  EXPECT_THAT([&] { wire::Reader(bytes).read<Rank>(); }, fails_with("out of range"));
+  EXPECT_THAT([&] { wire::Reader(bytes).read<std::vector<Rank>>(); }, fails_with("ends too early"));
   const wire::Bytes endless(11, std::byte{0xFF});
-  EXPECT_THAT([&] { wire::Reader(endless).number<std::uint64_t>(); }, fails_with("out of range"));
+  EXPECT_THAT([&] { wire::Reader(endless).read<std::uint64_t>(); }, fails_with("out of range"));
+}
+
+struct Sample {
+  struct Empty {};
+
+  std::optional<Error> error;
+  std::map<std::string, std::vector<int>> lists;
+  std::variant<Empty, wire::Bytes, double> choice;
+
+  static auto fields(auto& self) { return std::tie(self.error, self.lists, self.choice); }
+};
+
+TEST(Wire, CarriesTheFieldsOfAStruct) {
+  const Sample sent{.error = Error(ErrorCode::peer, "lost", {1, 3}),
+                    .lists = {{"", {}}, {"a", {0, 300}}},
+                    .choice = wire::Bytes{std::byte{0}, std::byte{255}}};
+  const auto received = wire::decode<Sample>(wire::encode(sent));
+  const Error error = received.error.value_or(Error());
+  EXPECT_EQ(error.code(), ErrorCode::peer);
+  EXPECT_STREQ(error.what(), "lost");
+  EXPECT_THAT(error.ranks(), testing::ElementsAre(1, 3));
+  EXPECT_EQ(received.lists, sent.lists);
+  EXPECT_EQ(std::get<wire::Bytes>(received.choice), std::get<wire::Bytes>(sent.choice));
+
+  wire::Bytes empty = wire::encode(Sample());
+  EXPECT_FALSE(wire::decode<Sample>(empty).error);
+  empty.back() = std::byte{3};
+  EXPECT_THAT([&] { wire::decode<Sample>(empty); }, fails_with("out of range"));
+}
+
+TEST(Wire, RefusesADescriptorPastItsLimits) {
+  const auto decoding = [](Descriptor descriptor) {
+    return [=] { wire::decode<Descriptor>(wire::encode(descriptor)); };
+  };
+  EXPECT_THAT(decoding({.name = std::string(limits::kNameBytes + 1, 'a')}), fails_with("too long"));
+  EXPECT_THAT(decoding({.tensors = std::vector<TensorType>(limits::kGroupTensors + 1)}),
+              fails_with("too large"));
+  EXPECT_THAT(decoding({.tensors = {{.shape = Shape(limits::kDimensions + 1, 1)}}}),
+              fails_with("too many dimensions"));
+  EXPECT_THAT(decoding({.reduction = {.prescale = std::numeric_limits<double>::infinity()}}),
+              fails_with("not finite"));
+}
+
+TEST(Text, IsSplitTrimmedAndReplaced) {
+  EXPECT_THAT(split(" a,,b c ,\t,d\r\n", ','), testing::ElementsAre("a", "b c", "d"));
+  EXPECT_THAT(split("", ','), testing::IsEmpty());
+  EXPECT_EQ(trimmed(" \t\r\n"), "");
+  EXPECT_EQ(replaced(":::", "::", ":.:"), ":.::");
+  EXPECT_EQ(lower_case("Node-É1"), "node-É1");
 }
 
 /// A random layout, and the place in memory of each of its bytes, worked out one by one.

@@ -48,7 +48,7 @@ void reports(Input message) {
 void decisions(Input message) {
   ControllerClient member(two_ranks(), SetRegistry(2), std::nullopt);
   member.submit({OperationId{1}, std::make_shared<const Descriptor>()});
-  for (wire::Reader in(message); !in.empty();) member.receive(decode_decision(in), {});
+  for (wire::Reader in(message); !in.empty();) member.receive(in.read<CoordinatorMessage>(), {});
 }
 
 /// As if it came to a party from either side, and to the coordinator from the relay.
@@ -72,8 +72,8 @@ void decode(std::uint8_t decoder, Input input) {
     case 0: frames(input); break;
     case 1: reports(input); break;
     case 2: decisions(input); break;
-    case 3: store::decode_command(input); break;
-    case 4: store::decode_reply(input); break;
+    case 3: wire::decode<store::Command>(input); break;
+    case 4: wire::decode<store::Reply>(input); break;
     case 5: net::decode_hello(input); break;
     case 6: relayed(decoder / 8, input); break;
     default: net::decode_welcome(input);

@@ -114,7 +114,7 @@ TEST_F(Scenario, WarnsOnceOfAStallAndEndsItAtTheDeadline) {
 }
 
 TEST_F(Scenario, KeepsARetryApartFromTheAttemptThatTimedOut) {
-  coordinator.receive(0, Withdrawal{ask(0, allreduce("x")), "its timeout passed"}, {});
+  coordinator.receive(0, Cancel{ask(0, allreduce("x")), "its timeout passed"}, {});
   ask(0, allreduce("x"));
   for (const Rank rank : {1, 2, 3, 1, 2, 3}) ask(rank, allreduce("x"));
   for (const Rank rank : {0, 3}) {
@@ -180,7 +180,7 @@ TEST(ControllerClient, RunsAVotedBurstThatADismissalHasOvertaken) {
   EXPECT_THAT(member.take_reports(), IsEmpty());
   EXPECT_THAT(member.propose(), IsEmpty());
 
-  member.receive(Dismissal{{ErrorCode::peer, "rank 0 left"}}, {});
+  member.receive(ShutdownNotice{{ErrorCode::peer, "rank 0 left"}}, {});
   member.conclude({Batch{.ids = {OperationId{1}}}});
   const std::vector<Action> actions = member.take_actions();
   ASSERT_EQ(actions.size(), 3U);

@@ -44,7 +44,7 @@ std::vector<std::string> violations(const Bug& bug, std::uint64_t seeds = 200) {
 TEST(Simulator, CatchesARankThatGetsTwoBatchesInTheWrongOrder) {
   const Tamper swap_batches = [](std::vector<Envelope>& envelopes) {
     const auto is_batch_for_one = [](const Envelope& envelope) {
-      return envelope.to == 1 && std::holds_alternative<Batch>(envelope.decision);
+      return envelope.to == 1 && std::holds_alternative<Batch>(envelope.message);
     };
     const auto first = std::ranges::find_if(envelopes, is_batch_for_one);
     if (first == envelopes.end()) return;
