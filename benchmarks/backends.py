@@ -1,4 +1,4 @@
-"""One rank of the torch.distributed benchmark: the same calls on Roundel's back end and Gloo's."""
+"""One rank of the torch.distributed benchmark, which compares Roundel's back end with Gloo."""
 
 import json
 import sys
@@ -34,14 +34,16 @@ def time_training() -> dict[str, float]:
     torch.manual_seed(library.rank)
     batch = torch.randn(shape)
 
-    # In turns, since the machine's speed drifts.
+    # Alternate the back ends, because the machine's speed drifts.
     seconds: dict[str, list[float]] = {backend: [] for backend in BACKENDS}
     for _ in range(steps.BLOCKS):
         for backend, (model, optimizer) in trainers.items():
             seconds[backend] += steps.time_steps(library, model, optimizer, batch)
-    ours, gloos = (model.state_dict() for model, _ in trainers.values())
-    torch.testing.assert_close(ours, gloos, rtol=0, atol=1e-6)
-    return {f"{backend} {cases.DDP_STEP}": steps.quiet(seconds[backend]) for backend in BACKENDS}
+    ours, gloo = (model.state_dict() for model, _ in trainers.values())
+    torch.testing.assert_close(ours, gloo, rtol=0, atol=1e-6)
+    return {
+        f"{backend} {cases.DDP_STEP}": steps.lowest_decile(seconds[backend]) for backend in BACKENDS
+    }
 
 
 def main() -> None:

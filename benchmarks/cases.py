@@ -8,7 +8,7 @@ KIB = 1024
 MIB = 1024 * KIB
 FLOAT_BYTES = 4
 RESNET50_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))
-"""Width, and number of blocks."""
+"""The width and the number of blocks of each stage."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ REDUCTIONS = (
     Case("1,000 tensors of 1 KiB", (KIB // FLOAT_BYTES,) * 1000, samples=5, calls=3),
     Case("ResNet-50 gradients", resnet50_gradients(), samples=5, calls=3),
 )
-BETWEEN = tuple(
+PLOT_SIZES = tuple(
     Case(f"{size} B", (size // FLOAT_BYTES,), samples=10, calls=10)
     for size in (64, KIB, 8 * KIB, 256 * KIB, 4 * MIB, 16 * MIB)
 )
-"""More sizes, for the plot."""
+"""Sizes that only the plot needs."""
 OBJECT = "Small object"
 OBJECT_SAMPLES = 15
 OBJECT_CALLS = 20
@@ -70,4 +70,4 @@ IN_FLIGHT = (10_000, 100_000)
 MODELS = ("Perceptron with 48 MiB of weights", "ResNet-20")
 DDP_STEP = "A DDP step of the perceptron"
 ALONE = "alone"
-"""In place of a library: the processes train without communicating."""
+"""The name of the baseline, in which the processes train without communicating."""

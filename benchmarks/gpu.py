@@ -1,6 +1,6 @@
-"""Measures CUDA tensors: the kernel beside a device copy, and a training step beside DDP.
+"""Compares the pack kernel with a device copy, and a training step with DDP, on CUDA tensors.
 
-Each rank of a job runs it. scripts/gpu does so.
+scripts/gpu runs this on every rank of a job.
 """
 
 import argparse
@@ -19,10 +19,10 @@ import roundel.torch as hvd
 REPEATS = 20
 
 
-def own_device() -> torch.device:
+def select_device() -> torch.device:
     count = torch.cuda.device_count()
     if hvd.local_size() > count:
-        # NCCL then takes the ranks for hosts, and lets them share a GPU.
+        # With different host ids, NCCL lets ranks share a GPU.
         os.environ["NCCL_HOSTID"] = str(hvd.rank())
     device = torch.device("cuda", hvd.local_rank() % count)
     torch.cuda.set_device(device)
@@ -30,7 +30,7 @@ def own_device() -> torch.device:
 
 
 def device_seconds(call: Callable[[], object], name: str) -> float:
-    """The GPU's time, in one call, for the kernels or copies whose names begin so."""
+    """Returns the GPU time per call of the kernels or copies whose names start with `name`."""
     call()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -46,7 +46,7 @@ def device_seconds(call: Callable[[], object], name: str) -> float:
 def measure_packing(device: torch.device) -> None:
     """A group is packed and then unpacked, which moves as many bytes as two copies do."""
     print("| 120 MiB as | Pack and unpack, GB/s | Device copy, GB/s | Share |\n|---|--:|--:|--:|")
-    for label, dtype, count, skew, factor in [
+    for label, dtype, count, skip, factor in [
         ("30 float32", torch.float32, 30, 0, 1.0),
         ("300 float32", torch.float32, 300, 0, 1.0),
         ("300 float32, scaled", torch.float32, 300, 0, 0.5),
@@ -54,13 +54,13 @@ def measure_packing(device: torch.device) -> None:
         ("300 float32, not aligned", torch.float32, 300, 1, 1.0),
     ]:
         length = (120 << 20) // count // dtype.itemsize
-        group = [torch.ones(length + skew, dtype=dtype, device=device)[skew:] for _ in range(count)]
+        group = [torch.ones(length + skip, dtype=dtype, device=device)[skip:] for _ in range(count)]
         ours, copy = compare_with_copy(group, factor)
         print(f"| {label} | {ours / 1e9:.0f} | {copy / 1e9:.0f} | {ours / copy:.0%} |")
 
 
 def compare_with_copy(group: list[torch.Tensor], factor: float) -> tuple[float, float]:
-    """Bytes read and written in a second."""
+    """Returns the bytes read and written per second by the kernel and by a device copy."""
     source = torch.cat(group)
     target = torch.empty_like(source)
 
@@ -72,14 +72,14 @@ def compare_with_copy(group: list[torch.Tensor], factor: float) -> tuple[float, 
     return 4 * source.nbytes / ours, 2 * source.nbytes / copy
 
 
-def make_step(device: torch.device, contender: str) -> Callable[[], None]:
+def make_step(device: torch.device, library: str) -> Callable[[], None]:
     torch.manual_seed(0)
     layers = (torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True) for _ in range(6))
     model: torch.nn.Module = torch.nn.Sequential(*layers).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    if contender == "Roundel":
+    if library == "Roundel":
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-    elif contender == "DDP":
+    elif library == "DDP":
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     batch = torch.randn(32, 256, 768, device=device)
 
@@ -105,18 +105,18 @@ def seconds_per_step(step: Callable[[], None]) -> float:
 
 def measure_steps(device: torch.device) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        meeting = hvd.broadcast_object(f"file://{folder}/meeting")
-        dist.init_process_group("nccl", meeting, rank=hvd.rank(), world_size=hvd.size())
+        init_method = hvd.broadcast_object(f"file://{folder}/rendezvous")
+        dist.init_process_group("nccl", init_method, rank=hvd.rank(), world_size=hvd.size())
         steps = {name: make_step(device, name) for name in ("No communication", "Roundel", "DDP")}
-        # In turns, so that drift hits all alike. The first turn warms up.
-        turns = [[seconds_per_step(step) for step in steps.values()] for _ in range(4)][1:]
+        # Alternate the libraries, so that drift affects all equally. The first round warms up.
+        rounds = [[seconds_per_step(step) for step in steps.values()] for _ in range(4)][1:]
         dist.destroy_process_group()
         hvd.barrier()
     if hvd.rank() == 0:
         gpus = min(hvd.size(), torch.cuda.device_count())
         print(f"| {hvd.size()} ranks on {gpus} of {torch.cuda.get_device_name()} | Step, ms |")
         print("|---|--:|")
-        for name, *seconds in zip(steps, *turns, strict=True):
+        for name, *seconds in zip(steps, *rounds, strict=True):
             print(f"| {name} | {1e3 * statistics.median(seconds):.1f} |")
 
 
@@ -126,4 +126,4 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     measure = parts[parser.parse_args().part]
     hvd.init()
-    measure(own_device())
+    measure(select_device())

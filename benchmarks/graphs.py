@@ -1,4 +1,4 @@
-"""One rank of the benchmark: averages ResNet-50's gradients inside a `tf.function`.
+"""One rank of the TensorFlow benchmark: averages ResNet-50's gradients inside a `tf.function`.
 
 Horovod's environment runs this on Python 3.9.
 """
@@ -24,7 +24,7 @@ SAMPLES = 12
 
 
 class HorovodInterface:
-    """Roundel and Horovod, through the very same calls."""
+    """Drives Roundel or Horovod through the same calls."""
 
     def __init__(self, module: str) -> None:
         self.hvd = importlib.import_module(module)
@@ -60,11 +60,11 @@ class Strategy:
 
 
 def time_average(reduce: Callable[[Any], Any], rank: int, size: int) -> float:
-    """Returns the median seconds of a call. As in training, the function makes its gradients."""
+    """Returns the median seconds per call. As in training, the graph creates the gradients."""
     counts = cases.resnet50_gradients()
 
     def average(value: Any) -> Any:
-        # Different values, or TensorFlow would make one tensor of those with the same size.
+        # The values differ, because TensorFlow would merge equal tensors into one.
         return reduce(lambda: [tf.fill([count], value + i) for i, count in enumerate(counts)])
 
     traced = tf.function(average, autograph=False)
@@ -83,15 +83,15 @@ def time_average(reduce: Callable[[Any], Any], rank: int, size: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", help="roundel, horovod, or else the strategy")
-    parser.add_argument("output", type=Path, help="folder for one JSON file a rank")
+    parser.add_argument("library", help="roundel or horovod; any other name selects the strategy")
+    parser.add_argument("output", type=Path, help="folder for each rank's JSON file")
     args = parser.parse_args()
 
     tf.config.threading.set_intra_op_parallelism_threads(1)
     is_horovod = args.library in ("roundel", "horovod")
     library = HorovodInterface(f"{args.library}.tensorflow") if is_horovod else Strategy()
-    ways = {cases.ONE_BY_ONE: library.one_by_one, cases.GROUPED: library.grouped}
-    results = {label: time_average(way, library.rank, library.size) for label, way in ways.items()}
+    forms = {cases.ONE_BY_ONE: library.one_by_one, cases.GROUPED: library.grouped}
+    results = {label: time_average(f, library.rank, library.size) for label, f in forms.items()}
     (args.output / f"{library.rank}.json").write_text(json.dumps(results))
 
 

@@ -29,7 +29,7 @@ def growth(action: Callable[[], object]) -> int:
 
 
 def reduce_in_place(mebibytes: int, step: int) -> int:
-    """With a fresh runtime, so that its staging memory counts each time."""
+    """Starts a fresh runtime, so that every case includes the staging memory."""
     array = np.ones(mebibytes * MIB // FLOAT_BYTES * step, np.float32)[::step]
     hvd.init()
     extra = growth(lambda: hvd.allreduce_(array, op=hvd.Sum))

@@ -1,7 +1,7 @@
-// Times Roundel's C API beside plain MPI and memcpy, in turns, for each number of floats on the
-// command line. Rank 0 prints a line for each, with the median seconds of Roundel's and MPI's
-// allreduce, of the copy, and of both libraries' allgather and broadcast. If the floats divide
-// among the ranks, alltoall and reducescatter follow.
+// Times Roundel's C API, plain MPI and memcpy for each float count on the command line. For each
+// count, rank 0 prints a line of median seconds: Roundel's allreduce, MPI's allreduce, the copy,
+// then both libraries' allgather and broadcast. If the count is divisible by the number of ranks,
+// alltoall and reducescatter follow.
 
 #include <mpi.h>
 #include <roundel.h>
@@ -19,8 +19,8 @@
 
 namespace {
 
-/// Aligned as PyTorch aligns its tensors. Two blocks that are 16 bytes out of step make memcpy, and
-/// so MPI, many times slower on some processors.
+/// Aligned like PyTorch's tensors. On some processors, two blocks whose alignment differs by 16
+/// bytes make memcpy, and therefore MPI, many times slower.
 using Floats = std::vector<float, boost::alignment::aligned_allocator<float, 64>>;
 
 class Case {
@@ -36,11 +36,11 @@ class Case {
     float* const data = values_.data();
     auto* const world = MPI_COMM_WORLD;
     float* const out = gathered_.data();
-    const int share = count_ / size_;
+    const int shard = count_ / size_;
     float& whole_end = values_.back();
     float& gathered_end = gathered_.back();
     float& exchanged_end = gathered_[values_.size() - 1];
-    float& share_start = gathered_.front();
+    float& shard_start = gathered_.front();
     std::vector seconds{
         median([&] { run(ROUNDEL_ALLREDUCE); }, whole_end, sum),
         median([&] { MPI_Allreduce(MPI_IN_PLACE, data, count_, MPI_FLOAT, MPI_SUM, world); },
@@ -52,15 +52,15 @@ class Case {
                gathered_end, last),
         median([&] { run(ROUNDEL_BROADCAST); }, whole_end, 1),
         median([&] { MPI_Bcast(data, count_, MPI_FLOAT, 0, world); }, whole_end, 1)};
-    if (share * size_ == count_) {
+    if (shard * size_ == count_) {
       seconds.insert(
           seconds.end(),
           {median([&] { run(ROUNDEL_ALLTOALL); }, exchanged_end, last),
-           median([&] { MPI_Alltoall(data, share, MPI_FLOAT, out, share, MPI_FLOAT, world); },
+           median([&] { MPI_Alltoall(data, shard, MPI_FLOAT, out, shard, MPI_FLOAT, world); },
                   exchanged_end, last),
-           median([&] { run(ROUNDEL_REDUCESCATTER); }, share_start, sum),
-           median([&] { MPI_Reduce_scatter_block(data, out, share, MPI_FLOAT, MPI_SUM, world); },
-                  share_start, sum)});
+           median([&] { run(ROUNDEL_REDUCESCATTER); }, shard_start, sum),
+           median([&] { MPI_Reduce_scatter_block(data, out, shard, MPI_FLOAT, MPI_SUM, world); },
+                  shard_start, sum)});
     }
     if (rank_ != 0) return;
     for (const double each : seconds) std::printf("%g ", each);
@@ -80,10 +80,10 @@ class Case {
     request.count = 1;
     request.inputs = &tensor;
     const std::int64_t rows = count_ / size_;
-    roundel_tensor share = tensor;
-    share.data = gathered_.data();
-    share.shape = &rows;
-    if (collective == ROUNDEL_REDUCESCATTER) request.outputs = &share;
+    roundel_tensor shard = tensor;
+    shard.data = gathered_.data();
+    shard.shape = &rows;
+    if (collective == ROUNDEL_REDUCESCATTER) request.outputs = &shard;
     request.op = ROUNDEL_SUM;
     request.allocate = [](void* memory, std::size_t, const roundel_tensor*) { return memory; };
     request.context = gathered_.data();
@@ -92,7 +92,7 @@ class Case {
     }
   }
 
-  /// On the slowest rank. Each call must leave `expected` in `result`.
+  /// Returns the slowest rank's median seconds. Each call must leave `expected` in `result`.
   double median(const std::function<void()>& call, float& result, float expected) {
     std::vector<double> seconds(count_ > (1 << 20) ? 11 : 201);
     for (double& sample : seconds) {

@@ -1,7 +1,7 @@
-"""Measures the time from the death of rank 0 to the next finished step, beside torchrun's restart.
+"""Compares Roundel with torchrun on the time from killing rank 0 to the next finished step.
 
-Both train the same network, and can go back to the last step: Roundel by a commit, and torchrun by
-a checkpoint. Roundel goes on with the survivors, whereas torchrun starts all ranks again.
+Both train the same network and resume from the last step: Roundel from a commit, torchrun from a
+checkpoint. Roundel continues with the surviving ranks, whereas torchrun restarts all ranks.
 """
 
 import statistics
@@ -9,13 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from contenders import HERE, ROUNDEL, execute
+from setups import HERE, ROUNDEL, execute
 
 RANKS = 3
 TORCHRUN = "`torchrun`"
 LAUNCHERS = {
     ROUNDEL: ["roundelrun", "-np", str(RANKS), "--min-np", str(RANKS - 1)],
-    # It looks at its workers ten times as often as it does by default.
+    # The monitor interval is a tenth of torchrun's default.
     TORCHRUN: [
         *("torchrun", "--master-addr=127.0.0.1", f"--nproc-per-node={RANKS}"),
         *("--max-restarts=1", "--monitor-interval=0.01", "--no-python"),

@@ -1,4 +1,4 @@
-"""One rank of `recovery.py`. It leaves the times of the kill and of the next step in a folder."""
+"""One rank of `recovery.py`. It writes the times of the kill and of the next step to a folder."""
 
 import os
 import signal
@@ -20,13 +20,13 @@ def take_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
     optimizer.step()
 
 
-def note_time(name: str) -> None:
+def record_time(name: str) -> None:
     (FOLDER / name).write_text(str(time.monotonic()))
 
 
 def die_if_due(rank: int, step: int) -> None:
     if rank == 0 and step == STEPS_BEFORE_KILL and not (FOLDER / "killed").exists():
-        note_time("killed")
+        record_time("killed")
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -40,7 +40,7 @@ def under_roundelrun(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -
             take_step(model, state.optimizer)
             state.step += 1
             state.commit()
-        note_time(f"stepped.{hvd.rank()}")
+        record_time(f"stepped.{hvd.rank()}")
 
     hvd.init()
     train(hvd.elastic.TorchState(model, hvd.DistributedOptimizer(optimizer), step=0))
@@ -63,7 +63,7 @@ def under_torchrun(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> 
         take_step(replica, optimizer)
         if rank == 0 and step < STEPS_BEFORE_KILL:
             torch.save((model.state_dict(), optimizer.state_dict(), step + 1), checkpoint)
-    note_time(f"stepped.{rank}")
+    record_time(f"stepped.{rank}")
     distributed.destroy_process_group()
 
 

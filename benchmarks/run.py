@@ -1,4 +1,4 @@
-"""Measures Roundel beside Horovod, Gloo, plain MPI and memcpy, and prints Markdown tables."""
+"""Compares Roundel with Horovod, Gloo, plain MPI and memcpy, and prints Markdown tables."""
 
 import argparse
 import statistics
@@ -8,22 +8,11 @@ from collections import defaultdict
 from pathlib import Path
 
 import cases
-import contenders
 import recovery
 import scaling
+import setups
 import speed
-from contenders import (
-    GLOO,
-    HERE,
-    HOROVOD,
-    MPIRUN,
-    ROUNDEL,
-    SUM,
-    Command,
-    Contender,
-    Results,
-    execute,
-)
+from setups import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, SUM, Command, Results, Setup, execute
 from tables import print_table
 
 
@@ -33,51 +22,51 @@ def elastic(args: argparse.Namespace) -> None:
 
 def training(args: argparse.Namespace) -> None:
     libraries = (ROUNDEL, GLOO, HOROVOD)
-    field = [c for c in contenders.on_one_host(args.ranks, args.horovod) if c.library in libraries]
+    chosen = [c for c in setups.on_one_host(args.ranks, args.horovod) if c.library in libraries]
     runs: dict[str, list[Results]] = defaultdict(list)
     for _ in range(args.runs):
-        for each in (*field, contenders.without_library(args.ranks, field[-1].python)):
+        for each in (*chosen, setups.without_library(args.ranks, chosen[-1].python)):
             runs[each.library].append(each.measure(HERE / "steps.py", each.module))
 
-    def limit_and_rest(library: str, label: str) -> tuple[float, float]:
+    def compute_and_overhead(library: str, label: str) -> tuple[float, float]:
         alone = f"{label} {cases.ALONE}"
         if library == HOROVOD:
-            # Its thread spins during the steps without it too, so its limit has a run of its own.
-            limit = min(run[alone] for run in runs[cases.ALONE])
-            return limit, min(run[label] for run in runs[library]) - limit
-        limit = statistics.median(run[alone] for run in runs[library])
-        return limit, statistics.median(run[label] - run[alone] for run in runs[library])
+            # Horovod's thread also spins during the baseline steps, so use a separate baseline run.
+            compute = min(run[alone] for run in runs[cases.ALONE])
+            return compute, min(run[label] for run in runs[library]) - compute
+        compute = statistics.median(run[alone] for run in runs[library])
+        return compute, statistics.median(run[label] - run[alone] for run in runs[library])
 
     rows = []
     for label in cases.MODELS:
-        times = [limit_and_rest(library, label) for library in libraries]
-        share = times[0][1] / min(rest for _, rest in times[1:])
-        cells = [f"{limit * 1e3:.1f} {rest * 1e3:+.1f}" for limit, rest in times]
-        rows.append([label, f"**{share:.2f}**", *cells])
+        times = [compute_and_overhead(library, label) for library in libraries]
+        ratio = times[0][1] / min(overhead for _, overhead in times[1:])
+        cells = [f"{compute * 1e3:.1f} {overhead * 1e3:+.1f}" for compute, overhead in times]
+        rows.append([label, f"**{ratio:.2f}**", *cells])
     header = ["A step, ms: the limit + the rest", "Share of the better peer's rest"]
     print_table([*header, *libraries], rows)
 
 
 def distributed(args: argparse.Namespace) -> None:
-    ranks = Contender(ROUNDEL, ["roundelrun", "-np", str(args.ranks)], {"GLOO_SOCKET_IFNAME": "lo"})
+    ranks = Setup(ROUNDEL, ["roundelrun", "-np", str(args.ranks)], {"GLOO_SOCKET_IFNAME": "lo"})
     runs: list[Results] = [{} for _ in range(args.runs)]
     for run in runs:
         for subject in ("roundel", "gloo", "training"):
             run |= ranks.measure(HERE / "backends.py", subject)
     rows = []
     for label in [*(case.label for case in cases.REDUCTIONS), cases.OBJECT, cases.DDP_STEP]:
-        ours, gloos = ([run[f"{each} {label}"] for run in runs] for each in ("roundel", "gloo"))
-        ratios = [f"**{min(gloos) / min(ours):.1f}x**", f"{min(gloos) / max(ours):.1f}x"]
-        rows.append([label, *ratios, *(f"{min(each) * 1e6:,.0f}" for each in (ours, gloos))])
+        ours, gloo = ([run[f"{each} {label}"] for run in runs] for each in ("roundel", "gloo"))
+        ratios = [f"**{min(gloo) / min(ours):.1f}x**", f"{min(gloo) / max(ours):.1f}x"]
+        rows.append([label, *ratios, *(f"{min(each) * 1e6:,.0f}" for each in (ours, gloo))])
     print_table(["`torch.distributed`, µs", "Ratio", "In Roundel's worst run", ROUNDEL, GLOO], rows)
 
 
 def tensorflow(args: argparse.Namespace) -> None:
     runs: dict[str, list[Results]] = defaultdict(list)
     for _ in range(args.runs):
-        for each in contenders.on_tensorflow(args.ranks, args.horovod):
+        for each in setups.on_tensorflow(args.ranks, args.horovod):
             runs[each.library].append(each.measure(HERE / "graphs.py", each.module))
-    # A peer's better form counts in both rows.
+    # Both rows are compared with the best time of any peer in either form.
     peer = min(min(run.values()) for library in runs.keys() - {ROUNDEL} for run in runs[library])
     rows = []
     for label in (cases.ONE_BY_ONE, cases.GROUPED):
@@ -88,12 +77,12 @@ def tensorflow(args: argparse.Namespace) -> None:
 
 
 def memory(args: argparse.Namespace) -> None:
-    field = contenders.on_one_host(args.ranks, args.horovod)[:2]
-    results = [contender.measure(HERE / "memory.py") for contender in field]
+    chosen = setups.on_one_host(args.ranks, args.horovod)[:2]
+    results = [setup.measure(HERE / "memory.py") for setup in chosen]
     rows = [
         [label, *(f"{each[label] / cases.MIB:.1f}" for each in results)] for label in results[0]
     ]
-    print_table(["Rise in peak memory, MiB", *(each.library for each in field)], rows)
+    print_table(["Rise in peak memory, MiB", *(each.library for each in chosen)], rows)
 
 
 def start(args: argparse.Namespace) -> None:
@@ -119,12 +108,12 @@ def main() -> None:
     )
     parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; else all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {' '.join(parts)}")
     parser.add_argument("--horovod", type=Path, required=True, help="Horovod's conda environment")
-    parser.add_argument("--programs", type=Path, required=True, help="where the C++ ones are built")
-    parser.add_argument("--plot", type=Path, default="build/performance.svg", help="to write")
-    parser.add_argument("--ranks", type=int, default=2, help="on one host")
-    parser.add_argument("--runs", type=int, default=3, help="of each library and setting")
+    parser.add_argument("--programs", type=Path, required=True, help="folder of the C++ programs")
+    parser.add_argument("--plot", type=Path, default="build/performance.svg", help="output file")
+    parser.add_argument("--ranks", type=int, default=2, help="ranks on one host")
+    parser.add_argument("--runs", type=int, default=3, help="runs of each library and setting")
     args = parser.parse_args()
     if unknown := set(args.parts) - parts.keys():
         parser.error(f"there is no part called {unknown.pop()}")

@@ -1,5 +1,5 @@
-// Takes the numbers of hosts and of ranks on each, then the sizes of a step's tensors. Prints the
-// messages, bytes and seconds that a simulated step costs the coordinator, with relays and without.
+// Usage: scale_benchmark HOSTS RANKS_PER_HOST TENSOR_SIZE... Prints the coordinator's messages,
+// bytes and seconds for one simulated step, first with relays and then without.
 
 #include <cstdio>
 #include <span>

@@ -1,19 +1,19 @@
-"""The parts that compare Roundel with itself: more tensors, more ranks, and the timeline."""
+"""Benchmarks of Roundel alone: the cost of more tensors, of more ranks, and of the timeline."""
 
 import argparse
 import statistics
 
 import cases
-import contenders
-from contenders import HERE, Results, execute
+import setups
+from setups import HERE, Results, execute
 from tables import print_table
 
 CLUSTERS = ((8, 8), (64, 8), (512, 8), (64, 64))
-"""Hosts, and ranks on each."""
+"""The number of hosts and the ranks per host of each simulated cluster."""
 
 
 def _measure(args: argparse.Namespace, what: str) -> list[Results]:
-    roundel = contenders.on_one_host(args.ranks, args.horovod)[0]
+    roundel = setups.on_one_host(args.ranks, args.horovod)[0]
     return [roundel.measure(HERE / "scaling_worker.py", what) for _ in range(args.runs)]
 
 

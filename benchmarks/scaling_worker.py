@@ -1,4 +1,4 @@
-"""One rank of the parts in scaling.py."""
+"""One rank of the benchmarks in scaling.py."""
 
 import json
 import statistics
@@ -15,15 +15,15 @@ import cases
 import roundel.torch as hvd
 from worker import HorovodInterface
 
-TURNS = 9
+ROUNDS = 9
 
 
 def tensors(library: HorovodInterface) -> dict[str, float]:
-    most = max(cases.IN_FLIGHT)
-    values = [torch.ones(cases.KIB // cases.FLOAT_BYTES) for _ in range(most)]
-    names = [f"tensor/{index}" for index in range(most)]
+    max_count = max(cases.IN_FLIGHT)
+    values = [torch.ones(cases.KIB // cases.FLOAT_BYTES) for _ in range(max_count)]
+    names = [f"tensor/{index}" for index in range(max_count)]
     seconds = defaultdict(list)
-    for _ in range(TURNS):
+    for _ in range(ROUNDS):
         for count in cases.IN_FLIGHT:
             chosen = values[:count], names[:count]
             for _ in range(3):
@@ -31,7 +31,7 @@ def tensors(library: HorovodInterface) -> dict[str, float]:
                 start = time.perf_counter()
                 library.reduce_many(*chosen)
                 seconds[str(count)].append(time.perf_counter() - start)
-    if not (values[-1] == library.size ** (3 * TURNS)).all():
+    if not (values[-1] == library.size ** (3 * ROUNDS)).all():
         raise SystemExit("wrong sum")
     return {count: statistics.median(times) for count, times in seconds.items()}
 
@@ -67,7 +67,7 @@ def resnet50() -> nn.Module:
 
 
 def timeline(library: HorovodInterface) -> dict[str, float]:
-    """One small image a step, which leaves the timeline the least computing to hide behind."""
+    """Uses one small image per step, so that little computation hides the timeline's cost."""
     model, batch = resnet50(), torch.randn(1, 3, 64, 64)
     optimizer = hvd.DistributedOptimizer(
         torch.optim.SGD(model.parameters(), 0), model.named_parameters()
@@ -75,7 +75,7 @@ def timeline(library: HorovodInterface) -> dict[str, float]:
     steps = 4
     seconds = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        for state in ("off", "on") * 2 * TURNS:
+        for state in ("off", "on") * 2 * ROUNDS:
             if state == "on":
                 hvd.start_timeline(f"{folder}/timeline.json")
             library.barrier()
@@ -84,7 +84,7 @@ def timeline(library: HorovodInterface) -> dict[str, float]:
                 optimizer.zero_grad()
                 model(batch).sum().backward()
                 optimizer.step()
-            hvd.stop_timeline()  # It writes what is left, which counts.
+            hvd.stop_timeline()  # Flushing the file is part of the cost.
             seconds[state].append((time.perf_counter() - start) / steps)
     return {state: statistics.median(times) for state, times in seconds.items()}
 

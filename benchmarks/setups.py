@@ -1,4 +1,4 @@
-"""The ways to start each library, on one host and on two."""
+"""How to launch each library under test, on one host and on two."""
 
 import contextlib
 import json
@@ -20,12 +20,12 @@ ROUNDEL_MPI, ROUNDEL_TCP = "Roundel over MPI", "Roundel over TCP"
 STRATEGY = "`MultiWorkerMirroredStrategy`"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
 LINK = "ib0"
-"""The interface that all use between two hosts."""
+"""The network interface that every library uses between two hosts."""
 SUM = """import sys, numpy as np, roundel.numpy as hvd
 hvd.init()
 assert (hvd.allreduce_(np.ones(int(sys.argv[1]), np.float32), op=hvd.Sum) == hvd.size()).all()"""
-LONGEST_RUN = 240
-"""Seconds, after which a library counts as hung."""
+TIMEOUT_SECONDS = 240
+"""A run that takes longer than this counts as hung."""
 
 Results = dict[str, float]
 Command = Sequence[str | Path]
@@ -38,7 +38,7 @@ class RunFailed(SystemExit):
 def execute(command: Command, variables: dict[str, str] | None = None) -> str:
     print("running", *command, file=sys.stderr)
     environment = os.environ | (variables or {}) | {"OMP_NUM_THREADS": "1"}
-    command = ["timeout", "--kill-after=10", str(LONGEST_RUN), *command]
+    command = ["timeout", "--kill-after=10", str(TIMEOUT_SECONDS), *command]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise RunFailed(f"{done.stdout}{done.stderr}that failed with status {done.returncode}")
@@ -46,8 +46,8 @@ def execute(command: Command, variables: dict[str, str] | None = None) -> str:
 
 
 @dataclass(frozen=True)
-class Contender:
-    """One way to start one library's ranks. A program and its arguments follow `launcher`."""
+class Setup:
+    """One way to launch a library's ranks. A program and its arguments follow `launcher`."""
 
     library: str
     launcher: Command
@@ -55,7 +55,7 @@ class Contender:
     python: str | Path = sys.executable
 
     def measure(self, script: Path, *arguments: str, may_fail: bool = False) -> Results:
-        """Each case's figure on the rank where it is worst, as far as the run has got."""
+        """Runs `script`. Returns the worst rank's value for each case that all ranks finished."""
         with tempfile.TemporaryDirectory() as folder:
             try:
                 execute([*self.launcher, self.python, script, *arguments, folder], self.variables)
@@ -69,28 +69,28 @@ class Contender:
 
     @property
     def module(self) -> str:
-        """What a worker is told to measure."""
+        """The library's name as the worker scripts take it."""
         return self.library.split()[0].lower()
 
 
-def _horovods(environment: Path, launchers: Sequence[Command]) -> list[Contender]:
+def _horovod_setups(environment: Path, launchers: Sequence[Command]) -> list[Setup]:
     path = {"PATH": f"{environment / 'bin'}:{os.environ['PATH']}"}
     return [
-        Contender(HOROVOD, launcher, path | cycle, environment / "bin/python")
+        Setup(HOROVOD, launcher, path | cycle, environment / "bin/python")
         for cycle in ({}, {"HOROVOD_CYCLE_TIME": "0.1"})
         for launcher in launchers
     ]
 
 
-def on_one_host(ranks: int, horovod: Path) -> list[Contender]:
+def on_one_host(ranks: int, horovod: Path) -> list[Setup]:
     count = str(ranks)
     torchrun = ["torchrun", "--master-addr", "127.0.0.1", "--nproc-per-node", count, "--no-python"]
     mpich: Command = [horovod / "bin/mpirun", "-np", count]
     return [
-        Contender(ROUNDEL, ["roundelrun", "-np", count]),
-        Contender(ROUNDEL_MPI, ["roundelrun", "-np", count], {"ROUNDEL_CPU_OPERATIONS": "mpi"}),
-        Contender(GLOO, torchrun, {"GLOO_SOCKET_IFNAME": "lo"}),
-        *_horovods(horovod, [mpich, [*mpich, "-bind-to", "core"]]),
+        Setup(ROUNDEL, ["roundelrun", "-np", count]),
+        Setup(ROUNDEL_MPI, ["roundelrun", "-np", count], {"ROUNDEL_CPU_OPERATIONS": "mpi"}),
+        Setup(GLOO, torchrun, {"GLOO_SOCKET_IFNAME": "lo"}),
+        *_horovod_setups(horovod, [mpich, [*mpich, "-bind-to", "core"]]),
     ]
 
 
@@ -100,14 +100,14 @@ def _free_ports(count: int) -> str:
         return " ".join(str(server.getsockname()[1]) for server in servers)
 
 
-def on_tensorflow(ranks: int, horovod: Path) -> list[Contender]:
-    field = [each for each in on_one_host(ranks, horovod) if each.library in (ROUNDEL, HOROVOD)]
-    return [*field, Contender(STRATEGY, field[0].launcher, {"WORKER_PORTS": _free_ports(ranks)})]
+def on_tensorflow(ranks: int, horovod: Path) -> list[Setup]:
+    chosen = [each for each in on_one_host(ranks, horovod) if each.library in (ROUNDEL, HOROVOD)]
+    return [*chosen, Setup(STRATEGY, chosen[0].launcher, {"WORKER_PORTS": _free_ports(ranks)})]
 
 
-def without_library(ranks: int, python: str | Path) -> Contender:
+def without_library(ranks: int, python: str | Path) -> Setup:
     store = {"GLOO_SOCKET_IFNAME": "lo"}
-    return Contender(ALONE, ["roundelrun", "-np", str(ranks)], store, python)
+    return Setup(ALONE, ["roundelrun", "-np", str(ranks)], store, python)
 
 
 def roundelrun_on(cluster: Cluster, slots: int, transport: str) -> list[str]:
@@ -115,22 +115,22 @@ def roundelrun_on(cluster: Cluster, slots: int, transport: str) -> list[str]:
     return [*cluster.roundelrun(), *hosts, "--network-interfaces", LINK, transport]
 
 
-def on_two_hosts(cluster: Cluster, horovod: Path) -> list[Contender]:
+def on_two_hosts(cluster: Cluster, horovod: Path) -> list[Setup]:
     ssh = cluster.folder / "ssh"
     options = f"-p {SSH_PORT} -i {cluster.folder}/key -o StrictHostKeyChecking=no"
     ssh.write_text(f'#!/bin/sh\nexec ssh {options} "$@"\n')
     ssh.chmod(0o755)
     mpich: Command = [*cluster.on("node1"), horovod / "bin/mpirun", "-launcher-exec", ssh]
     mpich = [*mpich, "-iface", LINK, "-hosts", "10.2.0.1,10.2.0.2", "-np", "2"]
-    # UCX would see one machine, and try shared memory.
+    # Force TCP, because UCX would detect a single machine and try shared memory.
     mpich = [*mpich, "-genv", "UCX_TLS", "tcp,self", "-genv", "UCX_NET_DEVICES", LINK]
-    # The two hosts share their cores, so each rank is bound to the one with its number.
+    # The two hosts share their cores, so rank n is bound to core n.
     bound = ["sh", "-c", 'exec taskset -c "$PMI_RANK" "$@"', "sh"]
 
     gloo = {"GLOO_SOCKET_IFNAME": LINK}
     return [
-        Contender(ROUNDEL, roundelrun_on(cluster, 1, "--mpi")),
-        Contender(ROUNDEL_TCP, roundelrun_on(cluster, 1, "--gloo")),
-        Contender(GLOO, roundelrun_on(cluster, 1, "--gloo"), gloo),
-        *_horovods(horovod, [mpich, [*mpich, *bound]]),
+        Setup(ROUNDEL, roundelrun_on(cluster, 1, "--mpi")),
+        Setup(ROUNDEL_TCP, roundelrun_on(cluster, 1, "--gloo")),
+        Setup(GLOO, roundelrun_on(cluster, 1, "--gloo"), gloo),
+        *_horovod_setups(horovod, [mpich, [*mpich, *bound]]),
     ]

@@ -1,4 +1,4 @@
-"""The parts that time single collectives beside the peers."""
+"""Benchmarks that time single collectives on Roundel and on the other libraries."""
 
 import argparse
 import contextlib
@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 import cases
-import contenders
 import plot
+import setups
 from cluster import Cluster, obstacle
-from contenders import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, Command, Contender, Results, execute
+from setups import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, Command, Results, Setup, execute
 from tables import print_table
 
 PLAIN_MPI, MEMCPY = "`MPI_Allreduce`", "`memcpy`"
@@ -27,15 +27,15 @@ NATIVE_CALLS = (
 LABELS = [*(case.label for case in cases.REDUCTIONS), cases.OBJECT]
 
 Runs: TypeAlias = dict[str, list[Results]]
-"""By library."""
+"""The results of each run, by library."""
 
 
-def _figures(runs: Runs, library: str, label: str) -> list[float]:
+def _values(runs: Runs, library: str, label: str) -> list[float]:
     return [run[label] for run in runs[library] if label in run]
 
 
 def _best_peer(runs: Runs, label: str) -> float:
-    return min(_figures(runs, HOROVOD, label) + _figures(runs, GLOO, label))
+    return min(_values(runs, HOROVOD, label) + _values(runs, GLOO, label))
 
 
 def _microseconds(values: list[float]) -> str:
@@ -43,7 +43,7 @@ def _microseconds(values: list[float]) -> str:
 
 
 def _measure_native(command: Command, chosen: tuple[cases.Case, ...]) -> dict[str, Results]:
-    """By call of native.cc, on one buffer as large as all of a case's tensors."""
+    """Runs native.cc with each case's tensors as one buffer. Returns the results by call."""
     lines = execute([*command, *(str(sum(case.counts)) for case in chosen)]).splitlines()
     results: dict[str, Results] = defaultdict(dict)
     for case, line in zip(chosen, lines, strict=True):
@@ -52,24 +52,26 @@ def _measure_native(command: Command, chosen: tuple[cases.Case, ...]) -> dict[st
     return results
 
 
-def _report(field: list[Contender], baseline: Command, rounds: int, all_sizes: bool) -> Runs:
+def _report(chosen: list[Setup], baseline: Command, rounds: int, all_sizes: bool) -> Runs:
     runs: Runs = defaultdict(list)
     options = ["--all-sizes"] if all_sizes else []
     for _ in range(rounds):
-        for each in field:
+        for each in chosen:
             runs[each.library].append(each.measure(HERE / "worker.py", *options, each.module))
-        from_c = _measure_native(baseline, cases.REDUCTIONS + (cases.BETWEEN if all_sizes else ()))
+        from_c = _measure_native(
+            baseline, cases.REDUCTIONS + (cases.PLOT_SIZES if all_sizes else ())
+        )
         for library in (PLAIN_MPI, MEMCPY):
             runs[library].append(from_c[library])
 
     rows = []
     for label in LABELS:
-        peer, ours = _best_peer(runs, label), _figures(runs, ROUNDEL, label)
+        peer, ours = _best_peer(runs, label), _values(runs, ROUNDEL, label)
         ratios = [f"**{peer / min(ours):.1f}x**", f"{peer / max(ours):.1f}x"]
-        rows.append([label, *ratios, *(_microseconds(_figures(runs, r, label)) for r in runs)])
+        rows.append([label, *ratios, *(_microseconds(_values(runs, r, label)) for r in runs)])
     print_table(["Median time, µs", "Ratio", "In Roundel's worst run", *runs], rows)
 
-    idle = {each.library: _figures(runs, each.library, cases.IDLE) for each in field}
+    idle = {each.library: _values(runs, each.library, cases.IDLE) for each in chosen}
     spans = [f"{min(shares):.2%} to {max(shares):.2%}" for shares in idle.values()]
     print_table(["Share of a core", *idle], [[cases.IDLE, *spans]])
     return runs
@@ -80,12 +82,12 @@ def _native_on_one_host(args: argparse.Namespace) -> Command:
 
 
 def collectives(args: argparse.Namespace) -> None:
-    field = contenders.on_one_host(args.ranks, args.horovod)
-    runs = _report(field, _native_on_one_host(args), args.runs, all_sizes=True)
-    singles = [case for case in cases.REDUCTIONS + cases.BETWEEN if len(case.counts) == 1]
+    chosen = setups.on_one_host(args.ranks, args.horovod)
+    runs = _report(chosen, _native_on_one_host(args), args.runs, all_sizes=True)
+    singles = [case for case in cases.REDUCTIONS + cases.PLOT_SIZES if len(case.counts) == 1]
     curves = {
         library.strip("`"): {
-            case.counts[0] * cases.FLOAT_BYTES: min(_figures(runs, library, case.label))
+            case.counts[0] * cases.FLOAT_BYTES: min(_values(runs, library, case.label))
             for case in singles
         }
         for library in (ROUNDEL, HOROVOD, GLOO, PLAIN_MPI)
@@ -100,15 +102,13 @@ def native(args: argparse.Namespace) -> None:
         for call, results in _measure_native(_native_on_one_host(args), singles).items():
             runs[call].append(results)
     labels = [case.label for case in singles]
-    rows = [
-        [call, *(_microseconds(_figures(runs, call, each)) for each in labels)] for call in runs
-    ]
+    rows = [[call, *(_microseconds(_values(runs, call, each)) for each in labels)] for call in runs]
     print_table(["From C: median time, µs", *labels], rows)
 
 
 @contextlib.contextmanager
 def _busy_cores() -> Iterator[None]:
-    """A process computes on each, until its input ends."""
+    """Keeps every core busy with a process, which exits when its standard input closes."""
     program = """import os, select, sys
 os.sched_setaffinity(0, {int(sys.argv[1])})
 while not select.select([0], [], [], 0)[0]: sum(range(1_000_000))"""
@@ -124,7 +124,7 @@ def crowded(args: argparse.Namespace) -> None:
     for ranks, is_busy in ((4, False), (8, False), (2, True)):
         runs: Runs = defaultdict(list)
         with _busy_cores() if is_busy else contextlib.nullcontext():
-            for each in contenders.on_one_host(ranks, args.horovod) * args.runs:
+            for each in setups.on_one_host(ranks, args.horovod) * args.runs:
                 if each.library in (ROUNDEL, GLOO, HOROVOD):
                     is_peer = each.library != ROUNDEL
                     results = each.measure(HERE / "worker.py", each.module, may_fail=is_peer)
@@ -132,8 +132,8 @@ def crowded(args: argparse.Namespace) -> None:
         columns[f"{ranks} ranks{', all cores busy' if is_busy else ''}"] = runs
 
     def cell(runs: Runs, label: str) -> str:
-        times = [_microseconds(_figures(runs, each, label)) or "failed" for each in runs]
-        ratio = _best_peer(runs, label) / min(_figures(runs, ROUNDEL, label))
+        times = [_microseconds(_values(runs, each, label)) or "failed" for each in runs]
+        ratio = _best_peer(runs, label) / min(_values(runs, ROUNDEL, label))
         return f"**{ratio:.1f}x** ({' / '.join(times)})"
 
     rows = [[label, *(cell(runs, label) for runs in columns.values())] for label in LABELS]
@@ -144,17 +144,17 @@ def hosts(args: argparse.Namespace) -> None:
     if reason := obstacle():
         raise SystemExit(reason)
     with Cluster(2) as cluster:
-        launcher = contenders.roundelrun_on(cluster, 1, "--mpi")
-        field = contenders.on_two_hosts(cluster, args.horovod)
-        _report(field, [*launcher, args.programs / "native_benchmark"], args.runs, all_sizes=False)
+        launcher = setups.roundelrun_on(cluster, 1, "--mpi")
+        chosen = setups.on_two_hosts(cluster, args.horovod)
+        _report(chosen, [*launcher, args.programs / "native_benchmark"], args.runs, all_sizes=False)
 
-        least = 64 * cases.MIB
+        min_bytes = 64 * cases.MIB
         cells = []
         for transport in ("--mpi", "--gloo"):
-            program = [sys.executable, "-c", contenders.SUM, str(least // cases.FLOAT_BYTES)]
-            before = [cluster.bytes_sent(host, contenders.LINK) for host in cluster.names]
-            execute([*contenders.roundelrun_on(cluster, 2, transport), *program])
-            after = [cluster.bytes_sent(host, contenders.LINK) for host in cluster.names]
-            cells.append(f"{(sum(after) - sum(before)) / (2 * least):.3f}")
+            program = [sys.executable, "-c", setups.SUM, str(min_bytes // cases.FLOAT_BYTES)]
+            before = [cluster.bytes_sent(host, setups.LINK) for host in cluster.names]
+            execute([*setups.roundelrun_on(cluster, 2, transport), *program])
+            after = [cluster.bytes_sent(host, setups.LINK) for host in cluster.names]
+            cells.append(f"{(sum(after) - sum(before)) / (2 * min_bytes):.3f}")
         header = ["Bytes on the link, over the least possible", "MPI", "TCP"]
         print_table(header, [["64 MiB on 2 hosts with 2 ranks each", *cells]])

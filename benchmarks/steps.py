@@ -68,8 +68,8 @@ def time_steps(
     return seconds[1:]
 
 
-def quiet(seconds: list[float]) -> float:
-    """The lowest decile. Other guests of the machine add more to a median than any library does."""
+def lowest_decile(seconds: list[float]) -> float:
+    """Avoids the median, which other tenants of the machine raise more than any library does."""
     return statistics.quantiles(seconds, n=10)[0]
 
 
@@ -78,8 +78,8 @@ def measure(library: Library, name: str, label: str, build: Any) -> dict[str, fl
     model, shape = build()
     torch.manual_seed(library.rank)
     batch = torch.randn(shape)
-    twin = copy.deepcopy(model)
-    optimizer, twins = (torch.optim.SGD(m.parameters(), 0.001, 0.9) for m in (model, twin))
+    baseline = copy.deepcopy(model)
+    optimizer, local_sgd = (torch.optim.SGD(m.parameters(), 0.001, 0.9) for m in (model, baseline))
     if name == "gloo":
         model = nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, broadcast_buffers=False
@@ -88,21 +88,21 @@ def measure(library: Library, name: str, label: str, build: Any) -> dict[str, fl
         hvd = importlib.import_module(f"{name}.torch")
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
-    # In turns, since the machine's speed drifts by more than the difference.
-    seconds, limits = [], []
+    # Alternate with the baseline, because the machine's speed drifts by more than the difference.
+    seconds, baseline_seconds = [], []
     for _ in range(BLOCKS):
         seconds += time_steps(library, model, optimizer, batch)
-        limits += time_steps(library, twin, twins, batch)
+        baseline_seconds += time_steps(library, baseline, local_sgd, batch)
     checksum = sum(param.detach().double().sum().item() for param in model.parameters())
     if (library.broadcast_object(checksum) != checksum) != (name == ALONE and library.rank != 0):
         raise SystemExit(f"the replicas of {label} are not as they should be")
-    return {label: quiet(seconds), f"{label} {ALONE}": quiet(limits)}
+    return {label: lowest_decile(seconds), f"{label} {ALONE}": lowest_decile(baseline_seconds)}
 
 
 def main() -> None:
     name, folder = sys.argv[1:]
     torch.set_num_threads(1)
-    # Without a library, Gloo only starts the processes together, and is idle in between.
+    # In the baseline, Gloo only synchronizes the processes and is idle during the steps.
     library: Library = Gloo() if name in ("gloo", ALONE) else HorovodInterface(f"{name}.torch")
     results: dict[str, float] = {}
     for label, build in zip(MODELS, (perceptron, resnet20)):

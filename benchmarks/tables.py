@@ -1,4 +1,4 @@
-"""Markdown, as docs/performance.md has it."""
+"""Prints results as the Markdown tables that the manual uses."""
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

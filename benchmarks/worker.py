@@ -1,4 +1,4 @@
-"""One rank of the benchmark: times every case on one library, from PyTorch.
+"""One rank of the collectives benchmark: times every case on one library, from PyTorch.
 
 Horovod's environment runs this on Python 3.9.
 """
@@ -31,7 +31,7 @@ class Library(Protocol):
 
 
 class HorovodInterface:
-    """Roundel and Horovod, through the very same calls."""
+    """Drives Roundel or Horovod through the same calls."""
 
     def __init__(self, module: str) -> None:
         self.hvd = importlib.import_module(module)
@@ -59,7 +59,7 @@ class HorovodInterface:
 
 
 class Gloo:
-    """Or another back end, through the very same calls of torch.distributed."""
+    """Drives a back end of torch.distributed, which is Gloo by default."""
 
     def __init__(self, backend: str = "gloo") -> None:
         self.dist = importlib.import_module("torch.distributed")
@@ -86,10 +86,10 @@ class Gloo:
         self.dist.destroy_process_group()
 
 
-def samples(library: Library, most: int) -> Iterator[int]:
-    """Counts one sample to warm up and `most` more, or fewer if the library is very slow."""
+def samples(library: Library, count: int) -> Iterator[int]:
+    """Yields the index of one warm-up sample and `count` more, or fewer if time runs out."""
     start = time.perf_counter()
-    for sample in range(most + 1):
+    for sample in range(count + 1):
         in_time = time.perf_counter() - start < cases.SECONDS_PER_CASE
         if sample >= 2 and not library.broadcast_object(in_time):
             return
@@ -97,11 +97,11 @@ def samples(library: Library, most: int) -> Iterator[int]:
 
 
 def time_reduction(library: Library, case: cases.Case) -> float:
-    """Returns the median seconds of a call. The first sample warms up and is dropped."""
+    """Returns the median seconds per call, without the warm-up sample."""
     pattern = (torch.arange(sum(case.counts)) % 251 + 1).float().split(list(case.counts))
     tensors = [piece.clone() for piece in pattern]
     names = [f"{case.label}/{index}" for index in range(len(tensors))]
-    # The first call sums 1 + 2 + ... + size copies of the pattern; each later one, size results.
+    # The first call scales the pattern by 1 + 2 + ... + size, and each later call by size.
     growth = library.size * (library.size + 1) / 2 * library.size ** (case.calls - 1)
     seconds = []
     for _ in samples(library, case.samples):
@@ -146,8 +146,8 @@ def idle_cpu(library: Library) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["roundel", "horovod", "gloo"])
-    parser.add_argument("output", type=Path, help="folder for one JSON file a rank")
-    parser.add_argument("--all-sizes", action="store_true", help="also those for the plot")
+    parser.add_argument("output", type=Path, help="folder for each rank's JSON file")
+    parser.add_argument("--all-sizes", action="store_true", help="add the sizes for the plot")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -156,15 +156,15 @@ def main() -> None:
     )
     results = {}
 
-    def note(label: str, figure: float) -> None:
-        # At once, so that a library that crashes keeps the figures that it has earned.
-        results[label] = figure
+    def record(label: str, value: float) -> None:
+        # Write after every case, so that the earlier results survive a crash.
+        results[label] = value
         (args.output / f"{library.rank}.json").write_text(json.dumps(results))
 
-    note(cases.OBJECT, time_object(library))
-    note(cases.IDLE, idle_cpu(library))
-    for case in cases.REDUCTIONS + (cases.BETWEEN if args.all_sizes else ()):
-        note(case.label, time_reduction(library, case))
+    record(cases.OBJECT, time_object(library))
+    record(cases.IDLE, idle_cpu(library))
+    for case in cases.REDUCTIONS + (cases.PLOT_SIZES if args.all_sizes else ()):
+        record(case.label, time_reduction(library, case))
     library.barrier()
     library.close()
 

@@ -3,7 +3,7 @@ r"""Trains on Fashion-MNIST while hosts come and go. To try it on one machine:
     printf '127.0.0.2\n127.0.0.3\n' > hosts
     roundelrun -np 2 --min-np 1 --host-discovery-script 'cat hosts' python elastic_fashion_mnist.py
 
-Meanwhile, add 127.0.0.4 to the file, take a line out, or kill one of the processes that it names.
+While it runs, add 127.0.0.4 to the file, remove a line, or kill a process whose id it prints.
 """
 
 import argparse
@@ -22,14 +22,14 @@ def train(
     test: fashion_mnist.Split,
     args: argparse.Namespace,
 ) -> None:
-    """Starts again from the top whenever the ranks change, so its progress is all in `state`."""
+    """Is called again whenever the ranks change, so it keeps all of its progress in `state`."""
     print(f"process {os.getpid()} is rank {hvd.rank()} of {hvd.size()} from step {state.step}")
     for epoch in range(state.sampler.epoch, args.epochs):
         for indices, total in state.sampler.batches(args.batch_size):
             images, labels = data.batch(torch.tensor(indices, dtype=torch.long))
             state.optimizer.zero_grad()
             loss = torch.nn.functional.cross_entropy(state.model(images), labels, reduction="sum")
-            # The ranks' average is then the mean over the batch, however many they are.
+            # Scaled so that averaging over any number of ranks gives the mean over the batch.
             (loss * hvd.size() / total).backward()
             state.optimizer.step()
             state.step += 1
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    # What is slow comes before init, since from then on the other ranks wait for this one.
+    # Do the slow setup before init, because after init the other ranks wait for this one.
     data, test = fashion_mnist.load(args.data, args.url)
     torch.manual_seed(args.seed)
     model = fashion_mnist.network()

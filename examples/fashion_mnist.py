@@ -1,4 +1,4 @@
-"""What the PyTorch examples share: Fashion-MNIST as tensors, a small network, its evaluation."""
+"""Code shared by the PyTorch examples: Fashion-MNIST as tensors, a small network, evaluation."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +34,7 @@ def network() -> torch.nn.Module:
 
 @torch.no_grad()
 def evaluate(model: torch.nn.Module, test: Split) -> tuple[float, float]:
-    """Returns accuracy and cross entropy. Each rank takes a share of the images."""
+    """Returns accuracy and cross entropy. Each rank evaluates a shard of the images."""
     images, labels = test.batch(slice(hvd.rank(), None, hvd.size()))
     logits = model(images)
     correct = (logits.argmax(dim=1) == labels).sum()

@@ -20,7 +20,7 @@ import numpy.typing as npt
 import roundel.numpy as hvd
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
-HOME_URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
+DEFAULT_URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
 FILES = (
     "train-images-idx3-ubyte.gz",
     "train-labels-idx1-ubyte.gz",
@@ -28,14 +28,14 @@ FILES = (
     "t10k-labels-idx1-ubyte.gz",
 )
 CIFAR_RECORD = 1 + 3 * 32 * 32
-"""A label, then the red, green and blue planes."""
+"""The bytes of one record: a label, then the red, green and blue channels."""
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
 
 class Images(NamedTuple):
     pixels: Bytes
-    """By image, row, column and channel."""
+    """Indexed by image, row, column and channel."""
     labels: Bytes
 
 
@@ -47,13 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else Path.home() / ".cache/fashion-mnist",
         help="the folder with the four .gz files, which are downloaded if missing (%(default)s)",
     )
-    parser.add_argument("--url", default=HOME_URL, help="where to download them from")
+    parser.add_argument("--url", default=DEFAULT_URL, help="where to download them from")
 
 
 def load_fashion_mnist(folder: Path, url: str) -> tuple[Images, Images]:
     """Returns the training and test sets. All ranks call it, and one on each host downloads.
 
-    Before `init`, each process fends for itself, as a worker that joins a running job has to.
+    Before `init`, every process downloads for itself, as a worker joining a running job must.
     """
     problem, is_alone = None, not hvd.is_initialized()
     if is_alone or hvd.local_rank() == 0:
@@ -99,7 +99,7 @@ def _read_cifar(paths: list[Path]) -> Images:
 
 
 def _download(url: str, path: Path) -> None:
-    """The file appears whole or not at all, also if hosts share the folder."""
+    """Writes the file atomically, so that several hosts can share the folder."""
     print(f"downloading {url}")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

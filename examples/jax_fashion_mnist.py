@@ -27,7 +27,7 @@ def network(seed: int) -> Layers:
 
 
 def totals(layers: Layers, pixels: Any, labels: Any) -> tuple[Any, Any]:
-    """Returns the sum of the cross entropies, and how many images it gets right."""
+    """Returns the summed cross entropy and the number of correct predictions."""
     hidden, last = layers
     features = jax.nn.gelu(pixels.reshape(-1, 784) / 255 @ hidden["weight"] + hidden["bias"])
     logits = features @ last["weight"] + last["bias"]
@@ -39,11 +39,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     image_files.add_arguments(parser)
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--steps", type=int, help="end each epoch after so many")
+    parser.add_argument("--steps", type=int, help="end each epoch after this many steps")
     parser.add_argument("--batch-size", type=int, default=128, help="over all ranks together")
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--save", type=Path, metavar="FILE.npz", help="for the trained weights")
+    parser.add_argument("--save", type=Path, metavar="FILE.npz", help="where to save the weights")
     args = parser.parse_args()
 
     hvd.init()
@@ -52,14 +52,14 @@ def main() -> None:
     layers = hvd.broadcast_parameters(network(seed), root_rank=0)
     optimizer = hvd.DistributedOptimizer(optax.adam(args.lr))
     state = optimizer.init(layers)
-    own = slice(hvd.rank(), None, hvd.size())
+    shard = slice(hvd.rank(), None, hvd.size())
 
-    def share_of_loss(layers: Layers, pixels: Any, labels: Any) -> Any:
-        # The ranks' average is then the mean over the batch, also if their parts are uneven.
-        return totals(layers, pixels[own], labels[own])[0] * hvd.size() / len(labels)
+    def local_loss(layers: Layers, pixels: Any, labels: Any) -> Any:
+        # Scaled so that averaging over ranks gives the batch's mean, even with uneven shards.
+        return totals(layers, pixels[shard], labels[shard])[0] * hvd.size() / len(labels)
 
     def step(layers: Layers, state: Any, pixels: Any, labels: Any) -> tuple[Layers, Any]:
-        gradients = jax.grad(share_of_loss)(layers, pixels, labels)
+        gradients = jax.grad(local_loss)(layers, pixels, labels)
         updates, state = optimizer.update(gradients, state, layers)
         return optax.apply_updates(layers, updates), state
 
@@ -68,12 +68,12 @@ def main() -> None:
 
     step, evaluate = jax.jit(step), jax.jit(evaluate)
     for epoch in range(1, args.epochs + 1):
-        # All ranks shuffle alike, and each takes its own part of every batch.
+        # All ranks use the same shuffle, and each takes its shard of every batch.
         order = np.random.default_rng([seed, epoch]).permutation(len(train.labels))
         for start in range(0, len(order), args.batch_size)[: args.steps]:
             batch = order[start : start + args.batch_size]
             layers, state = step(layers, state, train.pixels[batch], train.labels[batch])
-        sums = evaluate(layers, test.pixels[own], test.labels[own])
+        sums = evaluate(layers, test.pixels[shard], test.labels[shard])
         cross_entropy, accuracy = (float(each) / len(test.labels) for each in sums)
         if hvd.rank() == 0:
             print(f"epoch {epoch}: test accuracy {accuracy:.4f}, cross entropy {cross_entropy:.4f}")

@@ -17,7 +17,7 @@ Gradient = Callable[[torch.Tensor], torch.Tensor]
 
 
 def learning_rate(args: argparse.Namespace, step: int) -> float:
-    """Falls to zero, so that the last gradients, however stale, do no harm."""
+    """Decays linearly to zero, so that stale gradients at the end do no harm."""
     return float(args.lr * (1 - step / args.steps))
 
 
@@ -36,7 +36,7 @@ def train_asynchronously(
     return torch.as_tensor(hvd.store.get("weights"))
 
 
-def train_in_step(
+def train_synchronously(
     weights: torch.Tensor, gradient_at: Gradient, args: argparse.Namespace
 ) -> torch.Tensor:
     hvd.broadcast_(weights, root_rank=0, name="weights")
@@ -49,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     fashion_mnist.add_arguments(parser)
     parser.add_argument("--sync-replicas", action="store_true")
-    parser.add_argument("--steps", type=int, default=2000, help="updates of the weights in all")
+    parser.add_argument("--steps", type=int, default=2000, help="total weight updates")
     parser.add_argument("--batch-size", type=int, default=100, help="for each worker")
     parser.add_argument("--lr", type=float, default=0.1)
     parser.add_argument("--max-cross-entropy", type=float, default=0.65, help="fail above this")
@@ -67,7 +67,7 @@ def main() -> None:
         loss = torch.nn.functional.cross_entropy(model(images), labels)
         return parameters_to_vector(torch.autograd.grad(loss, parameters))
 
-    method = train_in_step if args.sync_replicas else train_asynchronously
+    method = train_synchronously if args.sync_replicas else train_asynchronously
     weights = method(parameters_to_vector(parameters).detach(), gradient_at, args)
     vector_to_parameters(weights, parameters)
 

@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=128, help="over all ranks together")
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--checkpoint", help="a file to resume from, and to save to as it goes")
+    parser.add_argument("--checkpoint", help="a file to resume from and to save progress to")
     args = parser.parse_args()
 
     hvd.init()
@@ -39,7 +39,7 @@ def main() -> None:
 
     steps_per_epoch = math.ceil(len(train.labels) / args.batch_size)
     for epoch in range(step // steps_per_epoch + 1, args.epochs + 1):
-        # All ranks shuffle alike, and each takes its own part of every batch.
+        # All ranks use the same shuffle, and each takes its shard of every batch.
         order = torch.randperm(
             len(train.labels), generator=torch.Generator().manual_seed(seed + epoch)
         )
@@ -48,7 +48,7 @@ def main() -> None:
             images, labels = train.batch(batch[hvd.rank() :: hvd.size()])
             optimizer.zero_grad()
             loss = torch.nn.functional.cross_entropy(model(images), labels, reduction="sum")
-            # The ranks' average is then the mean over the batch, also if their parts are uneven.
+            # Scaled so that averaging over ranks gives the batch's mean, even with uneven shards.
             (loss * hvd.size() / len(batch)).backward()
             optimizer.step()
             step += 1

@@ -1,6 +1,6 @@
 """Trains a MobileNet on Fashion-MNIST or CIFAR-10: roundelrun -np 2 python tensorflow_mobilenet.py
 
-The network is that of Howard et al. (2017), with two fewer halvings for these small images.
+The network is that of Howard et al. (2017), with two fewer downsampling steps for small images.
 """
 
 import argparse
@@ -35,10 +35,10 @@ def mobilenet(shape: tuple[int, ...], width: float) -> Any:
 
 
 def accuracy(model: Any, test: image_files.Images) -> float:
-    """Over all images, of which each rank takes a share."""
+    """Returns the accuracy over all test images. Each rank evaluates a shard."""
     pixels, labels = (each[hvd.rank() :: hvd.size()] for each in test)
-    guesses = model.predict(pixels, batch_size=250, verbose=0).argmax(axis=1)
-    return float(hvd.weighted_mean(np.mean(guesses == labels), len(labels), name="accuracy"))
+    predictions = model.predict(pixels, batch_size=250, verbose=0).argmax(axis=1)
+    return float(hvd.weighted_mean(np.mean(predictions == labels), len(labels), name="accuracy"))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -89,12 +89,12 @@ def main() -> None:
 
     traced_step = tf.function(step, autograph=False)
     for number in range(int(global_step) + 1, args.steps + 1):
-        # Seeded by the step, so that a resumed job draws the batches that it would have.
+        # Seeded by the step, so that a resumed job draws the same batches as an uninterrupted one.
         random = np.random.default_rng([number, hvd.rank()])
         batch = random.integers(len(train.labels), size=args.batch_size)
         traced_step(train.pixels[batch], train.labels[batch])
         if number % args.every == 0 or number == args.steps:
-            # Each rank has its own batch statistics. All score those that the chief saves.
+            # Batch norm statistics differ by rank, so evaluate with those that the chief saves.
             hvd.broadcast_variables(model.non_trainable_weights, CHIEF)
             score = accuracy(model, test)
             if manager:

@@ -1,18 +1,18 @@
 add_library(roundel_ops STATIC
   collectives/adasum.cc collectives/allreduce.cc collectives/context.cc collectives/execute.cc
-  collectives/hierarchy.cc collectives/hops.cc collectives/layout.cc collectives/reducer.cc
-  collectives/reducescatter.cc collectives/rounds.cc collectives/transfers.cc
-  cuda/backend.cc cuda/collectives.cc cuda/communicators.cc cuda/gpu.cc cuda/host_fallback.cc
-  cuda/introductions.cc cuda/launch_context.cc cuda/packer.cc cuda/recipe.cc cuda/watcher.cc
+  collectives/hierarchy.cc collectives/layout.cc collectives/reducer.cc collectives/reducescatter.cc
+  collectives/rounds.cc collectives/schedule.cc collectives/transfers.cc
+  cuda/backend.cc cuda/collectives.cc cuda/communicators.cc cuda/gpu.cc cuda/handshake.cc
+  cuda/host_fallback.cc cuda/launch_context.cc cuda/nccl_reduction.cc cuda/packer.cc cuda/watchdog.cc
   kernels/adasum.cc kernels/reduce.cc kernels/scalars.cc kernels/vectors.cc
   transport/mpi/library.cc transport/mpi/mpi_transport.cc
   transport/shm/segment.cc transport/shm/shm_transport.cc
   transport/tcp/stream.cc transport/tcp/tcp_transport.cc)
 target_link_libraries(roundel_ops PUBLIC roundel_net roundel_process_sets)
 target_link_libraries(roundel_ops PRIVATE hwy::hwy ${CMAKE_DL_LIBS})
-# It includes itself once for each instruction set.
+# vectors.cc includes itself once for each instruction set, so it cannot join a unity build.
 set_source_files_properties(kernels/vectors.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-# A fused multiply-add rounds differently, and only some processors have one.
+# Only some processors have a fused multiply-add, and it rounds differently: ranks would disagree.
 target_compile_options(roundel_ops PRIVATE -ffp-contract=off)
 
 set(plugins)
@@ -25,7 +25,7 @@ endif()
 
 if(TARGET nccl_headers)
   list(APPEND plugins roundel_nccl)
-  roundel_kernel_image(cuda/kernel.cu image DEPENDS cuda/kernel.h cuda/moves.h)
+  roundel_kernel_image(cuda/kernel.cu image DEPENDS cuda/kernel.h cuda/pack_args.h)
   add_library(roundel_nccl MODULE cuda/plugin.cc ${image})
   target_compile_definitions(roundel_nccl PRIVATE ROUNDEL_KERNEL_IMAGE="${image}")
   set_source_files_properties(cuda/plugin.cc PROPERTIES OBJECT_DEPENDS ${image}

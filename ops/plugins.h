@@ -7,7 +7,7 @@
 
 namespace roundel {
 
-/// Plugins lie beside the runtime, in the build tree as in an installation.
+/// Plugins are in the runtime library's folder, both in the build tree and when installed.
 inline std::string plugin_path(std::string_view file) {
   Dl_info runtime{};
   ::dladdr(reinterpret_cast<void*>(&plugin_path), &runtime);

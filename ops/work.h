@@ -17,25 +17,25 @@ namespace roundel {
 /// Returns dense memory for the output with this index, or null.
 using Allocator = std::function<void*(std::size_t index, const TensorType& type)>;
 
-/// Where the tensors of an operation on a GPU are, and when.
+/// The device and stream synchronization of an operation on CUDA tensors.
 struct GpuWork {
   int ordinal = 0;
-  /// The caller's.
+  /// The caller's stream.
   void* stream = nullptr;
-  /// The point in that stream at which the tensors may be used.
+  /// Recorded on the caller's stream at submission. The tensors may be used after it.
   std::shared_ptr<CUevent_st> ready;
-  /// Once it is launched, the point in Roundel's stream at which the outputs are complete.
+  /// Recorded on Roundel's stream at launch. The outputs are complete after it.
   std::shared_ptr<CUevent_st> done;
 };
 
-/// Most operations have one tensor, which then needs no allocation.
+/// Most operations have one tensor, whose view is stored without a heap allocation.
 using Views = boost::container::small_vector<TensorView, 1>;
 
-/// The memory of one operation on this rank.
+/// The tensors of one operation on this rank.
 struct Work {
   SharedDescriptor descriptor;
   Views inputs;
-  /// For allgather and alltoall, they come from `allocate` once their sizes are known.
+  /// For allgather and alltoall, `allocate` provides the outputs once their sizes are known.
   Views outputs;
   Allocator allocate;
   /// alltoall: if not null, gets the number of rows that came from each member.
@@ -45,7 +45,7 @@ struct Work {
   GpuWork gpu;
 };
 
-/// reducescatter: the rows that member `index` of `members` gets. The first get the spare ones.
+/// The number of rows that a reducescatter gives member `index`. The first members get any extra.
 inline std::int64_t scattered_rows(std::int64_t rows, std::size_t index, std::size_t members) {
   const auto all = static_cast<std::size_t>(rows);
   return static_cast<std::int64_t>(all / members + (index < all % members ? 1 : 0));

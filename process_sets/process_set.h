@@ -14,9 +14,9 @@ namespace roundel {
 /// The ranks that take part in an operation. It never changes once it is registered.
 struct ProcessSet {
   SetId id{};
-  /// The id that users see. It is free for another set once this one is removed.
+  /// The id that users see. Unlike `id`, it can be reused after the set is removed.
   std::int32_t public_id = 0;
-  /// Sorted. A member's index in the set is its place here.
+  /// Sorted. A member's index in the set is its position in this list.
   std::vector<Rank> ranks;
 
   [[nodiscard]] std::size_t size() const { return ranks.size(); }
@@ -26,10 +26,10 @@ struct ProcessSet {
   }
 };
 
-/// Operations hold on to their set, which may be removed while they still run.
+/// Operations share ownership of their set, because it may be removed while they run.
 using SharedSet = std::shared_ptr<const ProcessSet>;
 
-/// Some members of a set, for an operation that is the set's but concerns only them.
+/// Returns some members of `set` under the set's ids, for a send or receive within the set.
 inline SharedSet part_of(const ProcessSet& set, std::vector<Rank> ranks) {
   return std::make_shared<const ProcessSet>(
       ProcessSet{.id = set.id, .public_id = set.public_id, .ranks = std::move(ranks)});

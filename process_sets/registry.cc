@@ -27,18 +27,18 @@ std::vector<Rank> SetRegistry::normalize(std::vector<Rank> ranks) const {
 
 SharedSet SetRegistry::add(std::vector<Rank> ranks) {
   ranks = normalize(std::move(ranks));
-  if (const SharedSet twin = with_ranks(ranks)) {
+  if (const SharedSet existing = with_ranks(ranks)) {
     throw invalid_argument("ranks ", bracketed(ranks), " are already process set ",
-                           twin->public_id);
+                           existing->public_id);
   }
-  auto place = std::ranges::find(by_public_id_, SharedSet());
-  if (place == by_public_id_.end()) place = by_public_id_.emplace(place);
-  *place = std::make_shared<const ProcessSet>(
+  auto slot = std::ranges::find(by_public_id_, SharedSet());
+  if (slot == by_public_id_.end()) slot = by_public_id_.emplace(slot);
+  *slot = std::make_shared<const ProcessSet>(
       ProcessSet{.id = SetId{next_id_++},
-                 .public_id = static_cast<std::int32_t>(place - by_public_id_.begin()),
+                 .public_id = static_cast<std::int32_t>(slot - by_public_id_.begin()),
                  .ranks = std::move(ranks)});
-  by_id_.emplace((*place)->id, *place);
-  return *place;
+  by_id_.emplace((*slot)->id, *slot);
+  return *slot;
 }
 
 SharedSet SetRegistry::remove(const std::vector<Rank>& ranks) {

@@ -8,26 +8,26 @@
 
 namespace roundel {
 
-/// The job's process sets. Each rank has a copy and applies the same changes in the same order,
-/// so all copies hand out the same ids. Not thread-safe.
+/// The job's process sets. Each rank has a copy and applies the same changes in the same order, so
+/// all copies assign the same ids. Not thread-safe.
 class SetRegistry {
  public:
   /// Starts with the global set.
   explicit SetRegistry(Rank world_size);
 
-  /// Sorts `ranks`. Throws if there are none, or if one is repeated or not in the job.
+  /// Sorts `ranks`. Throws if the list is empty, or if a rank is repeated or not in the job.
   [[nodiscard]] std::vector<Rank> normalize(std::vector<Rank> ranks) const;
 
-  /// Registers a set under the lowest free public id. Throws if the same ranks are a set already.
+  /// Registers a set under the lowest free public id. Throws if a set has the same ranks.
   SharedSet add(std::vector<Rank> ranks);
-  /// Throws if the ranks are no set, or the global one.
+  /// Throws if no set has these ranks, or if that set is the global set.
   SharedSet remove(const std::vector<Rank>& ranks);
 
   /// Null if the set has been removed.
   [[nodiscard]] SharedSet find(SetId id) const;
   /// Throws if no set has this id.
   [[nodiscard]] SharedSet at(std::int32_t public_id) const;
-  /// Null if there is none. `ranks` must be sorted.
+  /// Null if no set has exactly these ranks, which must be sorted.
   [[nodiscard]] SharedSet with_ranks(const std::vector<Rank>& ranks) const;
 
  private:

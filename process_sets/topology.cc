@@ -16,7 +16,7 @@ Placement Topology::place(Rank rank) const {
 
   const Rank local_rank = local_ranks.at(static_cast<std::size_t>(rank));
   const Rank local_size = ranks_on[host(rank)];
-  const auto counterparts_below = [&](Rank end) {
+  const auto cross_peers_below = [&](Rank end) {
     return static_cast<Rank>(
         std::count(local_ranks.begin(), local_ranks.begin() + end, local_rank));
   };
@@ -24,8 +24,8 @@ Placement Topology::place(Rank rank) const {
           .size = size(),
           .local_rank = local_rank,
           .local_size = local_size,
-          .cross_rank = counterparts_below(rank),
-          .cross_size = counterparts_below(size()),
+          .cross_rank = cross_peers_below(rank),
+          .cross_size = cross_peers_below(size()),
           .homogeneous = std::ranges::all_of(
               ranks_on, [&](const auto& host) { return host.second == local_size; })};
 }
@@ -44,32 +44,33 @@ std::string Topology::name(std::span<const Rank> ranks) const {
   return concat("ranks ", join(runs, ", "));
 }
 
-Topology::Dissent Topology::who_gave_what(std::span<const Rank> ranks,
-                                          std::span<const std::string> values) const {
-  struct Camp {
+Topology::Mismatch Topology::who_gave_what(std::span<const Rank> ranks,
+                                           std::span<const std::string> values) const {
+  struct ValueGroup {
     std::string_view value;
     std::vector<Rank> ranks;
   };
-  std::vector<Camp> camps;
+  std::vector<ValueGroup> groups;
   for (std::size_t i = 0; i < ranks.size(); ++i) {
-    auto camp = std::ranges::find(camps, values[i], &Camp::value);
-    if (camp == camps.end()) camp = camps.insert(camp, Camp{.value = values[i], .ranks = {}});
-    camp->ranks.push_back(ranks[i]);
+    auto group = std::ranges::find(groups, values[i], &ValueGroup::value);
+    if (group == groups.end())
+      group = groups.insert(group, ValueGroup{.value = values[i], .ranks = {}});
+    group->ranks.push_back(ranks[i]);
   }
 
-  const auto strength = [](const Camp& camp) { return camp.ranks.size(); };
-  const std::size_t largest = strength(*std::ranges::max_element(camps, {}, strength));
-  const bool tie = std::ranges::count(camps, largest, strength) > 1;
-  std::vector<std::string> accounts;
-  std::vector<Rank> dissenters;
-  for (const Camp& camp : camps) {
-    accounts.push_back(concat(name(camp.ranks), " gave ", camp.value));
-    if (tie || strength(camp) < largest) {
-      dissenters.insert(dissenters.end(), camp.ranks.begin(), camp.ranks.end());
+  const auto size_of_group = [](const ValueGroup& group) { return group.ranks.size(); };
+  const std::size_t largest = size_of_group(*std::ranges::max_element(groups, {}, size_of_group));
+  const bool tie = std::ranges::count(groups, largest, size_of_group) > 1;
+  std::vector<std::string> descriptions;
+  std::vector<Rank> blamed;
+  for (const ValueGroup& group : groups) {
+    descriptions.push_back(concat(name(group.ranks), " gave ", group.value));
+    if (tie || size_of_group(group) < largest) {
+      blamed.insert(blamed.end(), group.ranks.begin(), group.ranks.end());
     }
   }
-  std::ranges::sort(dissenters);
-  return {.account = join(accounts, ", "), .ranks = std::move(dissenters)};
+  std::ranges::sort(blamed);
+  return {.description = join(descriptions, ", "), .ranks = std::move(blamed)};
 }
 
 }  // namespace roundel

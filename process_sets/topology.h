@@ -9,23 +9,23 @@
 
 namespace roundel {
 
-/// Where one rank stands in the job.
+/// A rank's global, local and cross-host numbers, as Horovod's interface defines them.
 struct Placement {
   Rank rank = 0;
   Rank size = 1;
   /// Among the ranks of its host.
   Rank local_rank = 0;
   Rank local_size = 1;
-  /// Among the ranks that have its local rank.
+  /// Among the ranks that have the same local rank, one on each host.
   Rank cross_rank = 0;
   Rank cross_size = 1;
-  /// Whether all hosts have as many ranks.
+  /// Whether all hosts have the same number of ranks.
   bool homogeneous = true;
 
   bool operator==(const Placement&) const = default;
 };
 
-/// Which host each rank runs on. It never changes, and is cheap to copy.
+/// Maps each rank to its host. It is immutable and cheap to copy, so any thread may use it.
 class Topology {
  public:
   explicit Topology(std::vector<std::string> host_of_rank)
@@ -39,17 +39,18 @@ class Topology {
 
   /// "rank 3 (node7)"
   [[nodiscard]] std::string name(Rank rank) const;
-  /// "ranks 0-2, 5" for several, which must be sorted.
+  /// "ranks 0-2, 5", or the form above for a single rank. `ranks` must be sorted.
   [[nodiscard]] std::string name(std::span<const Rank> ranks) const;
 
-  /// "ranks 0-2 gave A, rank 3 (node7) gave B", and the ranks outside the largest camp (all of
-  /// them if camps tie). `ranks[i]` gave `values[i]`.
-  struct Dissent {
-    std::string account;
+  struct Mismatch {
+    /// "ranks 0-2 gave A, rank 3 (node7) gave B"
+    std::string description;
     std::vector<Rank> ranks;
   };
-  [[nodiscard]] Dissent who_gave_what(std::span<const Rank> ranks,
-                                      std::span<const std::string> values) const;
+  /// Describes a disagreement in which `ranks[i]` gave `values[i]`. The ranks to blame are those
+  /// that did not give the most common value, or all of them in a tie.
+  [[nodiscard]] Mismatch who_gave_what(std::span<const Rank> ranks,
+                                       std::span<const std::string> values) const;
 
  private:
   std::shared_ptr<const std::vector<std::string>> hosts_;

@@ -8,51 +8,52 @@
 namespace roundel {
 namespace {
 
-/// Up to this many bytes to read on each member, one round of more work beats two rounds.
-constexpr std::size_t kMostOneShotBytes = std::size_t{32} << 10;
+/// Up to this many bytes read by each member, one round is faster than two despite the extra work.
+constexpr std::size_t kMaxOneShotBytes = std::size_t{32} << 10;
 
-/// Every member gets every input and reduces all of it. Two members can do no better.
-void one_shot(const Team& team, const Reduction& reduction, const BufferList& inputs,
+/// Every member receives every input and reduces all of it. This is optimal for two members.
+void one_shot(const RankGroup& group, const Reduction& reduction, const BufferList& inputs,
               Reducer& reducer) {
-  Rounds rounds(team, std::max<std::size_t>(team.size() - 1, 1));
+  Rounds rounds(group, std::max<std::size_t>(group.size() - 1, 1));
   for (std::size_t offset = 0; offset < inputs.size(); offset += rounds.slot_bytes()) {
     const Range chunk = inputs.part(offset, rounds.slot_bytes());
     rounds.begin();
     rounds.send_to_all(0, inputs, chunk);
-    for (std::size_t member = 0; member < team.size(); ++member) {
-      rounds.expect(member, 0, chunk.size);
+    for (std::size_t member = 0; member < group.size(); ++member) {
+      rounds.receive(member, 0, chunk.size);
     }
-    reducer.reduce(reduction, chunk, {team.me, inputs, /*goes_on=*/true}, rounds.exchange());
+    reducer.reduce(reduction, chunk, {group.me, inputs, /*goes_on=*/true}, rounds.exchange());
   }
 }
 
-/// Each member reduces one slice of a chunk and then shares it, which moves the fewest bytes. The
-/// two steps are pipelined: a round scatters one chunk and gathers the one before.
-void scatter_then_gather(const Team& team, const Reduction& reduction, const BufferList& inputs,
-                         const BufferList& outputs, Reducer& reducer) {
-  const std::size_t members = team.size();
+/// Each member reduces one slice of a chunk and sends the result to all, which moves the fewest
+/// bytes. The steps are pipelined: a round scatters one chunk and gathers the previous one.
+void reducescatter_allgather(const RankGroup& group, const Reduction& reduction,
+                             const BufferList& inputs, const BufferList& outputs,
+                             Reducer& reducer) {
+  const std::size_t members = group.size();
   const std::size_t reduced_slot = members;
-  Rounds rounds(team, members + 1);
+  Rounds rounds(group, members + 1);
   const std::size_t chunk_bytes = members * rounds.slot_bytes();
 
   Range previous;
   Range chunk = inputs.part(0, chunk_bytes);
   while (chunk.size != 0 || previous.size != 0) {
-    const Range mine = slice(chunk, team.me, members);
+    const Range mine = slice(chunk, group.me, members);
     rounds.begin();
     for (std::size_t member = 0; member < members; ++member) {
       rounds.send(member, member, inputs, slice(chunk, member, members));
-      rounds.expect(member, team.me, mine.size);
+      rounds.receive(member, group.me, mine.size);
     }
-    rounds.send_to_all(reduced_slot, outputs, slice(previous, team.me, members));
+    rounds.send_to_all(reduced_slot, outputs, slice(previous, group.me, members));
     for (std::size_t member = 0; member < members; ++member) {
-      rounds.expect(member, reduced_slot, slice(previous, member, members).size);
+      rounds.receive(member, reduced_slot, slice(previous, member, members).size);
     }
 
-    const auto arrivals = rounds.exchange();
+    const auto received = rounds.exchange();
     const std::size_t to_reduce = mine.size == 0 ? 0 : members - 1;
-    reducer.reduce(reduction, mine, {team.me, inputs}, arrivals.first(to_reduce));
-    for (const Rounds::Arrival& reduced : arrivals.subspan(to_reduce)) {
+    reducer.reduce(reduction, mine, {group.me, inputs}, received.first(to_reduce));
+    for (const Rounds::Received& reduced : received.subspan(to_reduce)) {
       outputs.write(slice(previous, reduced.member, members).offset, reduced.bytes);
     }
     previous = chunk;
@@ -63,7 +64,7 @@ void scatter_then_gather(const Team& team, const Reduction& reduction, const Buf
 }  // namespace
 
 void allreduce(const CollectiveContext& context, Works works) {
-  const Team team = context.everyone();
+  const RankGroup group = context.full_group();
   const Reduction& reduction = works.front()->descriptor->reduction;
   for (const DType dtype : dtypes_of(works)) {
     BufferList inputs;
@@ -78,24 +79,24 @@ void allreduce(const CollectiveContext& context, Works works) {
       }
     }
     if (reduction.op == ReduceOp::adasum) {
-      // Scaling the inputs scales the result alike, so both factors can come first.
+      // Scaling all inputs scales their Adasum equally, so both factors can be applied first.
       Reducer reducer(dtype, outputs, 0);
       reducer.reduce({ReduceOp::sum, reduction.prescale, reduction.postscale},
-                     inputs.part(0, inputs.size()), {team.me, inputs}, {});
-      adasum(team, dtype, outputs);
+                     inputs.part(0, inputs.size()), {group.me, inputs}, {});
+      adasum(group, dtype, outputs);
       continue;
     }
-    // Two members that exchange all they have are both exact and as frugal as can be.
-    if (context.spans_hosts() && team.size() > 2 && !context.is_deterministic() &&
+    // For two members, a direct exchange is already minimal and keeps the single-host result.
+    if (context.spans_hosts() && group.size() > 2 && !context.is_deterministic() &&
         reduces_in_stages(dtype, reduction)) {
-      allreduce_by_host(context, dtype, reduction, inputs, outputs);
+      hierarchical_allreduce(context, dtype, reduction, inputs, outputs);
       continue;
     }
-    Reducer reducer(dtype, outputs, context.absent());
-    if (team.size() <= 2 || inputs.size() <= kMostOneShotBytes / team.size()) {
-      one_shot(team, reduction, inputs, reducer);
+    Reducer reducer(dtype, outputs, context.joined_count());
+    if (group.size() <= 2 || inputs.size() <= kMaxOneShotBytes / group.size()) {
+      one_shot(group, reduction, inputs, reducer);
     } else {
-      scatter_then_gather(team, reduction, inputs, outputs, reducer);
+      reducescatter_allgather(group, reduction, inputs, outputs, reducer);
     }
   }
 }

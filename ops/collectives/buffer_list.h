@@ -10,44 +10,43 @@
 
 namespace roundel {
 
-/// `size` bytes from `offset` on.
 struct Range {
   std::size_t offset = 0;
   std::size_t size = 0;
 
-  /// Up to `most` bytes of this range, after the first `skip`.
-  [[nodiscard]] Range part(std::size_t skip, std::size_t most) const {
+  /// The subrange that starts after `skip` bytes and has at most `max_bytes`. It may be empty.
+  [[nodiscard]] Range part(std::size_t skip, std::size_t max_bytes) const {
     skip = std::min(skip, size);
-    return {.offset = offset + skip, .size = std::min(most, size - skip)};
+    return {.offset = offset + skip, .size = std::min(max_bytes, size - skip)};
   }
 };
 
-/// Ranges of several tensors, addressed as if they lay end to end. This is all there is to fusion:
-/// bytes go straight between the tensors and the transport, with no buffer for the whole batch.
+/// Ranges of several tensors, addressed as one contiguous buffer. This implements tensor fusion
+/// without a fusion buffer: bytes are copied directly between the tensors and the transport.
 class BufferList {
  public:
   BufferList() = default;
-  /// Each range begins at a multiple of `alignment`, a power of two. The gaps have no memory.
+  /// Each range starts at a multiple of `alignment`, a power of two. The padding has no memory.
   explicit BufferList(std::size_t alignment) : alignment_(alignment) {}
 
-  /// `view` must outlive the sequence.
+  /// `view` must outlive the list.
   void append(const TensorView& view, Range range) {
     if (range.size == 0) return;
     if (const std::size_t gap = -size_ & (alignment_ - 1); gap != 0) {
-      static const TensorView nowhere;
+      static const TensorView discard;
       size_ += gap;
-      pieces_.push_back({.view = &nowhere, .range = {0, gap}, .end = size_});
+      pieces_.push_back({.view = &discard, .range = {0, gap}, .end = size_});
     }
     size_ += range.size;
     pieces_.push_back({.view = &view, .range = range, .end = size_});
   }
 
   [[nodiscard]] std::size_t size() const { return size_; }
-  [[nodiscard]] Range part(std::size_t skip, std::size_t most) const {
-    return Range{.offset = 0, .size = size_}.part(skip, most);
+  [[nodiscard]] Range part(std::size_t skip, std::size_t max_bytes) const {
+    return Range{.offset = 0, .size = size_}.part(skip, max_bytes);
   }
 
-  /// Calls `visit(view, range of the view, bytes of `range` before it)` for each tensor in `range`.
+  /// Calls `visit(view, range within the view, offset within range)` for each tensor in `range`.
   template <typename Visit>
   void for_each(Range range, Visit visit) const {
     auto piece = piece_at(range.offset);
@@ -59,7 +58,7 @@ class BufferList {
     }
   }
 
-  /// Where `range` is in memory, if it is all in one stretch; otherwise null.
+  /// Returns the address of `range` if it lies within one dense tensor, and otherwise null.
   [[nodiscard]] std::byte* find_dense(Range range) const {
     const auto piece = piece_at(range.offset);
     if (range.size == 0 || range.offset + range.size > piece->end || !piece->view->dense()) {
@@ -86,7 +85,7 @@ class BufferList {
   struct Piece {
     const TensorView* view;
     Range range;
-    /// The size of the sequence up to and with this piece.
+    /// The offset in the list at which this piece ends.
     std::size_t end;
 
     [[nodiscard]] std::size_t start() const { return end - range.size; }
@@ -101,14 +100,14 @@ class BufferList {
   std::size_t alignment_ = 1;
 };
 
-inline std::size_t total_size(std::span<const BufferList> sequences) {
+inline std::size_t total_size(std::span<const BufferList> lists) {
   std::size_t total = 0;
-  for (const BufferList& sequence : sequences) total += sequence.size();
+  for (const BufferList& list : lists) total += list.size();
   return total;
 }
 
-inline std::size_t longest(std::span<const BufferList> sequences) {
-  return std::ranges::max_element(sequences, {}, &BufferList::size)->size();
+inline std::size_t max_size(std::span<const BufferList> lists) {
+  return std::ranges::max_element(lists, {}, &BufferList::size)->size();
 }
 
 }  // namespace roundel

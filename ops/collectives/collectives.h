@@ -6,7 +6,7 @@
 #include "ops/collectives/rounds.h"
 #include "ops/work.h"
 
-// Each runs a whole batch. `rows` is `Batch::rows`.
+// The collectives on host memory. Each runs a whole batch. `rows` is `Batch::rows`.
 namespace roundel {
 
 using Works = std::span<Work* const>;

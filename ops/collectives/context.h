@@ -9,10 +9,10 @@
 
 namespace roundel {
 
-/// Ranks that one transport connects, as one of them sees them. Its members count from 0.
-struct Team {
+/// Ranks that one transport connects. A "member" is an index into `ranks`, and `me` is this rank's.
+struct RankGroup {
   Transport& transport;
-  /// What the transport calls each member.
+  /// The transport's own number for each member.
   std::span<const Rank> ranks;
   std::size_t me;
   const WaitCallback& on_wait;
@@ -20,37 +20,38 @@ struct Team {
   [[nodiscard]] std::size_t size() const { return ranks.size(); }
 };
 
-/// The members of a process set that take part in a batch, by host, as one of them sees them.
+/// Describes the ranks that take part in one batch: the members of its process set that have not
+/// joined, and their hosts. It is immutable, and belongs to the thread that runs the batch.
 class CollectiveContext : NonMovable {
  public:
-  struct Place {
+  struct HostPosition {
     std::size_t host;
-    /// Among the set's members on that host.
+    /// Among the active members on that host.
     std::size_t index;
   };
 
-  /// `joined` are the ranks that take no part, sorted.
+  /// `joined` lists the ranks that have called join and so take no part. It must be sorted.
   CollectiveContext(const Fabric& fabric, const ProcessSet& set, std::span<const Rank> joined,
                     Rank rank, const WaitCallback& on_wait);
 
   [[nodiscard]] const ProcessSet& set() const { return set_; }
   [[nodiscard]] const Fabric& fabric() const { return fabric_; }
-  /// Those that take part.
+  /// The active members: those that have not joined.
   [[nodiscard]] std::span<const Rank> ranks() const { return ranks_; }
   [[nodiscard]] Rank own_rank() const { return ranks_[me_]; }
-  /// This rank's place in `ranks`.
-  [[nodiscard]] std::size_t own_number() const { return me_; }
-  [[nodiscard]] std::size_t absent() const { return set_.size() - ranks_.size(); }
-  /// This rank's, in the set.
-  [[nodiscard]] std::size_t own_index() const { return set_.index_of(own_rank()); }
-  /// A rank's number in `everyone`.
+  /// This rank's index in `ranks`.
+  [[nodiscard]] std::size_t own_member() const { return me_; }
+  [[nodiscard]] std::size_t joined_count() const { return set_.size() - ranks_.size(); }
+  /// This rank's index among all members of the set, including those that have joined.
+  [[nodiscard]] std::size_t index_in_set() const { return set_.index_of(own_rank()); }
+  /// The index of `rank` in `ranks`.
   [[nodiscard]] std::size_t member_of(Rank rank) const {
     return static_cast<std::size_t>(std::ranges::lower_bound(ranks_, rank) - ranks_.begin());
   }
-  /// Of one item for each member of the set, keeps those of `everyone`.
+  /// Takes one item for each member of the set, and returns those of the active members.
   template <typename Item>
-  [[nodiscard]] std::vector<Item> of_present(std::vector<Item> items) const {
-    if (absent() == 0) return items;
+  [[nodiscard]] std::vector<Item> without_joined(std::vector<Item> items) const {
+    if (joined_count() == 0) return items;
     std::vector<Item> kept;
     for (const Rank rank : ranks_) kept.push_back(std::move(items[set_.index_of(rank)]));
     return kept;
@@ -58,28 +59,27 @@ class CollectiveContext : NonMovable {
 
   [[nodiscard]] bool spans_hosts() const { return hosts_.size() > 1; }
   [[nodiscard]] bool is_deterministic() const { return fabric_.deterministic; }
-  /// All that take part: through the network if they span hosts, and otherwise through shared
-  /// memory.
-  [[nodiscard]] Team everyone() const;
+  /// The active members, over the network if they span hosts and otherwise over shared memory.
+  [[nodiscard]] RankGroup full_group() const;
 
-  // These are for a set that spans hosts.
-  /// Its members on this host, through shared memory.
-  [[nodiscard]] Team neighbours() const;
-  /// For each host, its members of `everyone`.
+  // The next three are valid only if `spans_hosts()`.
+  /// The active members on this host, over shared memory.
+  [[nodiscard]] RankGroup local_group() const;
+  /// For each host, its members as indices into `ranks`.
   [[nodiscard]] const std::vector<std::vector<std::size_t>>& hosts() const { return hosts_; }
-  [[nodiscard]] Place place(std::size_t member) const { return places_[member]; }
+  [[nodiscard]] HostPosition position(std::size_t member) const { return positions_[member]; }
 
  private:
   const Fabric& fabric_;
   const ProcessSet& set_;
-  /// Only filled if some have joined.
-  std::vector<Rank> present_;
+  /// The storage for `ranks_` if some members have joined.
+  std::vector<Rank> active_;
   std::span<const Rank> ranks_;
   std::size_t me_ = 0;
   const WaitCallback& on_wait_;
   // These stay empty if the whole job is on one host.
   std::vector<std::vector<std::size_t>> hosts_;
-  std::vector<Place> places_;
+  std::vector<HostPosition> positions_;
   std::vector<Rank> local_ranks_;
 };
 

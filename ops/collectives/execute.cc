@@ -14,7 +14,7 @@ void execute(const Batch& batch, std::span<Work* const> works, const ProcessSet&
     case Kind::send_recv: broadcast(context, works); break;
     case Kind::allgather: allgather(context, works, batch.rows); break;
     case Kind::alltoall: alltoall(context, works, batch.rows); break;
-    // The commit itself is a barrier, and the rest are the controller's business.
+    // Negotiation already acts as a barrier, and the controller handles the other kinds.
     case Kind::barrier:
     case Kind::add_set:
     case Kind::remove_set:

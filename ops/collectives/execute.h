@@ -9,7 +9,7 @@
 
 namespace roundel {
 
-/// Runs this rank's part of a batch. `works` are its operations, in the batch's order.
+/// Runs this rank's part of a batch on host memory. `works` are the batch's operations, in order.
 /// Throws if a transport fails or is interrupted.
 void execute(const Batch& batch, std::span<Work* const> works, const ProcessSet& set, Rank rank,
              const Fabric& fabric, const WaitCallback& on_wait);

@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
-#include "ops/collectives/hops.h"
 #include "ops/collectives/reducer.h"
+#include "ops/collectives/schedule.h"
 
 namespace roundel {
 namespace {
 
-/// Up to this size, latency counts for more than bandwidth.
-constexpr std::size_t kMostSmallBytes = std::size_t{64} << 10;
+/// Up to this size, latency matters more than bandwidth.
+constexpr std::size_t kMaxSmallBytes = std::size_t{64} << 10;
 
-/// One reduction, split so that each factor is applied once.
+/// Splits a reduction into its three stages, so that each scale factor is applied exactly once.
 struct Stages {
   Reduction on_host;
   Reduction combine;
@@ -28,154 +28,155 @@ struct Stages {
   }
 };
 
-/// The data is cut into chunks, and each chunk into a piece for each lane. Lane i is the i-th
-/// member of every host. For a piece, that member
+/// The data is cut into chunks, and each chunk into one piece for each rail. Rail i consists of the
+/// i-th member of every host. For each piece of its rail, a member
 ///
-/// 1. reduces what its neighbours have of it,
-/// 2. takes the hops of a `Schedule` with the other hosts, and
-/// 3. shares the result with its neighbours.
+/// 1. reduces the piece over the members of its host, through shared memory,
+/// 2. allreduces it with the other hosts, in the steps of a `Schedule`, and
+/// 3. sends the result to the other members of its host.
 ///
-/// Each of those takes a round, and a round does all of them for successive chunks, so shared
-/// memory is worked on while the network carries. The outputs hold the partial results.
-class Pipeline {
+/// Each step takes one round, and a round runs all steps on successive chunks, so the work in
+/// shared memory overlaps the network transfers. The outputs hold the partial results.
+class HierarchicalAllreduce {
  public:
-  Pipeline(const CollectiveContext& context, DType dtype, const Reduction& reduction,
-           const BufferList& inputs, const BufferList& outputs)
-      : league_(context),
-        me_(context.everyone().me),
-        here_(context.place(me_)),
-        neighbours_(context.neighbours().size()),
+  HierarchicalAllreduce(const CollectiveContext& context, DType dtype, const Reduction& reduction,
+                        const BufferList& inputs, const BufferList& outputs)
+      : context_(context),
+        me_(context.own_member()),
+        here_(context.position(me_)),
+        local_size_(context.local_group().size()),
         inputs_(inputs),
         outputs_(outputs),
         stages_(dtype, reduction, context.set().size()),
-        reducer_(dtype, outputs, context.absent()),
-        lanes_(count_lanes()),
+        reducer_(dtype, outputs, context.joined_count()),
+        rails_(count_rails()),
         schedule_(choose_schedule()),
-        local_(context.neighbours(), lanes_ + 1),
-        network_(context.everyone(), schedule_.hops.size()),
-        chunk_bytes_(lanes_ *
+        local_(context.local_group(), rails_ + 1),
+        network_(context.full_group(), schedule_.steps.size()),
+        chunk_bytes_(rails_ *
                      std::min(local_.slot_bytes(), network_.slot_bytes() * schedule_.parts)),
-        first_change_(find_first_changes()) {}
+        first_write_(find_first_writes()) {}
 
   void run() {
     const std::size_t chunks = (inputs_.size() + chunk_bytes_ - 1) / chunk_bytes_;
-    for (round_ = 0; round_ <= chunks + schedule_.hops.size(); ++round_) {
-      if (here_.index < lanes_) post_hops();
-      work_on_host();
-      if (here_.index < lanes_) finish_hops();
+    for (round_ = 0; round_ <= chunks + schedule_.steps.size(); ++round_) {
+      if (here_.index < rails_) post_network_steps();
+      run_local_steps();
+      if (here_.index < rails_) finish_network_steps();
     }
   }
 
  private:
-  [[nodiscard]] bool is_small() const { return inputs_.size() <= kMostSmallBytes; }
+  [[nodiscard]] bool is_small() const { return inputs_.size() <= kMaxSmallBytes; }
 
-  [[nodiscard]] std::size_t count_lanes() const {
+  [[nodiscard]] std::size_t count_rails() const {
     const auto size = [](const auto& members) { return members.size(); };
-    return is_small() ? 1 : std::ranges::min_element(league_.hosts(), {}, size)->size();
+    return is_small() ? 1 : std::ranges::min_element(context_.hosts(), {}, size)->size();
   }
 
-  /// For two hosts, doubling sends no more than a ring.
+  /// For two hosts, recursive doubling sends no more bytes than a ring.
   [[nodiscard]] Schedule choose_schedule() const {
-    const std::size_t hosts = league_.hosts().size();
+    const std::size_t hosts = context_.hosts().size();
     return (is_small() || hosts == 2 ? recursive_doubling : ring)(here_.host, hosts);
   }
 
-  /// A member that is alone on its host, with nothing to scale, has no first step to take.
-  [[nodiscard]] bool skips_first_step() const {
-    return neighbours_ == 1 && stages_.on_host == stages_.combine;
+  /// A member that is alone on its host, and has nothing to scale, needs no local reduction.
+  [[nodiscard]] bool skips_local_reduce() const {
+    return local_size_ == 1 && stages_.on_host == stages_.combine;
   }
 
-  /// For each part, the hop that first writes to it.
-  [[nodiscard]] std::vector<std::size_t> find_first_changes() const {
-    std::vector<std::size_t> first(schedule_.parts, schedule_.hops.size());
-    for (std::size_t step = schedule_.hops.size(); step-- > 0;) {
-      if (const auto& from = schedule_.hops[step].from) first[from->part] = step;
+  /// For each part, the first step that writes to it.
+  [[nodiscard]] std::vector<std::size_t> find_first_writes() const {
+    std::vector<std::size_t> first(schedule_.parts, schedule_.steps.size());
+    for (std::size_t step = schedule_.steps.size(); step-- > 0;) {
+      if (const auto& from = schedule_.steps[step].from) first[from->part] = step;
     }
     return first;
   }
 
-  /// Where a part is when hop `step` begins.
+  /// The buffers that hold the current value of `part` when `step` begins.
   [[nodiscard]] const BufferList& current(std::size_t step, std::size_t part) const {
-    return skips_first_step() && step <= first_change_[part] ? inputs_ : outputs_;
+    return skips_local_reduce() && step <= first_write_[part] ? inputs_ : outputs_;
   }
 
-  /// A lane's piece of the chunk that entered the pipeline `age` rounds ago.
-  [[nodiscard]] Range piece(std::size_t age, std::size_t lane) const {
-    if (age > round_ || lane >= lanes_) return {};
-    return slice(inputs_.part((round_ - age) * chunk_bytes_, chunk_bytes_), lane, lanes_);
+  /// A rail's piece of the chunk that entered the pipeline `age` rounds ago.
+  [[nodiscard]] Range piece(std::size_t age, std::size_t rail) const {
+    if (age > round_ || rail >= rails_) return {};
+    return slice(inputs_.part((round_ - age) * chunk_bytes_, chunk_bytes_), rail, rails_);
   }
 
-  [[nodiscard]] Range range_of(std::size_t step, const Hop::Leg& leg) const {
-    return slice(piece(step + 1, here_.index), leg.part, schedule_.parts);
+  [[nodiscard]] Range range_of(std::size_t step, const ScheduleStep::Endpoint& endpoint) const {
+    return slice(piece(step + 1, here_.index), endpoint.part, schedule_.parts);
   }
 
-  [[nodiscard]] std::size_t member_of(const Hop::Leg& leg) const {
-    return league_.hosts()[leg.host][here_.index];
+  [[nodiscard]] std::size_t member_of(const ScheduleStep::Endpoint& endpoint) const {
+    return context_.hosts()[endpoint.host][here_.index];
   }
 
-  void post_hops() {
+  void post_network_steps() {
     network_.begin();
-    for (std::size_t step = 0; step < schedule_.hops.size(); ++step) {
-      const auto& [to, from, effect] = schedule_.hops[step];
+    for (std::size_t step = 0; step < schedule_.steps.size(); ++step) {
+      const auto& [to, from, effect] = schedule_.steps[step];
       if (to) network_.send(member_of(*to), step, current(step, to->part), range_of(step, *to));
-      if (from) network_.expect(member_of(*from), step, range_of(step, *from).size);
+      if (from) network_.receive(member_of(*from), step, range_of(step, *from).size);
     }
     network_.post();
   }
 
-  void finish_hops() {
-    for (const Rounds::Arrival& arrival : network_.await()) {
-      const Hop& hop = schedule_.hops[arrival.slot];
-      const Hop::Leg from = hop.from.value_or(Hop::Leg());
-      const Range range = range_of(arrival.slot, from);
-      if (hop.effect == Hop::Effect::replace) {
-        outputs_.write(range.offset, arrival.bytes);
+  void finish_network_steps() {
+    for (const Rounds::Received& received : network_.await()) {
+      const ScheduleStep& step = schedule_.steps[received.slot];
+      const ScheduleStep::Endpoint from = step.from.value_or(ScheduleStep::Endpoint());
+      const Range range = range_of(received.slot, from);
+      if (step.effect == ScheduleStep::Effect::replace) {
+        outputs_.write(range.offset, received.bytes);
         continue;
       }
-      reducer_.reduce(hop.effect == Hop::Effect::complete ? stages_.complete : stages_.combine,
-                      range, {me_, current(arrival.slot, from.part)}, {&arrival, 1});
+      const bool is_last = step.effect == ScheduleStep::Effect::complete;
+      reducer_.reduce(is_last ? stages_.complete : stages_.combine, range,
+                      {me_, current(received.slot, from.part)}, {&received, 1});
     }
   }
 
-  void work_on_host() {
-    if (skips_first_step()) return;
-    const std::size_t done_age = schedule_.hops.size() + 1;
-    const std::size_t done_slot = lanes_;
+  void run_local_steps() {
+    if (skips_local_reduce()) return;
+    const std::size_t done_age = schedule_.steps.size() + 1;
+    const std::size_t done_slot = rails_;
     const Range mine = piece(0, here_.index);
     local_.begin();
     local_.send_to_all(done_slot, outputs_, piece(done_age, here_.index));
-    for (std::size_t lane = 0; lane < lanes_; ++lane) {
-      local_.send(lane, lane, inputs_, piece(0, lane));
+    for (std::size_t rail = 0; rail < rails_; ++rail) {
+      local_.send(rail, rail, inputs_, piece(0, rail));
     }
-    for (std::size_t member = 0; member < neighbours_; ++member) {
-      local_.expect(member, here_.index, mine.size);
+    for (std::size_t member = 0; member < local_size_; ++member) {
+      local_.receive(member, here_.index, mine.size);
     }
-    for (std::size_t lane = 0; lane < lanes_; ++lane) {
-      local_.expect(lane, done_slot, piece(done_age, lane).size);
+    for (std::size_t rail = 0; rail < rails_; ++rail) {
+      local_.receive(rail, done_slot, piece(done_age, rail).size);
     }
 
-    const auto arrivals = local_.exchange();
-    const std::size_t shares = mine.size == 0 ? 0 : neighbours_ - 1;
-    reducer_.reduce(stages_.on_host, mine, {here_.index, inputs_}, arrivals.first(shares));
-    for (const Rounds::Arrival& done : arrivals.subspan(shares)) {
+    const auto received = local_.exchange();
+    const std::size_t to_reduce = mine.size == 0 ? 0 : local_size_ - 1;
+    reducer_.reduce(stages_.on_host, mine, {here_.index, inputs_}, received.first(to_reduce));
+    for (const Rounds::Received& done : received.subspan(to_reduce)) {
       outputs_.write(piece(done_age, done.member).offset, done.bytes);
     }
   }
 
-  const CollectiveContext& league_;
+  const CollectiveContext& context_;
   std::size_t me_;
-  CollectiveContext::Place here_;
-  std::size_t neighbours_;
+  CollectiveContext::HostPosition here_;
+  std::size_t local_size_;
   const BufferList& inputs_;
   const BufferList& outputs_;
   Stages stages_;
   Reducer reducer_;
-  std::size_t lanes_;
+  std::size_t rails_;
   Schedule schedule_;
   Rounds local_;
   Rounds network_;
   std::size_t chunk_bytes_;
-  std::vector<std::size_t> first_change_;
+  std::vector<std::size_t> first_write_;
   std::size_t round_ = 0;
 };
 
@@ -187,9 +188,10 @@ bool reduces_in_stages(DType dtype, const Reduction& reduction) {
   return is_real_float(dtype) || is_complex(dtype) || !is_scaled;
 }
 
-void allreduce_by_host(const CollectiveContext& context, DType dtype, const Reduction& reduction,
-                       const BufferList& inputs, const BufferList& outputs) {
-  Pipeline(context, dtype, reduction, inputs, outputs).run();
+void hierarchical_allreduce(const CollectiveContext& context, DType dtype,
+                            const Reduction& reduction, const BufferList& inputs,
+                            const BufferList& outputs) {
+  HierarchicalAllreduce(context, dtype, reduction, inputs, outputs).run();
 }
 
 }  // namespace roundel

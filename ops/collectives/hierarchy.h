@@ -6,13 +6,14 @@
 
 namespace roundel {
 
-/// Whether partial results can stand in for their inputs, give or take rounding. Scaled integers
-/// are only exact as a whole.
+/// Whether reducing partial results gives the same answer apart from rounding. It does not for
+/// scaled or averaged integers, whose partial results would be truncated or would overflow.
 bool reduces_in_stages(DType dtype, const Reduction& reduction);
 
-/// The allreduce for a set that spans hosts, which sends each host's data over the network once
-/// rather than each rank's.
-void allreduce_by_host(const CollectiveContext& context, DType dtype, const Reduction& reduction,
-                       const BufferList& inputs, const BufferList& outputs);
+/// The allreduce for a set that spans hosts. It reduces within each host first, so the network
+/// carries one copy of the data for each host instead of one for each rank.
+void hierarchical_allreduce(const CollectiveContext& context, DType dtype,
+                            const Reduction& reduction, const BufferList& inputs,
+                            const BufferList& outputs);
 
 }  // namespace roundel

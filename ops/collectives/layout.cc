@@ -6,17 +6,17 @@
 namespace roundel {
 namespace {
 
-/// Appends the first `rows[0]` rows of a tensor to `shares[0]`, the next to `shares[1]`, and so on.
-void deal_rows(const TensorView& view, const TensorType& type, std::span<const std::int64_t> rows,
-               std::span<BufferList> shares) {
-  for (std::size_t member = 0, offset = 0; member < shares.size(); ++member) {
+/// Appends the first `rows[0]` rows of a tensor to `shards[0]`, the next to `shards[1]`, and so on.
+void split_rows(const TensorView& view, const TensorType& type, std::span<const std::int64_t> rows,
+                std::span<BufferList> shards) {
+  for (std::size_t member = 0, offset = 0; member < shards.size(); ++member) {
     const std::size_t size = static_cast<std::size_t>(rows[member]) * type.row_bytes();
-    shares[member].append(view, {offset, size});
+    shards[member].append(view, {offset, size});
     offset += size;
   }
 }
 
-/// If there is no memory, the operation fails here but still takes part, for the others' sake.
+/// If allocation fails, the operation fails on this rank but still runs, so that peers can finish.
 TensorView allocate_output(Work& work, std::size_t tensor, std::span<const std::int64_t> rows) {
   TensorType type = work.descriptor->tensors[tensor];
   type.shape.front() = std::reduce(rows.begin(), rows.end());
@@ -45,9 +45,9 @@ std::vector<BufferList> split_inputs(const CollectiveContext& context, Works wor
   std::vector<BufferList> inputs(context.set().size(), BufferList(alignment));
   for (const Work* work : works) {
     const Descriptor& descriptor = *work->descriptor;
-    deal_rows(work->inputs.front(), descriptor.tensors.front(), descriptor.splits, inputs);
+    split_rows(work->inputs.front(), descriptor.tensors.front(), descriptor.splits, inputs);
   }
-  return context.of_present(std::move(inputs));
+  return context.without_joined(std::move(inputs));
 }
 
 std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works works,
@@ -63,16 +63,16 @@ std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works
       rows = rows.subspan(members);
       if (work->received_splits != nullptr) std::ranges::copy(counts, work->received_splits);
       work->outputs[tensor] = allocate_output(*work, tensor, counts);
-      deal_rows(work->outputs[tensor], work->descriptor->tensors[tensor], counts, outputs);
+      split_rows(work->outputs[tensor], work->descriptor->tensors[tensor], counts, outputs);
     }
   }
-  return context.of_present(std::move(outputs));
+  return context.without_joined(std::move(outputs));
 }
 
-Scattering scatter_rows(const CollectiveContext& context, Works works, DType dtype,
-                        std::size_t alignment) {
+ReduceScatterLayout reducescatter_layout(const CollectiveContext& context, Works works, DType dtype,
+                                         std::size_t alignment) {
   const std::size_t members = context.set().size();
-  std::vector<BufferList> shares(members, BufferList(alignment));
+  std::vector<BufferList> shards(members, BufferList(alignment));
   BufferList outputs(alignment);
   for (const Work* work : works) {
     for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
@@ -81,13 +81,13 @@ Scattering scatter_rows(const CollectiveContext& context, Works works, DType dty
       for (std::size_t member = 0, offset = 0; member < members; ++member) {
         const std::int64_t rows = scattered_rows(type.shape.front(), member, members);
         const std::size_t size = static_cast<std::size_t>(rows) * type.row_bytes();
-        shares[member].append(work->inputs[tensor], {offset, size});
-        if (member == context.own_index()) outputs.append(work->outputs[tensor], {0, size});
+        shards[member].append(work->inputs[tensor], {offset, size});
+        if (member == context.index_in_set()) outputs.append(work->outputs[tensor], {0, size});
         offset += size;
       }
     }
   }
-  return {context.of_present(std::move(shares)), std::move(outputs)};
+  return {context.without_joined(std::move(shards)), std::move(outputs)};
 }
 
 }  // namespace roundel

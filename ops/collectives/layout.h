@@ -6,13 +6,13 @@
 
 #include "ops/collectives/collectives.h"
 
-// Which bytes of a batch go to and come from each member. A vector has a sequence for each member
-// that takes part, and `alignment` is that of the sequences.
+// Maps a batch's tensors to the bytes sent to and received from each member. Each vector has one
+// `BufferList` for each active member, and `alignment` is passed to every list.
 namespace roundel {
 
 BufferList whole_inputs(Works works, std::size_t alignment = 1);
 
-/// alltoall: what goes to each member.
+/// alltoall: the data to send to each member.
 std::vector<BufferList> split_inputs(const CollectiveContext& context, Works works,
                                      std::size_t alignment = 1);
 
@@ -21,14 +21,14 @@ std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works
                                          std::span<const std::int64_t> rows,
                                          std::size_t alignment = 1);
 
-struct Scattering {
-  /// What this member adds to each member's outputs.
-  std::vector<BufferList> shares;
+struct ReduceScatterLayout {
+  /// This rank's contribution to each member's outputs.
+  std::vector<BufferList> shards;
   BufferList outputs;
 };
 
-/// reducescatter: the tensors of one dtype.
-Scattering scatter_rows(const CollectiveContext& context, Works works, DType dtype,
-                        std::size_t alignment = 1);
+/// Covers only the batch's tensors of `dtype`.
+ReduceScatterLayout reducescatter_layout(const CollectiveContext& context, Works works, DType dtype,
+                                         std::size_t alignment = 1);
 
 }  // namespace roundel

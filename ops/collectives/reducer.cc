@@ -14,26 +14,24 @@ std::vector<DType> dtypes_of(Works works) {
   return dtypes;
 }
 
-Reducer::Reducer(DType dtype, const BufferList& outputs, std::size_t absent)
-    : dtype_(dtype), outputs_(outputs), absent_(absent) {}
-
-void Reducer::reduce(const Reduction& reduction, Range range, const Own& own,
-                     std::span<const Rounds::Arrival> others) {
-  // For less, finding the next round's bytes costs more than fetching them ahead saves.
-  constexpr std::size_t kLeastToFetch = 4096;
-  const auto own_place =
-      std::ranges::lower_bound(others, own.member, {}, &Rounds::Arrival::member) - others.begin();
+void Reducer::reduce(const Reduction& reduction, Range range, const LocalInput& own,
+                     std::span<const Rounds::Received> others) {
+  // For a smaller range, locating the next round's bytes costs more than prefetching saves.
+  constexpr std::size_t kMinPrefetchBytes = 4096;
+  const auto own_index =
+      std::ranges::lower_bound(others, own.member, {}, &Rounds::Received::member) - others.begin();
   const auto reduce_into = [&](std::span<std::byte> into, const std::byte* mine, std::size_t from) {
     const Range ahead = own.bytes.part(range.offset + range.size + from, into.size());
-    const bool fetches = own.goes_on && ahead.size == into.size() && ahead.size >= kLeastToFetch;
+    const bool prefetch =
+        own.prefetch_next && ahead.size == into.size() && ahead.size >= kMinPrefetchBytes;
     sources_.clear();
-    for (const Rounds::Arrival& arrival : others) sources_.push_back(&arrival.bytes[from]);
-    sources_.insert(sources_.begin() + own_place, mine);
+    for (const Rounds::Received& received : others) sources_.push_back(&received.bytes[from]);
+    sources_.insert(sources_.begin() + own_index, mine);
     kernels::reduce(dtype_, reduction,
                     {.sources = sources_,
                      .into = into,
-                     .absent = absent_,
-                     .next = fetches ? own.bytes.find_dense(ahead) : nullptr});
+                     .joined_count = joined_count_,
+                     .next = prefetch ? own.bytes.find_dense(ahead) : nullptr});
   };
 
   outputs_.for_each(range, [&](const TensorView& view, Range within, std::size_t done) {

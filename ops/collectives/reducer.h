@@ -9,31 +9,33 @@
 
 namespace roundel {
 
-/// The dtypes in a batch, in the same order on every member. Each is reduced on its own.
+/// The dtypes in a batch, in the same order on every member. Each dtype is reduced separately.
 std::vector<DType> dtypes_of(Works works);
 
-/// Reduces what arrives in a round, and this member's own share, into the outputs.
+/// Reduces a round's received data and this rank's input into the outputs. It sets the rounding
+/// mode of the thread that constructs it, so only that thread may use it.
 class Reducer : NonMovable {
  public:
-  /// One member's share, laid out like the outputs, which it may be.
-  struct Own {
+  /// This rank's input, which has the same layout as the outputs and may be the same memory.
+  struct LocalInput {
     std::size_t member;
     const BufferList& bytes;
-    /// Whether the range that follows in `bytes` is the next to be read.
-    bool goes_on = false;
+    /// Whether the next call will read the following range of `bytes`, which is then prefetched.
+    bool prefetch_next = false;
   };
 
-  /// For `absent`, see `kernels::Operands`.
-  Reducer(DType dtype, const BufferList& outputs, std::size_t absent);
+  /// `joined_count` is as in `kernels::Operands`.
+  Reducer(DType dtype, const BufferList& outputs, std::size_t joined_count)
+      : dtype_(dtype), outputs_(outputs), joined_count_(joined_count) {}
 
-  /// Combines `range` of all in the order of their members, in which `others` must be.
-  void reduce(const Reduction& reduction, Range range, const Own& own,
-              std::span<const Rounds::Arrival> others);
+  /// Reduces `range` of all inputs in member order. `others` must be sorted by member.
+  void reduce(const Reduction& reduction, Range range, const LocalInput& own,
+              std::span<const Rounds::Received> others);
 
  private:
   DType dtype_;
   const BufferList& outputs_;
-  std::size_t absent_;
+  std::size_t joined_count_;
   std::vector<const std::byte*> sources_;
   kernels::DefaultRounding rounding_;
 };

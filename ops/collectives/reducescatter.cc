@@ -5,19 +5,19 @@
 namespace roundel {
 namespace {
 
-/// `shares[m]` is what this member adds to member m's outputs.
-void scatter(const Team& team, const Reduction& reduction, std::span<const BufferList> shares,
-             Reducer& reducer) {
-  Rounds rounds(team, team.size());
+/// `shards[m]` is this rank's contribution to member m's outputs.
+void reduce_shards(const RankGroup& group, const Reduction& reduction,
+                   std::span<const BufferList> shards, Reducer& reducer) {
+  Rounds rounds(group, group.size());
   const std::size_t step = rounds.slot_bytes();
-  for (std::size_t offset = 0, end = longest(shares); offset < end; offset += step) {
-    const Range mine = shares[team.me].part(offset, step);
+  for (std::size_t offset = 0, end = max_size(shards); offset < end; offset += step) {
+    const Range mine = shards[group.me].part(offset, step);
     rounds.begin();
-    for (std::size_t member = 0; member < team.size(); ++member) {
-      rounds.send(member, member, shares[member], shares[member].part(offset, step));
-      rounds.expect(member, team.me, mine.size);
+    for (std::size_t member = 0; member < group.size(); ++member) {
+      rounds.send(member, member, shards[member], shards[member].part(offset, step));
+      rounds.receive(member, group.me, mine.size);
     }
-    reducer.reduce(reduction, mine, {team.me, shares[team.me], /*goes_on=*/true},
+    reducer.reduce(reduction, mine, {group.me, shards[group.me], /*goes_on=*/true},
                    rounds.exchange());
   }
 }
@@ -25,11 +25,11 @@ void scatter(const Team& team, const Reduction& reduction, std::span<const Buffe
 }  // namespace
 
 void reducescatter(const CollectiveContext& context, Works works) {
-  const Team team = context.everyone();
+  const RankGroup group = context.full_group();
   for (const DType dtype : dtypes_of(works)) {
-    const auto [shares, outputs] = scatter_rows(context, works, dtype);
-    Reducer reducer(dtype, outputs, context.absent());
-    scatter(team, works.front()->descriptor->reduction, shares, reducer);
+    const auto [shards, outputs] = reducescatter_layout(context, works, dtype);
+    Reducer reducer(dtype, outputs, context.joined_count());
+    reduce_shards(group, works.front()->descriptor->reduction, shards, reducer);
   }
 }
 

@@ -9,18 +9,18 @@
 
 namespace roundel {
 
-/// A transport's rounds in the terms that collectives think in: members instead of ranks, and an
-/// outbox cut into equal slots. Empty ranges cost nothing, and nor does what a member sends to or
-/// expects from itself, which is dropped.
+/// Adapts a transport's rounds for the collectives: peers are members of a group, and the outbox is
+/// divided into equal slots. Empty transfers and those between a member and itself are skipped.
+/// Only the thread that runs the batch may use it.
 class Rounds {
  public:
-  struct Arrival {
+  struct Received {
     std::size_t member;
     std::size_t slot;
     std::span<const std::byte> bytes;
   };
 
-  Rounds(const Team& team, std::size_t slots);
+  Rounds(const RankGroup& group, std::size_t slots);
 
   [[nodiscard]] std::size_t slot_bytes() const { return slot_bytes_; }
 
@@ -32,34 +32,34 @@ class Rounds {
   /// Sends the first `size` bytes of a slot that has been filled.
   void send(std::size_t member, std::size_t slot, std::size_t size);
   void send_to_all(std::size_t slot, std::size_t size);
-  /// Fill and send in one.
+  /// These two fill the slot and then send it.
   void send(std::size_t member, std::size_t slot, const BufferList& from, Range range);
   void send_to_all(std::size_t slot, const BufferList& from, Range range);
-  /// Announces what `member` sends to this one. The order is that of the sender's calls.
-  void expect(std::size_t member, std::size_t slot, std::size_t size);
+  /// Adds a receive from `member`'s `slot`. Receives must be in the order of that member's sends.
+  void receive(std::size_t member, std::size_t slot, std::size_t size);
 
-  void post() { team_.transport.post(sends_, receives_); }
-  /// Returns what was expected, readable until the next round begins.
-  std::span<const Arrival> await();
-  std::span<const Arrival> exchange() {
+  void post() { group_.transport.post(sends_, receives_); }
+  /// Returns the received data in the order of the `receive` calls. It is valid until `begin`.
+  std::span<const Received> await();
+  std::span<const Received> exchange() {
     post();
     return await();
   }
 
  private:
-  [[nodiscard]] bool is_dropped(std::size_t member, std::size_t size) const {
-    return size == 0 || member == team_.me;
+  [[nodiscard]] bool is_skipped(std::size_t member, std::size_t size) const {
+    return size == 0 || member == group_.me;
   }
 
-  Team team_;
+  RankGroup group_;
   std::size_t slot_bytes_;
   std::byte* outbox_ = nullptr;
   std::vector<Parcel> sends_;
   std::vector<Parcel> receives_;
-  std::vector<Arrival> arrivals_;
+  std::vector<Received> received_;
 };
 
-/// Part `index` of `range`, when that is cut into `parts` at multiples of a cache line.
+/// Cuts `range` into `parts` at multiples of a cache line, and returns the part at `index`.
 inline Range slice(Range range, std::size_t index, std::size_t parts) {
   const std::size_t lines = (range.size + kCacheLine - 1) / kCacheLine;
   const std::size_t size = (lines + parts - 1) / parts * kCacheLine;

@@ -5,39 +5,39 @@
 #include <optional>
 #include <vector>
 
-// The ways in which hosts can allreduce a piece of data among themselves, as plain schedules.
+// Allreduce algorithms between hosts, expressed as lists of sends and receives.
 namespace roundel {
 
 /// What one host does in one step.
-struct Hop {
-  struct Leg {
+struct ScheduleStep {
+  struct Endpoint {
     std::size_t host;
     std::size_t part;
   };
   enum class Effect : std::uint8_t {
-    /// What arrives is reduced with this host's part.
+    /// Reduce the received data into this host's part.
     combine,
-    /// The same, and the result is then complete.
+    /// Like `combine`, but this is the part's last reduction, so the postscale is applied.
     complete,
-    /// What arrives is complete, and takes the part's place.
+    /// The received data is the final result, and overwrites the part.
     replace,
   };
 
-  std::optional<Leg> to;
-  std::optional<Leg> from;
+  std::optional<Endpoint> to;
+  std::optional<Endpoint> from;
   Effect effect = Effect::replace;
 };
 
-/// All hosts have as many hops, and take them together.
+/// One host's steps. All hosts have the same number of steps and take them in lockstep.
 struct Schedule {
-  /// Into how many the piece is cut.
+  /// The number of parts into which the data is cut.
   std::size_t parts;
-  std::vector<Hop> hops;
+  std::vector<ScheduleStep> steps;
 };
 
-/// The fewest bytes: each host sends the piece less than twice, in 2 (hosts - 1) hops.
+/// Minimizes bytes: each host sends less than twice the data, in 2 (hosts - 1) steps.
 Schedule ring(std::size_t host, std::size_t hosts);
-/// The fewest hops: log2(hosts), and two more unless that is whole. Each sends all of the piece.
+/// Minimizes steps: log2(hosts), plus two if that is not whole. Each step sends all of the data.
 Schedule recursive_doubling(std::size_t host, std::size_t hosts);
 
 }  // namespace roundel

@@ -9,25 +9,23 @@
 namespace roundel {
 namespace {
 
-/// Holds a batch that is as large as the default fusion threshold lets it be.
+/// Large enough for a batch at the default fusion threshold.
 constexpr std::size_t kGpuStagingBytes = std::size_t{128} << 20;
 
-/// For the calls that clean up, and would wait for a frozen rank without end.
-constexpr Duration kTimeToCleanUp = std::chrono::seconds(5);
+/// Bounds the cleanup calls, which would otherwise wait forever for a frozen rank.
+constexpr Duration kMaxCleanupTimeout = std::chrono::seconds(5);
 
-Duration cleanup_patience(const Settings& settings) {
-  return std::min(settings.nccl_timeout.value_or(kTimeToCleanUp), kTimeToCleanUp);
+Duration cleanup_timeout_of(const Settings& settings) {
+  return std::min(settings.nccl_timeout.value_or(kMaxCleanupTimeout), kMaxCleanupTimeout);
 }
 
 std::size_t gpu_staging_bytes(const Settings& settings, Rank ranks) {
-  if (settings.staging_bytes == 0) return kGpuStagingBytes;
-  // An alltoall cuts it into two slots for each rank.
-  return std::max(settings.staging_bytes / kCacheLine, 2 * static_cast<std::size_t>(ranks)) *
-         kCacheLine;
+  return settings.staging_bytes == 0 ? kGpuStagingBytes
+                                     : fit_capacity(settings.staging_bytes, ranks);
 }
 
-/// A kernel that strays ends the context, and with it the program's own work.
-void check_reachable(const cuda::Gpu& gpu, const TensorView& view, DType dtype) {
+/// Validates a pointer up front: an illegal access breaks the application's whole CUDA context.
+void validate_pointer(const cuda::Gpu& gpu, const TensorView& view, DType dtype) {
   const std::size_t alignment = size_of(dtype) / (is_complex(dtype) ? 2 : 1);
   if (view.alignment_bits() % alignment != 0) {
     throw invalid_argument("the address and strides of a ", dtype,
@@ -41,19 +39,18 @@ void check_reachable(const cuda::Gpu& gpu, const TensorView& view, DType dtype) 
 
 }  // namespace
 
-struct CudaBackend::Session {
-  Session(const CudaBackend& transport, int ordinal, Duration patience, Log log)
+struct CudaBackend::DeviceState {
+  DeviceState(const CudaBackend& backend, int ordinal, Duration cleanup_timeout, Log log)
       : gpu(std::make_shared<cuda::Gpu>(
-            ordinal, gpu_staging_bytes(transport.settings_, transport.topology_.size()))),
-        communicators(gpu, transport.topology_, patience, log),
-        watcher(*gpu, communicators, transport.topology_, transport.interrupted_,
-                {.deadline = transport.settings_.nccl_timeout, .patience = patience, .log = log},
-                transport.callbacks_) {}
+            ordinal, gpu_staging_bytes(backend.settings_, backend.topology_.size()))),
+        communicators(gpu, backend.topology_, cleanup_timeout, log),
+        watchdog(*gpu, communicators, backend.topology_, backend.interrupted_,
+                 {backend.settings_.nccl_timeout, cleanup_timeout, log}, backend.callbacks_) {}
 
-  /// Shared with the threads that are given up on.
+  /// Shared with cleanup threads, which may keep running after their timeout.
   std::shared_ptr<cuda::Gpu> gpu;
   cuda::Communicators communicators;
-  cuda::Watcher watcher;
+  cuda::Watchdog watchdog;
 };
 
 CudaBackend::CudaBackend(Rank rank, const Topology& topology, const Settings& settings,
@@ -66,11 +63,11 @@ CudaBackend::CudaBackend(Rank rank, const Topology& topology, const Settings& se
       callbacks_(std::move(callbacks)) {}
 
 CudaBackend::~CudaBackend() {
-  if (!owner_) return;
-  std::shared_ptr<cuda::Gpu> gpu = owner_->gpu;
-  owner_.reset();
-  // Freeing memory waits for the device, which may be stuck.
-  finishes_within(cleanup_patience(settings_), [gpu = std::move(gpu)]() mutable { gpu.reset(); });
+  if (!owned_state_) return;
+  std::shared_ptr<cuda::Gpu> gpu = owned_state_->gpu;
+  owned_state_.reset();
+  // Freeing memory synchronizes with the device, which may be stuck.
+  finishes_within(cleanup_timeout_of(settings_), [gpu = std::move(gpu)]() mutable { gpu.reset(); });
 }
 
 void CudaBackend::admit(Work& work) {
@@ -82,11 +79,11 @@ void CudaBackend::admit(Work& work) {
   const std::vector<TensorType>& types = work.descriptor->tensors;
   for (std::size_t i = 0; i < types.size(); ++i) {
     if (types[i].bytes() == 0) continue;
-    check_reachable(gpu, work.inputs[i], types[i].dtype);
-    // The share of a reducescatter may be empty, and then has no address.
+    validate_pointer(gpu, work.inputs[i], types[i].dtype);
+    // A reducescatter's output may be empty, and then has no address.
     if (i < work.outputs.size() && work.outputs[i].run() != 0 &&
         work.outputs[i] != work.inputs[i]) {
-      check_reachable(gpu, work.outputs[i], types[i].dtype);
+      validate_pointer(gpu, work.outputs[i], types[i].dtype);
     }
   }
   auto* const stream = static_cast<cuda::Stream>(work.gpu.stream);
@@ -97,84 +94,84 @@ void CudaBackend::admit(Work& work) {
 }
 
 void CudaBackend::order_after(const Work& work, void* stream) {
-  const cuda::Gpu& gpu = *session_.load()->gpu;
-  gpu.order(static_cast<cuda::Stream>(stream), work.gpu.done);
+  const cuda::Gpu& gpu = *state_.load()->gpu;
+  gpu.wait_event(static_cast<cuda::Stream>(stream), work.gpu.done);
   if (stream != work.gpu.stream)
-    gpu.order(static_cast<cuda::Stream>(work.gpu.stream), work.gpu.done);
+    gpu.wait_event(static_cast<cuda::Stream>(work.gpu.stream), work.gpu.done);
 }
 
 void CudaBackend::interrupt() {
   interrupted_ = true;
-  if (Session* const session = session_) session->watcher.wake();
+  if (DeviceState* const state = state_) state->watchdog.wake();
 }
 
 void CudaBackend::await_idle(const WaitCallback& on_wait) {
-  if (Session* const session = session_) session->watcher.await_idle(on_wait);
+  if (DeviceState* const state = state_) state->watchdog.await_idle(on_wait);
 }
 
 bool CudaBackend::launch(const Batch& batch, std::span<Work* const> works, const ProcessSet& set,
                          const WaitCallback& on_wait) {
-  Session& session = *session_;
+  DeviceState& state = *state_;
   const CollectiveContext context(fabric_, set, batch.joined, rank_, on_wait);
-  const cuda::LaunchContext launch_context{batch, works, context, on_wait, interrupted_, spin_};
-  session.watcher.begin(launch_context);
+  const cuda::LaunchContext launch{batch, works, context, on_wait, interrupted_, spin_};
+  state.watchdog.begin_launch(launch);
   cuda::Event done;
   try {
-    enqueue(session, launch_context);
-    done = session.gpu->record(session.gpu->stream());
+    enqueue(state, launch);
+    done = state.gpu->record(state.gpu->stream());
     for (Work* work : works) work->gpu.done = done;
   } catch (...) {
     const Error error = current_error();
     if (error.code() == ErrorCode::mismatch) {
       for (Work* work : works) work->failure = error;
     } else {
-      session.watcher.report(error);
+      state.watchdog.report(error);
     }
   }
-  session.watcher.seal(done);
+  state.watchdog.end_launch(done);
   return done != nullptr;
 }
 
 void CudaBackend::flush(const WaitCallback& on_wait) {
-  if (session_ == nullptr) return;
+  if (state_ == nullptr) return;
   await_idle(on_wait);
   if (interrupted_) throw Error(ErrorCode::aborted, "the transfer was interrupted");
 }
 
 void CudaBackend::forget(std::span<const Rank> members, const WaitCallback& on_wait) {
   await_idle(on_wait);
-  if (Session* const session = session_) session->communicators.close(members);
+  if (DeviceState* const state = state_) state->communicators.close(members);
 }
 
 void CudaBackend::close() {
-  if (Session* const session = session_) session->communicators.close_all();
+  if (DeviceState* const state = state_) state->communicators.close_all();
 }
 
-CudaBackend::Session& CudaBackend::open(int ordinal) {
-  if (Session* const session = session_) return *session;
-  const std::scoped_lock lock(opening_);
-  if (!owner_) {
-    owner_ = std::make_unique<Session>(*this, ordinal, cleanup_patience(settings_),
-                                       Log(settings_.log, rank_));
-    session_ = owner_.get();
+CudaBackend::DeviceState& CudaBackend::open(int ordinal) {
+  if (DeviceState* const state = state_) return *state;
+  const std::scoped_lock lock(open_mutex_);
+  if (!owned_state_) {
+    owned_state_ = std::make_unique<DeviceState>(*this, ordinal, cleanup_timeout_of(settings_),
+                                                 Log(settings_.log, rank_));
+    state_ = owned_state_.get();
   }
-  return *owner_;
+  return *owned_state_;
 }
 
-void CudaBackend::enqueue(Session& session, const cuda::LaunchContext& launch_context) {
-  cuda::Gpu& gpu = *session.gpu;
-  const cuda::SharedCommunicator communicator = session.communicators.find(launch_context);
-  cuda::Collective collective(launch_context, gpu, [&](std::span<const cuda::Call> calls) {
-    session.communicators.enqueue(launch_context, *communicator, calls);
+void CudaBackend::enqueue(DeviceState& state, const cuda::LaunchContext& launch) {
+  cuda::Gpu& gpu = *state.gpu;
+  const cuda::SharedCommunicator communicator = state.communicators.get_or_create(launch);
+  cuda::NcclCollective nccl(launch, gpu, [&](std::span<const cuda::Call> calls) {
+    state.communicators.enqueue(launch, *communicator, calls);
   });
-  for (Work* work : launch_context.works) {
-    gpu.order(gpu.stream(), std::exchange(work->gpu.ready, nullptr));
-    // A caching allocator hands out memory that what is on the stream by now may still be using.
+  for (Work* work : launch.works) {
+    gpu.wait_event(gpu.stream(), std::exchange(work->gpu.ready, nullptr));
+    // A caching allocator may return memory that earlier work on the caller's stream still uses.
     if (work->allocate)
-      gpu.order(gpu.stream(), gpu.record(static_cast<cuda::Stream>(work->gpu.stream)));
+      gpu.wait_event(gpu.stream(), gpu.record(static_cast<cuda::Stream>(work->gpu.stream)));
   }
-  session.watcher.start(communicator, gpu.record(gpu.stream()));
-  collective.run();
+  state.watchdog.set_started(communicator, gpu.record(gpu.stream()));
+  nccl.run();
 }
 
 }  // namespace roundel

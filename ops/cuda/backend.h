@@ -6,52 +6,52 @@
 #include <span>
 
 #include "base/settings.h"
-#include "ops/cuda/watcher.h"
+#include "ops/cuda/watchdog.h"
 #include "ops/transport/fabric.h"
 
 namespace roundel {
 
-/// Runs the batches whose tensors are on a GPU. It loads nothing before the first such tensor.
+/// Runs batches of CUDA tensors through NCCL. It loads CUDA and NCCL at the first such tensor.
 ///
-/// Unlike a `Transport`, it only queues a batch, on a stream of its own, and says later when the
-/// GPU is done. One stream for all sets gives NCCL the one order of launches that it needs.
+/// Unlike a `Transport`, it only enqueues a batch and reports completion through a callback. All
+/// process sets share one stream, because NCCL needs the same launch order on every rank.
 class CudaBackend : NonMovable {
  public:
-  using Callbacks = cuda::Watcher::Callbacks;
+  using Callbacks = cuda::Watchdog::Callbacks;
 
   CudaBackend(Rank rank, const Topology& topology, const Settings& settings, const Fabric& fabric,
               Duration spin, Callbacks callbacks);
-  /// Every `Work` that it has admitted must be gone.
+  /// Every `Work` passed to `admit` must be destroyed first, because it holds the GPU's events.
   ~CudaBackend();
 
   // Any thread may call these.
-  /// Checks the tensors, and marks the point in the caller's stream at which they are ready.
+  /// Validates the tensors, and records the `ready` event on the caller's stream.
   void admit(Work& work);
-  /// Makes `stream`, and that of the work itself, wait for a work that has been launched.
+  /// Makes both `stream` and the work's own stream wait for `work`, which must have been launched.
   void order_after(const Work& work, void* stream);
-  /// Makes every batch that has not had its callback fail, and later ones throw, until `rewind`.
+  /// Fails every unfinished batch, and makes later launches throw, until `rewind`.
   void interrupt();
-  /// Returns once every batch has had its callback, and after an interruption once NCCL has let go.
+  /// Waits until every batch has had its callback and, after an interruption, NCCL is aborted.
   void await_idle(const WaitCallback& on_wait);
 
-  // These are for the executor.
-  /// Returns whether the batch is on the stream. Unless it throws, a callback follows either way.
+  // Only the executor calls these.
+  /// Returns whether the batch was enqueued. Unless this throws, a callback follows in both cases.
   bool launch(const Batch& batch, std::span<Work* const> works, const ProcessSet& set,
               const WaitCallback& on_wait);
   /// Waits for the earlier batches, and throws if they may have failed.
   void flush(const WaitCallback& on_wait);
-  /// All ranks call it at the same point, for a set that has been removed.
+  /// Closes a removed set's communicators. All ranks call this between the same two batches.
   void forget(std::span<const Rank> members, const WaitCallback& on_wait);
-  /// Call it when idle. The next batches make new communicators.
+  /// Ends an interruption. The backend must be idle. Later batches create new communicators.
   void rewind() { interrupted_ = false; }
-  /// Call it when idle, after the last batch.
+  /// Closes all communicators. The backend must be idle, and no batch may follow.
   void close();
 
  private:
-  struct Session;
+  struct DeviceState;
 
-  Session& open(int ordinal);
-  static void enqueue(Session& session, const cuda::LaunchContext& launch_context);
+  DeviceState& open(int ordinal);
+  static void enqueue(DeviceState& state, const cuda::LaunchContext& launch);
 
   Rank rank_;
   const Topology& topology_;
@@ -61,10 +61,10 @@ class CudaBackend : NonMovable {
   Callbacks callbacks_;
 
   std::atomic<bool> interrupted_ = false;
-  /// Opening takes seconds, for which the control thread must not wait. So it reads `session_`.
-  std::mutex opening_;
-  std::unique_ptr<Session> owner_;
-  std::atomic<Session*> session_ = nullptr;
+  /// Opening the GPU takes seconds, so the control thread reads `state_` instead of locking this.
+  std::mutex open_mutex_;
+  std::unique_ptr<DeviceState> owned_state_;
+  std::atomic<DeviceState*> state_ = nullptr;
 };
 
 }  // namespace roundel

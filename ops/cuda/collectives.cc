@@ -19,116 +19,115 @@ std::size_t padded(std::size_t bytes) {
   return (bytes + kVectorBytes - 1) / kVectorBytes * kVectorBytes;
 }
 
-/// Tensors whose outputs are laid out as their inputs are.
-struct Bundle {
+/// Tensors that are fused into the same NCCL calls. Inputs and outputs have the same layout.
+struct Bucket {
   BufferList inputs{kVectorBytes};
   BufferList outputs{kVectorBytes};
 };
 
-/// The first has the tensors of less than `large` bytes. Each of the others has one to itself, for
-/// which a call of its own costs less than two copies.
-std::vector<Bundle> bundle(Works works, std::optional<DType> only, std::size_t large) {
-  std::vector<Bundle> bundles(1);
+/// The first bucket fuses all tensors smaller than `large` bytes. Every other tensor gets its own
+/// bucket, because a separate NCCL call costs less than packing and unpacking it.
+std::vector<Bucket> make_buckets(Works works, std::optional<DType> only, std::size_t large) {
+  std::vector<Bucket> buckets(1);
   for (const Work* work : works) {
     for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
       const TensorType& type = work->descriptor->tensors[tensor];
       if (only && type.dtype != *only) continue;
-      Bundle& chosen = type.bytes() < large ? bundles.front() : bundles.emplace_back();
+      Bucket& chosen = type.bytes() < large ? buckets.front() : buckets.emplace_back();
       chosen.inputs.append(work->inputs[tensor], {0, type.bytes()});
       chosen.outputs.append(work->outputs[tensor], {0, type.bytes()});
     }
   }
-  return bundles;
+  return buckets;
 }
 
 }  // namespace
 
-Collective::Collective(const LaunchContext& launch_context, Gpu& gpu, Enqueue enqueue)
-    : launch_context_(launch_context),
+NcclCollective::NcclCollective(const LaunchContext& launch, Gpu& gpu, Enqueue enqueue)
+    : launch_(launch),
       gpu_(gpu),
       enqueue_(std::move(enqueue)),
-      descriptor_(*launch_context.works.front()->descriptor),
+      descriptor_(*launch.works.front()->descriptor),
       staging_(gpu.staging().data()),
-      members_(launch_context.context.ranks().size()),
-      me_(launch_context.context.own_number()) {
+      members_(launch.collective.ranks().size()),
+      me_(launch.collective.own_member()) {
   if (has_uneven_rows(descriptor_.kind)) {
-    arrivals_ = allocate_outputs(launch_context.context, launch_context.works,
-                                 launch_context.batch.rows, kVectorBytes);
+    outputs_ = allocate_outputs(launch.collective, launch.works, launch.batch.rows, kVectorBytes);
   }
 }
 
-void Collective::run() {
+void NcclCollective::run() {
   if (has_root(descriptor_.kind)) return broadcast();
   if (descriptor_.kind == Kind::allgather) return allgather();
   if (descriptor_.kind == Kind::alltoall) return alltoall();
-  for (const DType dtype : dtypes_of(launch_context_.works)) {
-    const auto recipe =
-        find_recipe(dtype, descriptor_.reduction, launch_context_.context.set().size());
-    if (!recipe) {
-      reduce_on_host(launch_context_, gpu_, dtype);
+  for (const DType dtype : dtypes_of(launch_.works)) {
+    const auto reduction =
+        to_nccl_reduction(dtype, descriptor_.reduction, launch_.collective.set().size());
+    if (!reduction) {
+      reduce_on_host(launch_, gpu_, dtype);
     } else if (descriptor_.kind == Kind::allreduce) {
-      allreduce(dtype, *recipe);
+      allreduce(dtype, *reduction);
     } else {
-      reducescatter(dtype, *recipe);
+      reducescatter(dtype, *reduction);
     }
   }
 }
 
-void Collective::allreduce(DType dtype, const Recipe& recipe) {
+void NcclCollective::allreduce(DType dtype, const NcclReduction& reduction) {
   const std::size_t step = slot_bytes(1);
-  for (const auto& [inputs, outputs] : bundle(launch_context_.works, dtype, slot_bytes(4))) {
+  for (const auto& [inputs, outputs] : make_buckets(launch_.works, dtype, slot_bytes(4))) {
     for (std::size_t offset = 0; offset < inputs.size(); offset += step) {
       const Range chunk = inputs.part(offset, step);
       std::byte* const output = outputs.find_dense(chunk);
       std::byte* const to = output != nullptr ? output : staging_;
       const std::byte* from = inputs.find_dense(chunk);
-      if (from == nullptr || recipe.before.kind != Change::Kind::none) {
-        Packer(gpu_, pack, to, recipe.before).add(inputs, chunk).launch();
+      if (from == nullptr || reduction.before.kind != Transform::Kind::none) {
+        Packer(gpu_, pack, to, reduction.before).add(inputs, chunk).launch();
         from = to;
       }
-      const std::size_t count = chunk.size / size_of(recipe.dtype);
-      enqueue_(
-          std::array{Call{Call::Kind::allreduce, from, to, count, 0, recipe.dtype, recipe.op}});
-      if (output == nullptr || recipe.after.kind != Change::Kind::none) {
-        Packer(gpu_, unpack, to, recipe.after).add(outputs, chunk).launch();
+      const std::size_t count = chunk.size / size_of(reduction.dtype);
+      enqueue_(std::array{
+          Call{Call::Kind::allreduce, from, to, count, 0, reduction.dtype, reduction.op}});
+      if (output == nullptr || reduction.after.kind != Transform::Kind::none) {
+        Packer(gpu_, unpack, to, reduction.after).add(outputs, chunk).launch();
       }
     }
   }
 }
 
-/// NCCL wants equal shares, so they are padded to the longest. They differ by a row at most.
-void Collective::reducescatter(DType dtype, const Recipe& recipe) {
-  const auto [shares, outputs] =
-      scatter_rows(launch_context_.context, launch_context_.works, dtype, kVectorBytes);
+/// NCCL needs equal shards, so all are padded to the longest: by at most one row for each tensor.
+void NcclCollective::reducescatter(DType dtype, const NcclReduction& reduction) {
+  const auto [shards, outputs] =
+      reducescatter_layout(launch_.collective, launch_.works, dtype, kVectorBytes);
   const std::size_t step = slot_bytes(members_);
-  for (std::size_t offset = 0, end = longest(shares); offset < end; offset += step) {
+  for (std::size_t offset = 0, end = max_size(shards); offset < end; offset += step) {
     const std::size_t size = padded(std::min(step, end - offset));
-    Packer packer(gpu_, pack, staging_, recipe.before);
+    Packer packer(gpu_, pack, staging_, reduction.before);
     for (std::size_t member = 0; member < members_; ++member) {
-      packer.add(shares[member], shares[member].part(offset, step), member * size);
+      packer.add(shards[member], shards[member].part(offset, step), member * size);
     }
     packer.launch();
     std::byte* const mine = staging_ + me_ * size;
-    const std::size_t count = size / size_of(recipe.dtype);
+    const std::size_t count = size / size_of(reduction.dtype);
     enqueue_(std::array{
-        Call{Call::Kind::reducescatter, staging_, mine, count, 0, recipe.dtype, recipe.op}});
-    Packer(gpu_, unpack, mine, recipe.after).add(outputs, outputs.part(offset, step)).launch();
+        Call{Call::Kind::reducescatter, staging_, mine, count, 0, reduction.dtype, reduction.op}});
+    Packer(gpu_, unpack, mine, reduction.after).add(outputs, outputs.part(offset, step)).launch();
   }
 }
 
-void Collective::broadcast() {
-  const std::size_t root = launch_context_.context.member_of(descriptor_.root);
+void NcclCollective::broadcast() {
+  const std::size_t root = launch_.collective.member_of(descriptor_.root);
   std::vector<BufferList> from_each(members_);
-  for (auto& [inputs, outputs] : bundle(launch_context_.works, std::nullopt, slot_bytes(4))) {
+  for (auto& [inputs, outputs] : make_buckets(launch_.works, std::nullopt, slot_bytes(4))) {
     from_each[root] = std::move(outputs);
-    share(inputs, from_each);
+    allgatherv(inputs, from_each);
   }
 }
 
-void Collective::allgather() {
-  const BufferList inputs = whole_inputs(launch_context_.works, kVectorBytes);
-  const auto is_as_long = [&](const BufferList& other) { return other.size() == inputs.size(); };
-  if (!std::ranges::all_of(arrivals_, is_as_long)) return share(inputs, arrivals_);
+void NcclCollective::allgather() {
+  const BufferList inputs = whole_inputs(launch_.works, kVectorBytes);
+  const auto has_same_size = [&](const BufferList& other) { return other.size() == inputs.size(); };
+  if (!std::ranges::all_of(outputs_, has_same_size)) return allgatherv(inputs, outputs_);
 
   const std::size_t step = slot_bytes(members_);
   for (std::size_t offset = 0; offset < inputs.size(); offset += step) {
@@ -139,20 +138,20 @@ void Collective::allgather() {
     enqueue_(std::array{Call{Call::Kind::allgather, mine, staging_, size}});
     Packer unpacker(gpu_, unpack, staging_);
     for (std::size_t member = 0; member < members_; ++member) {
-      unpacker.add(arrivals_[member], chunk, member * size);
+      unpacker.add(outputs_[member], chunk, member * size);
     }
     unpacker.launch();
   }
 }
 
-void Collective::share(const BufferList& input, std::span<const BufferList> outputs) {
-  const auto is_silent = [](const BufferList& output) { return output.size() == 0; };
+void NcclCollective::allgatherv(const BufferList& input, std::span<const BufferList> outputs) {
+  const auto is_empty = [](const BufferList& output) { return output.size() == 0; };
   const auto senders =
-      members_ - static_cast<std::size_t>(std::ranges::count_if(outputs, is_silent));
+      members_ - static_cast<std::size_t>(std::ranges::count_if(outputs, is_empty));
   if (senders == 0) return;
   const std::size_t step = slot_bytes(senders);
   std::vector<Call> calls;
-  for (std::size_t offset = 0, end = longest(outputs); offset < end; offset += step) {
+  for (std::size_t offset = 0, end = max_size(outputs); offset < end; offset += step) {
     calls.clear();
     for (std::size_t member = 0; member < members_; ++member) {
       const Range chunk = outputs[member].part(offset, step);
@@ -177,13 +176,13 @@ void Collective::share(const BufferList& input, std::span<const BufferList> outp
   }
 }
 
-/// Ranks may take different numbers of rounds, but the two of a pair agree on theirs.
-void Collective::alltoall() {
+/// Ranks may need different numbers of rounds, but each pair agrees on the rounds that it shares.
+void NcclCollective::alltoall() {
   const std::vector<BufferList> inputs =
-      split_inputs(launch_context_.context, launch_context_.works, kVectorBytes);
+      split_inputs(launch_.collective, launch_.works, kVectorBytes);
   const std::size_t step = slot_bytes(2 * members_);
   std::byte* const inbox = staging_ + members_ * step;
-  const std::size_t end = std::max(longest(inputs), longest(arrivals_));
+  const std::size_t end = std::max(max_size(inputs), max_size(outputs_));
   std::vector<Call> calls;
   for (std::size_t offset = 0; offset < end; offset += step) {
     calls.clear();
@@ -197,8 +196,8 @@ void Collective::alltoall() {
         }
         calls.push_back({Call::Kind::send, from, nullptr, out.size, member});
       }
-      if (const Range in = arrivals_[member].part(offset, step); in.size != 0) {
-        std::byte* const output = arrivals_[member].find_dense(in);
+      if (const Range in = outputs_[member].part(offset, step); in.size != 0) {
+        std::byte* const output = outputs_[member].find_dense(in);
         std::byte* const to = output != nullptr ? output : inbox + member * step;
         calls.push_back({Call::Kind::receive, nullptr, to, in.size, member});
       }
@@ -207,16 +206,16 @@ void Collective::alltoall() {
     enqueue_(calls);
     Packer unpacker(gpu_, unpack, inbox);
     for (std::size_t member = 0; member < members_; ++member) {
-      const Range in = arrivals_[member].part(offset, step);
-      if (arrivals_[member].find_dense(in) == nullptr) {
-        unpacker.add(arrivals_[member], in, member * step);
+      const Range in = outputs_[member].part(offset, step);
+      if (outputs_[member].find_dense(in) == nullptr) {
+        unpacker.add(outputs_[member], in, member * step);
       }
     }
     unpacker.launch();
   }
 }
 
-std::size_t Collective::slot_bytes(std::size_t slots) const {
+std::size_t NcclCollective::slot_bytes(std::size_t slots) const {
   return gpu_.staging().size() / slots / kVectorBytes * kVectorBytes;
 }
 

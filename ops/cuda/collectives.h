@@ -6,46 +6,46 @@
 
 #include "ops/cuda/gpu.h"
 #include "ops/cuda/launch_context.h"
-#include "ops/cuda/recipe.h"
+#include "ops/cuda/nccl_reduction.h"
 
 namespace roundel::cuda {
 
-/// Queues one batch on the GPU's stream.
+/// Enqueues one batch on Roundel's stream. Only the executor uses it.
 ///
-/// Tensors are laid end to end, each at a multiple of 16 bytes, and go through the staging buffer a
-/// chunk at a time: pack, call NCCL, unpack. The calls depend only on what the ranks have agreed.
-/// Each rank decides for itself whether a chunk can skip the buffer, as it can if it lies within
-/// one dense tensor.
-class Collective {
+/// The tensors are concatenated, each at a multiple of 16 bytes, and pass through the staging
+/// buffer in chunks: pack, call NCCL, unpack. The NCCL calls depend only on negotiated values. Each
+/// rank decides locally whether a chunk skips the buffer, which it can if it is in one dense
+/// tensor.
+class NcclCollective {
  public:
   using Enqueue = std::function<void(std::span<const Call>)>;
 
-  /// Allocates the outputs of an allgather or alltoall, and leaves the GPU alone.
-  Collective(const LaunchContext& launch_context, Gpu& gpu, Enqueue enqueue);
+  /// Allocates the outputs of an allgather or alltoall, but enqueues nothing.
+  NcclCollective(const LaunchContext& launch, Gpu& gpu, Enqueue enqueue);
 
   void run();
 
  private:
-  void allreduce(DType dtype, const Recipe& recipe);
-  void reducescatter(DType dtype, const Recipe& recipe);
+  void allreduce(DType dtype, const NcclReduction& reduction);
+  void reducescatter(DType dtype, const NcclReduction& reduction);
   void broadcast();
   void allgather();
   void alltoall();
   /// Sends `input` to all, and fills `outputs[m]` from member m.
-  void share(const BufferList& input, std::span<const BufferList> outputs);
+  void allgatherv(const BufferList& input, std::span<const BufferList> outputs);
 
-  /// The size of each of so many equal parts of the staging buffer.
+  /// The size of a slot when the staging buffer is divided into `slots` equal slots.
   [[nodiscard]] std::size_t slot_bytes(std::size_t slots) const;
 
-  const LaunchContext& launch_context_;
+  const LaunchContext& launch_;
   Gpu& gpu_;
   Enqueue enqueue_;
   const Descriptor& descriptor_;
   std::byte* staging_;
   std::size_t members_;
   std::size_t me_;
-  /// allgather, alltoall: what comes from each member.
-  std::vector<BufferList> arrivals_;
+  /// allgather, alltoall: where the data from each member goes.
+  std::vector<BufferList> outputs_;
 };
 
 }  // namespace roundel::cuda

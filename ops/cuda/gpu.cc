@@ -12,9 +12,9 @@ namespace roundel::cuda {
 namespace {
 
 constexpr const char* kPluginFile = "libroundel_nccl.so";
-constexpr std::size_t kMostHatchBytes = std::size_t{4} << 20;
+constexpr std::size_t kMaxHostStagingBytes = std::size_t{4} << 20;
 
-/// The library is never closed, since threads that were given up on may still be inside it.
+/// The library is never closed, because a thread that timed out may still be running its code.
 void* find_symbol(const char* symbol) {
   void* const library = ::dlopen(plugin_path(kPluginFile).c_str(), RTLD_NOW | RTLD_LOCAL);
   return library != nullptr ? ::dlsym(library, symbol) : nullptr;
@@ -47,7 +47,7 @@ bool check(Status status) {
   switch (status.code) {
     case Status::Code::done: return true;
     case Status::Code::pending: return false;
-    case Status::Code::cut_off: throw Error(ErrorCode::peer, status.cause);
+    case Status::Code::remote_error: throw Error(ErrorCode::peer, status.cause);
     case Status::Code::failed: break;
   }
   throw Error(ErrorCode::system, status.cause);
@@ -62,7 +62,7 @@ Gpu::Gpu(int ordinal, std::size_t staging_bytes)
       ordinal_(ordinal),
       host_id_(Environment::current().text("NCCL_HOSTID")),
       staging_bytes_(staging_bytes),
-      host_staging_bytes_(std::min(staging_bytes, kMostHatchBytes)) {
+      host_staging_bytes_(std::min(staging_bytes, kMaxHostStagingBytes)) {
   check(plugin_->start(ordinal, staging_bytes_, host_staging_bytes_, resources_));
 }
 
@@ -73,30 +73,18 @@ int Gpu::built_version() {
 
 Event Gpu::record(Stream stream) {
   CUevent_st* handle = nullptr;
-  if (const std::scoped_lock lock(mutex_); !spare_events_.empty()) {
-    handle = spare_events_.back();
-    spare_events_.pop_back();
+  if (const std::scoped_lock lock(mutex_); !free_events_.empty()) {
+    handle = free_events_.back();
+    free_events_.pop_back();
   }
-  if (handle == nullptr) check(plugin_->create(handle));
-  // Recording an event again does not affect the streams that already wait for it.
-  Event event(handle, [this](CUevent_st* spare) {
+  if (handle == nullptr) check(plugin_->create_event(handle));
+  // Reuse is safe: recording an event again does not affect streams that already wait for it.
+  Event event(handle, [this](CUevent_st* released) {
     const std::scoped_lock lock(mutex_);
-    spare_events_.push_back(spare);
+    free_events_.push_back(released);
   });
   check(plugin_->record(handle, stream));
   return event;
-}
-
-void Gpu::order(Stream stream, const Event& after) const {
-  check(plugin_->wait(stream, after.get()));
-}
-
-bool Gpu::has_reached(const Event& event) const {
-  return check(plugin_->query(event.get()));
-}
-
-bool Gpu::is_idle() const {
-  return check(plugin_->query(stream()));
 }
 
 }  // namespace roundel::cuda

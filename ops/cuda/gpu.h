@@ -11,41 +11,49 @@
 
 namespace roundel::cuda {
 
-/// A point in a stream. It must not outlive its `Gpu`.
+/// A CUDA event from a `Gpu`'s pool. It must not outlive that `Gpu`.
 using Event = std::shared_ptr<CUevent_st>;
 
-/// This rank's GPU, with the stream and the buffers that Roundel has there. Nothing is allocated on
-/// the device after the constructor but events, which are used again. Thread-safe.
+/// Returns true for done and false for pending, and throws for a failure. The error's code is
+/// `peer` if another rank may be the cause.
+bool check(Status status);
+
+/// This rank's GPU, with Roundel's stream and staging buffers. After the constructor it allocates
+/// only events, which it pools. Thread-safe.
 class Gpu : NonMovable {
  public:
-  /// Opens the plugin that lies beside the runtime. Throws, saying what to install, if that, the
-  /// driver or NCCL is missing.
+  /// Loads the plugin. If the plugin, the driver or NCCL is missing, the error says what to
+  /// install.
   Gpu(int ordinal, std::size_t staging_bytes);
 
-  /// The version of NCCL that the plugin was built with; 0 if this installation has none.
+  /// The NCCL version that the plugin was built with, or 0 if this installation has no plugin.
   static int built_version();
 
   [[nodiscard]] Plugin& plugin() const { return *plugin_; }
   [[nodiscard]] int ordinal() const { return ordinal_; }
   [[nodiscard]] const Plugin::Resources& resources() const { return resources_; }
-  /// NCCL_HOSTID, which is mostly empty.
+  /// The value of NCCL_HOSTID, which is usually empty.
   [[nodiscard]] const std::string& host_id() const { return host_id_; }
   [[nodiscard]] Stream stream() const { return resources_.stream; }
-  /// Where tensors are packed. Only `stream` touches it, which keeps its uses apart.
+  /// The device buffer that tensors are packed into. Only `stream` uses it, so uses never overlap.
   [[nodiscard]] std::span<std::byte> staging() const {
     return {resources_.device_buffer, staging_bytes_};
   }
-  /// Host memory that kernels can pack into.
+  /// Pinned host memory, which kernels can also pack into.
   [[nodiscard]] std::span<std::byte> host_staging() const {
     return {resources_.host_buffer, host_staging_bytes_};
   }
 
-  /// Marks all that has been queued on `stream` so far.
+  /// Returns an event that completes after everything enqueued on `stream` so far.
   Event record(Stream stream);
-  /// Holds back what is queued on `stream` from now on, until the event.
-  void order(Stream stream, const Event& after) const;
-  [[nodiscard]] bool has_reached(const Event& event) const;
-  [[nodiscard]] bool is_idle() const;
+  /// Makes later work on `stream` wait for the event. The host does not wait.
+  void wait_event(Stream stream, const Event& event) const {
+    check(plugin_->wait(stream, event.get()));
+  }
+  [[nodiscard]] bool is_complete(const Event& event) const {
+    return check(plugin_->query(event.get()));
+  }
+  [[nodiscard]] bool is_idle() const { return check(plugin_->query(stream())); }
 
  private:
   struct Release {
@@ -60,14 +68,10 @@ class Gpu : NonMovable {
   Plugin::Resources resources_;
 
   std::mutex mutex_;
-  std::vector<CUevent_st*> spare_events_;
+  std::vector<CUevent_st*> free_events_;
 };
 
-/// Returns whether it is done, as opposed to pending, and throws if it has failed. The error's code
-/// is `peer` if another rank may be the cause.
-bool check(Status status);
-
-/// "2.28.9"
+/// Formats an NCCL version code, such as 22809, as "2.28.9".
 std::string version_text(int version);
 
 }  // namespace roundel::cuda

@@ -1,4 +1,4 @@
-#include "ops/cuda/introductions.h"
+#include "ops/cuda/handshake.h"
 
 #include <algorithm>
 #include <map>
@@ -8,49 +8,51 @@
 namespace roundel::cuda {
 namespace {
 
-struct Card {
+struct RankInfo {
   std::uint64_t serial;
   std::int64_t version;
-  /// NCCL takes ranks whose NCCL_HOSTID differs for strangers, even on one GPU.
+  /// A hash of NCCL_HOSTID. NCCL lets ranks share a GPU if their host ids differ.
   std::uint64_t host_id;
   decltype(Plugin::Resources::uuid) uuid;
 };
-static_assert(std::has_unique_object_representations_v<Card>);
+static_assert(std::has_unique_object_representations_v<RankInfo>);
 
-Work work_on(std::span<std::byte> bytes, Kind kind, Rank root = 0) {
+Work make_work(std::span<std::byte> bytes, Kind kind, Rank root = 0) {
   const TensorType row{DType::uint8, {1, std::ssize(bytes)}};
   const Descriptor descriptor{.kind = kind, .tensors = {row}, .root = root};
   const TensorView view(bytes.data(), row);
   return {std::make_shared<const Descriptor>(descriptor), {view}, {view}};
 }
 
-std::vector<Card> gather(const LaunchContext& launch_context, Card own) {
-  const CollectiveContext& context = launch_context.context;
-  std::vector<Card> cards(context.ranks().size());
-  Work work = work_on(std::as_writable_bytes(std::span(&own, 1)), Kind::allgather);
-  work.allocate = [&](std::size_t, const TensorType&) { return cards.data(); };
-  std::vector<std::int64_t> rows(context.set().size());
-  for (const Rank rank : context.ranks()) rows[context.set().index_of(rank)] = 1;
-  launch_context.run_on_host(work, std::move(rows));
-  return cards;
+std::vector<RankInfo> allgather_info(const LaunchContext& launch, RankInfo own) {
+  const CollectiveContext& collective = launch.collective;
+  std::vector<RankInfo> infos(collective.ranks().size());
+  Work work = make_work(std::as_writable_bytes(std::span(&own, 1)), Kind::allgather);
+  work.allocate = [&](std::size_t, const TensorType&) { return infos.data(); };
+  std::vector<std::int64_t> rows(collective.set().size());
+  for (const Rank rank : collective.ranks()) rows[collective.set().index_of(rank)] = 1;
+  launch.run_on_host(work, std::move(rows));
+  return infos;
 }
 
-void check_versions(std::span<const Card> cards, std::span<const Rank> ranks,
+void check_versions(std::span<const RankInfo> infos, std::span<const Rank> ranks,
                     const Topology& topology) {
-  if (std::ranges::count(cards, cards.front().version, &Card::version) == std::ssize(cards)) return;
   std::vector<std::string> versions;
-  for (const Card& card : cards) versions.push_back(version_text(static_cast<int>(card.version)));
-  auto [account, dissenters] = topology.who_gave_what(ranks, versions);
+  for (const RankInfo& info : infos) {
+    versions.push_back(version_text(static_cast<int>(info.version)));
+  }
+  if (std::ranges::count(versions, versions.front()) == std::ssize(versions)) return;
+  auto [details, blamed] = topology.who_gave_what(ranks, versions);
   throw Error(ErrorCode::mismatch,
-              concat("the versions of NCCL differ: ", account, ". Install the same one everywhere"),
-              std::move(dissenters));
+              concat("the versions of NCCL differ: ", details, ". Install the same one everywhere"),
+              std::move(blamed));
 }
 
-void check_gpus(std::span<const Card> cards, std::span<const Rank> ranks,
+void check_gpus(std::span<const RankInfo> infos, std::span<const Rank> ranks,
                 const Topology& topology) {
-  std::map<std::pair<std::uint64_t, decltype(Card::uuid)>, Rank> users;
-  for (std::size_t i = 0; i < cards.size(); ++i) {
-    const auto [first, is_new] = users.try_emplace({cards[i].host_id, cards[i].uuid}, ranks[i]);
+  std::map<std::pair<std::uint64_t, decltype(RankInfo::uuid)>, Rank> users;
+  for (std::size_t i = 0; i < infos.size(); ++i) {
+    const auto [first, is_new] = users.try_emplace({infos[i].host_id, infos[i].uuid}, ranks[i]);
     if (is_new) continue;
     throw Error(ErrorCode::mismatch,
                 concat(topology.name(first->second), " and ", topology.name(ranks[i]),
@@ -62,24 +64,24 @@ void check_gpus(std::span<const Card> cards, std::span<const Rank> ranks,
 
 }  // namespace
 
-bool introduce(const LaunchContext& launch_context, const Gpu& gpu, const Topology& topology,
+bool handshake(const LaunchContext& launch, const Gpu& gpu, const Topology& topology,
                std::uint64_t serial) {
-  const std::vector<Card> cards =
-      gather(launch_context, {.serial = serial,
-                              .version = gpu.resources().nccl_version,
-                              .host_id = std::hash<std::string>()(gpu.host_id()),
-                              .uuid = gpu.resources().uuid});
-  if (serial != 0 && std::ranges::count(cards, serial, &Card::serial) == std::ssize(cards)) {
+  const RankInfo own{.serial = serial,
+                     .version = gpu.resources().nccl_version,
+                     .host_id = std::hash<std::string>()(gpu.host_id()),
+                     .uuid = gpu.resources().uuid};
+  const std::vector<RankInfo> infos = allgather_info(launch, own);
+  if (serial != 0 && std::ranges::count(infos, serial, &RankInfo::serial) == std::ssize(infos)) {
     return true;
   }
-  check_versions(cards, launch_context.context.ranks(), topology);
-  check_gpus(cards, launch_context.context.ranks(), topology);
+  check_versions(infos, launch.collective.ranks(), topology);
+  check_gpus(infos, launch.collective.ranks(), topology);
   return false;
 }
 
-void share_from_first(const LaunchContext& launch_context, UniqueId& id) {
-  Work work = work_on(id, Kind::broadcast, launch_context.context.ranks().front());
-  launch_context.run_on_host(work);
+void broadcast_unique_id(const LaunchContext& launch, UniqueId& id) {
+  Work work = make_work(id, Kind::broadcast, launch.collective.ranks().front());
+  launch.run_on_host(work);
 }
 
 }  // namespace roundel::cuda

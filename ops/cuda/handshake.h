@@ -6,14 +6,14 @@
 #include "ops/cuda/launch_context.h"
 #include "process_sets/topology.h"
 
-// What ranks tell each other, over the CPU transports, before they have a communicator.
+// What ranks exchange over the CPU transports before they have an NCCL communicator.
 namespace roundel::cuda {
 
-/// Returns whether all hold the communicator with this serial, where 0 is none. Throws a mismatch,
-/// on all of them, if NCCL would fail or hang on their GPUs or versions.
-bool introduce(const LaunchContext& launch_context, const Gpu& gpu, const Topology& topology,
+/// Returns whether all active members hold the communicator with this `serial` (0 for none). If
+/// not, and if they share a GPU or differ in NCCL version, every member throws a mismatch error.
+bool handshake(const LaunchContext& launch, const Gpu& gpu, const Topology& topology,
                std::uint64_t serial);
 
-void share_from_first(const LaunchContext& launch_context, UniqueId& id);
+void broadcast_unique_id(const LaunchContext& launch, UniqueId& id);
 
 }  // namespace roundel::cuda

@@ -9,66 +9,68 @@
 namespace roundel::cuda {
 namespace {
 
-/// Tensors on the GPU, and room for them on the host.
-class Mirror {
+/// A list of GPU tensors and a dense copy of them in host memory.
+class HostMirror {
  public:
   void add(const TensorView& view, const TensorType& type) {
     on_gpu_.append(view, {0, type.bytes()});
-    places_.emplace_back(on_gpu_.size() - type.bytes(), type);
+    offsets_and_types_.emplace_back(on_gpu_.size() - type.bytes(), type);
   }
 
-  /// Call it after the last `add`.
+  /// Allocates the host copy, so it must follow the last `add`.
   Views views_on_host() {
     on_host_.resize(on_gpu_.size());
     Views views;
-    for (const auto& [offset, type] : places_) views.emplace_back(on_host_.data() + offset, type);
+    for (const auto& [offset, type] : offsets_and_types_)
+      views.emplace_back(on_host_.data() + offset, type);
     return views;
   }
 
-  /// To the host if it packs, and otherwise back.
-  void copy(const LaunchContext& launch_context, Gpu& gpu, Packer::Direction direction) {
+  /// Copies to the host for `pack`, and back to the GPU for `unpack`.
+  void copy(const LaunchContext& launch, Gpu& gpu, Packer::Direction direction) {
     const std::span host_staging = gpu.host_staging();
     const bool to_host = direction == Packer::Direction::pack;
     for (std::size_t offset = 0; offset < on_gpu_.size(); offset += host_staging.size()) {
       const Range chunk = on_gpu_.part(offset, host_staging.size());
       if (!to_host) std::copy_n(&on_host_[offset], chunk.size, host_staging.data());
       Packer(gpu, direction, host_staging.data()).add(on_gpu_, chunk).launch();
-      launch_context.await([&] { return gpu.is_idle(); });
+      launch.await([&] { return gpu.is_idle(); });
       if (to_host) std::copy_n(host_staging.data(), chunk.size, &on_host_[offset]);
     }
   }
 
  private:
   BufferList on_gpu_{kVectorBytes};
-  std::vector<std::pair<std::size_t, TensorType>> places_;
+  std::vector<std::pair<std::size_t, TensorType>> offsets_and_types_;
   std::vector<std::byte> on_host_;
 };
 
 }  // namespace
 
-void reduce_on_host(const LaunchContext& launch_context, Gpu& gpu, DType dtype) {
-  const Descriptor& first = *launch_context.works.front()->descriptor;
-  const CollectiveContext& context = launch_context.context;
+void reduce_on_host(const LaunchContext& launch, Gpu& gpu, DType dtype) {
+  const Descriptor& first = *launch.works.front()->descriptor;
+  const CollectiveContext& collective = launch.collective;
   Descriptor descriptor{.kind = first.kind, .reduction = first.reduction};
-  Mirror inputs;
-  Mirror outputs;
-  for (const Work* work : launch_context.works) {
+  HostMirror inputs;
+  HostMirror outputs;
+  for (const Work* work : launch.works) {
     for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
       TensorType type = work->descriptor->tensors[tensor];
       if (type.dtype != dtype) continue;
       descriptor.tensors.push_back(type);
       inputs.add(work->inputs[tensor], type);
       if (first.kind == Kind::reducescatter) {
-        type.shape[0] = scattered_rows(type.shape[0], context.own_index(), context.set().size());
+        type.shape[0] =
+            scattered_rows(type.shape[0], collective.index_in_set(), collective.set().size());
       }
       outputs.add(work->outputs[tensor], type);
     }
   }
   Work work{std::make_shared<const Descriptor>(std::move(descriptor)), inputs.views_on_host(),
             outputs.views_on_host()};
-  inputs.copy(launch_context, gpu, Packer::Direction::pack);
-  launch_context.run_on_host(work);
-  outputs.copy(launch_context, gpu, Packer::Direction::unpack);
+  inputs.copy(launch, gpu, Packer::Direction::pack);
+  launch.run_on_host(work);
+  outputs.copy(launch, gpu, Packer::Direction::unpack);
 }
 
 }  // namespace roundel::cuda

@@ -5,9 +5,8 @@
 
 namespace roundel::cuda {
 
-/// For what NCCL lacks: brings the batch's tensors of this dtype to the host, has the CPU
-/// transports reduce them, and takes the results back. Unlike all else, it waits for the GPU's
-/// stream.
-void reduce_on_host(const LaunchContext& launch_context, Gpu& gpu, DType dtype);
+/// Runs a reduction that NCCL lacks: copies the batch's tensors of `dtype` to the host, reduces
+/// them over the CPU transports, and copies the results back. This blocks on Roundel's stream.
+void reduce_on_host(const LaunchContext& launch, Gpu& gpu, DType dtype);
 
 }  // namespace roundel::cuda

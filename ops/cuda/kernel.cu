@@ -4,6 +4,6 @@ using namespace roundel::cuda;
 
 // Without __grid_constant__, each thread would make its own copy of the argument.
 extern "C" __global__ void __launch_bounds__(kTileThreads)
-    roundel_move(const __grid_constant__ Moves moves) {
-  kernel::run_thread(moves, blockIdx.x, threadIdx.x);
+    roundel_move(const __grid_constant__ PackArgs args) {
+  kernel::run_thread(args, blockIdx.x, threadIdx.x);
 }

@@ -16,20 +16,21 @@ void LaunchContext::throw_if_interrupted() const {
 }
 
 void LaunchContext::await(const std::function<bool()>& ready) const {
-  // NCCL launches from a thread of its own, which mostly takes less than a sleep does.
+  // Spin first: NCCL's own thread usually finishes a launch in less time than a sleep takes.
   if (spin_until(spin, ready)) return;
   for (Stopwatch watch; !ready(); on_wait()) {
     throw_if_interrupted();
-    std::this_thread::sleep_for(nap_after(watch.elapsed()));
+    std::this_thread::sleep_for(poll_interval(watch.elapsed()));
   }
 }
 
 void LaunchContext::run_on_host(Work& work, std::vector<std::int64_t> rows) const {
   const Batch on_host{.rows = std::move(rows), .joined = batch.joined};
-  execute(on_host, std::array{&work}, context.set(), context.own_rank(), context.fabric(), on_wait);
+  execute(on_host, std::array{&work}, collective.set(), collective.own_rank(), collective.fabric(),
+          on_wait);
 }
 
-Duration nap_after(Duration waited) {
+Duration poll_interval(Duration waited) {
   return std::clamp<Duration>(waited / 8, 10us, 1ms);
 }
 

@@ -10,12 +10,12 @@
 
 namespace roundel::cuda {
 
-/// One batch of CUDA tensors, for as long as the executor takes to queue it on the GPU.
+/// What the executor needs while it enqueues one batch of CUDA tensors. It owns nothing.
 struct LaunchContext {
   const Batch& batch;
   Works works;
-  /// Who takes part, and the CPU transports between them.
-  const CollectiveContext& context;
+  /// The ranks that take part, and the CPU transports between them.
+  const CollectiveContext& collective;
   const WaitCallback& on_wait;
   const std::atomic<bool>& interrupted;
   /// How long a wait polls before it sleeps.
@@ -28,7 +28,7 @@ struct LaunchContext {
   void run_on_host(Work& work, std::vector<std::int64_t> rows = {}) const;
 };
 
-/// How long to sleep between two polls, so as to overshoot a wait by an eighth at most.
-Duration nap_after(Duration waited);
+/// How long to sleep between polls: an eighth of the time waited so far, from 10 µs to 1 ms.
+Duration poll_interval(Duration waited);
 
 }  // namespace roundel::cuda

@@ -4,20 +4,21 @@
 #include <optional>
 
 #include "base/descriptor.h"
-#include "ops/cuda/moves.h"
+#include "ops/cuda/pack_args.h"
 
 namespace roundel::cuda {
 
-/// A reduction as NCCL can do it, with what the kernel does to each element before and after.
-struct Recipe {
+/// A reduction in NCCL's terms, with the transforms to apply when packing and unpacking.
+struct NcclReduction {
   DType dtype{};
   ReduceOp op{};
-  Change before;
-  Change after;
+  Transform before;
+  Transform after;
 };
 
-/// Nothing if NCCL cannot give the result that `kernels::reduce` defines, rounding apart.
-/// `members` is the size of the process set, with those that have joined.
-std::optional<Recipe> find_recipe(DType dtype, const Reduction& reduction, std::size_t members);
+/// Returns nothing if NCCL cannot match `kernels::reduce` up to rounding. `members` is the size of
+/// the process set, including the members that have joined.
+std::optional<NcclReduction> to_nccl_reduction(DType dtype, const Reduction& reduction,
+                                               std::size_t members);
 
 }  // namespace roundel::cuda

@@ -4,21 +4,21 @@
 #include <cstddef>
 #include <cstdint>
 
-// The argument of the kernel that packs and unpacks. It travels with the launch, by value, so there
-// is no table on the device to allocate, fill or keep alive.
+// The argument of the pack and unpack kernel. It is passed by value with the launch, so no table
+// has to be allocated, filled or kept alive on the device.
 namespace roundel::cuda {
 
 /// The widest load or store of a thread.
 inline constexpr std::size_t kVectorBytes = 16;
 inline constexpr std::uint32_t kTileThreads = 256;
 inline constexpr std::uint32_t kVectorsPerThread = 4;
-/// What one block of threads moves.
+/// A tile is the data that one thread block copies.
 inline constexpr std::uint32_t kTileBytes = kVectorBytes * kVectorsPerThread * kTileThreads;
 
 inline constexpr const char* kKernelName = "roundel_move";
 
-/// What happens to each element on its way.
-struct Change {
+/// An element-wise function that the kernel applies while it copies.
+struct Transform {
   enum class Kind : std::uint8_t {
     none,
     /// x × factor / divisor, computed in float32 or wider.
@@ -26,13 +26,13 @@ struct Change {
     scale_bfloat16,
     scale_float32,
     scale_float64,
-    /// Between floats and the signed integers that sort as they do.
-    sort_float32,
-    sort_float64,
+    /// Converts between floats and signed integers that have the same order.
+    ordered_float32,
+    ordered_float64,
   };
 
   Kind kind = Kind::none;
-  /// Where the integers that stand for NaN sort.
+  /// Whether NaN maps to the greatest integer, for Max, or to the least, for Min.
   bool nan_is_greatest = false;
   double factor = 1;
   double divisor = 1;
@@ -44,33 +44,33 @@ struct Axis {
   std::int64_t stride;
 };
 
-/// A range of one tensor, and its place in the flat buffer.
-struct Stretch {
+/// A range of one tensor, and its position in the flat buffer.
+struct CopyRegion {
   /// The range's first byte if there are no axes, and otherwise the tensor's first element.
   std::byte* tensor;
-  /// With axes: the bytes of the tensor, in row-major order, that come before the range.
+  /// With axes: the range's byte offset in the tensor's row-major order.
   std::uint64_t skip;
   std::uint32_t offset;
   std::uint32_t size;
   std::uint32_t first_tile;
-  /// Innermost first. They count in units of `width`.
+  /// This region's entries in `PackArgs::axes`, innermost first. An element is `width` bytes.
   std::uint16_t first_axis;
   std::uint8_t axes;
   /// 1, 2, 4 or 8 bytes. Every address and size above is a multiple of it.
   std::uint8_t width;
 };
 
-struct Moves {
+struct PackArgs {
   std::byte* flat = nullptr;
-  /// From the tensors to `flat`, or else the other way.
-  bool packs = false;
-  Change change;
+  /// True to copy from the tensors to `flat`, and false to copy back.
+  bool is_pack = false;
+  Transform transform;
   std::uint32_t tiles = 0;
-  std::uint32_t stretch_count = 0;
+  std::uint32_t region_count = 0;
   std::uint32_t axis_count = 0;
-  std::array<Stretch, 384> stretches{};
+  std::array<CopyRegion, 384> regions{};
   std::array<Axis, 256> axes{};
 };
-static_assert(sizeof(Moves) <= 32'764, "the most that CUDA passes to a kernel");
+static_assert(sizeof(PackArgs) <= 32'764, "CUDA's limit for kernel arguments");
 
 }  // namespace roundel::cuda

@@ -5,24 +5,24 @@
 
 namespace roundel::cuda {
 
-/// Collects copies between tensors and one flat buffer, and queues them on the GPU's stream as one
-/// kernel. It takes another only for each 384 tensors.
+/// Collects copies between tensors and one flat buffer, and enqueues them on Roundel's stream as
+/// one kernel. It launches early whenever `PackArgs` is full. Only the executor uses it.
 class Packer {
  public:
   enum class Direction : std::uint8_t { pack, unpack };
 
-  /// `flat` may be the very memory of a dense range.
-  Packer(Gpu& gpu, Direction direction, std::byte* flat, Change change = {});
+  /// `flat` may be the memory of a dense range itself, which is then transformed in place.
+  Packer(Gpu& gpu, Direction direction, std::byte* flat, Transform transform = {});
 
-  /// Pairs `range` of `tensors` with the bytes of the buffer from `offset` on.
+  /// Adds a copy between `range` of `tensors` and the flat buffer at `offset`.
   Packer& add(const BufferList& tensors, Range range, std::size_t offset = 0);
   void launch();
 
  private:
-  void add_stretch(const TensorView& view, Range range, std::size_t offset);
+  void add_region(const TensorView& view, Range range, std::size_t offset);
 
   Gpu& gpu_;
-  Moves moves_;
+  PackArgs args_;
 };
 
 }  // namespace roundel::cuda

@@ -10,7 +10,7 @@
 
 #include "ops/cuda/tables.h"
 
-// What nvcc has made of kernel.cu. The driver picks the code for the GPU, or compiles the PTX.
+// Embeds the fatbin of kernel.cu. The driver picks the code for the GPU, or compiles the PTX.
 asm(".pushsection .rodata\n"
     ".balign 16\n"
     "roundel_kernel_image: .incbin \"" ROUNDEL_KERNEL_IMAGE
@@ -23,10 +23,10 @@ namespace {
 
 using enum Status::Code;
 
-/// That of PyTorch 2.8. Before it, an unfinished call lives in its caller's thread-local storage,
-/// which a second thread or communicator corrupts, and communicators that never block are known to
+/// The version in PyTorch 2.8. Older versions keep an unfinished call in thread-local storage,
+/// which a second thread or communicator corrupts, and their nonblocking communicators are known to
 /// hang (https://github.com/pytorch/pytorch/pull/154055).
-constexpr int kOldestNccl = NCCL_VERSION(2, 27, 0);
+constexpr int kMinNcclVersion = NCCL_VERSION(2, 27, 0);
 
 template <typename... Values>
 Status failure(Status::Code code, const char* format, Values... values) {
@@ -37,7 +37,7 @@ Status failure(Status::Code code, const char* format, Values... values) {
 
 template <typename Table>
 Status load(Table& table, const char* soname, const char* what, const char* remedy) {
-  // If the process has a library of this name already, this is that one.
+  // If the process has already loaded a library with this soname, dlopen returns that one.
   void* const library = ::dlopen(soname, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
@@ -61,7 +61,7 @@ ncclDataType_t to_nccl(DType dtype) {
     case DType::bfloat16: return ncclBfloat16;
     case DType::float32: return ncclFloat32;
     case DType::float64: return ncclFloat64;
-    default: return static_cast<ncclDataType_t>(ncclNumTypes + 1);  // Which NCCL refuses.
+    default: return static_cast<ncclDataType_t>(ncclNumTypes + 1);  // NCCL rejects it.
   }
 }
 
@@ -84,12 +84,12 @@ class CudaPlugin final : public Plugin {
     CUresult result = cuda_.cuInit(0);
     if (result == CUDA_SUCCESS) result = cuda_.cuDeviceGet(&device_, ordinal);
     if (result == CUDA_SUCCESS) result = cuda_.cuDeviceGetUuid(&uuid, device_);
-    // The context that the CUDA runtime uses, and with it the framework and NCCL.
+    // The primary context is the one that the CUDA runtime, the framework and NCCL use.
     if (result == CUDA_SUCCESS) result = cuda_.cuDevicePrimaryCtxRetain(&context_, device_);
-    if (result != CUDA_SUCCESS) return of_cuda(result, "open the GPU");
+    if (result != CUDA_SUCCESS) return from_cuda(result, "open the GPU");
 
-    const Current current(*this);
-    // Getting the function loads it. Left to its first launch, that could wait for the device.
+    const ContextGuard guard(*this);
+    // Load the kernel here, because lazy loading at the first launch could wait for the device.
     result = cuda_.cuModuleLoadData(&module_, &roundel_kernel_image);
     if (result == CUDA_SUCCESS) result = cuda_.cuModuleGetFunction(&kernel_, module_, kKernelName);
     if (result != CUDA_SUCCESS) {
@@ -98,14 +98,14 @@ class CudaPlugin final : public Plugin {
                      "driver for CUDA %d or later",
                      describe(result), CUDA_VERSION / 1000);
     }
-    // Other ranks wait for this stream, so it goes before the program's work.
+    // Other ranks wait for this stream, so it gets priority over the application's work.
     int least = 0;
     int greatest = 0;
     result = cuda_.cuCtxGetStreamPriorityRange(&least, &greatest);
     if (result == CUDA_SUCCESS) {
       result = cuda_.cuStreamCreateWithPriority(&stream_, CU_STREAM_NON_BLOCKING, greatest);
     }
-    if (result != CUDA_SUCCESS) return of_cuda(result, "create a stream");
+    if (result != CUDA_SUCCESS) return from_cuda(result, "create a stream");
     result = cuda_.cuMemAlloc(&device_buffer_, device_bytes);
     if (result == CUDA_SUCCESS) result = cuda_.cuMemAllocHost(&host_buffer_, host_bytes);
 
@@ -113,7 +113,7 @@ class CudaPlugin final : public Plugin {
     resources.stream = stream_;
     resources.device_buffer = std::bit_cast<std::byte*>(device_buffer_);
     resources.host_buffer = static_cast<std::byte*>(host_buffer_);
-    return of_cuda(result, "allocate the buffer that ROUNDEL_STAGING_BYTES sets");
+    return from_cuda(result, "allocate the buffer that ROUNDEL_STAGING_BYTES sets");
   }
 
   void release() noexcept override {
@@ -125,7 +125,7 @@ class CudaPlugin final : public Plugin {
   }
 
   int ordinal_of(const void* address) noexcept override {
-    const Current current(*this);
+    const ContextGuard guard(*this);
     int ordinal = -1;
     const CUresult result = cuda_.cuPointerGetAttribute(
         &ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, std::bit_cast<CUdeviceptr>(address));
@@ -133,116 +133,117 @@ class CudaPlugin final : public Plugin {
   }
 
   bool is_capturing(Stream stream) noexcept override {
-    const Current current(*this);
+    const ContextGuard guard(*this);
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     const CUresult result = cuda_.cuStreamIsCapturing(stream, &status);
     return result == CUDA_SUCCESS && status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
-  Status create(CUevent& event) noexcept override try {
-    const Current current(*this);
+  Status create_event(CUevent& event) noexcept override try {
+    const ContextGuard guard(*this);
     const std::scoped_lock lock(mutex_);
-    CUevent& kept = events_.emplace_back();
-    const CUresult result = cuda_.cuEventCreate(&kept, CU_EVENT_DISABLE_TIMING);
-    event = kept;
-    return of_cuda(result, "create an event");
+    CUevent& owned = events_.emplace_back();
+    const CUresult result = cuda_.cuEventCreate(&owned, CU_EVENT_DISABLE_TIMING);
+    event = owned;
+    return from_cuda(result, "create an event");
   } catch (const std::bad_alloc&) {
     return {failed, "out of memory"};
   }
 
   Status record(CUevent event, Stream stream) noexcept override {
-    const Current current(*this);
-    return of_cuda(cuda_.cuEventRecord(event, stream), "record an event on the stream");
+    const ContextGuard guard(*this);
+    return from_cuda(cuda_.cuEventRecord(event, stream), "record an event on the stream");
   }
 
   Status wait(Stream stream, CUevent event) noexcept override {
-    const Current current(*this);
-    return of_cuda(cuda_.cuStreamWaitEvent(stream, event, 0), "make the stream wait");
+    const ContextGuard guard(*this);
+    return from_cuda(cuda_.cuStreamWaitEvent(stream, event, 0), "make the stream wait");
   }
 
   Status query(CUevent event) noexcept override {
-    const Current current(*this);
-    return of_cuda(cuda_.cuEventQuery(event), "finish the GPU's work");
+    const ContextGuard guard(*this);
+    return from_cuda(cuda_.cuEventQuery(event), "finish the GPU's work");
   }
 
   Status query(Stream stream) noexcept override {
-    const Current current(*this);
-    return of_cuda(cuda_.cuStreamQuery(stream), "finish the GPU's work");
+    const ContextGuard guard(*this);
+    return from_cuda(cuda_.cuStreamQuery(stream), "finish the GPU's work");
   }
 
-  Status launch(const Moves& moves) noexcept override {
-    const Current current(*this);
+  Status launch(const PackArgs& args) noexcept override {
+    const ContextGuard guard(*this);
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the driver only copies it.
-    void* argument = const_cast<Moves*>(&moves);
-    return of_cuda(cuda_.cuLaunchKernel(kernel_, moves.tiles, 1, 1, kTileThreads, 1, 1, 0, stream_,
-                                        &argument, nullptr),
-                   "launch a kernel");
+    void* argument = const_cast<PackArgs*>(&args);
+    return from_cuda(cuda_.cuLaunchKernel(kernel_, args.tiles, 1, 1, kTileThreads, 1, 1, 0, stream_,
+                                          &argument, nullptr),
+                     "launch a kernel");
   }
 
-  Status create(UniqueId& id) noexcept override {
-    const Current current(*this);
-    ncclUniqueId made{};
-    const ncclResult_t result = nccl_.ncclGetUniqueId(&made);
-    id = std::bit_cast<UniqueId>(made);
-    return of_nccl(result);
+  Status get_unique_id(UniqueId& id) noexcept override {
+    const ContextGuard guard(*this);
+    ncclUniqueId created{};
+    const ncclResult_t result = nccl_.ncclGetUniqueId(&created);
+    id = std::bit_cast<UniqueId>(created);
+    return from_nccl(result);
   }
 
-  Status join(const UniqueId& id, int members, int member, ncclComm_t& comm) noexcept override {
-    const Current current(*this);
+  Status init_comm(const UniqueId& id, int members, int member,
+                   ncclComm_t& comm) noexcept override {
+    const ContextGuard guard(*this);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    return of_nccl(nccl_.ncclCommInitRankConfig(&comm, members, std::bit_cast<ncclUniqueId>(id),
-                                                member, &config));
+    return from_nccl(nccl_.ncclCommInitRankConfig(&comm, members, std::bit_cast<ncclUniqueId>(id),
+                                                  member, &config));
   }
 
   Status enqueue(ncclComm_t comm, const Call* calls, std::size_t count) noexcept override {
-    const Current current(*this);
+    const ContextGuard guard(*this);
     ncclResult_t result = nccl_.ncclGroupStart();
-    if (result != ncclSuccess) return of_nccl(result);
+    if (result != ncclSuccess) return from_nccl(result);
     for (const Call& call : std::span(calls, count)) {
       if (result == ncclSuccess || result == ncclInProgress) result = add_to_group(comm, call);
     }
-    // Even after an error, since the group is the thread's, and that may be the program's.
-    const ncclResult_t ending = nccl_.ncclGroupEnd();
-    return of_nccl(result == ncclSuccess || result == ncclInProgress ? ending : result);
+    // End the group even after an error: it is thread-local, and the application may use the
+    // thread.
+    const ncclResult_t end_result = nccl_.ncclGroupEnd();
+    return from_nccl(result == ncclSuccess || result == ncclInProgress ? end_result : result);
   }
 
   Status query(ncclComm_t comm) noexcept override {
-    const Current current(*this);
+    const ContextGuard guard(*this);
     ncclResult_t state = ncclSuccess;
     const ncclResult_t result = nccl_.ncclCommGetAsyncError(comm, &state);
-    return of_nccl(result == ncclSuccess ? state : result);
+    return from_nccl(result == ncclSuccess ? state : result);
   }
 
   Status finalize(ncclComm_t comm) noexcept override {
-    const Current current(*this);
-    return of_nccl(nccl_.ncclCommFinalize(comm));
+    const ContextGuard guard(*this);
+    return from_nccl(nccl_.ncclCommFinalize(comm));
   }
 
   void destroy(ncclComm_t comm) noexcept override {
-    const Current current(*this);
+    const ContextGuard guard(*this);
     nccl_.ncclCommDestroy(comm);
   }
 
   void abort(const ncclComm_t* comms, std::size_t count) noexcept override {
-    const Current current(*this);
-    // One by one, an abort would wait for the stream, and that for a communicator yet to be
-    // aborted.
+    const ContextGuard guard(*this);
+    // Group the aborts: a single abort waits for the stream, which another communicator may block.
     nccl_.ncclGroupStart();
     for (ncclComm* const comm : std::span(comms, count)) nccl_.ncclCommAbort(comm);
     nccl_.ncclGroupEnd();
   }
 
  private:
-  /// Lends the calling thread this GPU's context, and keeps its calls from spoiling a graph that
-  /// another thread is capturing. If that fails, so does the next call.
-  class Current : roundel::NonMovable {
+  /// Makes this GPU's context current for one scope, and relaxes the capture mode so that calls
+  /// cannot invalidate another thread's graph capture. A failure here surfaces in the next call.
+  class ContextGuard : roundel::NonMovable {
    public:
-    explicit Current(const CudaPlugin& plugin)
+    explicit ContextGuard(const CudaPlugin& plugin)
         : cuda_(plugin.cuda_), pushed_(cuda_.cuCtxPushCurrent(plugin.context_) == CUDA_SUCCESS) {
       cuda_.cuThreadExchangeStreamCaptureMode(&mode_);
     }
-    ~Current() {
+    ~ContextGuard() {
       cuda_.cuThreadExchangeStreamCaptureMode(&mode_);
       CUcontext popped = nullptr;
       if (pushed_) cuda_.cuCtxPopCurrent(&popped);
@@ -257,21 +258,21 @@ class CudaPlugin final : public Plugin {
   ~CudaPlugin() = default;
 
   Status load_libraries(Resources& resources) {
-    constexpr const char* kGetNccl =
+    constexpr const char* kNcclRemedy =
         "Install NCCL 2.27 or later and put its folder in LD_LIBRARY_PATH, or first import a "
         "framework that brings it, as PyTorch does from 2.8 on";
     Status status = load(cuda_, kCudaLibrary, "the CUDA driver",
                          "Install NVIDIA's driver, or start the container with its GPUs");
-    if (status.code == done) status = load(nccl_, kNcclLibrary, "NCCL", kGetNccl);
-    if (status.code == done) status = of_nccl(nccl_.ncclGetVersion(&resources.nccl_version));
-    if (status.code != done || resources.nccl_version >= kOldestNccl) return status;
+    if (status.code == done) status = load(nccl_, kNcclLibrary, "NCCL", kNcclRemedy);
+    if (status.code == done) status = from_nccl(nccl_.ncclGetVersion(&resources.nccl_version));
+    if (status.code != done || resources.nccl_version >= kMinNcclVersion) return status;
     const int version = resources.nccl_version;
     return failure(failed, "NCCL is too old: this process has loaded %d.%d.%d. %s",
-                   version / 10'000, version / 100 % 100, version % 100, kGetNccl);
+                   version / 10'000, version / 100 % 100, version % 100, kNcclRemedy);
   }
 
   void free_resources() {
-    const Current current(*this);
+    const ContextGuard guard(*this);
     for (CUevent event : events_) {
       if (event != nullptr) cuda_.cuEventDestroy(event);
     }
@@ -300,25 +301,25 @@ class CudaPlugin final : public Plugin {
   }
 
   [[nodiscard]] const char* describe(CUresult result) const {
-    // The stub cannot even say so.
+    // The stub library cannot describe its own error.
     if (result == CUDA_ERROR_STUB_LIBRARY)
       return "libcuda.so.1 is the toolkit's stub, not a driver";
     const char* text = nullptr;
     return cuda_.cuGetErrorString(result, &text) == CUDA_SUCCESS ? text : "an unknown error";
   }
 
-  Status of_cuda(CUresult result, const char* attempt) const {
+  Status from_cuda(CUresult result, const char* attempt) const {
     if (result == CUDA_SUCCESS) return {};
     if (result == CUDA_ERROR_NOT_READY) return {pending};
     return failure(failed, "CUDA cannot %s: %s (error %d)", attempt, describe(result), result);
   }
 
-  [[nodiscard]] Status of_nccl(ncclResult_t result) const {
+  [[nodiscard]] Status from_nccl(ncclResult_t result) const {
     if (result == ncclSuccess) return {};
     if (result == ncclInProgress) return {pending};
     const bool may_be_remote = result == ncclRemoteError || result == ncclSystemError;
     const char* const details = nccl_.ncclGetLastError(nullptr);
-    return failure(may_be_remote ? cut_off : failed, "NCCL reports: %s%s%s",
+    return failure(may_be_remote ? remote_error : failed, "NCCL reports: %s%s%s",
                    nccl_.ncclGetErrorString(result), *details != '\0' ? ": " : "", details);
   }
 

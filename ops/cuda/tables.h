@@ -4,11 +4,11 @@
 #include <dlfcn.h>
 #include <nccl.h>
 
-// Every function of the CUDA driver and of NCCL that Roundel calls. Nothing links to either
-// library, so one wheel runs with them or without, and uses the NCCL that the framework has loaded.
+// The CUDA driver and NCCL functions that Roundel calls. They are resolved at run time, so one
+// wheel works with or without these libraries, and uses the NCCL that the framework has loaded.
 //
-// The entries take their types from the real headers, and their symbols too, since cuda.h renames
-// the functions that have changed (cuMemAlloc is cuMemAlloc_v2).
+// The entries take both their types and their symbol names from the real headers, because cuda.h
+// renames functions that have changed (cuMemAlloc is cuMemAlloc_v2).
 
 #define ROUNDEL_CUDA_FUNCTIONS(X) \
   X(cuCtxGetStreamPriorityRange)  \
@@ -64,7 +64,7 @@
 #define ROUNDEL_ENTRY(function) decltype(&::function) function = nullptr;
 #define ROUNDEL_RESOLVE(function) resolver(function, ROUNDEL_QUOTED(function));
 
-/// Defines a table. Its `resolve` returns a symbol that the library lacks, or null.
+/// Defines a struct of function pointers. Its `resolve` returns a missing symbol's name, or null.
 #define ROUNDEL_TABLE(Name, FUNCTIONS)             \
   struct Name {                                    \
     FUNCTIONS(ROUNDEL_ENTRY)                       \

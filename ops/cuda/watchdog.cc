@@ -1,4 +1,4 @@
-#include "ops/cuda/watcher.h"
+#include "ops/cuda/watchdog.h"
 
 #include <algorithm>
 #include <utility>
@@ -12,26 +12,26 @@ using namespace std::chrono_literals;
 
 constexpr Duration kHealthPeriod = 10ms;
 
-/// NCCL may notice a lost rank a moment before the control transport does, which knows its name.
-constexpr Duration kTimeForVerdict = 2s;
+/// NCCL may notice a lost rank first, so wait this long for the controller, which can name it.
+constexpr Duration kPeerErrorDelay = 2s;
 
-/// A kernel that is told to quit may let those of its peers finish, on data that means nothing.
-/// By then they should have heard of the abort.
-constexpr Duration kTimeForNews = 100ms;
+/// Aborting a kernel may let the peers' kernels finish with garbage. Waiting this long first lets
+/// the peers learn of the abort, so that they do not report success.
+constexpr Duration kAbortDelay = 100ms;
 
 }  // namespace
 
-Watcher::Watcher(const Gpu& gpu, Communicators& communicators, const Topology& topology,
-                 const std::atomic<bool>& interrupted, Options options, Callbacks callbacks)
+Watchdog::Watchdog(const Gpu& gpu, Communicators& communicators, const Topology& topology,
+                   const std::atomic<bool>& interrupted, Options options, Callbacks callbacks)
     : gpu_(gpu),
       communicators_(communicators),
       topology_(topology),
       interrupted_(interrupted),
       options_(options),
       callbacks_(std::move(callbacks)),
-      thread_(start_thread("roundel-cuda", [this] { serve(); })) {}
+      thread_(start_thread("roundel-cuda", [this] { run(); })) {}
 
-Watcher::~Watcher() {
+Watchdog::~Watchdog() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
@@ -40,44 +40,44 @@ Watcher::~Watcher() {
   thread_.join();
 }
 
-void Watcher::begin(const LaunchContext& launch_context) {
-  const std::span ranks = launch_context.context.ranks();
+void Watchdog::begin_launch(const LaunchContext& launch) {
+  const std::span ranks = launch.collective.ranks();
   const std::scoped_lock lock(mutex_);
-  launch_context.throw_if_interrupted();
-  flights_.push_back({.ids = launch_context.batch.ids,
-                      .first = launch_context.works.front()->descriptor,
+  launch.throw_if_interrupted();
+  pending_.push_back({.ids = launch.batch.ids,
+                      .first = launch.works.front()->descriptor,
                       .ranks = {ranks.begin(), ranks.end()}});
-  has_run_ = true;
+  has_launched_ = true;
   changed_.notify_all();
 }
 
-void Watcher::start(SharedCommunicator communicator, Event started) {
+void Watchdog::set_started(SharedCommunicator communicator, Event started) {
   const std::scoped_lock lock(mutex_);
-  if (flights_.empty()) return;  // It has been given up on.
-  flights_.back().progress = {std::move(communicator), std::move(started)};
+  if (pending_.empty()) return;  // An abort has already timed out on this batch.
+  pending_.back().progress = {std::move(communicator), std::move(started)};
 }
 
-void Watcher::seal(Event done) {
+void Watchdog::end_launch(Event done) {
   const std::scoped_lock lock(mutex_);
-  if (flights_.empty()) return;
-  flights_.back().progress.done = std::move(done);
-  flights_.back().progress.sealed = true;
+  if (pending_.empty()) return;
+  pending_.back().progress.done = std::move(done);
+  pending_.back().progress.launch_ended = true;
 }
 
-void Watcher::report(const Error& error) {
+void Watchdog::report(const Error& error) {
   if (error.code() == ErrorCode::peer) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kTimeForVerdict, [this] { return interrupted_.load(); });
+    changed_.wait_for(lock, kPeerErrorDelay, [this] { return interrupted_.load(); });
   }
   if (!interrupted_) callbacks_.broke(error);
 }
 
-void Watcher::wake() {
+void Watchdog::wake() {
   const std::scoped_lock lock(mutex_);
   changed_.notify_all();
 }
 
-void Watcher::await_idle(const WaitCallback& on_wait) {
+void Watchdog::await_idle(const WaitCallback& on_wait) {
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kWaitPeriod, [this] { return is_idle(); })) {
     lock.unlock();
@@ -86,101 +86,102 @@ void Watcher::await_idle(const WaitCallback& on_wait) {
   }
 }
 
-void Watcher::serve() {
+void Watchdog::run() {
   while (true) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return stopping_ || !is_idle(); });
     if (stopping_) return;
     lock.unlock();
     try {
-      interrupted_ ? clear_away() : follow_oldest();
+      interrupted_ ? abort_pending() : poll_oldest();
     } catch (...) {
       report(current_error());
     }
   }
 }
 
-void Watcher::follow_oldest() {
+void Watchdog::poll_oldest() {
   std::unique_lock lock(mutex_);
-  Flight& flight = flights_.front();
+  PendingBatch& batch = pending_.front();
   lock.unlock();
 
   Stopwatch watch;
   Duration last_check{};
-  Duration began{};
+  Duration busy_since{};
   while (true) {
-    const auto [communicator, started, done, sealed] = progress_of(flight);
+    const auto [communicator, started, done, launch_ended] = progress_of(batch);
     const Duration now = watch.elapsed();
-    const bool is_done = sealed && (!done || gpu_.has_reached(done));
+    const bool is_done = launch_ended && (!done || gpu_.is_complete(done));
     if (interrupted_) return;
     if (is_done || now - last_check >= kHealthPeriod) {
       last_check = now;
       if (communicator) communicators_.check_health(*communicator);
       if (is_done) break;
-      // The program's own kernels may take as long as they like.
-      if (started && !gpu_.has_reached(started)) began = now;
-      if (options_.deadline && now - began >= *options_.deadline) {
-        return report(flight.failure.emplace(overdue(flight)));
+      // The timeout starts only once the application's earlier kernels have finished.
+      if (started && !gpu_.is_complete(started)) busy_since = now;
+      if (options_.nccl_timeout && now - busy_since >= *options_.nccl_timeout) {
+        return report(batch.failure.emplace(timeout_error(batch)));
       }
     }
-    std::this_thread::sleep_for(nap_after(now));
+    std::this_thread::sleep_for(poll_interval(now));
   }
-  callbacks_.done(flight.ids);
+  callbacks_.done(batch.ids);
   lock.lock();
-  flights_.pop_front();
+  pending_.pop_front();
   changed_.notify_all();
 }
 
-void Watcher::clear_away() {
+void Watchdog::abort_pending() {
   std::unique_lock lock(mutex_);
-  // No more can begin, so from here on the list can be read without the lock.
-  const bool has_flights = !flights_.empty();
+  // No batch can begin during an interruption, so the list can be read without the lock from here.
+  const bool has_pending = !pending_.empty();
   lock.unlock();
-  if (has_flights) std::this_thread::sleep_for(kTimeForNews);
+  if (has_pending) std::this_thread::sleep_for(kAbortDelay);
   communicators_.abort_all();
-  await_dry_stream();
-  for (const Flight& flight : flights_) callbacks_.failed(flight.ids, flight.failure);
+  drain_stream();
+  for (const PendingBatch& batch : pending_) callbacks_.failed(batch.ids, batch.failure);
   lock.lock();
-  flights_.clear();
-  has_run_ = false;
+  pending_.clear();
+  has_launched_ = false;
   changed_.notify_all();
 }
 
-void Watcher::await_dry_stream() try {
+void Watchdog::drain_stream() try {
   Stopwatch watch;
-  Duration began{};
-  for (const Flight& flight : flights_) {
+  Duration busy_since{};
+  for (const PendingBatch& batch : pending_) {
     while (true) {
-      const auto [communicator, started, done, sealed] = progress_of(flight);
-      // A launch that was cut short has no event, but may have left kernels on the stream.
-      if (sealed && (done ? gpu_.has_reached(done) : gpu_.is_idle())) break;
+      const auto [communicator, started, done, launch_ended] = progress_of(batch);
+      // An interrupted launch has no event, but may have left kernels on the stream.
+      if (launch_ended && (done ? gpu_.is_complete(done) : gpu_.is_idle())) break;
       const Duration now = watch.elapsed();
-      if (started && !gpu_.has_reached(started)) began = now;
-      if (now - began >= options_.patience) {
-        return options_.log.warning(
-            concat("the GPU is still busy with ", flight.first->label(), " ", options_.patience,
-                   " after it was aborted, and may yet write to its tensors; end this process"));
+      if (started && !gpu_.is_complete(started)) busy_since = now;
+      if (now - busy_since >= options_.cleanup_timeout) {
+        return options_.log.warning(concat(
+            "the GPU is still busy with ", batch.first->label(), " ", options_.cleanup_timeout,
+            " after it was aborted, and may yet write to its tensors; end this process"));
       }
-      std::this_thread::sleep_for(nap_after(now));
+      std::this_thread::sleep_for(poll_interval(now));
     }
   }
 } catch (const Error& error) {
-  // Such an error is the end of the context, and of all its kernels.
+  // A CUDA error here has destroyed the context, so none of its kernels is still running.
   options_.log.warning(error.what());
 }
 
-Error Watcher::overdue(const Flight& flight) const {
+Error Watchdog::timeout_error(const PendingBatch& batch) const {
+  const Duration timeout = options_.nccl_timeout.value_or(Duration());
   return {ErrorCode::timeout,
-          concat("NCCL has not finished ", flight.first->label(), " among ",
-                 topology_.name(flight.ranks), " within ", options_.deadline.value_or(Duration()),
+          concat("NCCL has not finished ", batch.first->label(), " among ",
+                 topology_.name(batch.ranks), " within ", timeout,
                  " (ROUNDEL_NCCL_TIMEOUT); NCCL_DEBUG=INFO may show why. The job is aborted until "
                  "all ranks call reset()"),
-          flight.ranks};
+          batch.ranks};
 }
 
-Watcher::Progress Watcher::progress_of(const Flight& flight) {
+Watchdog::Progress Watchdog::progress_of(const PendingBatch& batch) {
   const std::scoped_lock lock(mutex_);
-  return flight.progress;
+  return batch.progress;
 }
 
 }  // namespace roundel::cuda

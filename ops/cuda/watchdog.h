@@ -14,43 +14,43 @@
 
 namespace roundel::cuda {
 
-/// A thread that follows batches from their launch until the GPU is through with their tensors.
-/// It polls, since a blocking wait could not be ended. When the job is interrupted, it aborts the
-/// communicators, whatever the executor and the program are blocked in. Thread-safe.
-class Watcher : NonMovable {
+/// A thread that tracks each batch from its launch until the GPU has finished with its tensors. It
+/// polls, because a blocking CUDA wait cannot be cancelled. When the job is interrupted, it aborts
+/// the communicators, even while the executor and the application are blocked. Thread-safe.
+class Watchdog : NonMovable {
  public:
   struct Callbacks {
     std::function<void(const std::vector<OperationId>&)> done;
-    /// The batch was interrupted. It comes with an error if it was the cause.
+    /// The batch was interrupted. The error is set only if this batch caused the interruption.
     std::function<void(const std::vector<OperationId>&, const std::optional<Error>&)> failed;
-    /// Must lead to an interruption.
+    /// Reports a CUDA or NCCL failure. It must lead to a call of `CudaBackend::interrupt`.
     std::function<void(const Error&)> broke;
   };
 
   struct Options {
-    /// How long NCCL may take over a batch.
-    Timeout deadline;
-    /// How long the stream may take to run dry after an abort.
-    Duration patience;
+    /// How long NCCL may take for one batch.
+    Timeout nccl_timeout;
+    /// How long the stream may take to drain after an abort.
+    Duration cleanup_timeout;
     Log log;
   };
 
-  Watcher(const Gpu& gpu, Communicators& communicators, const Topology& topology,
-          const std::atomic<bool>& interrupted, Options options, Callbacks callbacks);
-  /// It must be idle.
-  ~Watcher();
+  Watchdog(const Gpu& gpu, Communicators& communicators, const Topology& topology,
+           const std::atomic<bool>& interrupted, Options options, Callbacks callbacks);
+  /// Call `await_idle` first.
+  ~Watchdog();
 
   // The executor calls these for each batch, in this order.
   /// Throws if the job is interrupted. Otherwise the batch is sure to get a callback.
-  void begin(const LaunchContext& launch_context);
-  /// `started` marks the end of the wait for the program's streams.
-  void start(SharedCommunicator communicator, Event started);
-  /// `done` is null if nothing was queued, or after `report`.
-  void seal(Event done);
+  void begin_launch(const LaunchContext& launch);
+  /// `started` completes when Roundel's stream has stopped waiting for the application's streams.
+  void set_started(SharedCommunicator communicator, Event started);
+  /// `done` is null if the launch failed.
+  void end_launch(Event done);
 
-  /// Interrupts the job over this failure, unless the real cause comes to light.
+  /// Reports a failure, unless the job is interrupted first. A peer error waits briefly for that.
   void report(const Error& error);
-  /// Call it once `interrupted` is set.
+  /// Wakes the thread. Call this after setting `interrupted`.
   void wake();
   /// Returns once every batch has had its callback, and any abort is complete.
   void await_idle(const WaitCallback& on_wait);
@@ -60,10 +60,10 @@ class Watcher : NonMovable {
     SharedCommunicator communicator;
     Event started;
     Event done;
-    bool sealed = false;
+    bool launch_ended = false;
   };
 
-  struct Flight {
+  struct PendingBatch {
     std::vector<OperationId> ids;
     SharedDescriptor first;
     std::vector<Rank> ranks;
@@ -71,16 +71,16 @@ class Watcher : NonMovable {
     std::optional<Error> failure;
   };
 
-  void serve();
-  void follow_oldest();
-  void clear_away();
-  void await_dry_stream();
-  [[nodiscard]] Error overdue(const Flight& flight) const;
+  void run();
+  void poll_oldest();
+  void abort_pending();
+  void drain_stream();
+  [[nodiscard]] Error timeout_error(const PendingBatch& batch) const;
 
-  Progress progress_of(const Flight& flight);
-  // These need the lock.
-  [[nodiscard]] bool must_clear() const { return interrupted_ && has_run_; }
-  [[nodiscard]] bool is_idle() const { return flights_.empty() && !must_clear(); }
+  Progress progress_of(const PendingBatch& batch);
+  // These two need the lock.
+  [[nodiscard]] bool needs_abort() const { return interrupted_ && has_launched_; }
+  [[nodiscard]] bool is_idle() const { return pending_.empty() && !needs_abort(); }
 
   const Gpu& gpu_;
   Communicators& communicators_;
@@ -91,10 +91,10 @@ class Watcher : NonMovable {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  /// In the order of the stream. Only the watcher's thread removes them.
-  std::deque<Flight> flights_;
-  /// Whether there has been a batch since the last abort.
-  bool has_run_ = false;
+  /// In stream order. Only the watchdog's thread removes entries.
+  std::deque<PendingBatch> pending_;
+  /// Whether a batch has been launched since the last abort.
+  bool has_launched_ = false;
   bool stopping_ = false;
   std::thread thread_;
 };

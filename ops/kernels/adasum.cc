@@ -4,12 +4,12 @@
 #include <array>
 #include <tuple>
 
-#include "ops/kernels/paths.h"
+#include "ops/kernels/internal.h"
 
 namespace roundel::kernels {
 namespace {
 
-/// Calls `visit(first byte, elements of a, elements of b)` for one small block after another.
+/// Converts `a` and `b` to float64 in small blocks, and calls `visit(byte offset, a, b)` on each.
 template <typename Visit>
 void for_each_block(DType dtype, std::span<const std::byte> a, std::span<const std::byte> b,
                     Visit visit) {
@@ -32,9 +32,9 @@ double weight(double dot, double squared_norm) {
 
 }  // namespace
 
-void Adasum::measure(std::span<const std::byte> a, std::span<const std::byte> b) {
+void Adasum::accumulate(std::span<const std::byte> a, std::span<const std::byte> b) {
   for_each_block(dtype_, a, b, [this](std::size_t, std::span<double> x, std::span<double> y) {
-    // In locals, since the elements might otherwise be these very sums.
+    // Accumulate in locals: the compiler must assume that the members alias the elements.
     auto [aa, ab, bb] = std::array{aa_, ab_, bb_};
     for (std::size_t i = 0; i < x.size(); ++i) {
       aa += x[i] * x[i];
@@ -45,8 +45,8 @@ void Adasum::measure(std::span<const std::byte> a, std::span<const std::byte> b)
   });
 }
 
-void Adasum::blend(std::span<const std::byte> a, std::span<const std::byte> b,
-                   std::span<std::byte> into) const {
+void Adasum::combine(std::span<const std::byte> a, std::span<const std::byte> b,
+                     std::span<std::byte> into) const {
   const double of_a = weight(ab_, aa_);
   const double of_b = weight(ab_, bb_);
   for_each_block(dtype_, a, b, [&](std::size_t at, std::span<double> x, std::span<double> y) {

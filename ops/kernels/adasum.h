@@ -5,19 +5,19 @@
 
 #include "base/dtype.h"
 
-// Adasum of two vectors: (1 - a·b / 2|a|²) a + (1 - a·b / 2|b|²) b. That is their sum if they are
-// orthogonal, and their mean if they are equal. All is computed in float64, on real floats.
+// Adasum of two real vectors: (1 - a·b / 2|a|²) a + (1 - a·b / 2|b|²) b, computed in float64. The
+// result is their sum if they are orthogonal, and their mean if they are equal.
 namespace roundel::kernels {
 
 class Adasum {
  public:
   explicit Adasum(DType dtype) : dtype_(dtype) {}
 
-  /// Takes in one stretch of both vectors after another.
-  void measure(std::span<const std::byte> a, std::span<const std::byte> b);
-  /// Once all is measured. `into` may be either of the two.
-  void blend(std::span<const std::byte> a, std::span<const std::byte> b,
-             std::span<std::byte> into) const;
+  /// Adds the next chunk of both vectors to the dot product and the norms.
+  void accumulate(std::span<const std::byte> a, std::span<const std::byte> b);
+  /// Computes one chunk of the result, after all chunks are accumulated. `into` may be `a` or `b`.
+  void combine(std::span<const std::byte> a, std::span<const std::byte> b,
+               std::span<std::byte> into) const;
 
  private:
   DType dtype_;

@@ -4,15 +4,15 @@
 
 #include "ops/kernels/reduce.h"
 
-// What the kernels are made of.
+// Building blocks that only the kernels in this folder use.
 namespace roundel::kernels {
 
-/// Real floats with any reduction, and integers with a bare Sum, Min or Max.
+/// Handles real floats with any reduction, and integers with an unscaled Sum, Min or Max.
 void reduce_with_vectors(DType dtype, const Reduction& reduction, const Operands& operands);
-/// Integers with any reduction, and complex products.
+/// Handles integers with any reduction, and complex numbers with Product.
 void reduce_with_scalars(DType dtype, const Reduction& reduction, const Operands& operands);
 
-/// Between real floats and float64.
+/// These convert between a real floating-point dtype and float64.
 void widen(DType dtype, const std::byte* from, std::span<double> to);
 void narrow(DType dtype, std::span<const double> from, std::byte* to);
 

@@ -1,6 +1,6 @@
 #include "ops/kernels/reduce.h"
 
-#include "ops/kernels/paths.h"
+#include "ops/kernels/internal.h"
 
 namespace roundel::kernels {
 

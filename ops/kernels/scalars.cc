@@ -3,7 +3,7 @@
 #include <cstring>
 #include <limits>
 
-#include "ops/kernels/paths.h"
+#include "ops/kernels/internal.h"
 
 namespace roundel::kernels {
 namespace {
@@ -30,7 +30,7 @@ void fold(const Operands& operands, Start start, Combine combine, Finish finish)
 
 Wide scale(Wide value, double factor) {
   if (factor == 1) return value;
-  // Far beyond any dtype, yet small enough that a sum over all ranks cannot overflow.
+  // Larger than any dtype's range, yet small enough that a sum over all ranks cannot overflow.
   constexpr double kBound = 0x1p100;
   return static_cast<Wide>(std::clamp(static_cast<double>(value) * factor, -kBound, kBound));
 }

@@ -1,4 +1,4 @@
-// Highway compiles this file once for each instruction set, and picks one when it first runs.
+// Highway compiles this file once for each instruction set, and selects one at the first call.
 
 #include <algorithm>
 #include <array>
@@ -7,13 +7,13 @@
 #include <type_traits>
 
 #include "ops/kernels/copy.h"
-#include "ops/kernels/paths.h"
+#include "ops/kernels/internal.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/kernels/vectors.cc"
 #include <hwy/foreach_target.h>  // Must come before highway.h.
 #include <hwy/highway.h>
-// Its flush comes from here.
+// For hwy::FlushStream.
 #include <hwy/cache_control.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -22,19 +22,19 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// A format says how elements are stored, and converts to and from the lanes that compute on them.
+// A format converts between an element's stored type and the vector lanes that compute on it.
 
 template <typename T>
-struct Plain {
+struct NativeFormat {
   using Stored = T;
   using Lanes = hn::ScalableTag<T>;
   static hn::Vec<Lanes> load(const T* from) { return hn::LoadU(Lanes(), from); }
   static void store(hn::Vec<Lanes> values, T* to) { hn::StoreU(values, Lanes(), to); }
 };
 
-/// Highway's own conversions truncate, or lose infinities, on some targets and in some versions.
-/// These round to nearest even on all of them.
-struct SixteenBits {
+/// The base of the 16-bit float formats, which round to nearest even on every target. Highway's own
+/// conversions truncate or lose infinities on some targets and in some versions.
+struct HalfFormat {
   using Stored = std::uint16_t;
   using Lanes = hn::ScalableTag<float>;
   using Words = hn::Rebind<std::int32_t, Lanes>;
@@ -59,7 +59,7 @@ struct SixteenBits {
   static constexpr std::int32_t kInfinity = 0x7F80'0000;
 };
 
-struct BFloat16 : SixteenBits {
+struct BFloat16 : HalfFormat {
   static hn::Vec<Lanes> load(const Stored* from) {
     return hn::BitCast(Lanes(), hn::ShiftLeft<16>(load_words(from)));
   }
@@ -84,7 +84,7 @@ struct Float16 {
   }
 };
 #else
-struct Float16 : SixteenBits {
+struct Float16 : HalfFormat {
   static hn::Vec<Lanes> load(const Stored* from) {
     const auto half = load_words(from);
     const auto sign = hn::ShiftLeft<16>(hn::And(half, word(0x8000)));
@@ -100,7 +100,7 @@ struct Float16 : SixteenBits {
     const auto bits = hn::BitCast(Words(), values);
     const auto magnitude = hn::And(bits, word(kMagnitude));
     const auto normal = round_to_even<13>(hn::Sub(magnitude, word(112 << 23)));
-    // The last bit of a float32 near 0.5 is worth as much as that of a subnormal float16.
+    // Adding 0.5 rounds the value: a float32 near 0.5 has the precision of a subnormal float16.
     const auto half = hn::Set(Lanes(), 0.5F);
     const auto subnormal =
         hn::Sub(hn::BitCast(Words(), hn::Add(hn::Abs(values), half)), hn::BitCast(Words(), half));
@@ -133,7 +133,7 @@ void fold(const Reduction& reduction, const Operands& operands) {
   constexpr bool kFloats = std::is_floating_point_v<Lane>;
   const typename Format::Lanes lanes;
 
-  // Dividing rounds better than multiplying by the reciprocal, unless that is exact.
+  // Division rounds better than multiplication by the reciprocal, unless the reciprocal is exact.
   const std::size_t divisor = operands.divisor(reduction.op);
   const bool divides = !std::has_single_bit(divisor);
   const double postscale = reduction.postscale / static_cast<double>(divides ? 1 : divisor);
@@ -141,7 +141,7 @@ void fold(const Reduction& reduction, const Operands& operands) {
   [[maybe_unused]] const auto after = hn::Set(lanes, static_cast<Lane>(postscale));
   [[maybe_unused]] const auto count = hn::Set(lanes, static_cast<Lane>(divisor));
 
-  // Local copies, since a store through `into` could otherwise be changing them.
+  // Copy to locals: the compiler must assume that a store through `into` aliases `operands`.
   const std::span sources = operands.sources;
   const std::span into = operands.into;
   const std::byte* const next = operands.next != nullptr ? operands.next : into.data();
@@ -197,9 +197,9 @@ void reduce_as(const Reduction& reduction, const Operands& operands) {
   }
 }
 
-/// Calls `visit(first element, count, stored, lanes)` with room for one vector at a time.
+/// Calls `visit(first element, count, stored, lanes)` for each vector, with two scratch arrays.
 template <typename Format, typename Visit>
-void in_vectors(std::size_t elements, Visit visit) {
+void for_each_vector(std::size_t elements, Visit visit) {
   using Lanes = typename Format::Lanes;
   std::array<typename Format::Stored, hn::MaxLanes(Lanes())> stored{};
   std::array<hn::TFromD<Lanes>, hn::MaxLanes(Lanes())> lanes{};
@@ -213,8 +213,8 @@ void with_float_format(DType dtype, Body body) {
   switch (dtype) {
     case DType::float16: return body(Float16());
     case DType::bfloat16: return body(BFloat16());
-    case DType::float32: return body(Plain<float>());
-    default: return body(Plain<double>());
+    case DType::float32: return body(NativeFormat<float>());
+    default: return body(NativeFormat<double>());
   }
 }
 
@@ -225,7 +225,7 @@ void reduce_on_target(DType dtype, const Reduction& reduction, const Operands& o
     with_float_format(dtype,
                       [&]<typename Format>(Format) { reduce_as<Format>(reduction, operands); });
   } else {
-    with_integer(dtype, [&]<typename T>(T) { reduce_as<Plain<T>>(reduction, operands); });
+    with_integer(dtype, [&]<typename T>(T) { reduce_as<NativeFormat<T>>(reduction, operands); });
   }
 }
 
@@ -245,25 +245,26 @@ void copy_on_target(std::span<const std::byte> from, std::byte* to, Cache cache)
 
 void widen_on_target(DType dtype, const std::byte* from, std::span<double> to) {
   with_float_format(dtype, [&]<typename Format>(Format) HWY_ATTR {
-    in_vectors<Format>(to.size(), [&](auto first, auto count, auto* stored, auto* lanes) HWY_ATTR {
-      std::memcpy(static_cast<void*>(stored), from + first * sizeof(*stored),
-                  count * sizeof(*stored));
-      hn::StoreU(Format::load(stored), typename Format::Lanes(), lanes);
-      std::copy_n(lanes, count, &to[first]);
-    });
+    for_each_vector<Format>(to.size(),
+                            [&](auto first, auto count, auto* stored, auto* lanes) HWY_ATTR {
+                              std::memcpy(static_cast<void*>(stored),
+                                          from + first * sizeof(*stored), count * sizeof(*stored));
+                              hn::StoreU(Format::load(stored), typename Format::Lanes(), lanes);
+                              std::copy_n(lanes, count, &to[first]);
+                            });
   });
 }
 
 void narrow_on_target(DType dtype, std::span<const double> from, std::byte* to) {
   with_float_format(dtype, [&]<typename Format>(Format) HWY_ATTR {
     using Lanes = typename Format::Lanes;
-    in_vectors<Format>(from.size(),
-                       [&](auto first, auto count, auto* stored, auto* lanes) HWY_ATTR {
-                         for (std::size_t i = 0; i < count; ++i)
-                           lanes[i] = static_cast<hn::TFromD<Lanes>>(from[first + i]);
-                         Format::store(hn::LoadU(Lanes(), lanes), stored);
-                         std::memcpy(to + first * sizeof(*stored), stored, count * sizeof(*stored));
-                       });
+    for_each_vector<Format>(
+        from.size(), [&](auto first, auto count, auto* stored, auto* lanes) HWY_ATTR {
+          for (std::size_t i = 0; i < count; ++i)
+            lanes[i] = static_cast<hn::TFromD<Lanes>>(from[first + i]);
+          Format::store(hn::LoadU(Lanes(), lanes), stored);
+          std::memcpy(to + first * sizeof(*stored), stored, count * sizeof(*stored));
+        });
   });
 }
 
@@ -279,8 +280,8 @@ HWY_EXPORT(widen_on_target);
 HWY_EXPORT(narrow_on_target);
 
 void copy_long(std::span<const std::byte> from, std::byte* to, Cache cache) {
-  // memcpy's `rep movsb` is 15 times slower on AMD's Zen 3 if it writes 1 to 31 bytes further into
-  // a page than it reads. That is the usual case from an outbox to a large block of malloc's.
+  // On AMD Zen 3, memcpy's `rep movsb` is 15 times slower if the destination's page offset is 1 to
+  // 31 bytes above the source's. That is the usual case from an outbox to a large malloc block.
   const auto address = [](const std::byte* at) { return reinterpret_cast<std::uintptr_t>(at); };
   const std::size_t lead = (address(to) - address(from.data())) % 4096;
   if (cache == Cache::bypass || (lead > 0 && lead < 32)) {

@@ -11,27 +11,26 @@ namespace shm {
 class Segment;
 }
 
-/// Where a rank stands among those that share memory with it.
+/// A rank's position among the ranks that share memory with it.
 struct RankLocation {
-  /// The lowest of those ranks.
+  /// Identifies the host by its lowest rank.
   Rank host = 0;
-  /// What their transport calls this one.
+  /// The rank's number in the host's shared-memory transport.
   Rank local_rank = 0;
 };
 
-/// All the ways from this rank to the others.
+/// This rank's transports: shared memory within its host, and a network between hosts.
 struct Fabric {
-  /// One for each rank of the job.
+  /// Indexed by global rank.
   std::vector<RankLocation> locations;
   std::unique_ptr<Transport> memory;
-  /// That transport's memory.
+  /// The shared memory of `memory`, which shared-memory negotiation also uses.
   const shm::Segment* segment = nullptr;
-  /// Reaches every rank of the job. Null if `memory` does.
+  /// Reaches every rank of the job. Null if `memory` already reaches them all.
   std::unique_ptr<Transport> network;
-  /// Whether sums between hosts must be added up in rank order, as they are on one.
+  /// Whether reductions across hosts must combine in rank order, as those within a host do.
   bool deterministic = false;
 
-  /// See `Transport`.
   void interrupt() const {
     memory->interrupt();
     if (network) network->interrupt();

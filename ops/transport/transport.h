@@ -12,59 +12,58 @@
 
 namespace roundel {
 
-/// Outboxes are aligned to this, and divided at multiples of it, which never split an element.
+/// Outboxes and their slots are aligned to this, so a slot boundary never splits an element.
 inline constexpr std::size_t kCacheLine = 64;
 
-/// Bytes on their way from one rank's outbox to another rank. Never empty.
+/// Rounds a staging buffer's size down to whole cache lines, with at least two slots for each rank.
+inline std::size_t fit_capacity(std::size_t wanted, Rank ranks) {
+  return std::max(wanted / kCacheLine, 2 * static_cast<std::size_t>(ranks)) * kCacheLine;
+}
+
+/// One send or receive: a non-empty range of the sender's outbox.
 struct Parcel {
   /// The rank at the other end.
   Rank peer = 0;
-  /// Where the bytes are in the sender's outbox.
+  /// The position of the bytes in the sender's outbox.
   std::size_t offset = 0;
   std::size_t size = 0;
-  /// Where the receiver can read them, once they have arrived.
+  /// For a receive, the transport sets this to where the received bytes can be read.
   const std::byte* data = nullptr;
 };
 
-/// Moves bytes between ranks, in rounds: fill the outbox, post, await, read what arrived. The
-/// collectives are written once on top of that, so all transports give the same results, bit for
-/// bit.
+/// Moves bytes between ranks in rounds. In a round, a rank fills its outbox (a staging buffer),
+/// posts its sends and receives, waits, and reads the received data. The collectives are written
+/// once on this interface, so all transports give bit-identical results.
 ///
-/// Both ends of a pair name the same parcels, in the same order and round. Pairs with nothing to
-/// exchange in a round do not wait for each other, which is all that process sets need.
+/// A sender and its receiver must list the same transfers, in the same order and round. Ranks that
+/// exchange nothing in a round do not wait for each other, so process sets need no extra support.
 ///
 /// One thread at a time uses a transport. Any thread may call `interrupt`.
 class Transport : NonMovable {
  public:
   virtual ~Transport() = default;
 
-  /// The size of an outbox, which is the same on all ranks. At most twice that arrives in a round.
+  /// The outbox size, which is the same on all ranks. A round may receive up to twice this much.
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
 
   /// Ends the current round, if any, and returns the outbox of the next.
   virtual std::byte* begin_round(const WaitCallback& on_wait) = 0;
-  /// Sets the round's parcels on their way, and does not wait.
+  /// Starts the round's sends and receives without waiting.
   virtual void post(std::span<const Parcel> sends, std::span<Parcel> receives) = 0;
-  /// Returns once the same `receives` have arrived. They and the outbox stay readable for the
-  /// round.
+  /// Waits for the posted `receives`. Their data and the outbox stay readable until the round ends.
   virtual void await(std::span<Parcel> receives, const WaitCallback& on_wait) = 0;
   virtual void end_round() = 0;
 
   /// Makes current and later calls throw instead of wait, until `rewind`.
   virtual void interrupt() = 0;
-  /// Forgets all traffic. Every rank does so before any rank begins another round.
+  /// Discards all transfers. Every rank must call this before any rank begins another round.
   virtual void rewind() = 0;
 
  protected:
-  /// A message must be this large for its fixed costs not to matter.
+  /// The default outbox size on a network, large enough to amortize the cost of a message.
   static constexpr std::size_t kNetworkCapacity = std::size_t{1} << 20;
 
   explicit Transport(std::size_t capacity) : capacity_(capacity) {}
-
-  /// `wanted` bytes, or as many as give each rank of the job two cache lines.
-  static std::size_t fit_capacity(std::size_t wanted, Rank ranks) {
-    return std::max(wanted / kCacheLine, 2 * static_cast<std::size_t>(ranks)) * kCacheLine;
-  }
 
   void set_interrupted(bool interrupted) { interrupted_ = interrupted; }
   [[nodiscard]] bool interrupted() const { return interrupted_; }

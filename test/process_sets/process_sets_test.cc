@@ -7,7 +7,7 @@ namespace {
 
 using testing::ElementsAre;
 
-TEST(SetRegistry, ReusesPublicIdsButNotWireIds) {
+TEST(SetRegistry, ReusesPublicIdsButNotInternalIds) {
   SetRegistry sets(4);
   const SharedSet first = sets.add({2, 0});
   EXPECT_THAT(first->ranks, ElementsAre(0, 2));
@@ -20,7 +20,7 @@ TEST(SetRegistry, ReusesPublicIdsButNotWireIds) {
   EXPECT_NE(again->id, first->id);
 }
 
-TEST(SetRegistry, RefusesWhatIsNoNewSet) {
+TEST(SetRegistry, RejectsInvalidAndDuplicateSets) {
   SetRegistry sets(3);
   EXPECT_THAT([&] { sets.add({}); }, fails_with("at least one rank"));
   EXPECT_THAT([&] { sets.add({0, 3}); }, fails_with("has rank 3, but the job's ranks are 0 to 2"));
@@ -41,9 +41,9 @@ TEST(Topology, PlacesRanksOnUnevenHosts) {
 TEST(Topology, BlamesTheMinorityOrEveryoneInATie) {
   const Topology topology({"a", "a", "a", "b", "b"});
   const std::vector<std::string> values{"x", "x", "y", "x", "x"};
-  const auto dissent = topology.who_gave_what(std::vector{0, 1, 2, 3, 4}, values);
-  EXPECT_EQ(dissent.account, "ranks 0-1, 3-4 gave x, rank 2 (a) gave y");
-  EXPECT_THAT(dissent.ranks, ElementsAre(2));
+  const auto mismatch = topology.who_gave_what(std::vector{0, 1, 2, 3, 4}, values);
+  EXPECT_EQ(mismatch.description, "ranks 0-1, 3-4 gave x, rank 2 (a) gave y");
+  EXPECT_THAT(mismatch.ranks, ElementsAre(2));
   EXPECT_THAT(topology.who_gave_what(std::vector{1, 4}, std::span(values).subspan(1, 2)).ranks,
               ElementsAre(1, 4));
 }

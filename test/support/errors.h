@@ -8,7 +8,7 @@
 
 namespace roundel {
 
-/// Matches a callable that throws an `Error` whose message has `text` in it.
+/// Matches a callable that throws an `Error` whose message contains `text`.
 inline auto fails_with(const std::string& text) {
   return testing::ThrowsMessage<Error>(testing::HasSubstr(text));
 }

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-// For tests that every rank of a job runs.
+// Fixtures and helpers for tests that run on every rank of a job.
 namespace roundel {
 
 using Shape = std::vector<std::int64_t>;
@@ -20,11 +20,11 @@ inline std::size_t elements(const Shape& shape) {
       std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()));
 }
 
-/// A GPU, for the tests to run on in place of the CPU.
+/// A GPU on which the same tests can run instead of on the CPU.
 class TestDevice {
  public:
   virtual ~TestDevice() = default;
-  /// The host must be able to use the memory too.
+  /// The memory must also be accessible from the host.
   virtual void* allocate(std::size_t bytes) = 0;
   virtual void deallocate(void* memory) = 0;
 
@@ -32,7 +32,7 @@ class TestDevice {
   void* stream = nullptr;
 };
 
-/// Set before the first test, if at all. Tensors and requests are then on it.
+/// Null for the CPU. If it is set before the first test, all tensors and requests use that device.
 inline TestDevice* test_device = nullptr;
 
 template <typename T>
@@ -130,7 +130,7 @@ inline std::string last_message() {
 
 #define ASSERT_OK(call) ASSERT_EQ((call), ROUNDEL_OK) << ::roundel::last_message()
 
-/// Each test has a job of its own, with outboxes so small that modest tensors take many rounds.
+/// Gives each test its own init, with outboxes so small that modest tensors take many rounds.
 class JobTest : public testing::Test {
  protected:
   void SetUp() override {

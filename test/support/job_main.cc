@@ -6,7 +6,7 @@
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
-  // A rank that went on after a failure would be out of step with the others.
+  // Stop at the first failure, after which this rank's collectives would not match the others'.
   GTEST_FLAG_SET(fail_fast, true);
 #ifdef NCCL_LIBRARY
   const char* const device = std::getenv("TEST_DEVICE");  // NOLINT(concurrency-mt-unsafe)

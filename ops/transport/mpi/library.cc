@@ -21,8 +21,8 @@ Plugin* open_plugin(const Environment& environment) {
                 "this Roundel was built without MPI. Run `sudo apt-get install libopenmpi-dev "
                 "openmpi-bin`, then install Roundel again");
   }
-  // Open MPI 5 says where its library is. The plugin then binds to that one, by its soname, unless
-  // the program has loaded one already.
+  // Open MPI 5 exports its library folder. Load that library first, so that the plugin binds to it
+  // by soname, unless the application has already loaded one.
   constexpr const char* kOpenMpi = "libmpi.so.40";
   const auto folder = environment.find("OMPI_LIBDIR_LOC");
   if (folder && ::dlopen(kOpenMpi, RTLD_NOW | RTLD_NOLOAD) == nullptr) {
@@ -48,7 +48,7 @@ void check(const char* cause) {
 }
 
 Library::Library(const Environment& environment) : plugin_(open_plugin(environment)) {
-  start_thread("roundel-mpi", [this] { serve(); }).detach();
+  start_thread("roundel-mpi", [this] { run_tasks(); }).detach();
 }
 
 bool Library::is_built() {
@@ -98,7 +98,7 @@ void Library::stop(const WaitCallback& on_wait) {
   run([this] { plugin_->stop(); }, on_wait);
 }
 
-void Library::serve() {
+void Library::run_tasks() {
   while (true) {
     std::unique_lock lock(mutex_);
     has_task_.wait(lock, [this] { return !tasks_.empty(); });

@@ -15,49 +15,49 @@
 
 namespace roundel::mpi {
 
-/// MPI in this process. MPI starts only once, so this outlives every engine and is never destroyed.
+/// The process's MPI library. MPI can be initialized only once, so this object is never destroyed.
 ///
-/// A thread of its own makes the calls that block, since MPI can bound none of them, and wants one
-/// thread to start and stop it. The functions that wait for it throw if MPI fails or `on_wait`
-/// does.
+/// A dedicated thread makes the blocking calls, because MPI has no timeouts and must be initialized
+/// and finalized by the same thread. One thread at a time may call the methods, which wait for the
+/// dedicated thread and throw if MPI fails or `on_wait` throws.
 class Library : NonMovable {
  public:
-  /// Opens the plugin that lies beside the runtime, on the Open MPI that has started this process.
-  /// Throws, saying what to install, if either is missing.
+  /// Loads the plugin against the Open MPI that launched this process. If either is missing, throws
+  /// an error that says what to install.
   explicit Library(const Environment& environment);
   ~Library() = delete;
 
   /// Whether this installation has the plugin.
   static bool is_built();
 
-  /// Initialises MPI, unless that has been done.
+  /// Initializes MPI unless it is already initialized.
   Plugin::World start(const WaitCallback& on_wait);
-  /// Makes these ranks of MPI's world, in this order, the ones that all later calls are among.
+  /// Makes later calls use a communicator of these MPI_COMM_WORLD ranks, in this order.
   void join(const std::vector<Rank>& members, const WaitCallback& on_wait);
   /// Returns the first member's `text`.
   std::string broadcast(std::string text, const WaitCallback& on_wait);
 
   [[nodiscard]] Plugin& plugin() const { return *plugin_; }
-  /// Takes a buffer that MPI may yet use.
-  void keep_for_ever(std::vector<std::byte> buffer) { abandoned_.push_back(std::move(buffer)); }
+  /// Keeps a buffer alive until the process exits, because MPI may still access it.
+  void leak(std::vector<std::byte> buffer) { leaked_.push_back(std::move(buffer)); }
 
-  /// Finalizes MPI if Roundel initialised it. That waits for all ranks, so they must all be alive.
+  /// Finalizes MPI if Roundel initialized it. MPI_Finalize waits for all ranks: all must be alive.
   void stop(const WaitCallback& on_wait);
 
  private:
-  /// `call` may outlive the wait, so it must own what it uses.
+  /// `call` keeps running if `on_wait` throws, so it must own everything that it uses.
   template <typename Call>
   auto run(Call call, const WaitCallback& on_wait);
-  void serve();
+  void run_tasks();
 
   Plugin* plugin_;
   std::mutex mutex_;
   std::condition_variable has_task_;
   std::deque<std::function<void()>> tasks_;
-  std::vector<std::vector<std::byte>> abandoned_;
+  std::vector<std::vector<std::byte>> leaked_;
 };
 
-/// Throws if a function of the plugin has returned a cause.
+/// Takes the result of a plugin function, and throws if it is an error message.
 void check(const char* cause);
 
 }  // namespace roundel::mpi

@@ -12,8 +12,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// How many aborts an init may have before it reaches the next init's tags. Odd, so that successive
-/// inits go through all tags before one repeats.
+/// The number of aborts after which one init's tags reach those of the next init. It is odd, so
+/// that successive inits use every tag before one repeats.
 constexpr std::uint64_t kEpochsPerGeneration = 4099;
 
 }  // namespace
@@ -24,10 +24,10 @@ MpiTransport::MpiTransport(mpi::Library& library, Topology topology, const Optio
       library_(library),
       topology_(std::move(topology)),
       deadline_(options.deadline),
-      tags_(static_cast<std::uint64_t>(library.plugin().largest_tag()) + 1),
+      tags_(static_cast<std::uint64_t>(library.plugin().max_tag()) + 1),
       epoch_(options.generation * kEpochsPerGeneration) {}
 
-std::byte* MpiTransport::begin_round(const WaitCallback& /*pulse*/) {
+std::byte* MpiTransport::begin_round(const WaitCallback& /*on_wait*/) {
   throw_if_interrupted();
   buffer_.resize(3 * capacity());
   return buffer_.data();
@@ -39,12 +39,12 @@ void MpiTransport::post(std::span<const Parcel> sends, std::span<Parcel> receive
   in_flight_ = true;
   std::byte* inbox = buffer_.data() + capacity();
   for (Parcel& parcel : receives) {
-    mpi::check(plugin.begin_receive(inbox, static_cast<int>(parcel.size), parcel.peer, tag));
+    mpi::check(plugin.irecv(inbox, static_cast<int>(parcel.size), parcel.peer, tag));
     parcel.data = std::exchange(inbox, inbox + parcel.size);
   }
   for (const Parcel& parcel : sends) {
     const std::byte* data = buffer_.data() + parcel.offset;
-    mpi::check(plugin.begin_send(data, static_cast<int>(parcel.size), parcel.peer, tag));
+    mpi::check(plugin.isend(data, static_cast<int>(parcel.size), parcel.peer, tag));
   }
 }
 
@@ -54,13 +54,13 @@ void MpiTransport::await(std::span<Parcel> receives, const WaitCallback& on_wait
     mpi::check(library_.plugin().test(done));
     return done;
   };
-  // MPI moves data only while it is polled, and has no wait that can be interrupted.
+  // Poll, because MPI makes progress only inside its calls and its waits cannot be interrupted.
   Stopwatch watch;
   for (Duration spin = 2ms; !spin_until(spin, is_done); spin = 20us) {
     throw_if_interrupted();
     on_wait();
     const Duration waited = watch.elapsed();
-    if (deadline_ && waited >= *deadline_) throw overdue(receives);
+    if (deadline_ && waited >= *deadline_) throw timeout_error(receives);
     std::this_thread::sleep_for(std::min<Duration>(waited / 32, 1ms));
   }
   in_flight_ = false;
@@ -75,10 +75,10 @@ void MpiTransport::rewind() {
 void MpiTransport::abandon() {
   if (!std::exchange(in_flight_, false)) return;
   library_.plugin().abandon();
-  library_.keep_for_ever(std::exchange(buffer_, {}));
+  library_.leak(std::exchange(buffer_, {}));
 }
 
-Error MpiTransport::overdue(std::span<const Parcel> receives) const {
+Error MpiTransport::timeout_error(std::span<const Parcel> receives) const {
   std::set<Rank> senders;
   for (const Parcel& parcel : receives) senders.insert(parcel.peer);
   const std::vector<Rank> ranks(senders.begin(), senders.end());

@@ -9,22 +9,22 @@
 
 namespace roundel {
 
-/// The transport that sends every parcel as an MPI message.
+/// The transport over MPI's nonblocking point-to-point messages.
 ///
-/// It uses no MPI collective. Those cannot be cancelled and never notice a dead peer, whereas a
-/// rank can walk away from nonblocking messages, provided that they only touch its own buffers.
+/// MPI collectives are not used, because they cannot be cancelled and never notice a dead peer. A
+/// rank can abandon nonblocking messages, provided that they use only the transport's buffers.
 class MpiTransport final : public Transport {
  public:
   struct Options {
     /// 0 for the default.
     std::size_t staging_bytes = 0;
-    /// The same on all ranks, and different for each init, whose stray messages it keeps apart.
+    /// The same on all ranks and different for each init. It keeps out an earlier init's messages.
     std::uint32_t generation = 0;
-    /// How long a round may take. MPI never reports a link that has been cut.
+    /// The timeout of a round, which is needed because MPI never reports a broken link.
     Timeout deadline;
   };
 
-  /// The job's ranks must have joined `library`.
+  /// `library` must already have the communicator of the job's ranks.
   MpiTransport(mpi::Library& library, Topology topology, const Options& options);
   ~MpiTransport() override { abandon(); }
 
@@ -36,18 +36,18 @@ class MpiTransport final : public Transport {
   void rewind() override;
 
  private:
-  /// Leaves unfinished messages, and their memory, to MPI.
+  /// Cancels unfinished messages and leaks their buffer, which MPI may still access.
   void abandon();
-  [[nodiscard]] Error overdue(std::span<const Parcel> receives) const;
+  [[nodiscard]] Error timeout_error(std::span<const Parcel> receives) const;
 
   mpi::Library& library_;
   Topology topology_;
   Timeout deadline_;
   bool in_flight_ = false;
   std::uint64_t tags_;
-  /// Grows with each rewind, so that messages from before it match no later receive.
+  /// Selects the tag. `rewind` increments it, so that older messages match no later receive.
   std::uint64_t epoch_;
-  /// The outbox, then room for what arrives.
+  /// The outbox, followed by the receive buffer.
   std::vector<std::byte> buffer_;
 };
 

@@ -11,14 +11,14 @@
 namespace roundel::mpi {
 namespace {
 
-/// Open MPI sends this on the world communicator, where the program should be unlikely to use it.
-constexpr int kJoinTag = 32'003;
+/// Open MPI uses this tag on MPI_COMM_WORLD, so it is one that applications are unlikely to use.
+constexpr int kCreateGroupTag = 32'003;
 
 class OpenMpi final : public Plugin {
  public:
   const char* start(World& world) noexcept override {
     int length = 0;
-    std::array<char, 8192> version{};  // As much as any MPI writes.
+    std::array<char, 8192> version{};  // Large enough for any MPI.
     MPI_Get_library_version(version.data(), &length);
     if (!std::string_view(version.data()).starts_with("Open MPI")) {
       return "the program has loaded an MPI other than Open MPI";
@@ -39,7 +39,7 @@ class OpenMpi final : public Plugin {
     return nullptr;
   }
 
-  /// A communicator of our own keeps our messages and error handling apart from the program's.
+  /// A private communicator isolates Roundel's messages and error handler from the application's.
   const char* join(const int* members, int count) noexcept override try {
     MPI_Comm& communicator =
         communicators_.try_emplace({members, members + count}, MPI_COMM_NULL).first->second;
@@ -48,7 +48,8 @@ class OpenMpi final : public Plugin {
       MPI_Group group = MPI_GROUP_NULL;
       MPI_Comm_group(MPI_COMM_WORLD, &world);
       MPI_Group_incl(world, count, members, &group);
-      const int status = MPI_Comm_create_group(MPI_COMM_WORLD, group, kJoinTag, &communicator);
+      const int status =
+          MPI_Comm_create_group(MPI_COMM_WORLD, group, kCreateGroupTag, &communicator);
       MPI_Group_free(&group);
       MPI_Group_free(&world);
       if (status != MPI_SUCCESS) return cause(status);
@@ -64,7 +65,7 @@ class OpenMpi final : public Plugin {
     return cause(MPI_Bcast(data, size, MPI_BYTE, 0, communicator_));
   }
 
-  [[nodiscard]] int largest_tag() const noexcept override {
+  [[nodiscard]] int max_tag() const noexcept override {
     int* largest = nullptr;
     int found = 0;
     MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&largest), &found);
@@ -75,13 +76,13 @@ class OpenMpi final : public Plugin {
     if (owns_mpi_ && !finalized()) MPI_Finalize();
   }
 
-  const char* begin_send(const std::byte* data, int size, int peer, int tag) noexcept override {
+  const char* isend(const std::byte* data, int size, int peer, int tag) noexcept override {
     return begin([&](MPI_Request* request) {
       return MPI_Isend(data, size, MPI_BYTE, peer, tag, communicator_, request);
     });
   }
 
-  const char* begin_receive(std::byte* data, int size, int peer, int tag) noexcept override {
+  const char* irecv(std::byte* data, int size, int peer, int tag) noexcept override {
     return begin([&](MPI_Request* request) {
       return MPI_Irecv(data, size, MPI_BYTE, peer, tag, communicator_, request);
     });
@@ -116,7 +117,7 @@ class OpenMpi final : public Plugin {
 
   template <typename Call>
   const char* begin(Call call) noexcept {
-    // MPI would abort the process.
+    // After MPI_Finalize, the call would abort the process.
     if (finalized()) return "the program has finalized MPI";
     try {
       return cause(call(&requests_.emplace_back(MPI_REQUEST_NULL)));

@@ -6,37 +6,37 @@
 
 namespace roundel::mpi {
 
-/// All that Roundel needs of MPI. It is implemented in a library of its own, the only one that
-/// links to MPI, so that the rest runs where none is installed. The two may each carry their own
-/// C++ library: no exception and no standard type crosses this interface.
+/// The MPI calls that Roundel uses. They are implemented in a separate library, the only one that
+/// links to MPI, so the runtime works without MPI installed. The two libraries may each have their
+/// own C++ runtime, so no exception and no standard library type crosses this interface.
 ///
-/// Functions that return text return null on success, or a cause that lasts until the next call.
-/// One thread at a time may call them.
+/// A function that returns text returns null on success, or an error message that is valid until
+/// the next call. One thread at a time may call the functions.
 class Plugin : NonMovable {
  public:
   struct World {
     int rank = 0;
     int size = 0;
-    /// Without MPI_THREAD_MULTIPLE nothing can be sent, since the program may be using MPI too.
+    /// Sending needs MPI_THREAD_MULTIPLE, because the application may also be calling MPI.
     bool multithreaded = false;
   };
 
-  /// Initialises MPI unless the program has. Blocks until all ranks call it.
+  /// Initializes MPI unless the application has. Blocks until all ranks call it.
   virtual const char* start(World& world) noexcept = 0;
-  /// Makes these ranks of the world the ones that later calls are among. Blocks until they all call
-  /// it, unless they have before.
+  /// Makes later calls use a communicator of these MPI_COMM_WORLD ranks. The first call with a
+  /// given list creates the communicator, and blocks until all of its members make that call.
   virtual const char* join(const int* members, int count) noexcept = 0;
-  /// From the first member. Blocks.
+  /// A blocking broadcast from the first member.
   virtual const char* broadcast(void* data, int size) noexcept = 0;
-  [[nodiscard]] virtual int largest_tag() const noexcept = 0;
-  /// Finalizes MPI if `start` initialised it. Blocks until all ranks call it.
+  [[nodiscard]] virtual int max_tag() const noexcept = 0;
+  /// Finalizes MPI if `start` initialized it. Blocks until all ranks call it.
   virtual void stop() noexcept = 0;
 
-  virtual const char* begin_send(const std::byte* data, int size, int peer, int tag) noexcept = 0;
-  virtual const char* begin_receive(std::byte* data, int size, int peer, int tag) noexcept = 0;
-  /// Makes progress, and says whether all that was begun is done.
+  virtual const char* isend(const std::byte* data, int size, int peer, int tag) noexcept = 0;
+  virtual const char* irecv(std::byte* data, int size, int peer, int tag) noexcept = 0;
+  /// Makes progress, and sets `done` if all outstanding requests have completed.
   virtual const char* test(bool& done) noexcept = 0;
-  /// Forgets all that was begun. MPI may go on using the buffers for ever.
+  /// Cancels and frees all outstanding requests. MPI may still access their buffers at any time.
   virtual void abandon() noexcept = 0;
 
  protected:
@@ -44,8 +44,8 @@ class Plugin : NonMovable {
   ~Plugin() = default;
 };
 
-/// The type of the library's one symbol. What it returns is never freed, nor the library closed,
-/// since MPI cannot be initialised twice.
+/// The plugin's only exported function. Its result is never freed and the library is never closed,
+/// because MPI cannot be initialized twice.
 using OpenPlugin = Plugin*();
 inline constexpr const char* kOpenPlugin = "roundel_open_mpi_plugin";
 

@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::size_t kPage = 4096;
 
-// Fresh memory is zero, which must be a valid state of both, in every process.
+// The structs are never constructed: they start as zeroed memory, shared between processes.
 static_assert(sizeof(Doorbell) == kCacheLine && sizeof(Mailbox) == kCacheLine);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free &&
               std::atomic<Post>::is_always_lock_free);
@@ -22,10 +22,10 @@ static_assert(limits::kRanks * kOutboxes <= 1U << 16U, "a post must be able to n
 
 }  // namespace
 
-void Doorbell::sleep(Duration most) {
-  const auto seconds = std::chrono::floor<std::chrono::seconds>(most);
-  const timespec timeout{.tv_sec = seconds.count(), .tv_nsec = (most - seconds).count()};
-  ::syscall(SYS_futex, &asleep_, FUTEX_WAIT, 1, &timeout);
+void Doorbell::sleep(Duration timeout) {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(timeout);
+  const timespec limit{.tv_sec = seconds.count(), .tv_nsec = (timeout - seconds).count()};
+  ::syscall(SYS_futex, &asleep_, FUTEX_WAIT, 1, &limit);
 }
 
 void Doorbell::ring() {
@@ -42,14 +42,14 @@ Segment::Segment(const File& memory, Rank ranks, std::size_t capacity)
       proposal_slots_(((ranks_ * (ranks_ + 1) + 1) * kCacheLine + kPage - 1) / kPage * kPage),
       header_bytes_(proposal_slots_ + ranks_ * 2 * kProposalSlotBytes),
       bytes_(header_bytes_ + ranks_ * kOutboxes * capacity) {
-  // Every rank sets the same size, which changes nothing after the first time.
+  // Every rank sets the same size, so only the first call has an effect.
   if (::ftruncate(memory.get(), static_cast<off_t>(bytes_)) != 0) {
     throw errno_error(concat("reserve ", bytes_, " bytes of shared memory"));
   }
   void* const base = ::mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   if (base == MAP_FAILED) throw errno_error(concat("map ", bytes_, " bytes of shared memory"));
   base_ = static_cast<std::byte*>(base);
-  // Data loaders fork, and their workers should not keep the memory alive.
+  // Data loaders fork, and their worker processes must not keep the memory alive.
   ::madvise(base, bytes_, MADV_DONTFORK);
 }
 

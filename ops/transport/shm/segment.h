@@ -13,53 +13,53 @@ namespace roundel::shm {
 /// A rank fills one outbox while its peers still read the other.
 inline constexpr std::size_t kOutboxes = 2;
 
-/// What a rank can show with its vote. Only the pages that it has used take memory.
+/// The room for a rank's proposal in shared-memory negotiation. Untouched pages take no memory.
 inline constexpr std::size_t kProposalSlotBytes = std::size_t{256} << 10;
 
-/// What a rank posts to a peer in one round.
+/// Tells a reader where to find the writer's data for one round.
 struct Post {
-  /// The outbox that holds the parcels, numbered across all ranks.
+  /// The outbox that holds the data, numbered across all ranks of the host.
   std::uint16_t outbox;
-  /// Whether the writer deals with nobody but the reader in this round, and in both directions.
+  /// Whether the writer both sends to and receives from the reader in this round, and nobody else.
   bool exclusive;
   std::uint8_t padding;
 };
 
-/// Lets one rank sleep until another has something for it.
+/// A futex on which its owner sleeps until another rank has made progress.
 class alignas(kCacheLine) Doorbell {
  public:
-  /// Sleeps until it is rung or `most` has passed, unless `ready()` holds by then.
+  /// Sleeps until `ring` is called or `timeout` has passed, unless `ready()` is already true.
   template <typename Predicate>
-  void sleep_unless(Predicate ready, Duration most) {
+  void sleep_unless(Predicate ready, Duration timeout) {
     asleep_ = 1;
-    if (!ready()) sleep(most);
+    if (!ready()) sleep(timeout);
     asleep_ = 0;
   }
   /// Costs a system call only if the owner is asleep.
   void ring();
 
  private:
-  void sleep(Duration most);
+  void sleep(Duration timeout);
 
   std::atomic<std::uint32_t> asleep_;
 };
 
-/// What one rank tells another. Only that one rank writes it.
+/// The notifications from one writer to one reader. Only the writer modifies it.
 struct alignas(kCacheLine) Mailbox {
-  /// The rounds in which it has had parcels for the reader.
+  /// The number of rounds in which the writer has sent data to the reader.
   std::atomic<std::uint64_t> posted;
-  /// Post p is at p % kOutboxes. A rank has no more than that outstanding.
+  /// Post p is at index p % kOutboxes. A writer never has more than kOutboxes posts outstanding.
   std::array<std::atomic<Post>, kOutboxes> posts;
-  /// The reader's posts that it has finished with.
+  /// The number of posts in the opposite direction that this writer has finished reading.
   std::atomic<std::uint64_t> released;
 };
 
-/// The memory that the ranks of a host share. It has no name, so it vanishes with the last of them
-/// however they end, and is not subject to the size of /dev/shm. It holds no lock, so no rank's
-/// death can leave it locked.
+/// The memory that the ranks of a host share. It is an anonymous file, so it is freed when the last
+/// rank exits for any reason, and the size of /dev/shm does not limit it. It contains no locks, so
+/// a rank that dies cannot leave one held. Any thread may call the accessors.
 class Segment : NonMovable {
  public:
-  /// Makes the memory, for one rank to pass to the others.
+  /// Creates the file. One rank calls this and passes the descriptor to the others.
   static File create();
 
   Segment(const File& memory, Rank ranks, std::size_t capacity);
@@ -68,14 +68,14 @@ class Segment : NonMovable {
   [[nodiscard]] Doorbell& doorbell(Rank owner) const;
   [[nodiscard]] Mailbox& mailbox(Rank writer, Rank reader) const;
   [[nodiscard]] std::byte* outbox(std::size_t number) const;
-  /// For the vote lane: one word for all, and two papers for each rank.
+  /// For shared-memory negotiation: one state word in all, and two proposal slots for each rank.
   [[nodiscard]] std::atomic<std::uint64_t>& vote_state() const;
   [[nodiscard]] std::byte* proposal_slot(Rank owner, std::size_t parity) const;
 
  private:
   std::size_t ranks_;
   std::size_t capacity_;
-  /// Where the papers begin, after doorbells, mailboxes and ballot.
+  /// The offset of the proposal slots, which follow the doorbells, mailboxes and vote state.
   std::size_t proposal_slots_;
   std::size_t header_bytes_;
   std::size_t bytes_;

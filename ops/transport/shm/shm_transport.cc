@@ -8,12 +8,12 @@
 namespace roundel {
 namespace {
 
-/// A round's data should stay in a core's own cache, yet each peer's slot be worth a round. With
-/// several hosts, a slot is also what a message between them carries, and all must have the same.
+/// An outbox should fit a core's cache, yet give each peer a slot large enough to amortize a round.
+/// With several hosts, slots also size the network messages, so all hosts use one fixed size.
 std::size_t default_capacity(const ShmTransport::Options& options) {
   constexpr std::size_t kPerRank = std::size_t{128} << 10;
-  const Rank shares = options.ranks == options.job_size ? std::clamp(options.ranks, 4, 16) : 16;
-  return static_cast<std::size_t>(shares) * kPerRank;
+  const Rank slots = options.ranks == options.job_size ? std::clamp(options.ranks, 4, 16) : 16;
+  return static_cast<std::size_t>(slots) * kPerRank;
 }
 
 bool is_exclusive(std::span<const Parcel> sends, std::span<const Parcel> receives) {
@@ -32,18 +32,18 @@ ShmTransport::ShmTransport(const File& memory, const Options& options)
       spin_(options.spin),
       segment_(memory, options.ranks, capacity()),
       peers_(static_cast<std::size_t>(options.ranks)) {
-  take_own_outboxes();
+  reset_outboxes();
 }
 
 std::byte* ShmTransport::begin_round(const WaitCallback& on_wait) {
   end_round();
   throw_if_interrupted();
-  turn_ = (turn_ + 1) % shm::kOutboxes;
-  Outbox& outbox = outboxes_.at(turn_);
-  for (const auto& [reader, post] : outbox.loans) {
+  current_outbox_ = (current_outbox_ + 1) % shm::kOutboxes;
+  Outbox& outbox = outboxes_.at(current_outbox_);
+  for (const auto& [reader, post] : outbox.pending_reads) {
     wait_for(segment_.mailbox(reader, rank_).released, post, on_wait);
   }
-  outbox.loans.clear();
+  outbox.pending_reads.clear();
   return segment_.outbox(outbox.number);
 }
 
@@ -60,12 +60,12 @@ void ShmTransport::await(std::span<Parcel> receives, const WaitCallback& on_wait
 }
 
 void ShmTransport::end_round() {
-  for (const Rank lender : lenders_) {
-    peer(lender).reading = nullptr;
-    segment_.mailbox(rank_, lender).released = peer(lender).received;
-    segment_.doorbell(lender).ring();
+  for (const Rank writer : reading_from_) {
+    peer(writer).reading = nullptr;
+    segment_.mailbox(rank_, writer).released = peer(writer).received;
+    segment_.doorbell(writer).ring();
   }
-  lenders_.clear();
+  reading_from_.clear();
 }
 
 void ShmTransport::interrupt() {
@@ -74,32 +74,32 @@ void ShmTransport::interrupt() {
 }
 
 void ShmTransport::rewind() {
-  // A peer that is still running sees these counters fall, and waits for its own interruption.
+  // A peer that is still in a round sees these counters drop, and waits until it is interrupted.
   for (Rank other = 0; other < std::ssize(peers_); ++other) {
     shm::Mailbox& mailbox = segment_.mailbox(rank_, other);
     mailbox.posted = 0;
     mailbox.released = 0;
     peer(other) = {};
   }
-  take_own_outboxes();
-  lenders_.clear();
+  reset_outboxes();
+  reading_from_.clear();
   set_interrupted(false);
 }
 
-void ShmTransport::take_own_outboxes() {
+void ShmTransport::reset_outboxes() {
   auto number = static_cast<std::uint16_t>(static_cast<std::size_t>(rank_) * shm::kOutboxes);
   for (Outbox& outbox : outboxes_) outbox = {.number = number++};
 }
 
 void ShmTransport::notify(Rank reader) {
-  Outbox& outbox = outboxes_.at(turn_);
+  Outbox& outbox = outboxes_.at(current_outbox_);
   const std::uint64_t post = ++peer(reader).posted;
   shm::Mailbox& mailbox = segment_.mailbox(rank_, reader);
   mailbox.posts.at(post % shm::kOutboxes)
       .store({.outbox = outbox.number, .exclusive = exclusive_}, std::memory_order_relaxed);
   mailbox.posted = post;
   segment_.doorbell(reader).ring();
-  outbox.loans.push_back({reader, post});
+  outbox.pending_reads.push_back({reader, post});
 }
 
 const std::byte* ShmTransport::receive(Rank writer, const WaitCallback& on_wait) {
@@ -108,9 +108,9 @@ const std::byte* ShmTransport::receive(Rank writer, const WaitCallback& on_wait)
   const shm::Mailbox& mailbox = segment_.mailbox(writer, rank_);
   wait_for(mailbox.posted, ++from.received, on_wait);
   const shm::Post post = mailbox.posts.at(from.received % shm::kOutboxes);
-  // The loan stays as it is: once the peer has ended this round, it is through with both outboxes.
-  if (exclusive_ && post.exclusive) outboxes_.at(turn_).number = post.outbox;
-  lenders_.push_back(writer);
+  // Swap outboxes. The pending read still applies: the peer releases both when it ends the round.
+  if (exclusive_ && post.exclusive) outboxes_.at(current_outbox_).number = post.outbox;
+  reading_from_.push_back(writer);
   return from.reading = segment_.outbox(post.outbox);
 }
 

@@ -9,16 +9,16 @@
 
 namespace roundel {
 
-/// The transport within one host. Outboxes are in shared memory, and a parcel "arrives" by being
-/// read where it lies.
+/// The transport within one host. Outboxes are in shared memory, and a receiver reads the sender's
+/// outbox directly.
 ///
-/// Two ranks that deal only with each other trade outboxes after each round, so that each next
-/// writes the cache lines that it has just read. Writing those that the peer has just read was
-/// measured to be six times slower when the two cores are on different dies.
+/// Two ranks that exchange data only with each other swap outboxes after each round, so each rank
+/// next writes the cache lines that it has just read. Writing the lines that the peer has just read
+/// was measured to be six times slower when the two cores are on different dies.
 class ShmTransport final : public Transport {
  public:
   struct Options {
-    /// Among those that share the memory.
+    /// `rank` and `ranks` count only the ranks that share the memory.
     Rank rank = 0;
     Rank ranks = 1;
     Rank job_size = 1;
@@ -41,7 +41,7 @@ class ShmTransport final : public Transport {
   void rewind() override;
 
  private:
-  /// This rank's private tally for one other rank.
+  /// The state of the exchange with one other rank. It is not in shared memory.
   struct Peer {
     std::uint64_t posted = 0;
     std::uint64_t received = 0;
@@ -51,17 +51,17 @@ class ShmTransport final : public Transport {
   };
 
   /// A post that its reader must release before the outbox is filled again.
-  struct Loan {
+  struct PendingRead {
     Rank reader;
     std::uint64_t post;
   };
 
   struct Outbox {
     std::uint16_t number = 0;
-    std::vector<Loan> loans;
+    std::vector<PendingRead> pending_reads;
   };
 
-  void take_own_outboxes();
+  void reset_outboxes();
   void notify(Rank reader);
   const std::byte* receive(Rank writer, const WaitCallback& on_wait);
   void wait_for(const std::atomic<std::uint64_t>& counter, std::uint64_t value,
@@ -73,11 +73,11 @@ class ShmTransport final : public Transport {
   shm::Segment segment_;
   std::vector<Peer> peers_;
   std::array<Outbox, shm::kOutboxes> outboxes_;
-  std::size_t turn_ = 0;
-  /// See `shm::Post`.
+  std::size_t current_outbox_ = 0;
+  /// Whether the current round is exclusive, as `shm::Post` defines it.
   bool exclusive_ = false;
   /// The ranks whose outboxes this rank is reading.
-  std::vector<Rank> lenders_;
+  std::vector<Rank> reading_from_;
 };
 
 }  // namespace roundel

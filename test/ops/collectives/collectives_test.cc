@@ -1,4 +1,4 @@
-// What every transport must do, at every number of ranks.
+// Tests of the collectives that run on every transport and at every job size.
 
 #include <algorithm>
 #include <array>
@@ -12,7 +12,7 @@ namespace {
 using Floats = Tensor<float>;
 using Integers = Tensor<std::int64_t>;
 
-/// From nothing, through the edges of a cache line and of an outbox, to dozens of rounds.
+/// Element counts: empty, around a cache line, around an outbox, and enough for dozens of rounds.
 constexpr auto kCounts = std::to_array<std::int64_t>({0, 1, 15, 17, 2047, 2048, 2049, 50'021});
 
 class Collectives : public JobTest {};
@@ -112,14 +112,14 @@ TEST_F(Collectives, BroadcastsFromEveryRoot) {
   }
 }
 
-TEST_F(Collectives, CopiesWhatIsTooLargeForACache) {
+TEST_F(Collectives, CopiesTensorsLargerThanTheCache) {
   if (test_device != nullptr) GTEST_SKIP() << "only a processor's copies change with the size";
   TearDown();
   staging_bytes = "0";
   SetUp();
-  // Odd, so that no share begins or ends with a vector.
-  const int share = ((2 << 20) / size + 1) | 1;
-  auto input = Floats::of({std::int64_t{size} * share}, [&](int i) { return i + rank; });
+  // Odd, so that the shards are not aligned to vectors.
+  const int shard = ((2 << 20) / size + 1) | 1;
+  auto input = Floats::of({std::int64_t{size} * shard}, [&](int i) { return i + rank; });
   Floats output;
   roundel_tensor view = input.view();
   roundel_request request = request_for(ROUNDEL_ALLTOALL, view);
@@ -127,19 +127,19 @@ TEST_F(Collectives, CopiesWhatIsTooLargeForACache) {
   request.context = &output;
   ASSERT_OK(run(request));
   ASSERT_TRUE(output ==
-              Floats::of(input.shape, [&](int i) { return rank * share + i % share + i / share; }));
+              Floats::of(input.shape, [&](int i) { return rank * shard + i % shard + i / shard; }));
 
-  const std::int64_t rows = share;
+  const std::int64_t rows = shard;
   view.shape = &rows;
   request.collective = ROUNDEL_ALLGATHER;
   ASSERT_OK(run(request));
-  ASSERT_TRUE(output == Floats::of(input.shape, [&](int i) { return i % share + i / share; }));
+  ASSERT_TRUE(output == Floats::of(input.shape, [&](int i) { return i % shard + i / shard; }));
 
   ASSERT_OK(run(request_for(ROUNDEL_BROADCAST, input.view())));
   ASSERT_TRUE(input == Floats::of(input.shape, [](int i) { return i; }));
 }
 
-TEST_F(Collectives, PassesTensorsRoundARing) {
+TEST_F(Collectives, SendsTensorsAroundARing) {
   if (size == 1) GTEST_SKIP() << "it takes two";
   const int before = (rank + size - 1) % size;
   for (const std::int64_t count : kCounts) {
@@ -211,7 +211,7 @@ TEST_F(Collectives, SendsUnevenSplitsFromAllToAll) {
   EXPECT_EQ(received, expected_splits);
 }
 
-TEST_F(Collectives, ScattersSpareRowsToTheFirstMembers) {
+TEST_F(Collectives, ScattersExtraRowsToTheFirstMembers) {
   for (const int rows : {0, 1, size + 1, 4001}) {
     const int mine = rows / size + (rank < rows % size ? 1 : 0);
     const int before = rows / size * rank + std::min(rank, rows % size);
@@ -283,16 +283,16 @@ TEST_F(Collectives, TakesTheAdasumOfEachTensor) {
   EXPECT_TRUE(orthogonal == Floats::of({3001}, [](int i) { return 2 * i; }));
 }
 
-TEST_F(Collectives, GoesOnWithoutRanksThatHaveJoined) {
-  // In step s, the ranks from s on are left.
+TEST_F(Collectives, ContinuesWithoutRanksThatHaveJoined) {
+  // Rank r joins after step r, so in step s the ranks from s upward are active.
   for (int step = 0; step <= rank; ++step) {
-    const int left = size - step;
+    const int active = size - step;
     auto tensor = Floats::of({30'000}, [&](int i) { return i % 100 * size; });
     roundel_tensor view = tensor.view();
     roundel_request request = request_for(ROUNDEL_ALLREDUCE, view);
     request.op = ROUNDEL_AVERAGE;
     ASSERT_OK(run(request));
-    const auto mean = Floats::of({30'000}, [&](int i) { return i % 100 * left; });
+    const auto mean = Floats::of({30'000}, [&](int i) { return i % 100 * active; });
     ASSERT_THAT(tensor.values, testing::Pointwise(testing::FloatEq(), mean.values)) << step;
 
     auto input = Integers::of({900L * size}, [&](int) { return rank; });
@@ -302,22 +302,22 @@ TEST_F(Collectives, GoesOnWithoutRanksThatHaveJoined) {
     request.allocate = &Integers::allocate;
     request.context = &output;
     ASSERT_OK(run(request));
-    ASSERT_TRUE(output == Integers::of({900L * left}, [&](int i) { return step + i / 900; }));
+    ASSERT_TRUE(output == Integers::of({900L * active}, [&](int i) { return step + i / 900; }));
     request.collective = ROUNDEL_ALLGATHER;
     ASSERT_OK(run(request));
     ASSERT_TRUE(output ==
-                Integers::of({900L * size * left}, [&](int i) { return step + i / 900 / size; }));
+                Integers::of({900L * size * active}, [&](int i) { return step + i / 900 / size; }));
 
     input = Integers::of({900L * size}, [](int i) { return i; });
     view = input.view();
     output = Integers::of({900}, [](int) { return -1; });
-    const roundel_tensor share = output.view();
+    const roundel_tensor shard = output.view();
     request = request_for(ROUNDEL_REDUCESCATTER, view);
-    request.outputs = &share;
+    request.outputs = &shard;
     ASSERT_OK(run(request));
-    ASSERT_TRUE(output == Integers::of({900}, [&](int i) { return (900 * rank + i) * left; }));
+    ASSERT_TRUE(output == Integers::of({900}, [&](int i) { return (900 * rank + i) * active; }));
 
-    request = request_for(ROUNDEL_BROADCAST, share);
+    request = request_for(ROUNDEL_BROADCAST, shard);
     ASSERT_EQ(run(request), step == 0 ? ROUNDEL_OK : ROUNDEL_MISMATCH);
     output.values.back() = rank;
     request.root = size - 1;
@@ -329,7 +329,7 @@ TEST_F(Collectives, GoesOnWithoutRanksThatHaveJoined) {
   EXPECT_EQ(last, size - 1);
 }
 
-TEST_F(Collectives, GoesOnWhenOneRankHasNoMemoryForItsOutput) {
+TEST_F(Collectives, ContinuesWhenOneRankCannotAllocateItsOutput) {
   auto input = Integers::of({3000}, [&](int) { return rank; });
   Integers output;
   const roundel_tensor view = input.view();
@@ -356,7 +356,7 @@ TEST_F(Collectives, WorksAgainAfterAnAbortInTheMiddleOfATransfer) {
     request.context = &output;
     request.allocate = &Integers::allocate;
     if (rank == attempt % size) {
-      // By the time that this is called, the other ranks are sending.
+      // When this callback runs, the other ranks are already sending.
       request.allocate = [](void* context, std::size_t index, const roundel_tensor* like) {
         roundel_abort("on purpose");
         return Integers::allocate(context, index, like);
@@ -369,7 +369,7 @@ TEST_F(Collectives, WorksAgainAfterAnAbortInTheMiddleOfATransfer) {
     auto tensor = Integers::of({5000}, [&](int i) { return i + rank; });
     ASSERT_OK(run(request_for(ROUNDEL_ALLREDUCE, tensor.view())));
     ASSERT_TRUE(tensor == Integers::of({5000}, [&](int i) { return i * size + rank_sum(); }));
-    // The next abort would fail a rank that is still in this sum.
+    // Synchronize, because the next abort would fail a rank that is still in this allreduce.
     ASSERT_OK(roundel_reset(ROUNDEL_NO_TIMEOUT, nullptr));
   }
 }

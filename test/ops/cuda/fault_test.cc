@@ -1,4 +1,4 @@
-// Faults that only the stand-ins can inject, and the checks of the stand-ins themselves.
+// Tests of faults that only the stand-ins can inject, and of the stand-ins' own checks.
 
 #include <mutex>
 #include <thread>
@@ -25,14 +25,14 @@ class GpuFault : public GpuTest {
   void TearDown() override {
     GpuTest::TearDown();
     if (controls == nullptr) return;
-    // An abort that was given up on may still be ending.
+    // An abort that timed out may still be finishing on its own thread.
     while (!HasFailure() && controls->communicators_open != 0) std::this_thread::yield();
   }
 
-  /// The status of a sum during which the last rank has this fault.
+  /// Returns the status of an allreduce during which the last rank has this fault.
   roundel_status sum_with(Fault fault) {
     if (rank == size - 1) controls->fault = fault;
-    Floats tensor = own_rank();
+    Floats tensor = filled_with_rank();
     const roundel_status status = run(request_for(ROUNDEL_ALLREDUCE, tensor.view(), "w"));
     controls->fault = Fault::none;
     return status;
@@ -41,7 +41,7 @@ class GpuFault : public GpuTest {
   stand_in::Controls* controls = nullptr;
 };
 
-TEST_F(GpuFault, RefusesTwoRanksOnOneGpuUnlessNcclTakesThemForHosts) {
+TEST_F(GpuFault, RejectsTwoRanksOnOneGpuUnlessHostIdsDiffer) {
   controls->has_one_gpu = true;
   ASSERT_EQ(sum_with(Fault::none), ROUNDEL_MISMATCH);
   EXPECT_THAT(last_message(),
@@ -64,7 +64,7 @@ TEST_F(GpuFault, NamesTheRankWhoseNcclDiffersOrIsTooOld) {
   controls->nccl_version = 0;
 }
 
-TEST_F(GpuFault, RefusesCommunicatorsThatBlock) {
+TEST_F(GpuFault, RejectsBlockingCommunicators) {
   ::setenv("NCCL_COMM_BLOCKING", "1", 1);
   EXPECT_EQ(sum_with(Fault::none), ROUNDEL_INVALID_ARGUMENT);
   EXPECT_THAT(last_message(), HasSubstr("NCCL_COMM_BLOCKING is 1"));
@@ -72,7 +72,7 @@ TEST_F(GpuFault, RefusesCommunicatorsThatBlock) {
   expect_working();
 }
 
-TEST_F(GpuFault, EndsTheJobOverAnErrorOfNcclAndNamesItsRank) {
+TEST_F(GpuFault, EndsTheJobOnAnNcclErrorAndNamesItsRank) {
   for (const Fault fault : {Fault::init_fails, Fault::launch_fails}) {
     ASSERT_EQ(sum_with(fault), ROUNDEL_PEER_LOST);
     EXPECT_THAT(last_message(), testing::ContainsRegex("\"w\": rank .* failed: NCCL .* injected"));
@@ -87,14 +87,14 @@ TEST_F(GpuFault, EndsTheJobOverAnErrorOfNcclAndNamesItsRank) {
 
 TEST_F(GpuFault, AbortsTheJobAtTheDeadlineIfNcclHangs) {
   for (const Fault fault : {Fault::init_hangs, Fault::kernel_hangs, Fault::abort_hangs}) {
-    // The others would wait for ten minutes.
+    // Only the last rank gets a short timeout. The others keep the default of ten minutes.
     if (rank == size - 1) ::setenv("ROUNDEL_NCCL_TIMEOUT", "0.3", 1);
     restart();
     ::unsetenv("ROUNDEL_NCCL_TIMEOUT");
-    // The deadline also bounds the wait for the stream, after which the memory is still in use.
+    // Leaked: the timeout also bounds the wait for the stream, which may then still use them.
     static auto& tensors = *new std::vector<Floats>();
     if (rank == size - 1) controls->fault = fault;
-    const roundel_handle handle = submit_sum(tensors.emplace_back(own_rank()), "w");
+    const roundel_handle handle = submit_sum(tensors.emplace_back(filled_with_rank()), "w");
     ASSERT_EQ(roundel_wait(handle, ROUNDEL_NO_TIMEOUT),
               rank == size - 1 ? ROUNDEL_TIMEOUT : ROUNDEL_ABORTED);
     EXPECT_THAT(last_message(), HasSubstr("NCCL has not finished allreduce \"w\" among ranks 0"));
@@ -104,14 +104,14 @@ TEST_F(GpuFault, AbortsTheJobAtTheDeadlineIfNcclHangs) {
   }
 }
 
-TEST_F(GpuFault, FailsTheNextOperationIfOneThatWasLeftToTheStreamFails) {
+TEST_F(GpuFault, FailsTheNextOperationAfterAnAsynchronousFailure) {
   expect_working();
   if (rank == 0) controls->fault = Fault::network_fails;
-  Floats tensor = own_rank();
+  Floats tensor = filled_with_rank();
   const roundel_handle handle = submit_sum(tensor);
   EXPECT_THAT(roundel_wait_on_stream(handle, stream, ROUNDEL_NO_TIMEOUT),
               testing::AnyOf(ROUNDEL_OK, ROUNDEL_PEER_LOST));
-  // As in `loss.item()`: only the watcher's abort can end this.
+  // This blocks as `loss.item()` would, and only the watchdog's abort can end it.
   ASSERT_EQ(gpu->cuda.cuStreamSynchronize(stream), CUDA_SUCCESS);
   EXPECT_EQ(barrier(), ROUNDEL_PEER_LOST);
   EXPECT_THAT(last_message(), testing::ContainsRegex("rank 0 .* failed: NCCL .* a system error"));
@@ -119,20 +119,20 @@ TEST_F(GpuFault, FailsTheNextOperationIfOneThatWasLeftToTheStreamFails) {
   restart();
 }
 
-TEST_F(GpuFault, KeepsNoCommunicatorOfARemovedSetAndTwoAtMostThroughJoins) {
+TEST_F(GpuFault, ClosesCommunicatorsOfRemovedSetsAndKeepsAtMostTwoAcrossJoins) {
   for (int round = 0; round < 2 * size; ++round) {
     const int idle = round / 2;
-    const int before = controls->communicators_made;
+    const int before = controls->communicators_created;
     if (rank != idle) {
-      Floats tensor = own_rank();
+      Floats tensor = filled_with_rank();
       ASSERT_OK(roundel_wait(submit_sum(tensor), ROUNDEL_NO_TIMEOUT));
       EXPECT_EQ(tensor.values.back(), static_cast<float>(rank_sum() - idle));
     }
-    const int made = controls->communicators_made;
+    const int made = controls->communicators_created;
     EXPECT_EQ(made - before, rank != idle && round % 2 == 0 ? 1 : 0);
     ASSERT_OK(roundel_join(ROUNDEL_GLOBAL_PROCESS_SET, ROUNDEL_NO_TIMEOUT, nullptr));
     expect_working();
-    EXPECT_EQ(controls->communicators_made - made, round == 0 ? 1 : 0);
+    EXPECT_EQ(controls->communicators_created - made, round == 0 ? 1 : 0);
     EXPECT_LE(controls->communicators_open, 2);
   }
   const int open = controls->communicators_open;
@@ -140,7 +140,7 @@ TEST_F(GpuFault, KeepsNoCommunicatorOfARemovedSetAndTwoAtMostThroughJoins) {
   std::int32_t set = 0;
   ASSERT_OK(roundel_add_process_set({&member, 1}, &set));
   if (rank == member) {
-    Floats tensor = own_rank();
+    Floats tensor = filled_with_rank();
     ASSERT_OK(roundel_wait(submit_sum(tensor, nullptr, set), ROUNDEL_NO_TIMEOUT));
     EXPECT_EQ(controls->communicators_open, open + 1);
   }
@@ -152,7 +152,7 @@ TEST_F(GpuFault, KeepsNoCommunicatorOfARemovedSetAndTwoAtMostThroughJoins) {
 /// Each test breaks a rule on purpose.
 class GpuStandIn : public GpuFault {
  protected:
-  void expect_violation(const char* rule, const std::function<void()>& breach) {
+  void expect_violation(const char* rule, const std::function<void()>& violate) {
     static std::mutex mutex;
     static std::string violations;
     violations.clear();
@@ -160,18 +160,18 @@ class GpuStandIn : public GpuFault {
       const std::scoped_lock lock(mutex);
       violations += violation;
     };
-    breach();
+    violate();
     controls->on_violation = nullptr;
     EXPECT_THAT(violations, HasSubstr(rule));
   }
 };
 
-TEST_F(GpuStandIn, NoticesAMissingWaitAndAnEarlyRelease) {
-  const Floats source = own_rank();
-  Floats tensor = own_rank();
+TEST_F(GpuStandIn, DetectsAMissingWaitAndAnEarlyFree) {
+  const Floats source = filled_with_rank();
+  Floats tensor = filled_with_rank();
   CUstream other = gpu->new_stream();
   copy(tensor, source, stream);
-  // Time enough for it to have finished, which must not help.
+  // Let the copy finish. The check must still fire, because the host has not synchronized.
   std::this_thread::sleep_for(std::chrono::milliseconds(20));
   expect_violation("released before",
                    [&] { gpu->cuda.cuMemFree(std::bit_cast<CUdeviceptr>(tensor.values.data())); });
@@ -182,10 +182,10 @@ TEST_F(GpuStandIn, NoticesAMissingWaitAndAnEarlyRelease) {
   ASSERT_EQ(gpu->cuda.cuStreamSynchronize(other), CUDA_SUCCESS);
 }
 
-TEST_F(GpuStandIn, NoticesLaunchesInDifferentOrders) {
+TEST_F(GpuStandIn, DetectsLaunchesInDifferentOrders) {
   cuda::NcclTable library;
   ASSERT_EQ(library.resolve(::dlopen(cuda::kNcclLibrary, RTLD_NOW)), nullptr);
-  const auto settle = [&](ncclComm_t comm) {
+  const auto wait_ready = [&](ncclComm_t comm) {
     for (ncclResult_t state = ncclInProgress; state == ncclInProgress; std::this_thread::yield()) {
       library.ncclCommGetAsyncError(comm, &state);
     }
@@ -202,22 +202,22 @@ TEST_F(GpuStandIn, NoticesLaunchesInDifferentOrders) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     library.ncclCommInitRankConfig(&comm, size, id, rank, &config);
-    settle(comm);
+    wait_ready(comm);
   }
   if (rank == 0) std::swap(comms[0], comms[1]);
-  Floats tensor = own_rank();
+  Floats tensor = filled_with_rank();
   expect_violation("different orders", [&] {
     for (ncclComm_t comm : comms) {
       float* const data = tensor.values.data();
       library.ncclAllReduce(data, data, 1, ncclFloat32, ncclSum, comm, stream);
-      settle(comm);
+      wait_ready(comm);
     }
     gpu->cuda.cuStreamSynchronize(stream);
   });
   for (ncclComm_t comm : comms) library.ncclCommAbort(comm);
 }
 
-/// The libraries that the build has found, which load without a GPU.
+/// Uses the real NCCL and the driver's stub that the build found. Both load without a GPU.
 TEST(RealLibraries, HaveEveryFunctionOfTheTables) {
   const auto missing_from = [](auto table, const char* path) -> std::string {
     void* const library = ::dlopen(path, RTLD_NOW | RTLD_LOCAL);

@@ -5,7 +5,7 @@
 namespace roundel {
 namespace {
 
-void must(CUresult result) {
+void check_cuda(CUresult result) {
   if (result != CUDA_SUCCESS) throw std::runtime_error("CUDA error " + std::to_string(result));
 }
 
@@ -19,43 +19,43 @@ void TestGpu::install() {
   }
   gpu.stand_ins = static_cast<stand_in::Controls*>(::dlsym(library, stand_in::kControls));
   int count = 0;
-  must(gpu.cuda.cuInit(0));
-  must(gpu.cuda.cuDeviceGetCount(&count));
+  check_cuda(gpu.cuda.cuInit(0));
+  check_cuda(gpu.cuda.cuDeviceGetCount(&count));
   // NOLINTBEGIN(concurrency-mt-unsafe)
   const char* const rank = std::getenv("ROUNDEL_RANK");
   const char* const size = std::getenv("ROUNDEL_SIZE");
   if (rank != nullptr && size != nullptr) {
     gpu.index = std::stoi(rank) % count;
-    // NCCL then takes the ranks for hosts, and lets them share a GPU.
+    // With different host ids, NCCL lets ranks share a GPU.
     if (std::stoi(size) > count) ::setenv("NCCL_HOSTID", rank, 1);
   }
   // NOLINTEND(concurrency-mt-unsafe)
-  must(gpu.cuda.cuDevicePrimaryCtxRetain(&gpu.context_, gpu.index));
-  must(gpu.cuda.cuCtxPushCurrent(gpu.context_));
+  check_cuda(gpu.cuda.cuDevicePrimaryCtxRetain(&gpu.context_, gpu.index));
+  check_cuda(gpu.cuda.cuCtxPushCurrent(gpu.context_));
   gpu.stream = gpu.new_stream();
   test_device = &gpu;
 }
 
 void* TestGpu::allocate(std::size_t bytes) {
   CUdeviceptr memory = 0;
-  with_context([&] { must(cuda.cuMemAllocManaged(&memory, bytes, CU_MEM_ATTACH_GLOBAL)); });
+  with_context([&] { check_cuda(cuda.cuMemAllocManaged(&memory, bytes, CU_MEM_ATTACH_GLOBAL)); });
   return std::bit_cast<void*>(memory);
 }
 
 void TestGpu::deallocate(void* memory) {
-  with_context([&] { must(cuda.cuMemFree(std::bit_cast<CUdeviceptr>(memory))); });
+  with_context([&] { check_cuda(cuda.cuMemFree(std::bit_cast<CUdeviceptr>(memory))); });
 }
 
 void TestGpu::with_context(const std::function<void()>& calls) const {
-  must(cuda.cuCtxPushCurrent(context_));
+  check_cuda(cuda.cuCtxPushCurrent(context_));
   calls();
   CUcontext popped = nullptr;
-  must(cuda.cuCtxPopCurrent(&popped));
+  check_cuda(cuda.cuCtxPopCurrent(&popped));
 }
 
 CUstream TestGpu::new_stream() const {
   CUstream made = nullptr;
-  must(cuda.cuStreamCreateWithPriority(&made, CU_STREAM_NON_BLOCKING, 0));
+  check_cuda(cuda.cuStreamCreateWithPriority(&made, CU_STREAM_NON_BLOCKING, 0));
   return made;
 }
 

@@ -7,7 +7,7 @@
 #include "test/ops/cuda/stand_ins/controls.h"
 #include "test/support/job.h"
 
-// For tests of CUDA tensors, which run alike on the stand-ins and on a GPU.
+// Fixtures for tests of CUDA tensors, which run both on the stand-ins and on a real GPU.
 namespace roundel {
 
 #define TEST_CUDA_FUNCTIONS(X) \
@@ -22,10 +22,10 @@ namespace roundel {
 
 ROUNDEL_TABLE(TestTable, TEST_CUDA_FUNCTIONS);
 
-/// This rank's GPU. Its memory is managed, so that tests can read and write it as the host's.
+/// This rank's GPU. It allocates managed memory, which tests can read and write from the host.
 class TestGpu final : public TestDevice {
  public:
-  /// Makes it `test_device`, and its context that of the calling thread.
+  /// Sets `test_device`, and makes the GPU's context current on the calling thread.
   static void install();
   static TestGpu& get() { return dynamic_cast<TestGpu&>(*test_device); }
 
@@ -43,7 +43,7 @@ class TestGpu final : public TestDevice {
   CUcontext context_ = nullptr;
 };
 
-/// Holds back a stream until it is opened or gone, as a long kernel would.
+/// Blocks a stream, as a long kernel would, until the gate is opened or destroyed.
 class Gate {
  public:
   explicit Gate(CUstream stream) {
@@ -63,7 +63,7 @@ class GpuTest : public JobTest {
  protected:
   using Floats = Tensor<float>;
 
-  /// A buffer that holds a few of the kernel's tiles.
+  /// The staging buffer holds a few of the kernel's tiles.
   GpuTest() { staging_bytes = "65536"; }
 
   void SetUp() override {
@@ -89,7 +89,7 @@ class GpuTest : public JobTest {
               CUDA_SUCCESS);
   }
 
-  [[nodiscard]] Floats own_rank() const {
+  [[nodiscard]] Floats filled_with_rank() const {
     return Floats::of({1000}, [&](int) { return rank; });
   }
 
@@ -98,7 +98,7 @@ class GpuTest : public JobTest {
   }
 
   void expect_working() const {
-    Floats tensor = own_rank();
+    Floats tensor = filled_with_rank();
     ASSERT_OK(run(request_for(ROUNDEL_ALLREDUCE, tensor.view())));
     expect_sum(tensor);
   }
@@ -113,8 +113,8 @@ class GpuTest : public JobTest {
     return handle;
   }
 
-  /// Unlike a barrier, it does not wait for the GPU.
-  static roundel_status meet_on_cpu() {
+  /// Synchronizes the ranks. Unlike a barrier, it does not wait for the GPU.
+  static roundel_status sync_on_cpu() {
     float value = 0;
     roundel_tensor view = ROUNDEL_TENSOR_INIT;
     view.data = &value;
@@ -124,7 +124,7 @@ class GpuTest : public JobTest {
   }
 
   TestGpu* gpu = nullptr;
-  /// That of the requests.
+  /// The stream that requests use.
   CUstream stream = nullptr;
 };
 

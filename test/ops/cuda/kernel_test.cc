@@ -1,4 +1,4 @@
-// Every dtype, op and layout on the GPU, against the same operation on the CPU.
+// Compares every dtype, op and layout on the GPU with the same operation on the CPU.
 
 #include <array>
 #include <cmath>
@@ -31,7 +31,7 @@ void store_number(roundel_dtype dtype, int value, std::byte* into) {
   std::memcpy(into, &wide, roundel_dtype_size(dtype));
 }
 
-/// In elements, within a block of memory that all layouts share without overlap.
+/// A tensor's position, in elements, within one block of memory. No two layouts overlap.
 struct Layout {
   std::int64_t first;
   Shape shape;
@@ -74,14 +74,14 @@ class GpuKernel : public GpuTest {
     request.device = device;
     request.inputs = tensors.data();
     request.count = tensors.size();
-    // The CPU refuses the same, such as a sum of bools.
+    // Both devices reject some combinations, such as a sum of bools.
     const roundel_status status = run(request);
     EXPECT_THAT(status, testing::AnyOf(ROUNDEL_OK, ROUNDEL_INVALID_ARGUMENT)) << last_message();
     return status == ROUNDEL_OK ? block : Bytes();
   }
 
   /// Returns whether the request was valid.
-  [[nodiscard]] bool expect_as_on_cpu(const roundel_request& request, roundel_dtype dtype) const {
+  [[nodiscard]] bool expect_matches_cpu(const roundel_request& request, roundel_dtype dtype) const {
     const Bytes expected = run_on(ROUNDEL_CPU, request, dtype);
     EXPECT_TRUE(run_on(ROUNDEL_CUDA, request, dtype) == expected)
         << "dtype " << dtype << ", op " << request.op << ", prescale " << request.prescale;
@@ -89,7 +89,7 @@ class GpuKernel : public GpuTest {
   }
 
   template <typename Real>
-  void expect_nan_to_win(roundel_dtype dtype, roundel_op op) {
+  void expect_nan_propagates(roundel_dtype dtype, roundel_op op) {
     using Limits = std::numeric_limits<Real>;
     const Real odd = rank == size - 1 ? Limits::quiet_NaN() : Limits::infinity();
     std::vector<Real, TestAllocator<Real>> values{odd, -odd, Limits::infinity(),
@@ -110,10 +110,10 @@ TEST_F(GpuKernel, ReducesEveryDtypeAndLayoutAsTheCpuDoes) {
     for (roundel_op op = 0; op <= ROUNDEL_PRODUCT; ++op) {
       roundel_request request = request_for(ROUNDEL_ALLREDUCE, {});
       request.op = op;
-      valid += expect_as_on_cpu(request, dtype) ? 1 : 0;
+      valid += expect_matches_cpu(request, dtype) ? 1 : 0;
       request.prescale = 2;
       request.postscale = 0.25;
-      valid += expect_as_on_cpu(request, dtype) ? 1 : 0;
+      valid += expect_matches_cpu(request, dtype) ? 1 : 0;
     }
   }
   // Bool, the integers, the real floats and the complex ones.
@@ -125,14 +125,14 @@ TEST_F(GpuKernel, CopiesEveryWidthAndLayoutAsTheCpuDoes) {
        {ROUNDEL_UINT8, ROUNDEL_INT16, ROUNDEL_FLOAT32, ROUNDEL_INT64, ROUNDEL_COMPLEX128}) {
     roundel_request request = request_for(ROUNDEL_BROADCAST, {});
     request.root = size - 1;
-    EXPECT_TRUE(expect_as_on_cpu(request, dtype));
+    EXPECT_TRUE(expect_matches_cpu(request, dtype));
   }
 }
 
-TEST_F(GpuKernel, PassesNanOnInMinAndMax) {
+TEST_F(GpuKernel, PropagatesNanInMinAndMax) {
   for (const roundel_op op : {ROUNDEL_MIN, ROUNDEL_MAX}) {
-    expect_nan_to_win<float>(ROUNDEL_FLOAT32, op);
-    expect_nan_to_win<double>(ROUNDEL_FLOAT64, op);
+    expect_nan_propagates<float>(ROUNDEL_FLOAT32, op);
+    expect_nan_propagates<double>(ROUNDEL_FLOAT64, op);
   }
 }
 
@@ -146,7 +146,7 @@ TEST_F(GpuKernel, AveragesFloat16WhoseSumWouldOverflow) {
 }
 
 TEST_F(GpuKernel, SendsStridedRowsAndGroupsOfOddSizes) {
-  // A transposed matrix, each of whose rows goes to the member of its number.
+  // A transposed matrix, whose row m goes to member m.
   constexpr std::int64_t kColumns = 3001;
   const auto value = [&](int from, int to, int column) { return (column * size + to) * 10 + from; };
   Floats matrix = Floats::of({size, kColumns}, [&](int i) { return i * 10 + rank; });
@@ -164,7 +164,7 @@ TEST_F(GpuKernel, SendsStridedRowsAndGroupsOfOddSizes) {
                 return value(i / int{kColumns}, rank, i % int{kColumns});
               }));
 
-  // The first has as many rows on all members, or else none on the first.
+  // The group's first tensor has equal rows on all members, and then uneven rows (none on rank 0).
   for (const int rows : {3, rank * 3}) {
     Floats odd = Floats::of({rows}, [&](int) { return rank; });
     const std::array group{odd.view(), view};
@@ -182,7 +182,7 @@ TEST_F(GpuKernel, SendsStridedRowsAndGroupsOfOddSizes) {
   }
 }
 
-TEST_F(GpuKernel, ScattersWhatNcclCannotReduce) {
+TEST_F(GpuKernel, ReduceScattersThroughTheHostFallback) {
   auto input = Tensor<std::int64_t>::of({2L * size + 1}, [&](int i) { return (1L << 62) + i; });
   auto output = Tensor<std::int64_t>::of({rank == 0 ? 3 : 2}, [](int) { return 0; });
   const roundel_tensor from = input.view();

@@ -1,4 +1,4 @@
-// The order of work on the GPU, what it costs, and what is refused.
+// Tests of stream ordering, of launch and allocation counts, and of rejected CUDA tensors.
 
 #include <optional>
 #include <thread>
@@ -14,11 +14,11 @@ class GpuStream : public GpuTest {
  protected:
   void SetUp() override {
     GpuTest::SetUp();
-    // Making a communicator may wait for the device, which these tests hold up.
+    // Create the communicator first: creation may wait for the device, which these tests block.
     if (!IsSkipped()) expect_working();
   }
 
-  /// Sums so many tensors of three elements, which lie 16 bytes apart, as one group.
+  /// Allreduces `count` tensors of three elements, placed 16 bytes apart, as one group.
   void sum_group(std::size_t count, Floats& memory) const {
     const std::int64_t length = 3;
     std::vector<roundel_tensor> views;
@@ -35,31 +35,31 @@ class GpuStream : public GpuTest {
   }
 };
 
-TEST_F(GpuStream, RunsBetweenProducerAndConsumerWithoutStoppingTheHost) {
-  const Floats input = own_rank();
+TEST_F(GpuStream, RunsBetweenProducerAndConsumerWithoutBlockingTheHost) {
+  const Floats input = filled_with_rank();
   Floats tensor = Floats::of({1000}, [](int) { return -1; });
   Floats result = tensor;
   CUstream consumer = gpu->new_stream();
   {
     const Gate gate(stream);
-    // The name is free again each time, although nothing has run yet.
+    // The name can be reused at once, although the GPU has not run anything yet.
     for (int step = 0; step < 3; ++step) {
       copy(tensor, input, stream);
       ASSERT_OK(roundel_wait_on_stream(submit_sum(tensor, "w"), consumer, ROUNDEL_NO_TIMEOUT));
     }
     copy(result, tensor, consumer);
-    ASSERT_OK(meet_on_cpu());
+    ASSERT_OK(sync_on_cpu());
     EXPECT_EQ(gpu->cuda.cuStreamQuery(consumer), CUDA_ERROR_NOT_READY);
   }
   ASSERT_EQ(gpu->cuda.cuStreamSynchronize(consumer), CUDA_SUCCESS);
   expect_sum(result);
 }
 
-TEST_F(GpuStream, IsDoneOnlyWhenTheGpuIsAndABarrierWaitsForThat) {
-  Floats tensor = own_rank();
+TEST_F(GpuStream, PollAndBarrierWaitForTheGpu) {
+  Floats tensor = filled_with_rank();
   Gate gate(stream);
   const roundel_handle sum = submit_sum(tensor);
-  ASSERT_OK(meet_on_cpu());
+  ASSERT_OK(sync_on_cpu());
   int done = 1;
   ASSERT_OK(roundel_poll(sum, &done));
   EXPECT_EQ(done, 0);
@@ -73,8 +73,8 @@ TEST_F(GpuStream, IsDoneOnlyWhenTheGpuIsAndABarrierWaitsForThat) {
   ASSERT_OK(roundel_wait(sum, ROUNDEL_NO_TIMEOUT));
 }
 
-TEST_F(GpuStream, WaitsForEarlierUsersOfTheMemoryThatIsAllocated) {
-  Floats input = own_rank();
+TEST_F(GpuStream, WaitsForEarlierUsesOfAllocatedOutputs) {
+  Floats input = filled_with_rank();
   struct Cache {
     CUstream stream;
     Floats stale;
@@ -84,7 +84,7 @@ TEST_F(GpuStream, WaitsForEarlierUsersOfTheMemoryThatIsAllocated) {
   const roundel_tensor view = input.view();
   roundel_request request = request_for(ROUNDEL_ALLGATHER, view);
   request.context = &cache;
-  // As a caching allocator may, it hands out what a kernel on the stream has yet to write to.
+  // Like a caching allocator, this returns memory that work on the stream has yet to write.
   request.allocate = [](void* context, std::size_t, const roundel_tensor*) -> void* {
     Cache& own = *static_cast<Cache*>(context);
     TestGpu::get().with_context([&] { copy(own.memory, own.stale, own.stream); });
@@ -94,16 +94,16 @@ TEST_F(GpuStream, WaitsForEarlierUsersOfTheMemoryThatIsAllocated) {
   EXPECT_TRUE(cache.memory == Floats::of({1000L * size}, [](int i) { return i / 1000; }));
 }
 
-TEST_F(GpuStream, FinishesWhatIsLaunchedAtShutdown) {
-  Floats tensor = own_rank();
+TEST_F(GpuStream, FinishesLaunchedWorkAtShutdown) {
+  Floats tensor = filled_with_rank();
   ASSERT_OK(roundel_wait_on_stream(submit_sum(tensor), stream, ROUNDEL_NO_TIMEOUT));
-  ASSERT_OK(meet_on_cpu());
+  ASSERT_OK(sync_on_cpu());
   restart();
   expect_sum(tensor);
   expect_working();
 }
 
-TEST_F(GpuStream, TakesOneLaunchEachWayAndAllocatesNothing) {
+TEST_F(GpuStream, PacksAndUnpacksInOneKernelEachAndAllocatesNothing) {
   Floats memory = Floats::of({4000}, [](int) { return 0; });
   Floats large = Floats::of({10'000}, [](int) { return 0; });
   sum_group(1000, memory);
@@ -116,17 +116,17 @@ TEST_F(GpuStream, TakesOneLaunchEachWayAndAllocatesNothing) {
   constexpr int kSteps = 20;
   for (int step = 0; step < kSteps; ++step) {
     sum_group(384, memory);
-    ASSERT_OK(run(request_for(ROUNDEL_ALLREDUCE, large.view())));  // Which needs no kernel.
+    ASSERT_OK(run(request_for(ROUNDEL_ALLREDUCE, large.view())));  // Needs no kernel.
   }
   EXPECT_EQ(counts.kernels - kernels, 2 * kSteps);
   EXPECT_EQ(counts.nccl_launches - launches, 2 * kSteps);
   EXPECT_EQ(counts.allocations, allocations);
-  // Those of one batch may come back just after the next has taken its own.
+  // A batch may return its events to the pool just after the next batch has taken new ones.
   EXPECT_LE(counts.events - events, 3);
 }
 
 TEST_F(GpuStream, KeepsCpuAndCudaTensorsApart) {
-  std::vector<Floats> tensors(20, own_rank());
+  std::vector<Floats> tensors(20, filled_with_rank());
   std::vector<roundel_handle> handles(tensors.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const roundel_tensor view = tensors[i].view();
@@ -147,52 +147,52 @@ TEST_F(GpuStream, KeepsCpuAndCudaTensorsApart) {
   expect_working();
 }
 
-TEST_F(GpuStream, RefusesWhatAKernelWouldCrashOn) {
-  Floats tensor = own_rank();
-  const auto refusal = [&](auto spoil) {
+TEST_F(GpuStream, RejectsInvalidPointersDevicesAndStreams) {
+  Floats tensor = filled_with_rank();
+  const auto rejection = [&](auto corrupt) {
     roundel_tensor view = tensor.view();
     roundel_request request = request_for(ROUNDEL_ALLREDUCE, view, "x");
-    spoil(request, view);
+    corrupt(request, view);
     return run(request) == ROUNDEL_INVALID_ARGUMENT ? last_message() : "accepted";
   };
   std::vector<float> on_host(1000);
-  EXPECT_THAT(refusal([&](auto&, auto& t) { t.data = on_host.data(); }), HasSubstr("not CUDA's"));
-  EXPECT_THAT(refusal([](auto&, auto& t) { t.data = static_cast<char*>(t.data) + 2; }),
+  EXPECT_THAT(rejection([&](auto&, auto& t) { t.data = on_host.data(); }), HasSubstr("not CUDA's"));
+  EXPECT_THAT(rejection([](auto&, auto& t) { t.data = static_cast<char*>(t.data) + 2; }),
               HasSubstr("must be multiples of 4"));
-  EXPECT_THAT(refusal([](auto& r, auto&) { ++r.device_index; }), HasSubstr("A rank has one GPU"));
-  EXPECT_THAT(refusal([](auto& r, auto&) { r.device_index = -1; }),
+  EXPECT_THAT(rejection([](auto& r, auto&) { ++r.device_index; }), HasSubstr("A rank has one GPU"));
+  EXPECT_THAT(rejection([](auto& r, auto&) { r.device_index = -1; }),
               HasSubstr("device_index is -1"));
-  EXPECT_THAT(refusal([](auto& r, auto&) {
+  EXPECT_THAT(rejection([](auto& r, auto&) {
                 r.collective = ROUNDEL_ALLGATHER, r.stream = CU_STREAM_PER_THREAD;
               }),
               HasSubstr("per-thread"));
   CUgraph graph = nullptr;
   ASSERT_EQ(gpu->cuda.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), CUDA_SUCCESS);
-  EXPECT_THAT(refusal([](auto&, auto&) {}), HasSubstr("being captured"));
+  EXPECT_THAT(rejection([](auto&, auto&) {}), HasSubstr("being captured"));
   ASSERT_EQ(gpu->cuda.cuStreamEndCapture(stream, &graph), CUDA_SUCCESS);
   expect_working();
 }
 
-TEST_F(GpuStream, AbortsSeveralCommunicatorsAndMakesNewOnesAtReset) {
+TEST_F(GpuStream, AbortsSeveralCommunicatorsAndRecreatesThemAfterReset) {
   if (size == 1) GTEST_SKIP() << "it needs a peer to wait for";
   // With two ranks, a set of both would be the global set.
   const std::vector<std::int32_t> ranks = size > 2 ? std::vector{0, 1} : std::vector{1};
   std::int32_t set = 0;
   ASSERT_OK(roundel_add_process_set({ranks.data(), ranks.size()}, &set));
   const bool is_member = std::ranges::count(ranks, rank) != 0;
-  Floats first = own_rank();
-  Floats second = own_rank();
+  Floats first = filled_with_rank();
+  Floats second = filled_with_rank();
   if (is_member) {
     ASSERT_OK(roundel_wait(submit_sum(first, "first", set), ROUNDEL_NO_TIMEOUT));
   }
   ASSERT_OK(barrier());
 
-  // Rank 0's kernels never start, so the others' wait for it.
+  // Rank 0's kernels never start, so the other ranks' kernels wait for it.
   std::optional<Gate> gate;
   if (rank == 0) gate.emplace(stream);
   const roundel_handle in_set = is_member ? submit_sum(first, "first", set) : 0;
   const roundel_handle in_all = submit_sum(second, "second");
-  ASSERT_THAT(meet_on_cpu(), testing::AnyOf(ROUNDEL_OK, ROUNDEL_ABORTED));
+  ASSERT_THAT(sync_on_cpu(), testing::AnyOf(ROUNDEL_OK, ROUNDEL_ABORTED));
   if (rank == 0) {
     ASSERT_OK(roundel_abort("on purpose"));
     roundel_value* value = nullptr;
@@ -204,7 +204,7 @@ TEST_F(GpuStream, AbortsSeveralCommunicatorsAndMakesNewOnesAtReset) {
   EXPECT_THAT(last_message(), HasSubstr("on purpose"));
   if (is_member) roundel_wait(in_set, ROUNDEL_NO_TIMEOUT);
   if (rank == 1) {
-    // It needed no help from rank 0, and its memory is its own again.
+    // Rank 1 aborted without rank 0's help, and may free its tensor.
     EXPECT_TRUE(gpu->stand_ins == nullptr || gpu->stand_ins->communicators_open == 0);
     second = {};
     float anything = 0;

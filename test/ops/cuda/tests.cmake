@@ -1,6 +1,6 @@
 # The tests of CUDA tensors. CTest runs them on the stand-ins, and scripts/gpu on a GPU.
 
-# One library under both names, in a folder that only these tests search.
+# One library serves as both libcuda and libnccl, from a folder that only these tests search.
 set(stand_ins ${PROJECT_BINARY_DIR}/stand_ins)
 add_library(stand_ins MODULE ops/cuda/stand_ins/cuda.cc ops/cuda/stand_ins/nccl.cc)
 target_link_libraries(stand_ins PRIVATE nccl_headers Threads::Threads)

@@ -27,13 +27,12 @@ class Kernels : public testing::TestWithParam<std::int64_t> {
 INSTANTIATE_TEST_SUITE_P(Targets, Kernels, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
                          [](const auto& target) { return hwy::TargetName(target.param); });
 
-TEST_P(Kernels, ACopyWritesItsRangeAndNoMoreWhereverTheTwoLieInTheirPages) {
+TEST_P(Kernels, CopyExactlyTheRangeAtEveryAlignment) {
   constexpr std::size_t kTwoPages = 8192;
   std::vector<std::byte> before(2 * kTwoPages);
   for (std::size_t i = 0; i < before.size(); ++i) before[i] = static_cast<std::byte>(i % 251);
   for (const Cache cache : {Cache::use, Cache::bypass}) {
-    for (const std::size_t size :
-         {0UL, kernels::kLeastLongCopy - 1, kernels::kLeastLongCopy, 5001UL}) {
+    for (const std::size_t size : {0UL, kernels::kMinLongCopy - 1, kernels::kMinLongCopy, 5001UL}) {
       for (std::size_t to = kTwoPages; to <= kTwoPages + 64; ++to) {
         std::vector<std::byte> expected = before;
         std::copy_n(before.data(), size, &expected[to]);
@@ -55,7 +54,7 @@ std::vector<T> reduce(DType dtype, Reduction reduction, const std::vector<std::v
   return result;
 }
 
-/// Reduces one value from each rank, repeated to fill some vectors and a tail.
+/// Reduces one value from each rank, repeated to fill several vectors and a tail.
 template <typename T>
 std::vector<T> reduce_each(DType dtype, Reduction reduction, std::initializer_list<T> values) {
   std::vector<std::vector<T>> inputs;
@@ -63,14 +62,14 @@ std::vector<T> reduce_each(DType dtype, Reduction reduction, std::initializer_li
   return reduce(dtype, reduction, inputs);
 }
 
-/// A 16-bit float format, worked out from its definition.
+/// A reference implementation of a 16-bit float format, written from its definition.
 struct Half {
   DType dtype;
   int fraction_bits;
 
   [[nodiscard]] int infinity() const { return 0x7FFF >> fraction_bits << fraction_bits; }
 
-  /// Infinity comes out as the power of two after the largest number, as rounding wants it.
+  /// Infinity maps to the power of two above the largest finite value, as IEEE rounding requires.
   [[nodiscard]] double magnitude(int bits) const {
     const int bias = (infinity() >> fraction_bits) / 2;
     const int exponent = bits >> fraction_bits;
@@ -115,7 +114,7 @@ TEST_P(Kernels, AccumulateSixteenBitFloatsInFloat32) {
   EXPECT_THAT(
       reduce_each(DType::float16, {.op = ReduceOp::average}, {kLargest, kLargest, kLargest}),
       Each(kLargest));
-  // 256 + 1 + 1 is 258, although 257 is no bfloat16.
+  // 256 + 1 + 1 gives 258, although bfloat16 cannot represent 257.
   EXPECT_THAT(reduce_each<std::uint16_t>(DType::bfloat16, {}, {0x4380, 0x3F80, 0x3F80}),
               Each(0x4381));
 }
@@ -131,7 +130,7 @@ TEST_P(Kernels, ApplyEachOpBetweenTheTwoFactors) {
   EXPECT_THAT(apply(ReduceOp::product), Each(-24));
 }
 
-TEST_P(Kernels, PassNanOnFromAnyRank) {
+TEST_P(Kernels, PropagateNanFromAnyRank) {
   const double nan = std::nan("");
   for (const ReduceOp op : {ReduceOp::min, ReduceOp::max}) {
     EXPECT_THAT(reduce_each(DType::float64, {op}, {nan, 1.0, 2.0}), Each(testing::IsNan()));
@@ -140,10 +139,10 @@ TEST_P(Kernels, PassNanOnFromAnyRank) {
 }
 
 TEST_P(Kernels, KeepIntegersExact) {
-  constexpr std::int64_t kMost = std::numeric_limits<std::int64_t>::max();
-  EXPECT_THAT(reduce_each<std::int64_t>(DType::int64, {}, {kMost - 3, 2}), Each(kMost - 1));
-  EXPECT_THAT(reduce_each<std::int64_t>(DType::int64, {ReduceOp::average}, {kMost, kMost - 2}),
-              Each(kMost - 1));
+  constexpr std::int64_t kMax = std::numeric_limits<std::int64_t>::max();
+  EXPECT_THAT(reduce_each<std::int64_t>(DType::int64, {}, {kMax - 3, 2}), Each(kMax - 1));
+  EXPECT_THAT(reduce_each<std::int64_t>(DType::int64, {ReduceOp::average}, {kMax, kMax - 2}),
+              Each(kMax - 1));
   EXPECT_THAT(reduce_each<std::uint64_t>(DType::uint64, {ReduceOp::max}, {1, ~0ULL}), Each(~0ULL));
   EXPECT_THAT(reduce_each<std::int8_t>(DType::int8, {}, {100, 100}), Each(-56));
   EXPECT_THAT(reduce_each<std::int8_t>(DType::int8, {ReduceOp::average}, {100, 100}), Each(100));
@@ -158,7 +157,7 @@ TEST_P(Kernels, TruncateScaledIntegersTowardZero) {
   EXPECT_THAT(reduce_each<std::uint8_t>(DType::uint8, {ReduceOp::sum, 1e300}, {1, 1}), Each(255));
 }
 
-TEST_P(Kernels, TreatBoolsAsLogic) {
+TEST_P(Kernels, ReduceBoolsLogically) {
   const std::vector<std::vector<std::uint8_t>> inputs{{0, 0, 1, 1}, {0, 1, 0, 1}};
   EXPECT_THAT(reduce(DType::boolean, {ReduceOp::max}, inputs), ElementsAre(0, 1, 1, 1));
   EXPECT_THAT(reduce(DType::boolean, {ReduceOp::min}, inputs), ElementsAre(0, 0, 0, 1));

@@ -78,7 +78,7 @@ struct Call {
     return {static_cast<std::byte*>(to) + slot * bytes(), bytes()};
   }
 
-  /// Call it for each member in turn.
+  /// Applies the data received from `member`. Call this for each member in rank order.
   void deliver(int member, const std::byte* arrived) const {
     const std::span into = received(member);
     if (kind > Kind::reducescatter || member == 0) {

@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <string>
 
-// A library that takes the place of both libcuda and libnccl, under their names, so that the real
-// plugin runs without a GPU. Memory is the host's, streams are threads, the kernel is kernel.h, and
-// NCCL moves the bytes between processes through shared memory.
+// One library that replaces both libcuda and libnccl under their file names, so that the real
+// plugin runs without a GPU. Device memory is host memory, streams are threads, the kernel is
+// kernel.h, and NCCL moves data between processes through shared memory.
 //
-// It ends the process if a rule is broken. The checks go by the order that was asked for and not by
-// the one that came about, so they do not depend on timing.
+// The library aborts the process if the caller breaks a rule of CUDA or NCCL. The checks use the
+// ordering that the caller requested, not the order of execution, so they do not depend on timing.
 namespace stand_in {
 
 enum class Fault : std::uint8_t {
@@ -20,28 +20,28 @@ enum class Fault : std::uint8_t {
   kernel_hangs,
   /// The kernel hangs, and the communicator reports a network error.
   network_fails,
-  /// The kernel hangs, and so does the abort that ends it, until the fault is taken back.
+  /// The kernel hangs, and so does the abort that ends it, until the fault is cleared.
   abort_hangs,
 };
 
-/// What a test can set and see, in its own process.
+/// The settings and counters that a test uses to control and observe the library in its process.
 struct Controls {
   std::atomic<Fault> fault = Fault::none;
   std::atomic<int> nccl_version = 0;
   /// Whether all ordinals are the same GPU.
   std::atomic<bool> has_one_gpu = false;
-  /// If set, it gets the broken rules, and the process goes on.
+  /// If set, violations are passed to this function instead of aborting the process.
   std::atomic<void (*)(const std::string&)> on_violation = nullptr;
 
   std::atomic<int> allocations = 0;
   std::atomic<int> events = 0;
   std::atomic<int> kernels = 0;
   std::atomic<int> nccl_launches = 0;
-  std::atomic<int> communicators_made = 0;
+  std::atomic<int> communicators_created = 0;
   std::atomic<int> communicators_open = 0;
 };
 
-/// The name of a `Controls`, which the real libraries lack.
+/// The symbol of the library's `Controls`. The real libraries do not have it.
 inline constexpr const char* kControls = "stand_in_controls";
 
 }  // namespace stand_in

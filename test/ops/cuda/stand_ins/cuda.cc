@@ -18,7 +18,7 @@ stand_in::Controls stand_in_controls;
 namespace stand_in {
 namespace {
 
-/// For each stream, how many of its tasks are known to come before some point.
+/// A vector clock: for each stream, how many of its tasks happen before some point.
 using Clock = std::map<CUstream, std::uint64_t>;
 
 void merge(Clock& into, const Clock& from) {
@@ -45,7 +45,7 @@ struct CUstream_st {
   stand_in::Clock clock;
   std::deque<std::function<void()>> tasks;
   std::uint64_t finished = 0;
-  bool is_served = false;
+  bool has_thread = false;
   bool is_reserved = false;
   bool is_capturing = false;
 };
@@ -64,10 +64,10 @@ struct Driver {
   std::mutex mutex;
   std::condition_variable progressed;
   std::array<CUctx_st, 16> contexts;
-  /// The first is the default stream. None is ever freed, since clocks name them.
+  /// The first is the default stream. None is ever freed, because clocks refer to them.
   std::deque<CUstream_st> streams{1};
   std::map<const std::byte*, Allocation, std::greater<>> allocations;
-  /// What the host has seen to be finished.
+  /// The tasks that the host has observed to be finished.
   Clock seen;
 
   CUstream_st& stream(CUstream handle) { return handle != nullptr ? *handle : streams.front(); }
@@ -101,15 +101,15 @@ Driver& driver() {
 
 thread_local std::vector<CUcontext> context_stack;
 
-/// The lock, for a call that needs a context.
-std::unique_lock<std::mutex> enter() {
+/// Checks that the thread has a context, and locks the driver.
+std::unique_lock<std::mutex> lock_with_context() {
   current_ordinal();
   return std::unique_lock(driver().mutex);
 }
 
-void serve(CUstream_st& stream) {
+void run_stream(CUstream_st& stream) {
   std::unique_lock lock(driver().mutex);
-  // It stays a moment for more, since a thread costs more to start than most tasks do to run.
+  // Wait briefly for more tasks, because starting a thread costs more than running most tasks.
   while (driver().progressed.wait_for(lock, std::chrono::milliseconds(200),
                                       [&] { return !stream.tasks.empty(); })) {
     const std::function<void()> task = std::move(stream.tasks.front());
@@ -120,11 +120,11 @@ void serve(CUstream_st& stream) {
     ++stream.finished;
     driver().progressed.notify_all();
   }
-  stream.is_served = false;
+  stream.has_thread = false;
 }
 
 CUresult allocate(void** address, std::size_t size) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   if (::posix_memalign(address, 256, size) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
   driver().allocations.emplace(static_cast<std::byte*>(*address),
                                Allocation{size, current_ordinal()});
@@ -132,9 +132,9 @@ CUresult allocate(void** address, std::size_t size) {
   return CUDA_SUCCESS;
 }
 
-/// Stricter than CUDA, which would wait. A framework's allocator would not.
+/// Stricter than CUDA, which would synchronize first. A framework's caching allocator does not.
 CUresult deallocate(void* address) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   const auto found = driver().allocations.find(static_cast<std::byte*>(address));
   if (found == driver().allocations.end()) return CUDA_ERROR_INVALID_VALUE;
   if (!covers(driver().seen, found->second.accesses)) {
@@ -161,7 +161,7 @@ int current_ordinal() {
 }
 
 void enqueue(CUstream handle, std::span<const Access> accesses, std::function<void()> task) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   CUstream_st& stream = driver().stream(handle);
   require(!stream.is_reserved, "a stream is used while NCCL's launch on it is in progress");
   merge(stream.clock, driver().seen);
@@ -176,7 +176,7 @@ void enqueue(CUstream handle, std::span<const Access> accesses, std::function<vo
     if (writes) memory->writes[&stream] = number;
   }
   stream.tasks.push_back(std::move(task));
-  if (!std::exchange(stream.is_served, true)) std::thread(serve, std::ref(stream)).detach();
+  if (!std::exchange(stream.has_thread, true)) std::thread(run_stream, std::ref(stream)).detach();
   driver().progressed.notify_all();
 }
 
@@ -264,7 +264,7 @@ CUresult cuMemFreeHost(void* address) {
 }
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   const Allocation* const memory = driver().find(std::bit_cast<void*>(address), 1);
   if (memory == nullptr || attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
     return CUDA_ERROR_INVALID_VALUE;
@@ -282,7 +282,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, C
 }
 
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   require(flags == CU_STREAM_NON_BLOCKING, "a stream would hold up the default stream");
   *stream = &driver().streams.emplace_back();
   return CUDA_SUCCESS;
@@ -293,38 +293,38 @@ CUresult cuStreamDestroy(CUstream) {
 }
 
 CUresult cuStreamQuery(CUstream stream) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   return driver().observe(driver().stream(stream).clock);
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-  auto lock = enter();
+  auto lock = lock_with_context();
   const Clock end = driver().stream(stream).clock;
   driver().progressed.wait(lock, [&] { return driver().observe(end) == CUDA_SUCCESS; });
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   driver().stream(stream).is_capturing = true;
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph*) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   driver().stream(stream).is_capturing = false;
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   *status = driver().stream(stream).is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
                                                  : CU_STREAM_CAPTURE_STATUS_NONE;
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-  auto lock = enter();
+  auto lock = lock_with_context();
   const Clock point = event->clock;
   merge(driver().stream(stream).clock, point);
   lock.unlock();
@@ -341,20 +341,20 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   *event = new CUevent_st();
   ++stand_in_controls.events;
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventDestroy(CUevent event) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   delete event;
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventRecord(CUevent event, CUstream handle) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   const CUstream_st& stream = driver().stream(handle);
   require(!stream.is_reserved, "an event is recorded while NCCL's launch is in progress");
   event->clock = stream.clock;
@@ -362,7 +362,7 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
 }
 
 CUresult cuEventQuery(CUevent event) {
-  const auto lock = enter();
+  const auto lock = lock_with_context();
   return driver().observe(event->clock);
 }
 
@@ -384,19 +384,19 @@ CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned, unsigned, unsigne
                         unsigned, unsigned, CUstream stream, void** arguments, void**) {
   using namespace roundel::cuda;
   if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
-  const auto moves = std::make_shared<const Moves>(*static_cast<const Moves*>(arguments[0]));
+  const auto args = std::make_shared<const PackArgs>(*static_cast<const PackArgs*>(arguments[0]));
   std::vector<Access> accesses;
-  for (const Stretch& stretch : std::span(moves->stretches).first(moves->stretch_count)) {
-    const auto addresses = std::bit_cast<std::uintptr_t>(stretch.tensor) |
-                           std::bit_cast<std::uintptr_t>(moves->flat + stretch.offset);
-    require(addresses % stretch.width == 0, "an access is not aligned");
-    accesses.push_back({moves->flat + stretch.offset, stretch.size, moves->packs});
-    accesses.push_back({stretch.tensor, stretch.axes == 0 ? stretch.size : 1, !moves->packs});
+  for (const CopyRegion& region : std::span(args->regions).first(args->region_count)) {
+    const auto addresses = std::bit_cast<std::uintptr_t>(region.tensor) |
+                           std::bit_cast<std::uintptr_t>(args->flat + region.offset);
+    require(addresses % region.width == 0, "an access is not aligned");
+    accesses.push_back({args->flat + region.offset, region.size, args->is_pack});
+    accesses.push_back({region.tensor, region.axes == 0 ? region.size : 1, !args->is_pack});
   }
   enqueue(stream, accesses, [=] {
-    // Backwards, since nothing may depend on the order.
+    // Run in reverse, because the kernel must not depend on the order of its threads.
     for (unsigned block = blocks; block-- > 0;) {
-      for (unsigned thread = threads; thread-- > 0;) kernel::run_thread(*moves, block, thread);
+      for (unsigned thread = threads; thread-- > 0;) kernel::run_thread(*args, block, thread);
     }
   });
   ++stand_in_controls.kernels;

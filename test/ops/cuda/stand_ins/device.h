@@ -12,7 +12,7 @@
 
 extern "C" stand_in::Controls stand_in_controls;
 
-// What the stand-in for NCCL needs of that for CUDA.
+// The parts of the CUDA stand-in that the NCCL stand-in uses.
 namespace stand_in {
 
 struct Access {
@@ -22,12 +22,12 @@ struct Access {
 };
 
 void require(bool holds, const std::string& rule);
-/// The ordinal of the thread's current context, which it must have.
+/// The device of the thread's current context. Having no context is a violation.
 int current_ordinal();
 
-/// Queues a task, after checking that it is ordered against all others that touch its memory.
+/// Enqueues a task, after checking that it is ordered with every other task that uses its memory.
 void enqueue(CUstream stream, std::span<const Access> accesses, std::function<void()> task);
-/// While NCCL has yet to queue a launch on a stream, nothing else may be queued there.
+/// Reserves a stream for a deferred NCCL launch. Nothing else may be enqueued on it meanwhile.
 void reserve(CUstream stream, bool reserved);
 
 }  // namespace stand_in

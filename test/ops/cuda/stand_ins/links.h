@@ -12,9 +12,9 @@
 // The memory that the members of a communicator share. It starts as zeros.
 namespace stand_in {
 
-/// From one member to another.
+/// A ring buffer from one member to another.
 struct Link {
-  /// Takes as much from the front of `bytes` as there is room for.
+  /// Writes as much of `bytes` as fits, and advances `bytes`.
   void write(std::span<const std::byte>& bytes) {
     const std::uint64_t at = written % ring.size();
     const std::size_t size =
@@ -24,7 +24,7 @@ struct Link {
     bytes = bytes.subspan(size);
   }
 
-  /// Fills as much of the front of `room` as has arrived.
+  /// Reads as much as has arrived into `room`, and advances `room`.
   void read(std::span<std::byte>& room) {
     const std::uint64_t at = taken % ring.size();
     const std::size_t size = std::min({room.size(), written - taken, ring.size() - at});
@@ -36,19 +36,19 @@ struct Link {
   std::atomic<std::uint64_t> written;
   std::atomic<std::uint64_t> taken;
   std::array<std::byte, 32'768> ring;
-  /// A digest of each launch that involves both ends, written as it is made. So the other end sees
-  /// a disagreement even if the stream never gets that far.
+  /// A digest of each launch that involves both members. It is written at launch, so the peer
+  /// detects a mismatch even if this member's stream never reaches the kernel.
   std::atomic<std::uint64_t> launches;
   std::array<std::uint64_t, 16'384> journal;
 };
 
 struct Segment {
-  static constexpr std::size_t kMostMembers = 8;
+  static constexpr std::size_t kMaxMembers = 8;
 
-  std::array<std::atomic<pid_t>, kMostMembers> processes;
-  std::array<std::atomic<bool>, kMostMembers> has_aborted;
-  /// From, then to.
-  std::array<std::array<Link, kMostMembers>, kMostMembers> links;
+  std::array<std::atomic<pid_t>, kMaxMembers> processes;
+  std::array<std::atomic<bool>, kMaxMembers> has_aborted;
+  /// Indexed by sender, then by receiver.
+  std::array<std::array<Link, kMaxMembers>, kMaxMembers> links;
 };
 
 }  // namespace stand_in

@@ -21,15 +21,15 @@ struct ncclComm {
   int members = 0;
   int me = 0;
   int ordinal = 0;
-  bool is_made = false;
+  bool is_initialized = false;
   bool is_finalized = false;
   bool is_closed = false;
-  /// A launch that has been answered with ncclInProgress, and happens at a later poll.
+  /// A launch that returned ncclInProgress, and takes place during a later poll.
   std::function<void()> deferred;
   cudaStream_t stream = nullptr;
   int polls_left = 0;
 
-  std::atomic<bool> is_entered = false;
+  std::atomic<bool> in_call = false;
   std::atomic<bool> is_aborted = false;
   std::atomic<int> kernels = 0;
   std::atomic<ncclResult_t> error = ncclSuccess;
@@ -47,10 +47,10 @@ namespace {
 
 struct Library {
   std::mutex mutex;
-  /// Kept, so that a use after the end is noticed.
+  /// Never freed, so that a use after destruction is detected.
   std::deque<ncclComm> communicators;
-  /// For each other process, the launches that have involved it, on any communicator, since the
-  /// last that the two have made together.
+  /// For each other process, the number of launches shared with it on any communicator, since the
+  /// two last created a communicator together.
   std::map<pid_t, std::uint64_t> launches;
 };
 
@@ -69,24 +69,24 @@ struct Group {
 
 thread_local Group group;
 
-/// For the length of a call on a communicator.
-class Entry {
+/// Checks a call on a communicator, and marks the communicator as in use until the call returns.
+class CallGuard {
  public:
-  explicit Entry(ncclComm* comm) : comm_(comm) {
-    require(comm != nullptr && !comm->is_entered.exchange(true), "two threads use a communicator");
+  explicit CallGuard(ncclComm* comm) : comm_(comm) {
+    require(comm != nullptr && !comm->in_call.exchange(true), "two threads use a communicator");
     require(!comm->is_closed, "a communicator is used after its end");
     require(comm->ordinal == current_ordinal(), "a communicator is used on another GPU");
   }
-  Entry(const Entry&) = delete;
-  Entry& operator=(const Entry&) = delete;
-  ~Entry() { comm_->is_entered = false; }
+  CallGuard(const CallGuard&) = delete;
+  CallGuard& operator=(const CallGuard&) = delete;
+  ~CallGuard() { comm_->in_call = false; }
 
  private:
   ncclComm* comm_;
 };
 
 void require_ready(const ncclComm& comm) {
-  require(comm.is_made && !comm.deferred && !comm.is_finalized,
+  require(comm.is_initialized && !comm.deferred && !comm.is_finalized,
           "a communicator is used while it is in progress");
 }
 
@@ -99,12 +99,12 @@ bool poll(const ncclComm& comm, const std::function<bool()>& ready) {
   return true;
 }
 
-/// What two members must agree on. 0 if the calls involve only one of them.
+/// A hash of what two members must agree on, or 0 if the calls involve only one of them.
 std::uint64_t digest_of(std::span<const Call> calls, int me, int member) {
   std::uint64_t digest = 0;
   for (const Call& call : calls) {
     if (call.is_transfer()) {
-      // Whichever of a send and a receive comes first.
+      // Addition makes the digest independent of the order of a send and a receive.
       const bool goes_up = (call.kind == Call::Kind::send) == (me < member);
       if (call.peer == member) digest += (call.bytes() + 1) << (goes_up ? 32U : 0U);
       continue;
@@ -117,14 +117,14 @@ std::uint64_t digest_of(std::span<const Call> calls, int me, int member) {
   return digest;
 }
 
-struct Page {
+struct JournalEntry {
   int member;
   std::uint64_t number;
 };
 
-std::vector<Page> write_journals(const ncclComm& comm, std::span<const Call> calls) {
+std::vector<JournalEntry> write_journals(const ncclComm& comm, std::span<const Call> calls) {
   const std::scoped_lock lock(library().mutex);
-  std::vector<Page> pages;
+  std::vector<JournalEntry> entries;
   for (int member = 0; member < comm.members; ++member) {
     const std::uint64_t digest = digest_of(calls, comm.me, member);
     if (member == comm.me || digest == 0) continue;
@@ -132,17 +132,17 @@ std::vector<Page> write_journals(const ncclComm& comm, std::span<const Call> cal
     const std::uint64_t order =
         library().launches[comm.processes()[static_cast<std::size_t>(member)]]++;
     link.journal.at(link.launches % link.journal.size()) = digest * 1'000'003 + order;
-    pages.push_back({member, link.launches++});
+    entries.push_back({member, link.launches++});
   }
-  return pages;
+  return entries;
 }
 
-bool journals_agree(const ncclComm& comm, std::span<const Page> pages) {
-  return std::ranges::all_of(pages, [&](const Page& page) {
-    const Link& ours = comm.link(comm.me, page.member);
-    const Link& theirs = comm.link(page.member, comm.me);
-    if (!poll(comm, [&] { return theirs.launches > page.number; })) return false;
-    const std::size_t index = page.number % ours.journal.size();
+bool journals_agree(const ncclComm& comm, std::span<const JournalEntry> entries) {
+  return std::ranges::all_of(entries, [&](const JournalEntry& entry) {
+    const Link& ours = comm.link(comm.me, entry.member);
+    const Link& theirs = comm.link(entry.member, comm.me);
+    if (!poll(comm, [&] { return theirs.launches > entry.number; })) return false;
+    const std::size_t index = entry.number % ours.journal.size();
     const bool agree = ours.journal.at(index) == theirs.journal.at(index);
     require(agree, "ranks launch different calls, or in different orders");
     return agree;
@@ -168,13 +168,13 @@ void run_kernel(const ncclComm& comm, std::span<const Call> calls) {
     traffic.room = traffic.in;
   }
   const auto exchange = [&] {
-    bool is_through = true;
+    bool is_done = true;
     for (auto& [member, traffic] : with) {
       comm.link(comm.me, member).write(traffic.unsent);
       comm.link(member, comm.me).read(traffic.room);
-      is_through &= traffic.unsent.empty() && traffic.room.empty();
+      is_done &= traffic.unsent.empty() && traffic.room.empty();
     }
-    return is_through;
+    return is_done;
   };
   if (!poll(comm, exchange)) return;
   for (const auto& [member, traffic] : with) {
@@ -198,18 +198,18 @@ void launch(ncclComm& comm, cudaStream_t stream, const std::vector<Call>& calls)
   }
   ++comm.kernels;
   const Fault fault = stand_in_controls.fault;
-  enqueue(stream, accesses, [&comm, calls, fault, pages = write_journals(comm, calls)] {
+  enqueue(stream, accesses, [&comm, calls, fault, entries = write_journals(comm, calls)] {
     if (fault == Fault::network_fails) comm.error = ncclSystemError;
     if (fault >= Fault::kernel_hangs) {
       poll(comm, [] { return false; });
-    } else if (!comm.is_aborted && journals_agree(comm, pages)) {
+    } else if (!comm.is_aborted && journals_agree(comm, entries)) {
       run_kernel(comm, calls);
     }
     --comm.kernels;
   });
 }
 
-/// As in NCCL, it waits for the communicator's kernels, wherever in their stream they are.
+/// As in NCCL, this waits for the communicator's kernels, even those that have not started.
 void close(ncclComm& comm) {
   while (comm.kernels > 0 || stand_in_controls.fault == Fault::abort_hangs) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -218,7 +218,7 @@ void close(ncclComm& comm) {
   --stand_in_controls.communicators_open;
 }
 
-/// Buffers that overlap must be those of the one form that NCCL defines as in place.
+/// Buffers may overlap only in the layout that NCCL defines as in place.
 void require_in_place_or_apart(const Call& call, const ncclComm& comm) {
   const std::span from = call.sent(comm.me, comm.me);
   const std::span to = call.received(comm.me);
@@ -238,7 +238,7 @@ ncclResult_t add(const Call& call, ncclComm* comm, cudaStream_t stream) {
   }
   ncclGroupStart();
   {
-    const Entry entry(comm);
+    const CallGuard guard(comm);
     require_ready(*comm);
     require_in_place_or_apart(call, *comm);
     require(group.calls.empty() || group.comm == comm, "a group mixes communicators");
@@ -268,7 +268,7 @@ const char* ncclGetLastError(ncclComm_t) {
   return "it was injected";
 }
 
-/// The id is a path to a file that has no name, and so leaves nothing behind.
+/// The id is the /proc path of an anonymous file, so nothing is left on disk.
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const int file = ::memfd_create("stand-in", MFD_CLOEXEC);
   if (file < 0 || ::ftruncate(file, sizeof(Segment)) != 0) return ncclSystemError;
@@ -300,32 +300,32 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int members, ncclUniqueId 
         comm.segment->processes.at(static_cast<std::size_t>(me)).exchange(::getpid());
     require(before == 0, "a unique id is used again");
   }
-  ++stand_in_controls.communicators_made;
+  ++stand_in_controls.communicators_created;
   ++stand_in_controls.communicators_open;
   *made = &comm;
   return ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  const Entry entry(comm);
-  if (!comm->is_made && std::ranges::all_of(comm->processes(), std::identity())) {
+  const CallGuard guard(comm);
+  if (!comm->is_initialized && std::ranges::all_of(comm->processes(), std::identity())) {
     const std::scoped_lock lock(library().mutex);
     for (const pid_t process : comm->processes()) library().launches[process] = 0;
-    comm->is_made = true;
+    comm->is_initialized = true;
   }
   if (comm->deferred && --comm->polls_left == 0) std::exchange(comm->deferred, nullptr)();
   *state = comm->error;
   if (*state != ncclSuccess) return ncclSuccess;
   if (comm->kernels > 0 && std::ranges::any_of(comm->segment->has_aborted, std::identity())) {
     *state = ncclRemoteError;
-  } else if (!comm->is_made || comm->deferred) {
+  } else if (!comm->is_initialized || comm->deferred) {
     *state = ncclInProgress;
   }
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  const Entry entry(comm);
+  const CallGuard guard(comm);
   require_ready(*comm);
   comm->is_finalized = true;
   comm->deferred = [] {};
@@ -334,7 +334,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  const Entry entry(comm);
+  const CallGuard guard(comm);
   require(comm->is_finalized && !comm->deferred && comm->kernels == 0,
           "a communicator is destroyed before it is quiet");
   comm->is_closed = true;
@@ -345,9 +345,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   ncclGroupStart();
   {
-    const Entry entry(comm);
+    const CallGuard guard(comm);
     if (comm->deferred) reserve(comm->stream, false);
-    // Only the kernels of others can be waiting for this one.
+    // Peers see a remote error only if their kernels may be waiting for this member.
     if (comm->kernels > 0 || comm->deferred) {
       comm->segment->has_aborted.at(static_cast<std::size_t>(comm->me)) = true;
     }
@@ -371,8 +371,8 @@ ncclResult_t ncclGroupEnd() {
   if (ended.calls.empty()) return ncclSuccess;
   if (stand_in_controls.fault == Fault::launch_fails) return ncclUnhandledCudaError;
 
-  const Entry entry(ended.comm);
-  // Either may happen, so they take turns.
+  const CallGuard guard(ended.comm);
+  // NCCL may launch at once or later, so alternate between the two.
   if (++stand_in_controls.nccl_launches % 2 == 0) {
     launch(*ended.comm, ended.stream, ended.calls);
     return ncclSuccess;
