@@ -1,6 +1,5 @@
-"""Horovod's names for Roundel."""
+"""Re-exports Roundel under Horovod's module names."""
 
 from roundel import run as run
 
-__version__ = "0.28.1"
-"""That of the interface, since programs compare it."""
+__version__ = "0.28.1"  # The Horovod release whose interface this is. Programs compare it.

@@ -6,5 +6,5 @@ from roundel._run import find_launcher
 
 
 def run_commandline() -> None:
-    """`horovodrun`"""
+    """The entry point of `horovodrun`, which replaces this process with `roundelrun`."""
     os.execvp(find_launcher(), ["roundelrun", *sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""All that the shared code needs to know about a framework."""
+"""The interface through which the shared code and the extension use a framework's tensors."""
 
 from __future__ import annotations
 
@@ -18,39 +18,39 @@ class Adapter(ABC, Generic[Tensor]):
     plain_types: tuple[type, ...] = ()
     """Types that the extension may read through DLPack instead of `view`, unless `is_lazy`."""
     is_lazy: Callable[[Tensor], bool]
-    """Whether a tensor's values are not what its memory holds."""
+    """Whether a tensor's values differ from its memory, as in a lazily negated view."""
 
-    # These two are called all the time, so they are attributes that can be native functions.
+    # These two are on the hot path, so they are attributes, which can hold native functions.
     memory_of: Callable[[Tensor], object] = staticmethod(lambda tensor: tensor)
-    """An object that keeps the tensor's present memory alive."""
+    """Returns an object that keeps the tensor's current storage alive."""
     overwritten: Callable[[tuple[Tensor, ...]], object] = staticmethod(lambda tensors: None)
-    """Tells the framework that tensors have changed behind its back."""
+    """Tells the framework that the runtime has written to these tensors."""
 
     @abstractmethod
     def to_input(self, value: object) -> Tensor:
-        """`value` as a tensor that `view` takes, for an operation that only reads it."""
+        """Converts `value` to a tensor that `view` accepts, for an operation that only reads it."""
 
     @abstractmethod
     def view(self, tensor: object, to_be_overwritten: bool) -> View:
-        """Raises a TypeError if it is no tensor, and a ValueError if the runtime cannot use it."""
+        """Describes the memory. Raises TypeError for a non-tensor, ValueError if unsupported."""
 
     @abstractmethod
     def empty_like(self, tensor: Tensor, rows: int | None = None) -> Tensor: ...
 
     @abstractmethod
     def from_values(self, values: Any, dtype: str) -> Tensor:
-        """A new tensor from a Python number or a tuple of them."""
+        """Creates a tensor from a Python number or a tuple of numbers."""
 
     @abstractmethod
     def from_block(self, buffer: Any, dtype: int, shape: tuple[int, ...]) -> Tensor:
-        """A tensor that owns `buffer`."""
+        """Wraps `buffer` in a tensor that keeps it alive."""
 
     def current_stream(self, gpu: int) -> Any:
-        """An object whose `cuda_stream` is the handle. Needed if `view` takes tensors on a GPU."""
+        """Returns an object with a `cuda_stream` handle. Required if `view` accepts GPU tensors."""
         raise NotImplementedError
 
     def empty_on(self, stream: Any, dtype: int, shape: tuple[int, ...]) -> Tensor:
-        """A dense tensor for use on what `current_stream` has given. Called from any thread."""
+        """Allocates a dense tensor on a stream from `current_stream`. Any thread may call this."""
         raise NotImplementedError
 
     def from_splits(self, rows: tuple[int, ...]) -> Tensor:
@@ -58,12 +58,12 @@ class Adapter(ABC, Generic[Tensor]):
 
 
 class Functions(Generic[Tensor]):
-    """A binding makes one of these, and exports its methods as its functions."""
+    """Base of the classes whose bound methods a framework package exports as its functions."""
 
     def __init__(self, adapter: Adapter[Tensor]) -> None:
         self._adapter = adapter
         self._framework = _native.framework(adapter)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A function that is given to `roundel.run` takes along those that it has imported."""
+        """Lets `roundel.run` pickle a function that refers to one of the bound methods."""
         return type(self), (self._adapter,)

@@ -1,4 +1,4 @@
-"""Checks and converts what users pass to the collectives."""
+"""Validates and converts the arguments of the collectives."""
 
 import operator
 import warnings
@@ -10,8 +10,7 @@ from roundel._adapter import Adapter, Tensor
 from roundel._errors import UnsupportedOpError
 from roundel._process_sets import ProcessSet
 
-Reduction: TypeAlias = tuple[int, float, float]
-"""Op, prescale factor, postscale factor."""
+Reduction: TypeAlias = tuple[int, float, float]  # Op, prescale factor, postscale factor.
 
 _NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
@@ -44,6 +43,14 @@ def as_splits(splits: Any) -> tuple[int, ...] | None:
         raise ValueError(f"splits must be a list of integers, not {splits!r}") from None
 
 
+def checked_name(name: object) -> str:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {name!r}")
+    if name and "\0" in name:
+        raise ValueError(f"name {name!r} has a null character")
+    return name or ""
+
+
 def is_number(value: object) -> bool:
     return type(value) in _NUMBER_DTYPES
 
@@ -54,7 +61,7 @@ def number_as_tensor(
     dtype = _NUMBER_DTYPES[type(number)]
     if dtype == "int64":
         if collective == _codes.ALLREDUCE and details[0] == _codes.Average:
-            dtype = "float64"  # As Python's own division has it.
+            dtype = "float64"  # Like Python's true division.
         elif not -(2**63) <= number < 2**63:
             raise ValueError(f"{number} does not fit in 64 bits; use broadcast_object")
     return adapter.from_values(number, dtype)
@@ -67,19 +74,21 @@ def make_outputs(
     process_set: ProcessSet,
     details: Any,
 ) -> tuple[Tensor, ...] | None:
-    """None for the collectives whose outputs the runtime makes, once it knows their sizes."""
+    """Allocates the outputs, or returns None if the runtime does so once it knows their sizes."""
     if collective in (_codes.ALLREDUCE, _codes.BROADCAST):
         return tuple(map(adapter.empty_like, inputs))
     if collective != _codes.REDUCESCATTER:
         return None
     if details[0] not in (_codes.Sum, _codes.Average):
         raise UnsupportedOpError(f"reducescatter takes op Sum or Average, not {details[0]!r}")
-    return tuple(adapter.empty_like(tensor, _own_rows(tensor, process_set)) for tensor in inputs)
+    return tuple(
+        adapter.empty_like(tensor, _scattered_rows(tensor, process_set)) for tensor in inputs
+    )
 
 
-def _own_rows(tensor: Any, process_set: ProcessSet) -> int | None:
-    """This rank's share of a reducescatter; None where the runtime will refuse the call."""
+def _scattered_rows(tensor: Any, process_set: ProcessSet) -> int | None:
+    """Returns this rank's row count in a reducescatter, or None if the call will be rejected."""
     if not tensor.shape or not _native.is_initialized() or not process_set.included():
         return None
-    each, spare = divmod(len(tensor), len(process_set.ranks))
-    return each + ((process_set.rank() or 0) < spare)
+    each, remainder = divmod(len(tensor), len(process_set.ranks))
+    return each + ((process_set.rank() or 0) < remainder)

@@ -1,83 +1,43 @@
-"""The names that are the same in every binding, whatever errors it raises."""
+"""The public names that every framework package exports unchanged."""
 
-from roundel._codes import Adasum, Average, Max, Min, Product, Sum
-from roundel._insight import report, start_timeline, stop_timeline
-from roundel._job import abort, init, reset, shutdown
-from roundel._place import (
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rank,
-    rocm_built,
-    size,
-)
-from roundel._process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
-)
-from roundel.common.exceptions import (
-    AbortedError,
-    CollectiveTimeoutError,
-    DeadlockError,
-    HorovodInternalError,
-    MismatchError,
-    PeerError,
-)
-
-__all__ = [
-    "AbortedError",
-    "Adasum",
-    "Average",
-    "CollectiveTimeoutError",
-    "DeadlockError",
-    "HorovodInternalError",
-    "Max",
-    "Min",
-    "MismatchError",
-    "PeerError",
-    "ProcessSet",
-    "Product",
-    "Sum",
-    "abort",
-    "add_process_set",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "rank",
-    "remove_process_set",
-    "report",
-    "reset",
-    "rocm_built",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-]
+from roundel._codes import Adasum as Adasum
+from roundel._codes import Average as Average
+from roundel._codes import Max as Max
+from roundel._codes import Min as Min
+from roundel._codes import Product as Product
+from roundel._codes import Sum as Sum
+from roundel._info import ccl_built as ccl_built
+from roundel._info import cross_rank as cross_rank
+from roundel._info import cross_size as cross_size
+from roundel._info import cuda_built as cuda_built
+from roundel._info import ddl_built as ddl_built
+from roundel._info import gloo_built as gloo_built
+from roundel._info import gloo_enabled as gloo_enabled
+from roundel._info import is_homogeneous as is_homogeneous
+from roundel._info import is_initialized as is_initialized
+from roundel._info import local_rank as local_rank
+from roundel._info import local_size as local_size
+from roundel._info import mpi_built as mpi_built
+from roundel._info import mpi_enabled as mpi_enabled
+from roundel._info import mpi_threads_supported as mpi_threads_supported
+from roundel._info import nccl_built as nccl_built
+from roundel._info import rank as rank
+from roundel._info import rocm_built as rocm_built
+from roundel._info import size as size
+from roundel._job import abort as abort
+from roundel._job import init as init
+from roundel._job import reset as reset
+from roundel._job import shutdown as shutdown
+from roundel._process_sets import ProcessSet as ProcessSet
+from roundel._process_sets import add_process_set as add_process_set
+from roundel._process_sets import global_process_set as global_process_set
+from roundel._process_sets import remove_process_set as remove_process_set
+from roundel._profiling import report as report
+from roundel._profiling import start_timeline as start_timeline
+from roundel._profiling import stop_timeline as stop_timeline
+from roundel.common.exceptions import AbortedError as AbortedError
+from roundel.common.exceptions import CollectiveTimeoutError as CollectiveTimeoutError
+from roundel.common.exceptions import DeadlockError as DeadlockError
+from roundel.common.exceptions import HorovodInternalError as HorovodInternalError
+from roundel.common.exceptions import MismatchError as MismatchError
+from roundel.common.exceptions import PeerError as PeerError

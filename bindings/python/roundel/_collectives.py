@@ -1,4 +1,4 @@
-"""The collectives, with Horovod's signatures, written once for every framework."""
+"""The collectives with Horovod's signatures, for any framework that has an `Adapter`."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -15,22 +15,14 @@ from roundel._arguments import (
     number_as_tensor,
     reduction,
 )
-from roundel._codes import (
-    ALLGATHER,
-    ALLREDUCE,
-    ALLTOALL,
-    BROADCAST,
-    REDUCESCATTER,
-    Average,
-)
+from roundel._codes import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average
 from roundel._compression import Compressor, NoneCompressor
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel._shortcuts import with_shortcut
 
-_Present: TypeAlias = Callable[[tuple[Any, ...]], Any]
-"""Makes what the user gets out of an operation's outputs."""
+_ToResult: TypeAlias = Callable[[tuple[Any, ...]], Any]  # Outputs to the user's result.
 
-_first: _Present = operator.itemgetter(0)
+_first: _ToResult = operator.itemgetter(0)
 
 
 def _first_as_number(outputs: tuple[Any, ...]) -> Any:
@@ -60,14 +52,14 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> Any:
-        """Returns postscale_factor * op(prescale_factor * tensor) over all members.
+        """Returns `postscale_factor * op(prescale_factor * tensor)` over all members of the set.
 
-        The default op is Average. Ranks pair their calls by `name`, or in order if there is none.
+        The default `op` is `Average`. `tensor` may also be a Python number.
         """
         details = reduction(average, op, prescale_factor, postscale_factor)
         tensor, context = compression.compress(tensor)
-        inputs, present = self._tensor_or_number(tensor, ALLREDUCE, details)
-        result = present(self._run(ALLREDUCE, inputs, name, process_set, details, timeout))
+        inputs, to_result = self._tensor_or_number(tensor, ALLREDUCE, details)
+        result = to_result(self._run(ALLREDUCE, inputs, name, process_set, details, timeout))
         return compression.decompress(result, context)
 
     def allreduce_(
@@ -81,7 +73,7 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> Any:
-        """`allreduce` that overwrites and returns `tensor`."""
+        """Runs `allreduce` in place, and returns `tensor`."""
         details = reduction(average, op, prescale_factor, postscale_factor)
         return _native.run(
             self._framework, ALLREDUCE, name, id_of(process_set), (tensor,), None, details, timeout
@@ -99,8 +91,8 @@ class Collectives(Functions[Tensor]):
     ) -> int:
         """Starts an `allreduce`, and returns a handle for `synchronize`."""
         details = reduction(average, op, prescale_factor, postscale_factor)
-        inputs, present = self._tensor_or_number(tensor, ALLREDUCE, details)
-        return self._submit(ALLREDUCE, inputs, name, process_set, details, present)
+        inputs, to_result = self._tensor_or_number(tensor, ALLREDUCE, details)
+        return self._submit(ALLREDUCE, inputs, name, process_set, details, to_result)
 
     def allreduce_async_(
         self,
@@ -112,7 +104,7 @@ class Collectives(Functions[Tensor]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Starts an `allreduce_`, and returns a handle for `synchronize`."""
+        """Starts an in-place `allreduce`, and returns a handle for `synchronize`."""
         details = reduction(average, op, prescale_factor, postscale_factor)
         return _native.submit(
             self._framework, ALLREDUCE, name, id_of(process_set), (tensor,), None, details, None
@@ -130,7 +122,7 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> list[Tensor]:
-        """`allreduce` of several tensors as one operation."""
+        """Runs `allreduce` on several tensors as one operation, and returns the results."""
         details = reduction(average, op, prescale_factor, postscale_factor)
         return self._run_compressed(
             ALLREDUCE, tensors, name, compression, process_set, details, timeout
@@ -147,18 +139,10 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> Any:
-        """`grouped_allreduce` that overwrites and returns `tensors`."""
+        """Runs `grouped_allreduce` in place, and returns the tensors."""
         details = reduction(average, op, prescale_factor, postscale_factor)
-        return _native.run(
-            self._framework,
-            ALLREDUCE,
-            name,
-            id_of(process_set),
-            as_group(tensors),
-            None,
-            details,
-            timeout,
-        )
+        set_id, group = id_of(process_set), as_group(tensors)
+        return _native.run(self._framework, ALLREDUCE, name, set_id, group, None, details, timeout)
 
     def grouped_allreduce_async(
         self,
@@ -184,18 +168,10 @@ class Collectives(Functions[Tensor]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Starts a `grouped_allreduce_`, and returns a handle for `synchronize`."""
+        """Starts an in-place `grouped_allreduce`, and returns a handle for `synchronize`."""
         details = reduction(average, op, prescale_factor, postscale_factor)
-        return _native.submit(
-            self._framework,
-            ALLREDUCE,
-            name,
-            id_of(process_set),
-            as_group(tensors),
-            None,
-            details,
-            tuple,
-        )
+        set_id, group = id_of(process_set), as_group(tensors)
+        return _native.submit(self._framework, ALLREDUCE, name, set_id, group, None, details, tuple)
 
     def allgather(
         self,
@@ -204,7 +180,7 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> Any:
-        """Returns all members' tensors joined along the first dimension, which may differ."""
+        """Concatenates all members' tensors along the first dimension, whose size may differ."""
         return self._run(ALLGATHER, (tensor,), name, process_set, None, timeout)[0]
 
     def allgather_async(
@@ -220,7 +196,7 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> Any:
-        """`allgather` of several tensors as one operation."""
+        """Runs `allgather` on several tensors as one operation, and returns the results."""
         return self._run(ALLGATHER, as_group(tensors), name, process_set, None, timeout)
 
     def grouped_allgather_async(
@@ -240,9 +216,9 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> Any:
-        """Returns the root's tensor. `root_rank` is a rank of the job, also within a set."""
-        inputs, present = self._tensor_or_number(tensor, BROADCAST, root_rank)
-        return present(self._run(BROADCAST, inputs, name, process_set, root_rank, timeout))
+        """Returns the tensor or Python number that `root_rank` passed."""
+        inputs, to_result = self._tensor_or_number(tensor, BROADCAST, root_rank)
+        return to_result(self._run(BROADCAST, inputs, name, process_set, root_rank, timeout))
 
     def broadcast_(
         self,
@@ -252,17 +228,9 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> Any:
-        """`broadcast` that overwrites and returns `tensor`."""
-        return _native.run(
-            self._framework,
-            BROADCAST,
-            name,
-            id_of(process_set),
-            (tensor,),
-            None,
-            root_rank,
-            timeout,
-        )[0]
+        """Runs `broadcast` in place, and returns `tensor`."""
+        request = (self._framework, BROADCAST, name, id_of(process_set), (tensor,), None, root_rank)
+        return _native.run(*request, timeout)[0]
 
     def broadcast_async(
         self,
@@ -272,8 +240,8 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts a `broadcast`, and returns a handle for `synchronize`."""
-        inputs, present = self._tensor_or_number(tensor, BROADCAST, root_rank)
-        return self._submit(BROADCAST, inputs, name, process_set, root_rank, present)
+        inputs, to_result = self._tensor_or_number(tensor, BROADCAST, root_rank)
+        return self._submit(BROADCAST, inputs, name, process_set, root_rank, to_result)
 
     def broadcast_async_(
         self,
@@ -282,7 +250,7 @@ class Collectives(Functions[Tensor]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Starts a `broadcast_`, and returns a handle for `synchronize`."""
+        """Starts an in-place `broadcast`, and returns a handle for `synchronize`."""
         return _native.submit(
             self._framework, BROADCAST, name, id_of(process_set), (tensor,), None, root_rank, None
         )
@@ -295,10 +263,11 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> Any:
-        """Sends the next `splits[m]` rows to member m, and returns what came, in rank order.
+        """Sends `splits[m]` consecutive rows to member m, or equal parts if `splits` is None.
 
-        Without `splits`, the parts are equal. With it, the result is the pair of the output and
-        the number of rows that came from each member.
+        Returns:
+            The received rows in rank order. With `splits`, a pair of those rows and the number of
+            rows from each member.
         """
         pair = self._run(ALLTOALL, (tensor,), name, process_set, as_splits(splits), timeout)
         return pair[0] if splits is None else pair
@@ -310,7 +279,7 @@ class Collectives(Functions[Tensor]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        """Starts an `alltoall`, and returns a handle for `synchronize`, which gives the pair."""
+        """Starts an `alltoall`. `synchronize` on the handle returns (rows, received splits)."""
         return self._submit(ALLTOALL, (tensor,), name, process_set, as_splits(splits), tuple)
 
     def reducescatter(
@@ -324,9 +293,9 @@ class Collectives(Functions[Tensor]):
         postscale_factor: float = 1.0,
         timeout: float | None = None,
     ) -> Tensor:
-        """Returns this member's rows of the Sum or Average.
+        """Reduces with `Sum` or `Average`, and returns this member's share of the rows.
 
-        Of d rows, each of N members gets d // N, and the first d % N get one more.
+        Of d rows, each of N members gets `d // N`, and the first `d % N` members get one more.
         """
         details = (op, prescale_factor, postscale_factor)
         return self._run_compressed(
@@ -357,7 +326,7 @@ class Collectives(Functions[Tensor]):
         postscale_factor: float = 1.0,
         timeout: float | None = None,
     ) -> list[Tensor]:
-        """`reducescatter` of several tensors as one operation."""
+        """Runs `reducescatter` on several tensors as one operation, and returns the results."""
         details = (op, prescale_factor, postscale_factor)
         return self._run_compressed(
             REDUCESCATTER, tensors, name, compression, process_set, details, timeout
@@ -378,7 +347,7 @@ class Collectives(Functions[Tensor]):
 
     def _tensor_or_number(
         self, value: Any, collective: int, details: Any
-    ) -> tuple[tuple[Tensor], _Present]:
+    ) -> tuple[tuple[Tensor], _ToResult]:
         if not is_number(value):
             return (value,), _first
         return (number_as_tensor(self._adapter, value, collective, details),), _first_as_number
@@ -392,7 +361,7 @@ class Collectives(Functions[Tensor]):
         details: Any,
         timeout: float | None,
     ) -> tuple[Any, ...]:
-        """Runs a blocking, out-of-place form. A framework with gradients overrides it."""
+        """Runs a blocking, out-of-place collective. PyTorch overrides this to support autograd."""
         return _native.run(*self._request(collective, tensors, name, process_set, details), timeout)
 
     def _submit(
@@ -402,10 +371,10 @@ class Collectives(Functions[Tensor]):
         name: str | None,
         process_set: ProcessSet,
         details: Any,
-        present: _Present,
+        to_result: _ToResult,
     ) -> int:
         request = self._request(collective, tensors, name, process_set, details)
-        return _native.submit(*request, present)
+        return _native.submit(*request, to_result)
 
     def _request(
         self,

@@ -1,18 +1,23 @@
-"""Changes to a tensor on its way through a reduction, to send fewer bytes."""
+"""Compressors, which shrink a tensor before a reduction and restore it afterwards."""
 
 from typing import Any, ClassVar, Protocol
 
 
 class Compressor(Protocol):
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        """Returns what to send, and a context for `decompress`."""
+    """The interface of the `compression` argument. Pass the class, not an instance."""
 
     @staticmethod
-    def decompress(tensor: Any, ctx: Any) -> Any: ...
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        """Returns the tensor to send, and a context for `decompress`."""
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        """Converts the reduced tensor back, given the context from `compress`."""
 
 
 class NoneCompressor(Compressor):
+    """Sends tensors unchanged."""
+
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
         return tensor, None
@@ -23,7 +28,7 @@ class NoneCompressor(Compressor):
 
 
 class CastingCompressor(Compressor):
-    """Sends floating-point tensors as `_DTYPE`. A framework says how to tell and to cast them."""
+    """Sends floating-point tensors as `_DTYPE`. Each framework supplies the test and the cast."""
 
     _DTYPE: ClassVar[Any]
 

@@ -1,4 +1,4 @@
-"""Which exception stands for which status of the C API."""
+"""Translates the status codes of the C API into exceptions."""
 
 from roundel.common import exceptions
 
@@ -13,26 +13,23 @@ _CLASSES: dict[int, type[exceptions.HorovodInternalError]] = {
 
 
 def from_status(status: int, message: str, name: str, ranks: tuple[int, ...]) -> Exception:
-    """Called by the extension module."""
+    """Builds the exception for a status. The extension module looks this function up by name."""
     if status == _INVALID_ARGUMENT:
-        refusal = ValueError(message)
-        vars(refusal)["by_runtime"] = True
-        return refusal
+        error = ValueError(message)
+        vars(error)["by_runtime"] = True
+        return error
     error_class = _CLASSES.get(status, exceptions.HorovodInternalError)
     return error_class(message, name=name or None, ranks=ranks)
 
 
-def is_refusal(error: Exception) -> bool:
-    """Whether it is a ValueError that the runtime has raised."""
+def is_from_runtime(error: Exception) -> bool:
+    """Whether `error` is a ValueError that came from the runtime, and not from Python code."""
     return "by_runtime" in vars(error)
 
 
-# Bad arguments are ValueErrors. Horovod raises something else for these two, which programs catch.
-
-
 class UnregisteredSetError(ValueError, TypeError):
-    pass
+    """A ValueError like any bad argument, and a TypeError because Horovod programs catch that."""
 
 
 class UnsupportedOpError(ValueError, exceptions.HorovodInternalError):
-    pass
+    """A ValueError like any bad argument, and also the class that Horovod raises."""

@@ -1,4 +1,4 @@
-"""Where this process stands in the job, and what the installation can do."""
+"""Queries for this process's rank in the job, and for the features of the installation."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class _Info(NamedTuple):
     mpi_multithreaded: bool
 
 
-def _info() -> _Info:
+def _query() -> _Info:
     try:
         return _Info(*_native.info())
     except HorovodInternalError as error:
@@ -26,69 +26,72 @@ def _info() -> _Info:
 
 
 def is_initialized() -> bool:
+    """Returns whether this process is in a job, as it is between `init` and `shutdown`."""
     return _native.is_initialized()
 
 
 def rank() -> int:
-    """This process's number in the job, from 0."""
-    return _info().rank
+    """Returns this process's index in the job, from 0 to `size() - 1`."""
+    return _query().rank
 
 
 def size() -> int:
-    """The number of processes in the job."""
-    return _info().size
+    """Returns the number of processes in the job."""
+    return _query().size
 
 
 def local_rank() -> int:
-    """This process's number among those on its host."""
-    return _info().local_rank
+    """Returns this process's index among the job's processes on its host."""
+    return _query().local_rank
 
 
 def local_size() -> int:
-    return _info().local_size
+    """Returns the number of the job's processes on this host."""
+    return _query().local_size
 
 
 def cross_rank() -> int:
-    """This process's number among those with the same local rank."""
-    return _info().cross_rank
+    """Returns this process's index among the processes with the same local rank."""
+    return _query().cross_rank
 
 
 def cross_size() -> int:
-    return _info().cross_size
+    """Returns the number of processes with the same local rank as this one."""
+    return _query().cross_size
 
 
 def is_homogeneous() -> bool:
-    """Whether all hosts have as many ranks."""
-    return _info().homogeneous
+    """Returns whether every host has the same number of ranks."""
+    return _query().homogeneous
 
 
 def mpi_built() -> bool:
-    """Whether this installation has the Open MPI plugin."""
+    """Returns whether this installation has the Open MPI plugin."""
     return _native.mpi_built()
 
 
 def gloo_built() -> bool:
-    """True: Roundel's own transports do what Gloo does for Horovod."""
+    """Returns True, because Roundel's own transports take the role that Gloo has in Horovod."""
     return True
 
 
 def gloo_enabled() -> bool:
-    """Whether the job does without MPI."""
+    """Returns whether the job runs without MPI."""
     return not mpi_enabled()
 
 
 def nccl_built() -> int:
-    """NCCL's version, or 0 without it."""
+    """Returns the NCCL version, or 0 if this installation has no NCCL support."""
     return _native.nccl_built()
 
 
 def cuda_built() -> bool:
-    """Whether this installation takes CUDA tensors."""
+    """Returns whether this installation accepts CUDA tensors."""
     return nccl_built() != 0
 
 
 def _not_built() -> bool:
-    """False: Roundel does not have this."""
+    """Returns False, because Roundel does not support this library."""
     return False
 
 
@@ -96,12 +99,12 @@ ccl_built = ddl_built = rocm_built = _not_built
 
 
 def mpi_enabled() -> bool:
-    """Whether MPI is initialised, as it is under mpirun."""
-    return is_initialized() and _info().mpi_enabled
+    """Returns whether the job uses MPI, as it does under `mpirun`."""
+    return is_initialized() and _query().mpi_enabled
 
 
 def mpi_threads_supported() -> bool:
-    """Whether the program may use MPI from its own threads, beside Roundel."""
-    if not _info().mpi_enabled:
+    """Returns whether the program may call MPI from its own threads while Roundel runs."""
+    if not _query().mpi_enabled:
         raise ValueError("MPI is not in use; start the job with mpirun or `roundelrun --mpi`")
-    return _info().mpi_multithreaded
+    return _query().mpi_multithreaded

@@ -1,4 +1,4 @@
-"""Metrics over shards of different sizes."""
+"""Averages metrics over shards of different sizes."""
 
 import math
 from typing import Any
@@ -17,11 +17,14 @@ def weighted_mean(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns the mean of the members' values, each counted `weight` times, computed in float64.
+    """Returns the weighted mean of the members' values, computed in float64.
 
-    With each rank's mean over its shard and the shard's size, that is the mean over all the data.
-    `value` is a number, list or tensor, and the result a float or a list. A value with weight 0 is
-    left out even if it is NaN, as the mean of an empty shard is. If all are, the result is NaN.
+    Args:
+        value: A number, list or tensor, such as the mean over this rank's shard.
+        weight: For example, the shard's size. A value with weight 0 is ignored, even if it is NaN.
+
+    Returns:
+        A float or a list. It is NaN if all weights are 0.
     """
     weight = float(weight)
     if not 0 <= weight < math.inf:

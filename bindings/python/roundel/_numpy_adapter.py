@@ -1,4 +1,4 @@
-"""NumPy arrays as tensors. They also carry the bytes of objects, whatever the framework."""
+"""The adapter for NumPy arrays, which also carry pickled objects for every framework."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _code_of(dtype: np.dtype[Any]) -> int:
 @functools.cache
 def _dtype_of(code: int) -> np.dtype[Any]:
     if DTYPE_NAMES[code] == "bfloat16":
-        importlib.import_module("ml_dtypes")  # Which teaches NumPy that name.
+        importlib.import_module("ml_dtypes")  # Registers the dtype's name with NumPy.
     return np.dtype(DTYPE_NAMES[code])
 
 
@@ -71,5 +71,7 @@ class _FP16Compressor(Compressor):
 
 
 class Compression:
+    """The built-in values of the `compression` argument."""
+
     none = NoneCompressor
     fp16 = _FP16Compressor

@@ -1,7 +1,7 @@
-"""Collectives on Python objects: first the size of the pickle, then its bytes.
+"""Collectives on Python objects. Each sends the pickle's size, then its bytes.
 
-A rank that cannot pickle its object sends a negative size and the reason instead, so that all
-ranks raise and none is left waiting.
+A rank that cannot pickle its object sends a negative size and the error text, so that all ranks
+raise instead of waiting for it.
 """
 
 import io
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import cloudpickle
 import numpy as np
 
-from roundel import _native, _place
+from roundel import _info, _native
 from roundel._collectives import Collectives
 from roundel._numpy_adapter import Array, NumpyAdapter
 from roundel._process_sets import ProcessSet, global_process_set
@@ -34,7 +34,7 @@ def _pickle(obj: object) -> _Pickled:
     failure = None
     try:
         cloudpickle.dump(obj, file)
-    except Exception as error:  # noqa: BLE001 - raised again once the others have been told.
+    except Exception as error:  # noqa: BLE001 - raised after the other ranks have been told.
         file, failure = io.BytesIO(repr(error).encode(errors="replace")), error
     payload = np.frombuffer(file.getbuffer(), np.uint8)
     size = np.array([-len(payload) if failure else len(payload)], np.int64)
@@ -55,13 +55,13 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns the root's object. What the other ranks pass does not matter."""
+    """Returns the picklable object that `root_rank` passed. Other ranks' `obj` is ignored."""
     name = name or "broadcast_object"
 
     def broadcast(part: str, array: Array) -> Any:
         return arrays.broadcast_(array, root_rank, f"{name}.{part}", process_set, timeout)
 
-    if _native.is_initialized() and _place.rank() == root_rank:
+    if _native.is_initialized() and _info.rank() == root_rank:
         pickled = _pickle(obj)
         broadcast("size", pickled.size)
         broadcast("bytes", pickled.payload)
@@ -79,18 +79,18 @@ def allgather_object(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> list[Any]:
-    """Returns the list of all members' objects, in rank order, without those that have joined."""
+    """Returns a list of all members' picklable objects in rank order, omitting joined ranks."""
     name = name or "allgather_object"
     pickled = _pickle(obj)
-    own = np.array([[_place.rank() if _native.is_initialized() else 0, *pickled.size]])
+    own = np.array([[_info.rank() if _native.is_initialized() else 0, *pickled.size]])
     sizes = arrays.allgather(own, f"{name}.size", process_set, timeout).tolist()
-    rest = arrays.allgather(pickled.payload, f"{name}.bytes", process_set, timeout)
+    payloads = arrays.allgather(pickled.payload, f"{name}.bytes", process_set, timeout)
     if pickled.error:
         raise pickled.error
     objects = []
     for sender, size in sizes:
-        objects.append(_unpickle(rest[: abs(size)], size, sender, name))
-        rest = rest[abs(size) :]
+        objects.append(_unpickle(payloads[: abs(size)], size, sender, name))
+        payloads = payloads[abs(size) :]
     return objects
 
 
@@ -100,11 +100,9 @@ def broadcast_seed(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Seed:
-    """Returns the root's seed, and warns on a rank that gave another one, other than None."""
-    roots: Seed = broadcast_object(seed, root_rank, "broadcast_seed", process_set, timeout)
-    if seed is not None and not np.array_equal(np.asarray(seed), np.asarray(roots)):
-        warnings.warn(
-            f"rank {_place.rank()} had seed {seed!r}, and now has rank {root_rank}'s, {roots!r}",
-            stacklevel=2,
-        )
-    return roots
+    """Returns the root's seed. Warns on a rank that passed a different seed, other than None."""
+    root_seed: Seed = broadcast_object(seed, root_rank, "broadcast_seed", process_set, timeout)
+    if seed is not None and not np.array_equal(np.asarray(seed), np.asarray(root_seed)):
+        message = f"rank {_info.rank()} had seed {seed!r}, and now has rank {root_rank}'s"
+        warnings.warn(f"{message}, {root_seed!r}", stacklevel=2)
+    return root_seed

@@ -1,4 +1,4 @@
-"""Send and receive, written once for every framework whose tensors can be overwritten."""
+"""Send and receive, for any framework whose tensors can be written in place."""
 
 from typing import Any
 
@@ -6,10 +6,6 @@ from roundel import _native
 from roundel._adapter import Functions, Tensor
 from roundel._codes import RECV, SEND
 from roundel._process_sets import ProcessSet, global_process_set, id_of
-
-
-def _nothing(outputs: tuple[Any, ...]) -> None:
-    return None
 
 
 class PointToPoint(Functions[Tensor]):
@@ -21,10 +17,7 @@ class PointToPoint(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> None:
-        """Returns once rank `dst` has called `recv`, and `tensor` may be changed again.
-
-        The two calls pair by `name`, or in order if there is none. No other rank takes part.
-        """
+        """Sends `tensor` to rank `dst`, waiting for its `recv`. `tensor` may then be reused."""
         inputs = (self._adapter.to_input(tensor),)
         _native.run(self._framework, SEND, name, id_of(process_set), inputs, None, dst, timeout)
 
@@ -38,7 +31,7 @@ class PointToPoint(Functions[Tensor]):
         """Starts a `send`, and returns a handle for `synchronize`."""
         inputs = (self._adapter.to_input(tensor),)
         return _native.submit(
-            self._framework, SEND, name, id_of(process_set), inputs, None, dst, _nothing
+            self._framework, SEND, name, id_of(process_set), inputs, None, dst, lambda _: None
         )
 
     def recv(
@@ -49,7 +42,7 @@ class PointToPoint(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
         timeout: float | None = None,
     ) -> Any:
-        """Overwrites `tensor` with what rank `src` sends, and returns it."""
+        """Overwrites `tensor` with the one that rank `src` sends, and returns it."""
         return _native.run(
             self._framework, RECV, name, id_of(process_set), (tensor,), None, src, timeout
         )[0]

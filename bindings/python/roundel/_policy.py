@@ -1,32 +1,31 @@
-"""How a tape or an optimizer of TensorFlow or Keras is to reduce its gradients."""
+"""The gradient reduction options that the TensorFlow, Keras and JAX wrappers share."""
 
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
-from roundel import _codes, _membership, _place
+from roundel import _codes, _info, _membership
 from roundel._compression import Compressor
 from roundel._process_sets import ProcessSet, id_of
 
 Groups: TypeAlias = int | Sequence[Sequence[Any]] | None
 
-_FIELDS = {
-    "average_aggregated_gradients": "average_passes",
-    "backward_passes_per_step": "passes",
+_FIELDS = {  # Maps Horovod's argument names to the fields of ReductionPolicy.
     "compression": "compression",
-    "gradient_predivide_factor": "predivide",
     "groups": "groups",
     "op": "op",
     "process_set": "process_set",
     "scale_local_gradients": "scale_local_gradients",
     "sparse_as_dense": "sparse_as_dense",
+    "average_aggregated_gradients": "average_passes",
+    "backward_passes_per_step": "passes",
+    "gradient_predivide_factor": "predivide",
 }
-"""By the name of Horovod's argument."""
 
 
 @dataclass(kw_only=True)
-class Policy:
+class ReductionPolicy:
     compression: type[Compressor]
     process_set: ProcessSet
     sparse_as_dense: bool = False
@@ -34,11 +33,9 @@ class Policy:
     predivide: float = 1.0
     groups: Groups = None
     scale_local_gradients: bool = True
-    passes: int = 1
-    """How many gradients are added up for one update."""
+    passes: int = 1  # Backward passes that are accumulated for one update.
     average_passes: bool = False
-    local_variables: list[Any] = field(default_factory=list)
-    """Those whose gradients stay on this rank."""
+    local_variables: list[Any] = field(default_factory=list)  # Their gradients are not reduced.
     local_layers: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -56,7 +53,7 @@ class Policy:
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """Takes the `locals()` of a function with Horovod's arguments, or some of them."""
+        """Builds a policy from the `locals()` of a function that has Horovod's arguments."""
         fields = {_FIELDS[name]: value for name, value in arguments.items() if name in _FIELDS}
         if count := arguments.get("num_groups"):
             warnings.warn("num_groups is the old name of groups", DeprecationWarning, stacklevel=3)
@@ -67,7 +64,7 @@ class Policy:
         return policy
 
     def _add_local_layers(self, layers: Any) -> None:
-        """Takes None, a Keras layer, or a list of them."""
+        """Accepts None, a Keras layer, or a list of layers."""
         if not isinstance(layers, list | tuple):
             layers = [] if layers is None else [layers]
         if not all(hasattr(type(layer), "trainable_weights") for layer in layers):
@@ -77,15 +74,15 @@ class Policy:
     def are_local(self, variables: Sequence[Any]) -> list[bool]:
         if not self.local_layers and not self.local_variables:
             return [False] * len(variables)
-        # Layers are asked each time, since they make their weights at their first call.
+        # Query the layers every time, because a layer creates its weights at its first call.
         weights = [weight for layer in self.local_layers for weight in layer.trainable_weights]
         local = set(map(id, [*weights, *self.local_variables]))
         return [id(variable) in local for variable in variables]
 
     def communicates(self) -> bool:
-        """In an elastic job, a graph that is traced by one rank may later run on several."""
+        """Whether to reduce. An elastic job with one rank does, because it may grow later."""
         id_of(self.process_set)
-        return self.process_set.included() and (_membership.is_elastic() or _place.size() > 1)
+        return self.process_set.included() and (_membership.is_elastic() or _info.size() > 1)
 
 
 def _check_groups(groups: Groups) -> None:

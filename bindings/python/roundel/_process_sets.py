@@ -1,18 +1,21 @@
-"""Process sets: which ranks take part in an operation."""
+"""Process sets, the subsets of ranks that take part in an operation, and their registry."""
 
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from roundel import _mpi4py, _native, _place
+from roundel import _info, _mpi4py, _native
 from roundel._errors import UnregisteredSetError
 
 
 class ProcessSet:
-    """Some ranks of the job. Register it with `init` or `add_process_set` before using it."""
+    """A subset of the job's ranks. Register it with `init` or `add_process_set` before use.
+
+    Args:
+        ranks_or_comm: The ranks, or an mpi4py communicator whose ranks `init` looks up.
+    """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
-        """With an mpi4py communicator, the ranks are filled in by `init`."""
         self.mpi_comm: Any = ranks_or_comm if _mpi4py.is_communicator(ranks_or_comm) else None
         try:
             self.ranks = sorted(map(operator.index, ranks_or_comm if self.mpi_comm is None else ()))
@@ -21,20 +24,20 @@ class ProcessSet:
         self.process_set_id: int | None = None
 
     def size(self) -> int | None:
-        """None if the set is not registered."""
+        """Returns the number of members, or None if the set is not registered."""
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> int | None:
-        """This process's index in the set; None if the set is not registered."""
+        """Returns this member's index in the set, or None if the set is not registered."""
         if self.process_set_id is None:
             return None
         if not self.included():
-            raise ValueError(f"rank {_place.rank()} is not in {self}")
-        return self.ranks.index(_place.rank())
+            raise ValueError(f"rank {_info.rank()} is not in {self}")
+        return self.ranks.index(_info.rank())
 
     def included(self) -> bool:
-        """Whether this process is a member."""
-        return _place.rank() in self.ranks
+        """Returns whether this process is a member."""
+        return _info.rank() in self.ranks
 
     def __repr__(self) -> str:
         return (
@@ -44,14 +47,16 @@ class ProcessSet:
 
 
 global_process_set = ProcessSet([])
+"""The set of all ranks, and the default of every `process_set` argument."""
 global_process_set.process_set_id = 0
 
 _registered: dict[int, ProcessSet] = {0: global_process_set}
 _pinned: dict[tuple[int, ...], int] = {}
-"""The ids of sets that the runtime keeps for torch.distributed, whatever the program does."""
+"""Ids, by ranks, of the sets that stay in the runtime for torch.distributed even if removed."""
 
 
 def id_of(process_set: ProcessSet) -> int:
+    """Returns the runtime's id for the set. Raises if the set is not registered."""
     if process_set is global_process_set:
         return 0
     if not isinstance(process_set, ProcessSet):
@@ -64,10 +69,9 @@ def id_of(process_set: ProcessSet) -> int:
 
 
 def _is_registered(process_set: ProcessSet) -> bool:
-    """True for a copy too, but not for one whose id has since gone to other ranks."""
-    known = (
-        None if process_set.process_set_id is None else _registered.get(process_set.process_set_id)
-    )
+    """Also true for a copy of a registered set, unless its id has been reused for other ranks."""
+    set_id = process_set.process_set_id
+    known = None if set_id is None else _registered.get(set_id)
     return known is not None and known.ranks == process_set.ranks
 
 
@@ -76,7 +80,7 @@ def as_process_set(ranks: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Registers a set and returns it. Every rank of the job must call this, member or not."""
+    """Registers a set or list of ranks, and returns the set. Non-members must call this too."""
     process_set = as_process_set(process_set)
     if process_set.mpi_comm is not None:
         raise NotImplementedError("a set that is based on a communicator must be given to init()")
@@ -88,7 +92,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Returns False for the global set or an unregistered one. Every rank must call this."""
+    """Unregisters a set. All ranks must call this. Returns False if it is global or unknown."""
     set_id = as_process_set(process_set).process_set_id
     if not set_id or not _is_registered(process_set):
         return False
@@ -99,13 +103,13 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def find_id(ranks: tuple[int, ...]) -> int | None:
-    """Of the set that the runtime has for these ranks, registered by the program or not."""
+    """Returns the id of the runtime's set with these ranks, whether registered or only pinned."""
     known = (set_id for set_id, each in _registered.items() if tuple(each.ranks) == ranks)
     return next(known, _pinned.get(ranks))
 
 
 def pin(ranks: tuple[int, ...]) -> int:
-    """The id of a set that lasts as long as the job. If it is new, every rank must call this."""
+    """Keeps a set for the rest of the job, and returns its id. Collective if the set is new."""
     set_id = find_id(ranks)
     _pinned[ranks] = _native.add_process_set(ranks) if set_id is None else set_id
     return _pinned[ranks]
@@ -117,7 +121,7 @@ def _register(process_set: ProcessSet, set_id: int) -> None:
 
 
 def prepare_for_init(given: Sequence[ProcessSet], comm: Any) -> list[ProcessSet]:
-    """Returns the sets to register. Ranks may give different communicators, as a split yields."""
+    """Returns the sets to register. Ranks may pass different communicators, as after a split."""
     listed = [each for each in given if each.mpi_comm is None]
     if not _mpi4py.is_communicator(comm):
         if len(listed) < len(given):
@@ -132,24 +136,25 @@ def prepare_for_init(given: Sequence[ProcessSet], comm: Any) -> list[ProcessSet]
 
 
 def after_init(registered: Iterable[ProcessSet], given: Iterable[ProcessSet]) -> None:
-    global_process_set.ranks = list(range(_place.size()))
+    global_process_set.ranks = list(range(_info.size()))
     ids = {tuple(global_process_set.ranks): 0}
-    repeats = []
+    duplicates = []
     for process_set in registered:
         if tuple(process_set.ranks) in ids:
-            repeats.append(tuple(process_set.ranks))
+            duplicates.append(tuple(process_set.ranks))
         else:
             _register(process_set, ids.setdefault(tuple(process_set.ranks), len(ids)))
     for process_set in (each for each in given if each.mpi_comm):
         process_set.process_set_id = set_id = ids[tuple(process_set.ranks)]
         if set_id != 0:
             _register(process_set, set_id)
-    if repeats:
-        raise ValueError(f"ranks {list(repeats[0])} are already process set {ids[repeats[0]]}")
+    if duplicates:
+        first = duplicates[0]
+        raise ValueError(f"ranks {list(first)} are already process set {ids[first]}")
 
 
 def after_shutdown() -> None:
-    """The job goes on if torch.distributed still uses it, and then so do the runtime's sets."""
+    """Unregisters all sets. They stay pinned while torch.distributed keeps the job running."""
     for set_id in _registered.keys() - {0}:
         process_set = _registered.pop(set_id)
         process_set.process_set_id = None

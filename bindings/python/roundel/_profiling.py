@@ -1,27 +1,27 @@
-"""The timeline and the report. docs/timeline.md is the manual."""
+"""Controls the timeline and reads the report's counters."""
 
 import json
 import os
 from typing import Any
 
-from roundel import _native, _place
+from roundel import _info, _native
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Has rank 0 write a timeline from now on, and complete any that it was writing.
+    """Makes rank 0 write a timeline to `file_path`, after it closes any earlier timeline.
 
-    On other ranks it does nothing. Roundel has no cycles to mark.
+    The call does nothing on other ranks. `mark_cycles` is ignored, because Roundel has no cycles.
     """
-    _place.rank()  # Which raises ValueError before init.
+    _info.rank()  # Raises ValueError before init().
     _native.switch_timeline(os.fspath(file_path))
 
 
 def stop_timeline() -> None:
-    """Once it has returned on rank 0, the file is complete."""
-    _place.rank()
+    """Ends the timeline. The file is complete when this call returns on rank 0."""
+    _info.rank()
     _native.switch_timeline(None)
 
 
 def report() -> dict[str, Any] | None:
-    """On rank 0, the counters so far of a job that was started with --report. Elsewhere None."""
-    return dict(json.loads(_native.report())) if _place.rank() == 0 else None
+    """On rank 0 of a job started with `--report`, returns the counters so far. Elsewhere None."""
+    return dict(json.loads(_native.report())) if _info.rank() == 0 else None

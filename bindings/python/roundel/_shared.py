@@ -1,4 +1,4 @@
-"""The names that are the same in every binding that raises Roundel's own errors."""
+"""The public names that `roundel.numpy` and `roundel.torch` share, beside the collectives."""
 
 from roundel._basics import *  # noqa: F403
 from roundel._metrics import weighted_mean as weighted_mean

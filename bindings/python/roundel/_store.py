@@ -11,58 +11,59 @@ from roundel import _codes, _native
 from roundel._adapter import Adapter, Tensor
 
 if TYPE_CHECKING:
-    from roundel._native import Block, Value
+    from roundel._native import Block, Value, View
 
 
 class _Packed(NamedTuple):
     value: Value
-    memory: object
-    """What `value` points into."""
+    memory: object  # Keeps the memory that `value` points to alive.
 
 
-def _checked(key: object) -> str:
+def _checked_key(key: object) -> str:
     if not isinstance(key, str):
         raise TypeError(f"key must be a str, not {key!r}")
     return key
 
 
 class Store(Generic[Tensor]):
-    """Keys and values that all ranks share, for as long as rank 0 is in the job.
+    """A key-value store that all ranks share. Rank 0 serves it for as long as it is in the job.
 
-    A value is an int, bytes, a str or a tensor. No call is collective, each is atomic, and a change
-    is visible to all ranks once its call returns.
+    A value is an int, bytes, a str or a tensor. No call is collective. Each call is atomic, and its
+    change is visible to all ranks when it returns. Any thread may call the store.
     """
 
     def __init__(self, adapter: Adapter[Tensor]) -> None:
         self._adapter = adapter
 
     def set(self, key: str, value: Any) -> None:
+        """Stores `value` under `key`, replacing any earlier value."""
         packed = self._pack(value)
-        _native.store_set(_checked(key), packed.value)
+        _native.store_set(_checked_key(key), packed.value)
 
     def get(self, key: str, timeout: float | None = None) -> Any:
-        """Waits until the key has a value, and returns a copy."""
-        return self._unpack(*_native.store_get(_checked(key), timeout))
+        """Waits until `key` has a value, and returns a copy of that value."""
+        return self._unpack(*_native.store_get(_checked_key(key), timeout))
 
     def delete(self, key: str) -> bool:
-        """Returns whether the key had a value."""
-        return _native.store_delete(_checked(key))
+        """Removes `key`, and returns whether it had a value."""
+        return _native.store_delete(_checked_key(key))
 
     def add(self, key: str, delta: Any) -> Any:
-        """Adds an int or a tensor, and returns the new value. A missing key counts as zero."""
+        """Adds an int or a tensor to the value, and returns the sum. A missing key counts as 0."""
         packed = self._pack(delta)
-        return self._unpack(*_native.store_add(_checked(key), packed.value))
+        return self._unpack(*_native.store_add(_checked_key(key), packed.value))
 
     def compare_set(self, key: str, expected: Any, value: Any) -> bool:
-        """Writes `value` if the key holds exactly `expected`, where None means that it is missing.
+        """Stores `value` if `key` holds exactly `expected`, and returns whether it did.
 
-        Returns whether it wrote.
+        An `expected` of None matches a missing key.
         """
         old = None if expected is None else self._pack(expected)
         new = self._pack(value)
-        return _native.store_compare_set(_checked(key), old.value if old else None, new.value)
+        return _native.store_compare_set(_checked_key(key), old.value if old else None, new.value)
 
     def _pack(self, value: Any) -> _Packed:
+        view: View
         if isinstance(value, str | bytes | bytearray):
             is_text = isinstance(value, str)
             raw = value.encode() if isinstance(value, str) else bytes(value)
@@ -72,16 +73,14 @@ class Store(Generic[Tensor]):
             if not -(2**63) <= int(value) < 2**63:
                 raise ValueError(f"{value} does not fit in 64 bits")
             word = array("q", [int(value)])
-            return _Packed(
-                (_codes.VALUE_INTEGER, (_native.address(word), _codes.INT64, (), ())), word
-            )
+            view = (_native.address(word), _codes.INT64, (), ())
+            return _Packed((_codes.VALUE_INTEGER, view), word)
         if not hasattr(value, "dtype"):
             kind = type(value).__name__
             raise TypeError(f"the store takes an int, bytes, a str or a tensor, not {kind}")
         tensor = self._adapter.to_input(value)
-        return _Packed(
-            (_codes.VALUE_ARRAY, self._adapter.view(tensor, to_be_overwritten=False)), tensor
-        )
+        view = self._adapter.view(tensor, to_be_overwritten=False)
+        return _Packed((_codes.VALUE_ARRAY, view), tensor)
 
     def _unpack(self, kind: int, block: Block) -> Any:
         if kind == _codes.VALUE_ARRAY:

@@ -1,11 +1,11 @@
-"""Committing and sharing a framework's variables by way of NumPy arrays."""
+"""Broadcasts and commits TensorFlow or Keras variables by copying them through NumPy."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from roundel import _place
+from roundel import _info
 from roundel._numpy_adapter import Array
 from roundel._objects import allgather_object, arrays
 from roundel._process_sets import ProcessSet, global_process_set
@@ -24,23 +24,23 @@ EAGER = Access(lambda variable: variable.numpy(), lambda variable, value: variab
 def broadcast_values(
     variables: Sequence[Any], access: Access, root_rank: int, members: ProcessSet
 ) -> None:
-    counts = dict(allgather_object((_place.rank(), len(variables)), "variables", members))
-    if odd := [rank for rank, count in counts.items() if count != counts.get(root_rank, count)]:
+    counts = dict(allgather_object((_info.rank(), len(variables)), "variables", members))
+    if differing := [rank for rank, n in counts.items() if n != counts.get(root_rank, n)]:
         raise MismatchError(
             f"rank {root_rank} has {counts[root_rank]} variables to broadcast, "
-            f"but rank {odd[0]} has {counts[odd[0]]}",
+            f"but rank {differing[0]} has {counts[differing[0]]}",
             name="variables",
-            ranks=odd,
+            ranks=differing,
         )
     for index, variable in enumerate(variables):
         value = np.asarray(access.read(variable))
         value = arrays.broadcast(value, root_rank, f"variables.{index}", members)
-        if _place.rank() != root_rank:
+        if _info.rank() != root_rank:
             access.write(variable, value)
 
 
 class VariableState(ObjectState):
-    """The elastic state of a fixed list of variables, and of the keywords."""
+    """An elastic state that holds a fixed list of variables, as well as picklable values."""
 
     def __init__(self, variables: Sequence[Any], access: Access, values: dict[str, Any]) -> None:
         super().__init__(**values)
@@ -54,7 +54,7 @@ class VariableState(ObjectState):
 
     def restore(self) -> None:
         for variable, value in zip(self._variables, self._saved_values, strict=True):
-            self._access.write(variable, value.copy())  # A framework may adopt the memory.
+            self._access.write(variable, value.copy())  # The variable may alias the array.
         super().restore()
 
     def sync(self) -> None:

@@ -1,4 +1,4 @@
-"""Waiting, for operations and for other ranks."""
+"""Waits for asynchronous operations, and for other ranks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,16 +14,16 @@ _ANY_FRAMEWORK = _native.framework(NumpyAdapter())
 
 
 def barrier(process_set: ProcessSet = global_process_set, timeout: float | None = None) -> None:
-    """Returns once all members have called it."""
+    """Blocks until all members have called it."""
     _native.run(_ANY_FRAMEWORK, BARRIER, None, id_of(process_set), (), None, None, timeout)
 
 
 def join(
     device: int = -1, process_set: ProcessSet = global_process_set, timeout: float | None = None
 ) -> int:
-    """For a rank that has run out of data: lets the others go on without it until they all have.
+    """Lets the other ranks' collectives proceed without this rank, until all ranks have joined.
 
-    Returns the rank that joined last. `device` is ignored.
+    Call it when this rank runs out of data. It returns the rank that joined last.
     """
     last = _native.join(id_of(process_set), timeout)
     _job.begin_epoch()
@@ -31,18 +31,18 @@ def join(
 
 
 def poll(handle: int) -> bool:
-    """Whether `synchronize` would return at once."""
+    """Returns whether the operation has finished, so that `synchronize` would not block."""
     return _native.poll(handle)
 
 
 @with_shortcut
 def synchronize(handle: int, timeout: float | None = None) -> Any:
-    """Waits for an operation and returns its result, once. Other handles give None."""
+    """Waits for an operation and returns its result, or None for a used or unknown handle."""
     return _native.wait(handle, timeout)
 
 
 def synchronize_all(handles: Iterable[int], timeout: float | None = None) -> list[Any]:
-    """Ends every operation even if one fails, so that none still writes once this has raised."""
+    """Waits for every handle even if one fails, so that nothing writes after this raises."""
     first_error: BaseException | None = None
     results = []
     for handle in handles:
@@ -51,7 +51,7 @@ def synchronize_all(handles: Iterable[int], timeout: float | None = None) -> lis
         except BaseException as error:  # noqa: BLE001 - raised below.
             if first_error is None or not isinstance(error, Exception):
                 first_error = error
-            # After a mismatch the other ranks still submit the rest. Otherwise they may never.
+            # After a mismatch, peers still submit the rest. After other errors they may not.
             if not isinstance(error, MismatchError):
                 timeout = 0
     if first_error is not None:

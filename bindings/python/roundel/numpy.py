@@ -1,4 +1,4 @@
-"""Roundel's collectives on NumPy arrays. docs/python.md is the reference."""
+"""Roundel's collectives on NumPy arrays."""
 
 from roundel._collectives import Collectives as _Collectives
 from roundel._numpy_adapter import Compression as Compression

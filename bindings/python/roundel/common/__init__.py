@@ -1,1 +1,1 @@
-"""What all bindings have in common."""
+"""The exceptions and elastic base classes that all frameworks share."""

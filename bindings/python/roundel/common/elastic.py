@@ -1,4 +1,4 @@
-"""Training that outlives its hosts, for any framework. docs/elastic.md is the manual."""
+"""Elastic training for any framework: the job continues when it loses or gains workers."""
 
 import copy
 import functools
@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import cloudpickle
 
-from roundel import _place, _recovery
+from roundel import _info, _recovery
 from roundel._objects import broadcast_object
 
 __all__ = ["ObjectState", "State", "run"]
@@ -18,72 +18,70 @@ _AnyState = TypeVar("_AnyState", bound="State")
 
 
 class State:
-    """What training needs in order to go on after the job has lost or gained a worker.
+    """The training state that survives when the job loses or gains a worker.
 
-    A subclass supplies `save`, `restore` and `sync`, and perhaps `reset`. Its constructor must not
-    communicate, since a worker that joins later runs that alone.
+    A subclass implements `save`, `restore` and `sync`, and may implement `reset`. Its constructor
+    must not communicate, because a worker that joins later runs the constructor alone.
     """
 
     def __init__(
         self,
         bcast_object: Callable[[Any], Any] = broadcast_object,
-        get_rank: Callable[[], int] = _place.rank,
+        get_rank: Callable[[], int] = _info.rank,
     ) -> None:
         self._bcast_object = bcast_object
         self._rank = get_rank
         self._reset_callbacks: list[Callable[[], object]] = []
 
     def commit(self) -> None:
-        """Makes the present state the one that a failure goes back to. All ranks must call it.
-
-        Then it does what `check_host_updates` does.
-        """
+        """Saves the state to roll back to, then checks for host updates. All ranks must call it."""
         _recovery.commit(self)
 
     def check_host_updates(self) -> None:
-        """Raises `HostsUpdatedInterrupt` on all ranks together if workers are to join or leave."""
+        """Raises `HostsUpdatedInterrupt` on all ranks together if workers will join or leave."""
         _recovery.check_for_change()
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """Each is called whenever this worker has a new rank and size, before `sync`."""
+        """Adds functions to call before `sync`, each time the job's ranks have changed."""
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
+        """Calls `reset`, then the registered callbacks."""
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
     def save(self) -> None:
-        """Takes a copy, without communicating."""
+        """Copies the state locally, without communicating."""
         raise NotImplementedError
 
     def restore(self) -> None:
-        """Goes back to that copy, which stays as it is, without communicating."""
+        """Rolls back to the saved copy without communicating. The copy must stay unchanged."""
         raise NotImplementedError
 
     def sync(self) -> None:
-        """Gives all ranks the present state of rank 0. If it fails, `restore` must still work."""
+        """Copies rank 0's current state to all ranks. `restore` must still work if this fails."""
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Adapts to a new rank and size."""
+        """Adapts the state to a new rank and size."""
 
 
 def _copy(value: Any) -> Any:
     try:
         return copy.deepcopy(value)
     except (RuntimeError, TypeError):
-        # Some values only pickle, such as a module, or a loss that PyTorch has a graph of.
+        # Some values can be pickled but not deep-copied, such as a loss with an autograd graph.
         return cloudpickle.loads(cloudpickle.dumps(value))
 
 
 class ObjectState(State):
-    """Each keyword becomes an attribute. Its value can be anything that pickles."""
+    """A state in which each keyword argument, with any picklable value, becomes an attribute."""
 
     def __init__(
         self,
         bcast_object: Callable[[Any], Any] = broadcast_object,
-        get_rank: Callable[[], int] = _place.rank,
+        get_rank: Callable[[], int] = _info.rank,
         **kwargs: Any,
     ) -> None:
         super().__init__(bcast_object, get_rank)
@@ -93,23 +91,23 @@ class ObjectState(State):
         vars(self).update(kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """With `__setattr__`, this tells type checkers that the attributes are the program's."""
+        """Together with `__setattr__`, tells type checkers that any attribute is allowed."""
         raise AttributeError(f"the state has no value called {name!r}", name=name, obj=self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
 
     def save(self) -> None:
-        self._saved_state = _copy(self._present_values())
+        self._saved_state = _copy(self._current_values())
 
     def restore(self) -> None:
         vars(self).update(_copy(self._saved_state))
 
     def sync(self) -> None:
         if self._saved_state:
-            vars(self).update(self._bcast_object(self._present_values()))
+            vars(self).update(self._bcast_object(self._current_values()))
 
-    def _present_values(self) -> dict[str, Any]:
+    def _current_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._saved_state}
 
 
@@ -120,10 +118,12 @@ def run(
 ) -> Callable[Concatenate[_AnyState, _Arguments], _Result]:
     """Decorates `func(state, ...)`, so that it is called again whenever the job's ranks change.
 
-    After a failure, `state` is then back at its last commit. Either way it is the same on all.
+    After a failure, `state` is rolled back to its last commit. Every call starts with the same
+    state on all ranks.
 
-    `is_recoverable` is for a framework that wraps Roundel's errors in its own. It is asked about
-    every other exception, and says whether that stands for a lost rank.
+    Args:
+        func: The training function, whose first argument is a `State`.
+        is_recoverable: Says whether an exception that is not Roundel's stands for a lost rank.
     """
 
     @functools.wraps(func)

@@ -1,4 +1,4 @@
-"""The errors of a job. docs/troubleshooting.md goes from each to its remedy."""
+"""The exceptions that Roundel raises."""
 
 from collections.abc import Iterable
 
@@ -15,38 +15,38 @@ __all__ = [
 
 
 class HorovodInternalError(RuntimeError):
-    """An operation failed. The class has this name so that Horovod programs catch it."""
+    """The base class of failed operations. It has Horovod's name so that programs catch it."""
 
     def __init__(self, *args: object, name: str | None = None, ranks: Iterable[int] = ()) -> None:
         super().__init__(*args)
         self.name = name
-        """The operation's name or the store's key, if it has one."""
+        """The operation's name or the store's key, if there is one."""
         self.ranks = list(ranks)
         """The ranks at fault."""
 
 
 class MismatchError(HorovodInternalError):
-    """The ranks disagree about one operation. The next one works."""
+    """The ranks passed incompatible arguments to one operation. Later operations still work."""
 
 
 class DeadlockError(HorovodInternalError):
-    """Blocked ranks were waiting for each other. The next operation works."""
+    """Blocked ranks were waiting for each other. Later operations still work."""
 
 
 class CollectiveTimeoutError(HorovodInternalError):
-    """Some ranks did not call in time. They get this too when they do."""
+    """Some ranks did not call in time. They get the same error when they do call."""
 
 
 class AbortedError(HorovodInternalError):
-    """A rank has called `abort`. Collectives fail until all ranks have called `reset`."""
+    """A rank called `abort`. Collectives fail until all ranks have called `reset`."""
 
 
 class PeerError(HorovodInternalError):
-    """Another rank died, froze or left."""
+    """Another rank died, stopped responding or left the job."""
 
 
 class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818 - Horovod's name.
-    """An elastic job is to gain or release workers. `skip_sync` says that it gains none."""
+    """An elastic job is about to add or remove workers. `skip_sync` is true if it adds none."""
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)
@@ -54,7 +54,7 @@ class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818 - Horovod's name.
 
 
 class HorovodVersionMismatchError(ImportError):
-    """Roundel never raises it, but Horovod's programs import and catch it."""
+    """Never raised. It exists because Horovod programs import and catch it."""
 
     def __init__(self, name: str, version: str, installed_version: str) -> None:
         super().__init__(f"{name} is version {version}, not {installed_version}", name=name)

@@ -1,4 +1,4 @@
-"""Roundel for JAX: collectives on pytrees, also under `jit` and `grad`. See docs/jax.md."""
+"""Roundel for JAX: collectives on pytrees, eagerly and under `jit` and `grad`."""
 
 from roundel import _metrics, _objects, _process_sets, _waiting
 from roundel._basics import *  # noqa: F403
@@ -22,10 +22,10 @@ from roundel.jax.compression import Compression as Compression
 reset = _order.reset
 shutdown = _order.shutdown
 
-add_process_set = _order.in_turn(_process_sets.add_process_set)
-remove_process_set = _order.in_turn(_process_sets.remove_process_set)
-allgather_object = _order.in_turn(_objects.allgather_object)
-broadcast_object = _order.in_turn(_objects.broadcast_object)
-broadcast_seed = _order.in_turn(_objects.broadcast_seed)
-join = _order.in_turn(_waiting.join)
-weighted_mean = _order.in_turn(_metrics.weighted_mean)
+add_process_set = _order.in_program_order(_process_sets.add_process_set)
+remove_process_set = _order.in_program_order(_process_sets.remove_process_set)
+allgather_object = _order.in_program_order(_objects.allgather_object)
+broadcast_object = _order.in_program_order(_objects.broadcast_object)
+broadcast_seed = _order.in_program_order(_objects.broadcast_seed)
+join = _order.in_program_order(_waiting.join)
+weighted_mean = _order.in_program_order(_metrics.weighted_mean)

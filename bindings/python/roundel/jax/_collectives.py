@@ -1,4 +1,4 @@
-"""The collectives. Each takes a pytree as one operation, eagerly or under JAX's transformations."""
+"""The collectives. Each treats a pytree as one operation, eagerly or under a transformation."""
 
 import functools
 from typing import Any
@@ -11,10 +11,10 @@ from roundel._compression import Compressor, NoneCompressor
 from roundel._errors import UnsupportedOpError
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.jax import _derivatives, _eager
-from roundel.jax._call import BY_ROWS, Call
-from roundel.jax._order import in_turn
+from roundel.jax._call import ROW_WISE, Call
+from roundel.jax._order import in_program_order
 from roundel.jax._primitive import bind
-from roundel.jax._trees import arrays_of, is_key, map_together
+from roundel.jax._trees import arrays_of, is_key, map_as_group
 
 _derivatives.register()
 
@@ -30,12 +30,14 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns postscale_factor * op(prescale_factor * leaf) over all members, for each leaf.
+    """Returns `postscale_factor * op(prescale_factor * leaf)` over all members, for each leaf.
 
-    The default op is Average. Ranks pair their calls by `name`, or in order if there is none.
+    The default `op` is `Average`.
     """
-    how = reduction(average, op, prescale_factor, postscale_factor)
-    return _reduce(Call(_codes.ALLREDUCE, name, process_set, timeout, *how), tensor, compression)
+    details = reduction(average, op, prescale_factor, postscale_factor)
+    return _reduce(
+        Call(_codes.ALLREDUCE, name, process_set, timeout, *details), tensor, compression
+    )
 
 
 def reducescatter(
@@ -48,14 +50,14 @@ def reducescatter(
     postscale_factor: float = 1.0,
     timeout: float | None = None,
 ) -> Any:
-    """Returns this member's rows of the Sum or Average of each leaf.
+    """Reduces each leaf with `Sum` or `Average`, and returns this member's share of the rows.
 
-    Of d rows, each of N members gets d // N, and the first d % N get one more.
+    Of d rows, each of N members gets `d // N`, and the first `d % N` members get one more.
     """
     if op not in (_codes.Sum, _codes.Average):
         raise UnsupportedOpError(f"reducescatter takes op Sum or Average, not {op!r}")
-    how = (op, prescale_factor, postscale_factor)
-    call = Call(_codes.REDUCESCATTER, name, process_set, timeout, *how)
+    details = (op, prescale_factor, postscale_factor)
+    call = Call(_codes.REDUCESCATTER, name, process_set, timeout, *details)
     return _reduce(call, tensor, compression)
 
 
@@ -65,8 +67,8 @@ def allgather(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Joins all members' leaves along the first dimension, which may differ only outside `jit`."""
-    return _move(Call(_codes.ALLGATHER, name, process_set, timeout), tensor)
+    """Concatenates all members' leaves by rows. Row counts may differ only if it is not traced."""
+    return _transfer(Call(_codes.ALLGATHER, name, process_set, timeout), tensor)
 
 
 def broadcast(
@@ -76,8 +78,8 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns the root's pytree. `root_rank` is a rank of the job, also within a set."""
-    return _move(Call(_codes.BROADCAST, name, process_set, timeout, peer=root_rank), tensor)
+    """Returns the pytree that `root_rank` passed."""
+    return _transfer(Call(_codes.BROADCAST, name, process_set, timeout, peer=root_rank), tensor)
 
 
 def broadcast_parameters(
@@ -86,7 +88,7 @@ def broadcast_parameters(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns the root's parameters, optimizer state, or any pytree of both."""
+    """Returns the root's parameters, optimizer state, or any pytree that holds both."""
     return broadcast(params, root_rank, "parameters", process_set, timeout)
 
 
@@ -97,17 +99,18 @@ def alltoall(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Sends the next `splits[m]` rows of one array to member m. Returns what came, in rank order.
+    """Sends `splits[m]` consecutive rows of one array to member m, or equal parts by default.
 
-    Without `splits`, the parts are equal. With it, the result is the pair of the output and the
-    number of rows that came from each member, and the call cannot be traced.
+    Returns:
+        The received rows in rank order. With `splits`, a pair of those rows and the number of rows
+        from each member. A call with `splits` cannot be traced.
     """
     if not hasattr(tensor, "dtype"):
         raise TypeError(f"alltoall takes one array, not {type(tensor).__name__}")
     call = Call(_codes.ALLTOALL, name, process_set, timeout)
     if splits is None:
-        return _move(call, tensor)
-    # Under jit this makes a tracer even of a constant, so that the call is refused.
+        return _transfer(call, tensor)
+    # Under jit, device_put turns even a constant into a tracer, so the check below catches it.
     array = jax.device_put(tensor)
     if isinstance(array, jax.core.Tracer):
         raise TypeError("alltoall with splits cannot be traced, since they decide its shape")
@@ -121,10 +124,7 @@ def send(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> None:
-    """Is done once rank `dst` has called `recv`. No gradient comes back.
-
-    The two calls pair by `name`, or in order if there is none. No other rank takes part.
-    """
+    """Sends a pytree to rank `dst`, waiting for its `recv`. No gradient flows back."""
     call = Call(_codes.SEND, name, process_set, timeout, peer=dst)
     if arrays := arrays_of(tensor, takes_keys=True):
         bind(call, jax.lax.stop_gradient(arrays))
@@ -137,25 +137,25 @@ def recv(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns what rank `src` sends, which has the structure, shapes and dtypes of `tensor`."""
+    """Returns the pytree from rank `src`, with the structure, shapes and dtypes of `tensor`."""
     call = Call(_codes.RECV, name, process_set, timeout, peer=src)
-    return map_together(
+    return map_as_group(
         lambda arrays: bind(call, jax.lax.stop_gradient(arrays)), tensor, takes_keys=True
     )
 
 
 def barrier(process_set: ProcessSet = global_process_set, timeout: float | None = None) -> None:
-    """Is done once all members have reached it. In a jitted function, that is each time it runs."""
+    """Completes once all members have reached it. Under `jit`, it waits on every run."""
     bind(Call(_codes.BARRIER, None, process_set, timeout), [])
 
 
-@in_turn
+@in_program_order
 def check_replicas(
     model_or_tensors: Any,
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> None:
-    """Raises MismatchError on all members, naming the first leaf and the ranks that differ."""
+    """Raises `MismatchError` on all members if any leaf differs, naming the leaf and the ranks."""
     leaves = {
         jax.tree_util.keystr(path, simple=True, separator="."): (
             jax.random.key_data(leaf) if is_key(leaf) else leaf
@@ -166,9 +166,9 @@ def check_replicas(
     _replicas.check_replicas(model_or_tensors if is_model else leaves, process_set, timeout)
 
 
-def _move(call: Call, tree: Any) -> Any:
-    needs_rows = call.collective in BY_ROWS
-    return map_together(functools.partial(bind, call), tree, needs_rows=needs_rows, takes_keys=True)
+def _transfer(call: Call, tree: Any) -> Any:
+    needs_rows = call.collective in ROW_WISE
+    return map_as_group(functools.partial(bind, call), tree, needs_rows=needs_rows, takes_keys=True)
 
 
 def _reduce(call: Call, tree: Any, compression: type[Compressor]) -> Any:
@@ -176,4 +176,4 @@ def _reduce(call: Call, tree: Any, compression: type[Compressor]) -> Any:
         packed, contexts = zip(*map(compression.compress, arrays), strict=True)
         return list(map(compression.decompress, bind(call, packed), contexts))
 
-    return map_together(reduce, tree, needs_rows=call.collective in BY_ROWS)
+    return map_as_group(reduce, tree, needs_rows=call.collective in ROW_WISE)

@@ -1,6 +1,7 @@
-"""Each collective is a linear map of all members' arrays, and is differentiated as just that.
+"""Differentiates each collective as a linear map of all members' arrays.
 
-So `grad` gives each rank the gradient of the sum of all ranks' losses, by its own arguments.
+`grad` therefore gives each rank the gradient of the sum of all ranks' losses, with respect to that
+rank's own arguments.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from roundel import _codes, _place
+from roundel import _codes, _info
 from roundel.jax._call import Call
 from roundel.jax._primitive import bind, primitive
 
@@ -26,12 +27,12 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
         if result.shape != call.result_shape(index, jnp.shape(array)):
             raise ValueError("under grad, all ranks must give the same number of rows")
 
-    # By dtype, which all ranks agree on, and not by which tangents are known to be zero.
-    chosen = [i for i, each in enumerate(results) if jnp.issubdtype(each.dtype, jnp.inexact)]
+    # Select by dtype, on which all ranks agree. They may disagree on which tangents are zero.
+    floats = [i for i, each in enumerate(results) if jnp.issubdtype(each.dtype, jnp.inexact)]
     if call.gathered_rows:
-        call = replace(call, gathered_rows=tuple(call.gathered_rows[i] for i in chosen))
-    moved = bind(call, [ad.instantiate_zeros(tangents[i]) for i in chosen])
-    by_index = dict(zip(chosen, moved, strict=True))
+        call = replace(call, gathered_rows=tuple(call.gathered_rows[i] for i in floats))
+    out_tangents = bind(call, [ad.instantiate_zeros(tangents[i]) for i in floats])
+    by_index = dict(zip(floats, out_tangents, strict=True))
     zeros = (ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results)
     return results, [by_index.get(index, zero) for index, zero in enumerate(zeros)]
 
@@ -47,7 +48,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
             results = _gather_shares(back, upstream, operands)
         case _codes.BROADCAST:
             results = bind(replace(back, collective=_codes.ALLREDUCE, op=_codes.Sum), upstream)
-            if _place.rank() != call.peer:
+            if _info.rank() != call.peer:
                 results = [jnp.zeros_like(each) for each in results]
         case _:
             results = bind(back, upstream)

@@ -1,4 +1,4 @@
-"""Collectives outside `jit`. They go through NumPy's view of the arrays, and compile nothing."""
+"""Runs collectives outside `jit`, on NumPy views of the arrays, without compiling."""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +12,9 @@ from roundel._collectives import Collectives
 from roundel._numpy_adapter import Array, NumpyAdapter
 from roundel._store import Store
 from roundel.jax._call import Call
-from roundel.jax._order import in_turn
+from roundel.jax._order import in_program_order
 
-_ALIGNMENT = 64
-"""JAX adopts memory that is aligned so, and copies any other."""
+_ALIGNMENT = 64  # JAX uses memory with this alignment in place, and copies other memory.
 
 
 class _Adapter(NumpyAdapter):
@@ -45,21 +44,21 @@ class _StoreAdapter(_Adapter):
 class _Runner(Collectives[Array]):
     def run(self, call: Call, arrays: Sequence[Any], details: Any) -> list[Any]:
         inputs = list(map(self._adapter.to_input, arrays))
-        if call.collective == _codes.RECV:  # Which works in place.
+        if call.collective == _codes.RECV:  # The runtime receives in place.
             inputs = list(map(self._adapter.empty_like, inputs))
         outputs = self._run(
             call.collective, inputs, call.name, call.process_set, details, call.timeout
         )
         if call.collective == _codes.SEND:
             return []
-        # The received splits of an alltoall come last, and follow no input.
-        devices = [*map(_chosen_device, arrays), None]
+        # The extra None is for an alltoall's received splits, which have no matching input.
+        devices = [*map(_committed_device, arrays), None]
         return list(map(jax.device_put, outputs, devices))
 
 
-def _chosen_device(array: Any) -> Any:
+def _committed_device(array: Any) -> Any:
     return array.device if getattr(array, "committed", False) else None
 
 
-run = in_turn(_Runner(_Adapter()).run)
+run = in_program_order(_Runner(_Adapter()).run)
 store = Store(_StoreAdapter())

@@ -1,4 +1,4 @@
-"""All that Roundel uses of JAX's private modules: JAX has no public way to order an effect."""
+"""Every use of JAX's private modules, which are needed to declare an ordered effect."""
 
 import jax
 from jax.extend.core import Effect
@@ -18,9 +18,9 @@ class _Communication(Effect):
     __repr__ = __str__
 
 
+# JAX never prunes ops with this effect, and runs them in order. It threads a token through each
+# program, and on to the next program that the same thread starts.
 COMMUNICATION = _Communication()
-"""JAX never prunes what has this effect, and runs it in order: it threads a token through each
-program, and from one program to the next that the same thread starts."""
 
 try:
     from jax._src import core, dispatch, effects
@@ -42,14 +42,14 @@ except (ImportError, AttributeError) as error:
 
 
 def wait_for_programs() -> None:
-    """Waits for this thread's programs that have collectives, and raises if one has failed."""
+    """Waits for this thread's compiled programs with collectives. Raises if one has failed."""
     token = _tokens.current_tokens.get(COMMUNICATION)
     if token is None:
         return
     try:
         token.block_until_ready()
     except jax.errors.JaxRuntimeError:
-        # A token that has failed would fail every later program, and JAX's own wait at exit.
+        # Drop the failed token, or it would fail every later program and JAX's wait at exit.
         _tokens.output_runtime_tokens.clear()
         del _tokens.current_tokens[COMMUNICATION]
         raise

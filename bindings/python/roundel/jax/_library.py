@@ -1,4 +1,4 @@
-"""Gives XLA the handler, which runs the collectives of compiled programs."""
+"""Registers the XLA FFI handler that runs the collectives of compiled programs."""
 
 import ctypes
 from pathlib import Path
@@ -13,7 +13,7 @@ TARGET = "roundel_collective"
 _library = ctypes.CDLL(str(Path(_native.__file__).with_name("_lib") / "libroundel_jax.so"))
 jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_library.roundel_jax_handler), platform="cpu")
 
-_TakeFailure = ctypes.CFUNCTYPE(
+_FailureCallback = ctypes.CFUNCTYPE(
     None,
     ctypes.c_int32,
     ctypes.c_char_p,
@@ -23,14 +23,14 @@ _TakeFailure = ctypes.CFUNCTYPE(
 )
 
 
-def own_error(wrapped: Exception) -> Exception | None:
-    """Roundel's error for one of JAX's, if it was the handler that failed."""
+def to_roundel_error(wrapped: Exception) -> Exception | None:
+    """Returns Roundel's exception for a JAX error, or None if the handler did not cause it."""
     found = []
 
-    def take(status: int, message: bytes, name: bytes, ranks: Any, count: int) -> None:
+    def on_failure(status: int, message: bytes, name: bytes, ranks: Any, count: int) -> None:
         text, operation = (each.decode(errors="replace") for each in (message, name))
         if text in str(wrapped):
             found.append(_errors.from_status(status, text, operation, tuple(ranks[:count])))
 
-    _library.roundel_jax_latest_failure(_TakeFailure(take))
+    _library.roundel_jax_latest_failure(_FailureCallback(on_failure))
     return found[0] if found else None

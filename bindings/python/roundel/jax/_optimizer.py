@@ -1,15 +1,15 @@
-"""Reducing gradients, for Optax and for Keras."""
+"""Reduces gradients for Optax and for Keras."""
 
 from typing import Any
 
 from roundel import _codes
 from roundel._compression import Compressor, NoneCompressor
-from roundel._policy import Policy
+from roundel._policy import ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.jax._collectives import allreduce
 
 
-def reduce_gradients(gradients: Any, policy: Policy) -> Any:
+def reduce_gradients(gradients: Any, policy: ReductionPolicy) -> Any:
     if not policy.communicates():
         return gradients
     return allreduce(
@@ -31,17 +31,17 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     gradient_predivide_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Returns an Optax transformation that reduces the gradients and gives them to `optimizer`.
+    """Returns an Optax transformation that reduces gradients, then passes them to `optimizer`.
 
-    Its state is that of `optimizer`, so a checkpoint also loads without Roundel.
+    It has the same state as `optimizer`, so a checkpoint also loads without Roundel.
     """
-    import optax  # Which nothing else needs.
+    import optax  # Imported late, because nothing else needs Optax.
 
     if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
         raise TypeError(f"expected an Optax GradientTransformation, not {optimizer!r}")
     if op == _codes.Adasum:
         raise ValueError("an Optax optimizer takes op Average or Sum, not Adasum")
-    policy = Policy.from_arguments(locals())
+    policy = ReductionPolicy.from_arguments(locals())
     inner = optax.with_extra_args_support(optimizer)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The one JAX primitive behind all collectives, and how it is run, compiled and batched."""
+"""The JAX primitive behind all collectives, with its evaluation, lowering and batching rules."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from jax.interpreters import batching, mlir
 from roundel import _codes
 from roundel._process_sets import id_of
 from roundel.jax import _eager
-from roundel.jax._call import BY_ROWS, Call
+from roundel.jax._call import ROW_WISE, Call
 from roundel.jax._internals import COMMUNICATION, TOKEN
 from roundel.jax._library import TARGET
 
@@ -30,7 +30,7 @@ def _run(*arrays: Any, call: Call) -> list[Any]:
     return _eager.run(call, arrays, call.details)[: len(arrays)]
 
 
-def _infer(*operands: Any, call: Call) -> tuple[list[Any], set[Any]]:
+def _abstract_eval(*operands: Any, call: Call) -> tuple[list[Any], set[Any]]:
     results = [
         operand.update(shape=call.result_shape(index, operand.shape), weak_type=False)
         for index, operand in enumerate(operands)
@@ -68,20 +68,20 @@ def _refuse_platform(context: Any, *_: Any, call: Call) -> Any:
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
-    """The whole batch makes one operation."""
+    """Runs the whole batch as one operation."""
     if call.op == _codes.Adasum:
         raise NotImplementedError("vmap cannot batch Adasum, which works on whole tensors")
-    place = 1 if call.collective in BY_ROWS else 0
+    batch_axis = 1 if call.collective in ROW_WISE else 0
     moved = [
-        array if axis is None else jnp.moveaxis(array, axis, place)
+        array if axis is None else jnp.moveaxis(array, axis, batch_axis)
         for array, axis in zip(arrays, axes, strict=True)
     ]
     results = bind(call, moved)
-    return results, [None if axis is None else place for axis in axes[: len(results)]]
+    return results, [None if axis is None else batch_axis for axis in axes[: len(results)]]
 
 
 primitive.def_impl(_run)
-primitive.def_effectful_abstract_eval(_infer)
+primitive.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(primitive, _lower, platform="cpu")
 mlir.register_lowering(primitive, _refuse_platform)
 batching.primitive_batchers[primitive] = _batch

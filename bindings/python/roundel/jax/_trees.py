@@ -1,4 +1,4 @@
-"""Takes a pytree apart into arrays that the runtime knows, and puts the results together."""
+"""Flattens a pytree into arrays that the runtime supports, and rebuilds it from the results."""
 
 import re
 from collections.abc import Callable
@@ -19,18 +19,18 @@ def is_key(leaf: Any) -> bool:
 
 
 def arrays_of(tree: Any, *, needs_rows: bool = False, takes_keys: bool = False) -> list[Any]:
-    """Random keys travel as their bits."""
+    """Returns the validated leaves. With `takes_keys`, a random key becomes its raw data."""
     pairs = jax.tree.leaves_with_path(tree)
     return [_as_array(path, leaf, needs_rows, takes_keys) for path, leaf in pairs]
 
 
-def map_together(operation: Callable[[list[Any]], list[Any]], tree: Any, **rules: bool) -> Any:
-    """`jax.tree.map` with one call for all leaves. `rules` are those of `arrays_of`."""
+def map_as_group(operation: Callable[[list[Any]], list[Any]], tree: Any, **options: bool) -> Any:
+    """Like `jax.tree.map`, but with one call for all leaves. `options` go to `arrays_of`."""
     leaves, structure = jax.tree.flatten(tree)
     if not leaves:
         return tree
     try:
-        results = operation(arrays_of(tree, **rules))
+        results = operation(arrays_of(tree, **options))
     except MismatchError as error:
         error.args = (_with_path(str(error), tree),)
         raise
@@ -41,7 +41,7 @@ def map_together(operation: Callable[[list[Any]], list[Any]], tree: Any, **rules
 
 
 def _with_path(message: str, tree: Any) -> str:
-    """The runtime knows a leaf only by its number."""
+    """Replaces the tensor number in a runtime message with the leaf's path."""
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
     return re.sub(
         rf": tensor (\d+) of {len(paths)}:", lambda at: f": leaf {paths[int(at[1]) - 1]}:", message

@@ -1,11 +1,11 @@
-"""Elastic training with JAX. docs/elastic.md is the manual."""
+"""Elastic training with JAX."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 from roundel.common import elastic
 from roundel.common.elastic import ObjectState, State
-from roundel.jax._order import in_turn
+from roundel.jax._order import in_program_order
 
 __all__ = ["JaxState", "ObjectState", "State", "run"]
 
@@ -14,12 +14,12 @@ _Result = TypeVar("_Result")
 
 def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
     """Decorates `func(state, ...)`, so that it is called again whenever the job's ranks change."""
-    return elastic.run(in_turn(func))
+    return elastic.run(in_program_order(func))
 
 
 class JaxState(ObjectState):
-    """Each keyword becomes an attribute: a pytree, or anything else that pickles."""
+    """An `ObjectState` for pytrees and other picklable values. It waits for them at a commit."""
 
-    # An array that is still being computed may yet fail, and must not replace the last commit.
-    commit = in_turn(ObjectState.commit)
-    check_host_updates = in_turn(ObjectState.check_host_updates)
+    # Wait first: an array that is still being computed may fail, and must not be committed.
+    commit = in_program_order(ObjectState.commit)
+    check_host_updates = in_program_order(ObjectState.check_host_updates)

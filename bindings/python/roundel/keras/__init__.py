@@ -1,4 +1,4 @@
-"""Roundel for Keras, with the interface of `horovod.keras`. See docs/tensorflow.md."""
+"""Roundel for Keras, with the interface of `horovod.keras`."""
 
 from typing import Any as _Any
 
@@ -11,23 +11,23 @@ from roundel._replicas import check_replicas as _check_replicas
 from roundel.keras import _optimizer
 from roundel.keras import callbacks as callbacks
 from roundel.keras import elastic as elastic
-from roundel.keras._flavor import backend as _backend
+from roundel.keras._collectives import allgather as allgather
+from roundel.keras._collectives import allreduce as allreduce
+from roundel.keras._collectives import broadcast as broadcast
+from roundel.keras._collectives import broadcast_global_variables as broadcast_global_variables
+from roundel.keras._collectives import recv as recv
+from roundel.keras._collectives import reducescatter as reducescatter
+from roundel.keras._collectives import send as send
+from roundel.keras._loader import backend as _backend
 from roundel.keras._optimizer import PartialDistributedOptimizer as PartialDistributedOptimizer
 from roundel.keras._optimizer import load_model as load_model
-from roundel.keras._values import allgather as allgather
-from roundel.keras._values import allreduce as allreduce
-from roundel.keras._values import broadcast as broadcast
-from roundel.keras._values import broadcast_global_variables as broadcast_global_variables
-from roundel.keras._values import recv as recv
-from roundel.keras._values import reducescatter as reducescatter
-from roundel.keras._values import send as send
 
 Compression = _backend.binding.Compression
 allgather_object = _backend.binding.allgather_object
 barrier = _backend.binding.barrier
 broadcast_object = _backend.binding.broadcast_object
 broadcast_seed = _backend.binding.broadcast_seed
-check_replicas = _backend.with_own_errors(_check_replicas)
+check_replicas = _backend.with_binding_errors(_check_replicas)
 join = _backend.binding.join
 store = _backend.binding.store
 weighted_mean = _backend.binding.weighted_mean
@@ -50,5 +50,5 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     process_set: _process_sets.ProcessSet = _process_sets.global_process_set,
     scale_local_gradients: bool = True,
 ) -> _Any:
-    """That of `roundel.tensorflow.keras`, with the order of arguments of `horovod.keras`."""
+    """Returns an optimizer that reduces gradients before it checks, clips and applies them."""
     return _optimizer.DistributedOptimizer(**locals())

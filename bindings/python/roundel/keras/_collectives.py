@@ -1,11 +1,11 @@
-"""The collectives of the Keras modules. They take anything that makes a tensor."""
+"""The collectives of the Keras modules. They accept anything that converts to a tensor."""
 
 from typing import Any
 
 from roundel._codes import Average
 from roundel._compression import Compressor, NoneCompressor
 from roundel._process_sets import ProcessSet, global_process_set
-from roundel.keras._flavor import backend
+from roundel.keras._loader import backend
 
 
 def _run(collective: Any, value: Any, **options: Any) -> Any:
@@ -23,19 +23,11 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """The default op is Average."""
-    return _run(
-        backend.binding.allreduce,
-        value,
-        name=name,
-        average=average,
-        prescale_factor=prescale_factor,
-        postscale_factor=postscale_factor,
-        op=op,
-        compression=compression,
-        process_set=process_set,
-        timeout=timeout,
-    )
+    """Returns `postscale_factor * op(prescale_factor * value)`. The default `op` is `Average`."""
+    options = {"name": name, "process_set": process_set, "timeout": timeout}
+    factors = {"prescale_factor": prescale_factor, "postscale_factor": postscale_factor}
+    reduction = {"average": average, "op": op, "compression": compression, **factors}
+    return _run(backend.binding.allreduce, value, **reduction, **options)
 
 
 def allgather(
@@ -44,6 +36,7 @@ def allgather(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
+    """Concatenates all members' values along the first dimension, whose size may differ."""
     options = {"name": name, "process_set": process_set, "timeout": timeout}
     return _run(backend.binding.allgather, value, **options)
 
@@ -55,6 +48,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
+    """Returns the value that `root_rank` passed."""
     options = {"name": name, "process_set": process_set, "timeout": timeout}
     return _run(backend.binding.broadcast, value, root_rank=root_rank, **options)
 
@@ -66,6 +60,7 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
+    """Reduces with `Sum` or `Average`, and returns this member's share of the rows."""
     options = {"name": name, "process_set": process_set, "timeout": timeout}
     return _run(backend.binding.reducescatter, value, op=op, **options)
 
@@ -77,6 +72,7 @@ def send(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> None:
+    """Sends `value` to rank `dst`, waiting for its `recv`."""
     options = {"name": name, "process_set": process_set, "timeout": timeout}
     _run(backend.binding.send, value, dst=dst, **options)
 
@@ -88,13 +84,13 @@ def recv(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns a new tensor with the shape and dtype of `value`."""
+    """Returns a new tensor from rank `src`, which must send the shape and dtype of `value`."""
     options = {"name": name, "process_set": process_set, "timeout": timeout}
     return _run(backend.recv, value, src=src, **options)
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
-    """Only for Keras 2 on a v1 session. Elsewhere, use `BroadcastGlobalVariablesCallback`."""
+    """Broadcasts a v1 session's variables. Otherwise use `BroadcastGlobalVariablesCallback`."""
     if not hasattr(backend.binding, "broadcast_global_variables"):
         raise RuntimeError(
             "only TensorFlow has global variables; use BroadcastGlobalVariablesCallback"

@@ -1,10 +1,10 @@
-"""Which Keras the program uses, and on which back end."""
+"""Imports the Keras that the program uses, and Roundel's module for its backend."""
 
 import importlib
 import os
 from typing import Any
 
-# TensorFlow's own switch, with which `tf.keras` is Keras 2 beside an installed Keras 3.
+# TensorFlow's variable that makes `tf.keras` Keras 2 even if Keras 3 is installed.
 _LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
 
 keras: Any = importlib.import_module("tf_keras" if _LEGACY else "keras")
@@ -17,5 +17,4 @@ def _load_backend(name: str) -> Any:
     return importlib.import_module(f"roundel.keras._on_{name}")
 
 
-backend = _load_backend(keras.backend.backend())
-"""Has the names of `_on_tensorflow.py`."""
+backend = _load_backend(keras.backend.backend())  # `_on_tensorflow.py` documents the interface.

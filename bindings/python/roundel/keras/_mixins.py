@@ -1,18 +1,18 @@
-"""The methods that make a Keras optimizer distributed, for each generation of Keras."""
+"""Mixins that make a Keras optimizer distributed, one for each generation of optimizers."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-from roundel._policy import Policy
-from roundel.keras._flavor import backend, is_keras_2, keras
+from roundel._policy import ReductionPolicy
+from roundel.keras._loader import backend, is_keras_2, keras
 
 
-class Exchange:
-    """One optimizer's part in the job. It is no container, so Keras neither tracks nor saves it."""
+class ReductionState:
+    """One optimizer's reduction state. Keras neither tracks nor saves a plain object like this."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.updates = backend.Updates(policy)
+    def __init__(self, policy: ReductionPolicy) -> None:
+        self.updater = backend.Updater(policy)
         self.before_next_update: Callable[[], None] | None = None
         self.is_updating = False
 
@@ -26,7 +26,7 @@ class Exchange:
     ) -> Any:
         self.prepare(optimizer, variables)
 
-        def marked_update(reduced: list[Any]) -> Any:
+        def guarded_update(reduced: list[Any]) -> Any:
             self.is_updating = True
             try:
                 return update(reduced)
@@ -36,71 +36,71 @@ class Exchange:
         def skip() -> Any:
             return optimizer.iterations.assign_add(1)
 
-        return self.updates.step(gradients, variables, marked_update, skip, **options)
+        return self.updater.step(gradients, variables, guarded_update, skip, **options)
 
     def prepare(self, optimizer: Any, variables: Sequence[Any]) -> None:
-        with backend.now():
+        with backend.eager_scope():
             build(optimizer, variables)
             action, self.before_next_update = self.before_next_update, None
             if action is not None:
                 action()
 
 
-def core_of(optimizer: Any) -> Any:
-    """The optimizer itself, or the one inside a `LossScaleOptimizer`."""
+def unwrap(optimizer: Any) -> Any:
+    """Returns the optimizer inside a `LossScaleOptimizer`, or else `optimizer` itself."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def is_built(optimizer: Any) -> bool:
     if is_keras_2:
-        inner = core_of(optimizer)
+        inner = unwrap(optimizer)
         return bool(getattr(inner, "_built", False) or getattr(inner, "_slots", False))
     return bool(optimizer.built)
 
 
 def build(optimizer: Any, variables: Sequence[Any]) -> None:
-    if hasattr(optimizer, "_create_all_weights"):  # A legacy optimizer, which may always grow.
+    if hasattr(optimizer, "_create_all_weights"):  # A legacy optimizer, which can add slots later.
         optimizer._create_all_weights(variables)
     elif not is_built(optimizer):
         optimizer.build(list(variables))
 
 
 class Distributed:
-    """Comes before the optimizer's own class, which is `_plain`."""
+    """Precedes the optimizer's own class, `_plain`, in the method resolution order."""
 
     _plain: ClassVar[Any]
-    _policy: ClassVar[Policy]
+    _policy: ClassVar[ReductionPolicy]
 
     @functools.cached_property
-    def _exchange(self) -> Exchange:
-        return Exchange(self._policy)
+    def _reduction_state(self) -> ReductionState:
+        return ReductionState(self._policy)
 
     def register_local_var(self, var: Any) -> None:
-        """Its gradient stays on this rank."""
+        """Excludes the variable's gradient from the reduction."""
         self._policy.local_variables.append(var)
 
 
 class _Keras3(Distributed):
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
-        _apply(self._exchange, self._plain.apply, self, grads, trainable_variables)
+        _apply(self._reduction_state, self._plain.apply, self, grads, trainable_variables)
 
 
-def _apply(exchange: Exchange, plain: Any, optimizer: Any, grads: Any, given: Any) -> None:
+def _apply(reduction: ReductionState, plain: Any, optimizer: Any, grads: Any, given: Any) -> None:
     variables = list(optimizer._trainable_variables if given is None else given)
-    # Keras has its own errors for lists that do not match.
-    if exchange.is_updating or len(grads) != len(variables) or not variables:
+    # Let Keras raise its own error for lists that do not match.
+    if reduction.is_updating or len(grads) != len(variables) or not variables:
         plain(optimizer, grads, given)
     else:
-        exchange.step(
+        reduction.step(
             optimizer, grads, variables, lambda reduced: plain(optimizer, reduced, variables)
         )
 
 
 @functools.cache
-def _extend_loss_scaling() -> None:
-    """`compile` wraps an optimizer in a `LossScaleOptimizer`, which skips it at an overflow.
+def _patch_loss_scaling() -> None:
+    """Makes Keras 3's `LossScaleOptimizer` reduce gradients before its overflow check.
 
-    All ranks must decide alike, so the reduction has to come first. Keras 3 has no hook for that.
+    It skips the inner optimizer on overflow, and all ranks must decide alike. Keras has no hook.
     """
     scaling = keras.optimizers.LossScaleOptimizer
     plain, plain_stateless = scaling.apply, scaling.stateless_apply
@@ -108,7 +108,7 @@ def _extend_loss_scaling() -> None:
     @functools.wraps(plain)
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
         if isinstance(self.inner_optimizer, Distributed):
-            _apply(self.inner_optimizer._exchange, plain, self, grads, trainable_variables)
+            _apply(self.inner_optimizer._reduction_state, plain, self, grads, trainable_variables)
         else:
             plain(self, grads, trainable_variables)
 
@@ -121,7 +121,9 @@ def _extend_loss_scaling() -> None:
 
         if not isinstance(self.inner_optimizer, Distributed) or not self.built:
             return update(grads)
-        return self.inner_optimizer._exchange.step(self, grads, self._trainable_variables, update)
+        return self.inner_optimizer._reduction_state.step(
+            self, grads, self._trainable_variables, update
+        )
 
     scaling.apply = apply
     if backend.is_stateless:
@@ -129,18 +131,18 @@ def _extend_loss_scaling() -> None:
 
 
 class _Keras2(Distributed):
-    """Horovod reduces where these optimizers compute gradients, and programs clip afterwards."""
+    """Reduces when gradients are computed, as Horovod does, because programs clip afterwards."""
 
     def _reduce_pairs(self, pairs: Iterable[Any]) -> list[tuple[Any, Any]]:
         gradients, variables = _unzip(pairs)
         if self._policy.passes == 1:
-            gradients = self._exchange.updates.reducer.reduce(gradients, variables)
+            gradients = self._reduction_state.updater.reducer.reduce(gradients, variables)
         return list(zip(gradients, variables, strict=True))
 
     def _aggregate(self, pairs: Iterable[Any]) -> list[tuple[Any, Any]]:
-        """A `LossScaleOptimizer` calls this before it looks for an overflow."""
+        """A `LossScaleOptimizer` calls this before its overflow check."""
         gradients, variables = _unzip(pairs)
-        reduce = self._exchange.updates.reducer.remainder(gradients, variables)
+        reduce = self._reduction_state.updater.reducer.pending_reduction(gradients, variables)
         return list(zip(reduce(gradients), variables, strict=True))
 
     def apply_gradients(self, grads_and_vars: Any, name: str | None = None, **options: bool) -> Any:
@@ -154,7 +156,7 @@ class _Keras2(Distributed):
                 self, pairs, name=name, experimental_aggregate_gradients=False, **options
             )
 
-        return self._exchange.step(self, gradients, variables, update, reduced=reduced)
+        return self._reduction_state.step(self, gradients, variables, update, reduced=reduced)
 
 
 class _Keras2Current(_Keras2):
@@ -187,5 +189,5 @@ def mixin_for(optimizer: Any) -> type[Distributed]:
         raise ValueError(f"expected an optimizer of {keras.__name__}, not {optimizer!r}")
     if is_keras_2:
         return _Keras2Current
-    _extend_loss_scaling()
+    _patch_loss_scaling()
     return _Keras3

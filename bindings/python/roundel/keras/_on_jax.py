@@ -1,28 +1,26 @@
-"""What depends on the back end, for JAX."""
+"""The JAX implementation of the backend interface in `_on_tensorflow.py`."""
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
 import roundel.jax as binding
-from roundel._policy import Policy
+from roundel._policy import ReductionPolicy
 from roundel._variables import EAGER, Access
 from roundel.jax._optimizer import reduce_gradients
-from roundel.jax._order import in_turn as with_own_errors
+from roundel.jax._order import in_program_order as with_binding_errors
 
-__all__ = ["binding", "with_own_errors"]
-
-Value = TypeVar("Value")
+__all__ = ["binding", "with_binding_errors"]
 
 is_stateless = True
-now = ready_variables = contextlib.nullcontext
+eager_scope = eager_variables = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
 recv = binding.recv
 
 
-def evaluate(tensor: Value) -> Value:
+def evaluate(tensor: Any) -> Any:
     return tensor
 
 
@@ -30,12 +28,12 @@ def access() -> Access:
     return EAGER
 
 
-def clear_windows(_: Access) -> None:
-    """There are none, since an update has one pass."""
+def clear_accumulators(_: Access) -> None:
+    """Does nothing, because this backend does not accumulate."""
 
 
-class Updates:
-    def __init__(self, policy: Policy) -> None:
+class Updater:
+    def __init__(self, policy: ReductionPolicy) -> None:
         self._policy = policy
 
     def step(
@@ -45,7 +43,6 @@ class Updates:
         update: Callable[[list[Any]], Any],
         skip: Callable[[], Any],
     ) -> Any:
-        """Calls `update` with reduced gradients."""
         policy, gradients = self._policy, list(gradients)
         if not policy.communicates():
             return update(gradients)

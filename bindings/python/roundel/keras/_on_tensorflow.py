@@ -1,4 +1,4 @@
-"""What depends on the back end, for TensorFlow."""
+"""The backend interface that `roundel.keras` uses, implemented for TensorFlow."""
 
 from typing import Any
 
@@ -6,28 +6,26 @@ import tensorflow as tf
 
 import roundel.tensorflow as binding
 from roundel.tensorflow._access import for_keras as access
-from roundel.tensorflow._errors import with_tf_errors as with_own_errors
-from roundel.tensorflow._updates import Updates
-from roundel.tensorflow._window import clear_windows
+from roundel.tensorflow._accumulator import clear_accumulators
+from roundel.tensorflow._errors import with_tf_errors as with_binding_errors
+from roundel.tensorflow._updater import Updater
 
-__all__ = ["Updates", "access", "binding", "clear_windows", "with_own_errors"]
+__all__ = ["Updater", "access", "binding", "clear_accumulators", "with_binding_errors"]
 
-is_stateless = False
-"""Whether a step is a pure function of variables that were all made before it."""
-
-now = tf.init_scope
-"""A context in which things happen at once, also while a function is being traced."""
-
+is_stateless = False  # True if a step is a pure function of variables that already exist.
+eager_scope = tf.init_scope  # A context that runs ops immediately, even during tracing.
 to_tensor = tf.convert_to_tensor
 recv = binding.recv
 
 
-def ready_variables() -> Any:
-    """A context in which a traced function's new variables get their values at once."""
+def eager_variables() -> Any:
+    """Returns a context in which variables created during tracing are initialised immediately."""
 
     def create(next_creator: Any, initial_value: Any, **options: Any) -> Any:
-        with now():
-            if tf.is_symbolic_tensor(initial_value):  # Early releases of Keras 3 pass no function.
+        with eager_scope():
+            if tf.is_symbolic_tensor(
+                initial_value
+            ):  # Early Keras 3 passes a tensor, not a callable.
                 initial_value = _value_of(initial_value)
             return next_creator(initial_value=initial_value, **options)
 
@@ -35,7 +33,7 @@ def ready_variables() -> Any:
 
 
 def _value_of(tensor: Any) -> Any:
-    """For a tensor in a function that is being traced, which depends on no argument."""
+    """Evaluates a tensor of the function being traced. It must not depend on any argument."""
 
     def copy() -> Any:
         return tf.__internal__.lift_to_graph([tensor], tf.compat.v1.get_default_graph())[tensor]
@@ -44,7 +42,7 @@ def _value_of(tensor: Any) -> Any:
 
 
 def evaluate(tensor: Any) -> Any:
-    """Keras 2 can also run on a v1 session."""
+    """Returns the tensor's value, running it first if Keras 2 is using a v1 session."""
     if tf.compat.v1.executing_eagerly_outside_functions():
         return tensor
     return tf.compat.v1.keras.backend.get_session().run(tensor)

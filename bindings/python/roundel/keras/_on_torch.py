@@ -1,29 +1,27 @@
-"""What depends on the back end, for PyTorch."""
+"""The PyTorch implementation of the backend interface in `_on_tensorflow.py`."""
 
 import contextlib
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import torch
 
 import roundel.torch as binding
-from roundel._policy import Policy
+from roundel._policy import ReductionPolicy
 from roundel._variables import EAGER, Access
 
-Value = TypeVar("Value")
-
 is_stateless = False
-now = ready_variables = contextlib.nullcontext
+eager_scope = eager_variables = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
 
 
-def evaluate(tensor: Value) -> Value:
+def evaluate(tensor: Any) -> Any:
     return tensor
 
 
-with_own_errors = evaluate
+with_binding_errors = evaluate
 
 
 def recv(like: Any, **options: Any) -> Any:
@@ -34,17 +32,17 @@ def access() -> Access:
     return EAGER
 
 
-def clear_windows(_: Access) -> None:
-    for updates in _all_updates:
-        updates.windows.clear()
+def clear_accumulators(_: Access) -> None:
+    for updater in _updaters:
+        updater.accumulated.clear()
 
 
-class Updates:
-    def __init__(self, policy: Policy) -> None:
+class Updater:
+    def __init__(self, policy: ReductionPolicy) -> None:
         self._policy = policy
-        self.windows: dict[tuple[int, ...], tuple[int, list[Any]]] = {}
-        """The passes and sums so far, by list of variables."""
-        _all_updates.add(self)
+        # The pass count and gradient sums of the current window, keyed by the variables' ids.
+        self.accumulated: dict[tuple[int, ...], tuple[int, list[Any]]] = {}
+        _updaters.add(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
@@ -54,14 +52,14 @@ class Updates:
         update: Callable[[list[Any]], Any],
         skip: Callable[[], Any],
     ) -> Any:
-        """Calls `update` with reduced gradients, or `skip` on all but a window's last pass."""
+        """Calls `update` with reduced gradients on a window's last pass, and `skip` on others."""
         key = tuple(map(id, variables))
-        passes, sums = self.windows.pop(key, (0, [None] * len(variables)))
+        passes, sums = self.accumulated.pop(key, (0, [None] * len(variables)))
         with torch.no_grad():
             sums = list(map(_add, sums, gradients))
             if passes + 1 < self._policy.passes:
-                # Copies, since the program may clear its gradients in place.
-                self.windows[key] = (passes + 1, [s if s is None else s.clone() for s in sums])
+                # Clone, because the program may zero its gradients in place.
+                self.accumulated[key] = (passes + 1, [s if s is None else s.clone() for s in sums])
                 return skip()
             if self._policy.average_passes:
                 sums = [each if each is None else each / self._policy.passes for each in sums]
@@ -76,7 +74,7 @@ class Updates:
                 if local[index] and gradient is not None:
                     gradients[index] = gradient / len(members.ranks)
 
-        # A branch may leave a rank without a gradient that others have.
+        # Agree on which gradients exist, because a branch may omit some on this rank.
         own = torch.tensor([each is not None for each in gradients], device="cpu")
         used = binding.allreduce_(own, name="gradients.kinds", op=binding.Max, process_set=members)
         shared = [index for index, flag in enumerate(used.tolist()) if flag and not local[index]]
@@ -100,7 +98,7 @@ class Updates:
         return gradients
 
 
-_all_updates: weakref.WeakSet[Updates] = weakref.WeakSet()
+_updaters: weakref.WeakSet[Updater] = weakref.WeakSet()
 
 
 def _add(total: Any, gradient: Any) -> Any:

@@ -1,30 +1,30 @@
-"""Making a Keras optimizer distributed, in a way that saved files do not show."""
+"""Makes a Keras optimizer distributed, while saved models still name the plain optimizer."""
 
 import types
 from typing import Any
 
 from roundel._codes import Adasum, Average
 from roundel._compression import Compressor, NoneCompressor
-from roundel._policy import Groups, Policy
+from roundel._policy import Groups, ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
-from roundel.keras._flavor import backend, is_keras_2, keras
-from roundel.keras._mixins import Distributed, core_of, is_built, mixin_for
+from roundel.keras._loader import backend, is_keras_2, keras
+from roundel.keras._mixins import Distributed, is_built, mixin_for, unwrap
 
 
-def _distribute(optimizer: Any, policy: Policy) -> None:
-    """Gives it a subclass that Keras saves under the name of its present class."""
-    core = core_of(optimizer)
-    mixin = mixin_for(core)
+def _distribute(optimizer: Any, policy: ReductionPolicy) -> None:
+    """Changes the optimizer's class to a subclass that Keras saves under the original name."""
+    inner = unwrap(optimizer)
+    mixin = mixin_for(inner)
     if policy.op == Adasum:
         raise ValueError("a Keras optimizer takes op Average or Sum, not Adasum")
-    if policy.passes > 1 and getattr(core, "gradient_accumulation_steps", None):
+    if policy.passes > 1 and getattr(inner, "gradient_accumulation_steps", None):
         raise ValueError("give backward_passes_per_step or gradient_accumulation_steps, not both")
     if policy.passes > 1 and backend.is_stateless:
         raise ValueError(
             "on JAX, give the optimizer gradient_accumulation_steps, not backward_passes_per_step"
         )
-    plain = core._plain if isinstance(core, Distributed) else type(core)
-    module = keras.utils.serialize_keras_object(core)["module"]
+    plain = inner._plain if isinstance(inner, Distributed) else type(inner)
+    module = keras.utils.serialize_keras_object(inner)["module"]
     members = {"__module__": module, "_plain": plain, "_policy": policy}
     subclass = types.new_class(
         plain.__name__, (mixin, plain), {}, lambda body: body.update(members)
@@ -32,26 +32,26 @@ def _distribute(optimizer: Any, policy: Policy) -> None:
 
     package, _, name = keras.utils.get_registered_name(plain).rpartition(">")
     if package:
-        # The second call has the name stand for the plain class again when a file is loaded.
+        # Register the plain class last, so that loading a file resolves the name to it.
         for each in (subclass, plain):
             keras.utils.register_keras_serializable(package, name)(each)
-    vars(core).pop("_exchange", None)
-    core.__class__ = subclass
-    if core is not optimizer:
-        optimizer.register_local_var = core.register_local_var
+    vars(inner).pop("_reduction_state", None)
+    inner.__class__ = subclass
+    if inner is not optimizer:
+        optimizer.register_local_var = inner.register_local_var
 
 
-def distributed_copy(optimizer: Any, policy: Policy) -> Any:
-    """One that has been built is made distributed itself, so that its state is kept."""
-    core = core_of(optimizer)
-    mixin_for(core)
+def distributed_copy(optimizer: Any, policy: ReductionPolicy) -> Any:
+    """Returns a distributed copy. A built optimizer is converted in place, to keep its state."""
+    inner = unwrap(optimizer)
+    mixin_for(inner)
     if not is_built(optimizer):
-        with keras.utils.custom_object_scope({type(core).__name__: type(core)}):
+        with keras.utils.custom_object_scope({type(inner).__name__: type(inner)}):
             optimizer = type(optimizer).from_config(optimizer.get_config())
         # Keras leaves these out of the config.
-        for name, value in vars(core).items():
+        for name, value in vars(inner).items():
             if name.startswith("_exclude_from_weight_decay"):
-                setattr(core_of(optimizer), name, value)
+                setattr(unwrap(optimizer), name, value)
     _distribute(optimizer, policy)
     return optimizer
 
@@ -73,7 +73,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     scale_local_gradients: bool = True,
 ) -> Any:
     """Returns an optimizer that reduces gradients before it checks, clips and applies them."""
-    return distributed_copy(optimizer, Policy.from_arguments(locals()))
+    return distributed_copy(optimizer, ReductionPolicy.from_arguments(locals()))
 
 
 def PartialDistributedOptimizer(  # noqa: N802 - Horovod's name.
@@ -90,8 +90,8 @@ def PartialDistributedOptimizer(  # noqa: N802 - Horovod's name.
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """`DistributedOptimizer` under which the gradients of `local_layers` stay on this rank."""
-    return distributed_copy(optimizer, Policy.from_arguments(locals()))
+    """Like `DistributedOptimizer`, but does not reduce the gradients of `local_layers`."""
+    return distributed_copy(optimizer, ReductionPolicy.from_arguments(locals()))
 
 
 def load_model(
@@ -102,11 +102,13 @@ def load_model(
     legacy_opts: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Loads a model whose optimizer has its saved state, and averages gradients."""
+    """Loads a model, and makes its optimizer distributed while keeping the saved state."""
     known = {each.__name__: each for each in custom_optimizers or ()}
     if legacy_opts and is_keras_2:
         known = vars(keras.optimizers.legacy) | known
     model = keras.models.load_model(filepath, custom_objects=known | (custom_objects or {}))
     if getattr(model, "optimizer", None) is not None:
-        _distribute(model.optimizer, Policy(compression=compression, process_set=process_set))
+        _distribute(
+            model.optimizer, ReductionPolicy(compression=compression, process_set=process_set)
+        )
     return model

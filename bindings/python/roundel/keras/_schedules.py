@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from roundel import _place
-from roundel.keras._flavor import backend, keras
-from roundel.keras._mixins import core_of
+from roundel import _info
+from roundel.keras._loader import backend, keras
+from roundel.keras._mixins import unwrap
 
 
 class LearningRateScheduleCallback(keras.callbacks.Callback):
-    """From `start_epoch` until `end_epoch`, the rate is `initial_lr * multiplier(epoch)`.
+    """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` until `end_epoch`.
 
-    A number m stands for m ** (epoch - start_epoch). Without `staircase` the rate changes at every
-    batch, by a fractional epoch. With `momentum_correction`, momentum that was gathered at the old
-    rate is rescaled to the new one.
+    A number m as `multiplier` means `m ** (epoch - start_epoch)`. Without `staircase`, the rate
+    changes at every batch, using fractional epochs. `momentum_correction` rescales the accumulated
+    momentum from the old rate to the new one.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
 
     @property
     def _optimizer(self) -> Any:
-        return core_of(self.model.optimizer)
+        return unwrap(self.model.optimizer)
 
     def _rate(self) -> float:
         return float(backend.access().read(self._optimizer.learning_rate))
@@ -96,7 +96,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
             self._usual_momentum = np.array(backend.access().read(momentum))
             backend.access().write(momentum, self._usual_momentum * (new / old))
         elif momentum:
-            # It is a constant in the traced step, so what it multiplies is scaled in its place.
+            # The momentum is a constant in the traced step, so scale its slots instead.
             slots = getattr(
                 self._optimizer, "momentums", getattr(self._optimizer, "_momentums", [])
             )
@@ -116,9 +116,9 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: int = 0,
     ) -> None:
         def multiplier(epoch: float) -> float:
-            # Counting this batch as done makes the last one of the warm-up reach the full rate.
-            share = (epoch + 1 / (self.steps_per_epoch or 1)) / warmup_epochs
-            return (1 + share * (_place.size() - 1)) / _place.size()
+            # Count this batch as done, so that the warm-up's last batch reaches the full rate.
+            progress = (epoch + 1 / (self.steps_per_epoch or 1)) / warmup_epochs
+            return (1 + progress * (_info.size() - 1)) / _info.size()
 
         super().__init__(
             initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
@@ -127,5 +127,5 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch, logs)
-        if self.verbose > 0 and epoch + 1 == self.end_epoch and _place.rank() == 0:
+        if self.verbose > 0 and epoch + 1 == self.end_epoch and _info.rank() == 0:
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")

@@ -1,24 +1,24 @@
-"""The variables of a model and its optimizer."""
+"""Lists, builds and commits the variables of a model and its optimizer."""
 
 from typing import Any
 
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet
 from roundel._variables import VariableState
-from roundel.keras._flavor import backend
+from roundel.keras._loader import backend
 from roundel.keras._mixins import build, is_built
 
 
 def variables_of(model: Any, *optimizers: Any) -> list[Any]:
-    """Without the model's random seeds, which are to differ between ranks."""
+    """Lists weights and optimizer variables, but not random seeds, which should differ by rank."""
     variables = list(model.weights)
     for slots in (each.variables for each in optimizers if each is not None):
         variables += slots if isinstance(slots, list) else slots()
     return variables
 
 
-def build_alike(model: Any, optimizer: Any, members: ProcessSet) -> bool:
-    """Builds the optimizer if any rank's is built. Returns false if some rank's model is not."""
+def build_on_all_ranks(model: Any, optimizer: Any, members: ProcessSet) -> bool:
+    """Builds the optimizer if any rank has built it. Returns whether all models are built."""
     own = (bool(model.built), optimizer is not None and is_built(optimizer))
     models, optimizers = zip(*allgather_object(own, "built", members), strict=True)
     if all(models) and any(optimizers) and optimizer is not None and not own[1]:
@@ -27,16 +27,18 @@ def build_alike(model: Any, optimizer: Any, members: ProcessSet) -> bool:
 
 
 class KerasState(VariableState):
-    """Holds a model, an optimizer, which defaults to the model's own, and the keywords."""
+    """An `ObjectState` that also holds a built model and an optimizer, by default the model's."""
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if not model.built:
             raise ValueError("the model must be built first, as by model.build(input_shape)")
         self.model = model
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
-        if self.optimizer is not None:  # Now, so that a newcomer has the variables to be given.
+        if (
+            self.optimizer is not None
+        ):  # Build now, so that a new worker has variables to sync into.
             build(self.optimizer, model.trainable_weights)
-        # A stateless step that fails ruins all that it was given, the random seeds too.
+        # A failed stateless step invalidates all its inputs, so the seeds need a commit too.
         weights = set(map(id, model.weights))
         others = model.variables if backend.is_stateless else []
         seeds = [each for each in others if id(each) not in weights]
@@ -54,10 +56,10 @@ class KerasState(VariableState):
         super().restore()
 
     def _attach_variables(self) -> None:
-        """During `fit`, the values are apart from the variables of a stateless model."""
+        """Writes back the values that a stateless model holds outside its variables in `fit`."""
         if backend.is_stateless:
-            # The method has had two names.
+            # The method's name depends on the Keras version.
             (getattr(self.model, "state_sync", None) or self.model.jax_state_sync)()
 
     def reset(self) -> None:
-        backend.clear_windows(self._access)
+        backend.clear_accumulators(self._access)

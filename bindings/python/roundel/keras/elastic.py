@@ -1,10 +1,10 @@
-"""Elastic training with Keras. docs/elastic.md is the manual."""
+"""Elastic training with Keras."""
 
 import weakref
 from typing import Any
 
 from roundel.common.elastic import State
-from roundel.keras._flavor import backend, keras
+from roundel.keras._loader import backend, keras
 from roundel.keras._state import KerasState
 
 __all__ = [
@@ -19,9 +19,10 @@ run = backend.binding.elastic.run
 
 
 class _Counter(keras.callbacks.Callback):
-    """A commit must hold the counts that go with its weights, whatever the order of the callbacks.
+    """Base of the callbacks that keep a position in the state.
 
-    So a counter counts a batch as it begins, and `CommitStateCallback` has it count an epoch early.
+    A commit must hold the position that matches its weights, in any callback order. So a batch is
+    counted when it begins, and `CommitStateCallback` calls `count_epoch` before it commits.
     """
 
     def __init__(self, state: Any) -> None:
@@ -33,7 +34,7 @@ class _Counter(keras.callbacks.Callback):
         _counters.setdefault(self.state, weakref.WeakValueDictionary())[type(self)] = self
 
     def count_epoch(self) -> None:
-        """May be called twice."""
+        """Records the end of an epoch. Must be idempotent."""
         raise NotImplementedError
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -46,7 +47,7 @@ _counters: weakref.WeakKeyDictionary[State, weakref.WeakValueDictionary[type, _C
 
 
 class UpdateEpochStateCallback(_Counter):
-    """Keeps `state.epoch` at the number of finished epochs, over all calls of `fit`."""
+    """Keeps the number of finished epochs in `state.epoch`, across all calls of `fit`."""
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._finished = self.state.epoch
@@ -56,7 +57,7 @@ class UpdateEpochStateCallback(_Counter):
 
 
 class UpdateBatchStateCallback(_Counter):
-    """Keeps `state.batch` at the epoch's finished batches, and takes those off a resumed epoch."""
+    """Counts the epoch's batches in `state.batch`, and shortens a resumed epoch by that many."""
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._skipped = self.state.batch
@@ -67,7 +68,7 @@ class UpdateBatchStateCallback(_Counter):
         self.is_in_last_batch = steps is not None and self.state.batch >= steps
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        # Keras has no way to end just an epoch. This value tells our stop from another callback's.
+        # Keras cannot stop just one epoch. The sentinel marks this stop as ours, to be undone.
         if self._skipped and self.is_in_last_batch and not self.model.stop_training:
             self.model.stop_training = _END_OF_EPOCH
 
@@ -92,11 +93,11 @@ class CommitStateCallback(keras.callbacks.Callback):
         self._batches = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._batches = 0  # As on a worker that has just joined.
+        self._batches = 0  # Match a worker that has just joined.
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1
-        # An epoch cannot be resumed with no batch left, so the last one waits for the epoch's end.
+        # An epoch with no batches left cannot be resumed, so on_epoch_end commits the last batch.
         is_last = any(counter.is_in_last_batch for counter in self._counters())
         if self._batches % self.batches_per_commit == 0 and not is_last:
             self.state.commit()

@@ -1,4 +1,4 @@
-"""Roundel for TensorFlow, with the interface of `horovod.tensorflow`. See docs/tensorflow.md."""
+"""Roundel for TensorFlow, with the interface of `horovod.tensorflow`."""
 
 from roundel._basics import *  # noqa: F403
 from roundel.tensorflow import elastic as elastic

@@ -1,4 +1,4 @@
-"""Reading and writing variables at once, and without adding to a graph."""
+"""Reads and writes variables immediately, without adding ops to a graph."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def in_session(session: Any) -> Access:
 
 
 def for_keras() -> Access:
-    """Keras 2 can also run on a v1 session."""
+    """Returns eager access, or access through the v1 session that Keras 2 may be running on."""
     if tf.compat.v1.executing_eagerly_outside_functions():
         return EAGER
     return in_session(tf.compat.v1.keras.backend.get_session())

@@ -1,4 +1,4 @@
-"""Adds gradients up over several passes, so that ranks communicate once for all of them."""
+"""Accumulates gradients over a window of backward passes, so that ranks reduce only the sum."""
 
 import weakref
 from collections.abc import Sequence
@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from roundel._policy import Policy
+from roundel._policy import ReductionPolicy
 from roundel._variables import Access
 from roundel.tensorflow._reductions import is_sparse
 
 
-def local_variable(like: Any, dtype: Any, name: str) -> Any:
-    """Zeros that no checkpoint holds. A v1 session initialises them with the local variables."""
+def local_variable(shape: Any, dtype: Any, name: str) -> Any:
+    """Creates zeros that are not checkpointed. A v1 session initialises them as local variables."""
     with tf.init_scope():
         return tf.compat.v1.Variable(
-            tf.zeros(like, tf.as_dtype(dtype).base_dtype),
+            tf.zeros(shape, tf.as_dtype(dtype).base_dtype),
             trainable=False,
             collections=[tf.compat.v1.GraphKeys.LOCAL_VARIABLES],
             name=name,
@@ -24,28 +24,28 @@ def local_variable(like: Any, dtype: Any, name: str) -> Any:
         )
 
 
-class Window:
-    def __init__(self, policy: Policy) -> None:
+class GradientAccumulator:
+    def __init__(self, policy: ReductionPolicy) -> None:
         self._policy = policy
+        # Keyed by the variables' ids, because an optimizer may update several lists in turn.
         self._counts: dict[tuple[int, ...], Any] = {}
-        """By list of variables, since an optimizer may serve several in turn."""
+        # Each sum is paired with its variable, which keeps the variable's id from being reused.
         self._sums: dict[int, tuple[Any, Any]] = {}
-        """With the variable, which keeps its id from being reused."""
-        _windows.add(self)
+        _accumulators.add(self)
 
     def clear(self, access: Access) -> None:
         for variable in (*self._counts.values(), *(zeros for zeros, _ in self._sums.values())):
             access.write(variable, np.zeros(variable.shape, variable.dtype.as_numpy_dtype))
 
     def count(self, variables: Sequence[Any]) -> Any:
-        """Counts a pass, and returns how many of its window came before it."""
+        """Counts a pass, and returns its index within the window."""
         key = tuple(map(id, variables))
         if key not in self._counts:
             self._counts[key] = local_variable([], tf.int64, "passes")
         return (self._counts[key].assign_add(1) - 1) % self._policy.passes
 
     def add(self, gradients: Sequence[Any], variables: Sequence[Any]) -> tuple[Any, list[Any]]:
-        """Returns whether this pass is the last of its window, and the window's sums so far."""
+        """Adds one pass. Returns whether it ends the window, and the window's sums so far."""
         if any(map(is_sparse, gradients)) and not self._policy.sparse_as_dense:
             raise ValueError(
                 "with backward_passes_per_step, IndexedSlices need sparse_as_dense=True"
@@ -68,10 +68,10 @@ class Window:
             return tf.identity(is_last), sums
 
 
-_windows: weakref.WeakSet[Window] = weakref.WeakSet()
+_accumulators: weakref.WeakSet[GradientAccumulator] = weakref.WeakSet()
 
 
-def clear_windows(access: Access) -> None:
-    """Drops the passes so far, which a worker that has just joined an elastic job has not made."""
-    for window in _windows:
-        window.clear(access)
+def clear_accumulators(access: Access) -> None:
+    """Drops all accumulated passes, which a new worker of an elastic job has not run."""
+    for accumulator in _accumulators:
+        accumulator.clear(access)

@@ -5,18 +5,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel import _place
+from roundel import _info
 from roundel._arguments import as_group, reduction
 from roundel._codes import Average, Sum
 from roundel._compression import Compressor, NoneCompressor
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
-from roundel.tensorflow._launch import Call, fence, place
-from roundel.tensorflow._library import untraced
+from roundel.tensorflow._launch import Call, fence, job_info
+from roundel.tensorflow._library import no_autograph
 from roundel.tensorflow._reductions import is_sparse, reduce_dense, reduce_mixed
 
 
-@untraced
+@no_autograph
 def allreduce(
     tensor: Any,
     average: bool | None = None,
@@ -31,25 +31,16 @@ def allreduce(
     ignore_name_scope: bool = False,
     timeout: float | None = None,
 ) -> Any:
-    """Returns postscale_factor * op(prescale_factor * tensor) over all members.
+    """Returns `postscale_factor * op(prescale_factor * tensor)` over all members of the set.
 
-    The default op is Average. `IndexedSlices` stay sparse, and take Sum or Average without factors.
+    The default `op` is `Average`. `IndexedSlices` stay sparse. They take only `Sum` or `Average`,
+    and no scale factors.
     """
-    return grouped_allreduce(
-        [tensor],
-        average,
-        compression=compression,
-        op=op,
-        prescale_factor=prescale_factor,
-        postscale_factor=postscale_factor,
-        process_set=process_set,
-        ignore_name_scope=ignore_name_scope,
-        name=name,
-        timeout=timeout,
-    )[0]
+    options = (compression, op, prescale_factor, postscale_factor, process_set, ignore_name_scope)
+    return grouped_allreduce([tensor], average, "", "", *options, name, timeout)[0]
 
 
-@untraced
+@no_autograph
 def grouped_allreduce(
     tensors: Sequence[Any],
     average: bool | None = None,
@@ -64,18 +55,18 @@ def grouped_allreduce(
     name: str | None = None,
     timeout: float | None = None,
 ) -> list[Any]:
-    """`allreduce` of several tensors as one operation."""
+    """Runs `allreduce` on several tensors as one operation, and returns the results."""
     tensors = as_group(tensors)
-    how = reduction(average, op, prescale_factor, postscale_factor)
-    if any(map(is_sparse, tensors)) and how[1:] != (1, 1):
+    details = reduction(average, op, prescale_factor, postscale_factor)
+    if any(map(is_sparse, tensors)) and details[1:] != (1, 1):
         raise NotImplementedError("IndexedSlices take no prescale_factor or postscale_factor")
     if tf.executing_eagerly():
-        _place.size()  # Before init, Horovod raises ValueError for this one collective.
+        _info.size()  # Raises ValueError before init(), as Horovod does for allreduce only.
     call = Call(id_of(process_set), name, ignore_name_scope, timeout)
-    return reduce_mixed(call, tensors, how, compression)
+    return reduce_mixed(call, tensors, details, compression)
 
 
-@untraced
+@no_autograph
 def allgather(
     tensor: Any,
     name: str | None = None,
@@ -83,11 +74,11 @@ def allgather(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns all members' tensors joined along the first dimension, which may differ."""
+    """Concatenates all members' tensors along the first dimension, whose size may differ."""
     return grouped_allgather([tensor], name, ignore_name_scope, process_set, timeout)[0]
 
 
-@untraced
+@no_autograph
 def grouped_allgather(
     tensors: Sequence[Any],
     name: str | None = None,
@@ -95,12 +86,12 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """`allgather` of several tensors as one operation."""
+    """Runs `allgather` on several tensors as one operation, and returns the results."""
     call = Call(id_of(process_set), name, ignore_name_scope, timeout)
     return _kernels.allgather(call, as_group(tensors))
 
 
-@untraced
+@no_autograph
 def broadcast(
     tensor: Any,
     root_rank: int,
@@ -109,12 +100,12 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns the root's tensor. `root_rank` is a rank of the job, also within a set."""
+    """Returns the tensor that `root_rank` passed."""
     call = Call(id_of(process_set), name, ignore_name_scope, timeout)
     return _kernels.broadcast(call, [tensor], root_rank)[0]
 
 
-@untraced
+@no_autograph
 def alltoall(
     tensor: Any,
     splits: Any = None,
@@ -123,10 +114,11 @@ def alltoall(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Sends the next `splits[m]` rows to member m, and returns what came, in rank order.
+    """Sends `splits[m]` consecutive rows to member m, or equal parts if `splits` is None.
 
-    Without `splits`, the parts are equal. With it, the result is the pair of the output and the
-    number of rows that came from each member.
+    Returns:
+        The received rows in rank order. With `splits`, a pair of those rows and the number of rows
+        from each member.
     """
     rows = tf.convert_to_tensor([] if splits is None else splits, dtype_hint=tf.int64)
     if not rows.dtype.is_integer or rows.shape.rank not in (1, None):
@@ -137,7 +129,7 @@ def alltoall(
     return output if splits is None else (output, tf.cast(received, tf.int32))
 
 
-@untraced
+@no_autograph
 def reducescatter(
     tensor: Any,
     device_dense: str = "",
@@ -150,16 +142,16 @@ def reducescatter(
     postscale_factor: float = 1.0,
     timeout: float | None = None,
 ) -> Any:
-    """Returns this member's rows of the Sum or Average.
+    """Reduces with `Sum` or `Average`, and returns this member's share of the rows.
 
-    Of d rows, each of N members gets d // N, and the first d % N get one more.
+    Of d rows, each of N members gets `d // N`, and the first `d % N` members get one more.
     """
     call = Call(id_of(process_set), name, ignore_name_scope, timeout)
-    how = (_scattering(op), prescale_factor, postscale_factor)
-    return reduce_dense(_kernels.reducescatter, call, [tensor], how, compression)[0]
+    details = (_checked_scatter_op(op), prescale_factor, postscale_factor)
+    return reduce_dense(_kernels.reducescatter, call, [tensor], details, compression)[0]
 
 
-@untraced
+@no_autograph
 def grouped_reducescatter(
     tensors: Sequence[Any],
     device_dense: str = "",
@@ -171,13 +163,13 @@ def grouped_reducescatter(
     name: str | None = None,
     timeout: float | None = None,
 ) -> list[Any]:
-    """`reducescatter` of several tensors as one operation."""
+    """Runs `reducescatter` on several tensors as one operation, and returns the results."""
     call = Call(id_of(process_set), name, timeout=timeout)
-    how = (_scattering(op), prescale_factor, postscale_factor)
-    return reduce_dense(_kernels.reducescatter, call, as_group(tensors), how, compression)
+    details = (_checked_scatter_op(op), prescale_factor, postscale_factor)
+    return reduce_dense(_kernels.reducescatter, call, as_group(tensors), details, compression)
 
 
-def _scattering(op: int) -> int:
+def _checked_scatter_op(op: int) -> int:
     if op not in (Sum, Average):
         raise tf.errors.AbortedError(
             None, None, f"reducescatter takes Sum or Average, not op {op!r}"
@@ -185,7 +177,7 @@ def _scattering(op: int) -> int:
     return op
 
 
-@untraced
+@no_autograph
 def send(
     tensor: Any,
     dst: int,
@@ -193,15 +185,12 @@ def send(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Is done once rank `dst` has called `recv`. In a graph, it returns an op.
-
-    The two calls pair by `name`, or in order if there is none. No other rank takes part.
-    """
+    """Sends `tensor` to rank `dst`, waiting for its `recv`. In a graph, returns an op."""
     call = Call(id_of(process_set), name, timeout=timeout)
     return _kernels.send_or_recv("send", call, tensor, dst)
 
 
-@untraced
+@no_autograph
 def recv(
     tensor: Any,
     src: int,
@@ -209,45 +198,46 @@ def recv(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns what rank `src` sends, which has the shape and dtype of `tensor`."""
+    """Returns the tensor that rank `src` sends, which must have the shape and dtype of `tensor`."""
     call = Call(id_of(process_set), name, timeout=timeout)
     return _kernels.send_or_recv("recv", call, tensor, src)
 
 
-@untraced
+@no_autograph
 def barrier(process_set: ProcessSet = global_process_set, timeout: float | None = None) -> Any:
-    """Is done once all members have reached it. In a graph, it returns an op."""
+    """Completes once all members have reached it. In a graph, returns an op."""
     return fence("barrier", id_of(process_set), timeout)
 
 
-@untraced
+@no_autograph
 def join(process_set: ProcessSet = global_process_set, timeout: float | None = None) -> Any:
-    """For a rank that has run out of data: lets the others go on without it until they all have.
+    """Lets the other ranks' collectives proceed without this rank, until all ranks have joined.
 
-    Returns the rank that joined last.
+    Call it when this rank runs out of data. It returns the rank that joined last.
     """
     return fence("join", id_of(process_set), timeout)
 
 
-# Unlike rank() and its kin, these are read each time that a graph runs.
-
-
 def rank_op(name: str | None = None) -> Any:
-    return place(0, name).rank
+    """Returns `rank()` as a tensor that is evaluated each time the graph runs."""
+    return job_info(0, name).rank
 
 
 def local_rank_op(name: str | None = None) -> Any:
-    return place(0, name).local_rank
+    """Returns `local_rank()` as a tensor that is evaluated each time the graph runs."""
+    return job_info(0, name).local_rank
 
 
 def local_size_op(name: str | None = None) -> Any:
-    return place(0, name).local_size
+    """Returns `local_size()` as a tensor that is evaluated each time the graph runs."""
+    return job_info(0, name).local_size
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    return place(process_set_id, name).size
+    """Returns the set's size as a tensor that is evaluated each time the graph runs."""
+    return job_info(process_set_id, name).size
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    """1 if this rank is a member, else 0."""
-    return place(process_set_id, name).included
+    """Returns a tensor that is 1 if this rank is in the set when the graph runs, and else 0."""
+    return job_info(process_set_id, name).included

@@ -1,4 +1,4 @@
-"""Gives the functions that need no kernel the same classes of errors as those that do."""
+"""Makes the functions that bypass the kernels raise the same `tf.errors` as the kernels do."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from roundel import _errors
 from roundel.common import exceptions
-from roundel.tensorflow._library import untraced
+from roundel.tensorflow._library import no_autograph
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -27,11 +27,11 @@ def with_tf_errors(function: Callable[Parameters, Result]) -> Callable[Parameter
         try:
             return function(*arguments, **keywords)
         except ValueError as error:
-            if not _errors.is_refusal(error):
+            if not _errors.is_from_runtime(error):
                 raise
             raise tf.errors.InvalidArgumentError(None, None, str(error)) from error
         except exceptions.HorovodInternalError as error:
-            theirs = next(_CLASSES[ours] for ours in _CLASSES if isinstance(error, ours))
-            raise theirs(None, None, str(error)) from error
+            tf_class = next(_CLASSES[base] for base in _CLASSES if isinstance(error, base))
+            raise tf_class(None, None, str(error)) from error
 
-    return untraced(translated)
+    return no_autograph(translated)

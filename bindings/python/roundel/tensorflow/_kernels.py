@@ -6,10 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _codes
-from roundel.tensorflow._launch import Call, collective, place
+from roundel.tensorflow._launch import Call, collective, job_info
 
 
-def _on_group(
+def _run_group(
     kind: str, call: Call, tensors: Sequence[Any], *details: Any, **attributes: Any
 ) -> Any:
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
@@ -30,23 +30,23 @@ def factors_of(prescale: Any, postscale: Any) -> Any:
 
 
 def allreduce(call: Call, tensors: Sequence[Any], op: int, factors: Any = (1.0, 1.0)) -> Any:
-    return _on_group("allreduce", call, tensors, factors, reduce_op=op)
+    return _run_group("allreduce", call, tensors, factors, reduce_op=op)
 
 
 def reducescatter(call: Call, tensors: Sequence[Any], op: int, factors: Any) -> Any:
-    return _on_group("reducescatter", call, tensors, factors, reduce_op=op)
+    return _run_group("reducescatter", call, tensors, factors, reduce_op=op)
 
 
 def allgather(call: Call, tensors: Sequence[Any]) -> Any:
-    return _on_group("allgather", call, tensors)
+    return _run_group("allgather", call, tensors)
 
 
 def broadcast(call: Call, tensors: Sequence[Any], root_rank: int) -> Any:
-    return _on_group("broadcast", call, tensors, root_rank=root_rank)
+    return _run_group("broadcast", call, tensors, root_rank=root_rank)
 
 
 def alltoall(call: Call, tensor: Any, splits: Any) -> Any:
-    """`splits` is int64, and empty for equal parts. Returns the output and the received splits."""
+    """Returns the output and the received splits. `splits` is int64, and empty for equal parts."""
     tensor = tf.convert_to_tensor(tensor)
     return collective("alltoall", call, tensor, splits, tensor)
 
@@ -56,22 +56,22 @@ def send_or_recv(kind: str, call: Call, tensor: Any, peer: int) -> Any:
     return collective(kind, call, tensor, tensor, peer=peer)
 
 
-def _group_gradient(of: Callable[[Any, Call, list[Any], list[Any]], list[Any]]) -> Any:
-    """`of` takes the op, a call, and the inputs and upstream gradients that are not integers."""
+def _group_gradient(compute: Callable[[Any, Call, list[Any], list[Any]], list[Any]]) -> Any:
+    """Wraps `compute(op, call, inputs, upstream)`, which sees only the differentiable tensors."""
 
     def gradient(op: Any, *upstream: Any) -> list[Any]:
         first = len(op.inputs) - len(upstream)
-        # By dtype, which all ranks agree on, and not by which gradients are wanted.
+        # Select by dtype, on which all ranks agree. They may want different gradients.
         dtypes = op.get_attr("T")
-        chosen = [i for i, dtype in enumerate(dtypes) if dtype.is_floating or dtype.is_complex]
-        inputs = [op.inputs[first + i] for i in chosen]
+        floats = [i for i, dtype in enumerate(dtypes) if dtype.is_floating or dtype.is_complex]
+        inputs = [op.inputs[first + i] for i in floats]
         dense = [
             tf.zeros_like(op.outputs[i])
             if upstream[i] is None
             else tf.convert_to_tensor(upstream[i])
-            for i in chosen
+            for i in floats
         ]
-        results = dict(zip(chosen, of(op, _call_of(op), inputs, dense), strict=True))
+        results = dict(zip(floats, compute(op, _call_of(op), inputs, dense), strict=True))
         return [results.get(index - first) for index in range(len(op.inputs))]
 
     return gradient
@@ -88,21 +88,21 @@ def _allreduce_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any])
 def _reducescatter_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any]) -> Any:
     factor = tf.reduce_prod(op.inputs[2])
     if op.get_attr("reduce_op") == _codes.Sum:
-        factor *= tf.cast(place(call.process_set_id).size, tf.float64)
+        factor *= tf.cast(job_info(call.process_set_id).size, tf.float64)
     return allgather(call, [each * tf.cast(factor, each.dtype) for each in upstream])
 
 
 def _broadcast_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any]) -> Any:
-    is_root = tf.equal(place(call.process_set_id).rank, op.get_attr("root_rank"))
+    is_root = tf.equal(job_info(call.process_set_id).rank, op.get_attr("root_rank"))
     means = allreduce(call, upstream, _codes.Average)
     return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
 
 
 def _allgather_gradients(op: Any, call: Call, inputs: list[Any], upstream: list[Any]) -> Any:
     means = allreduce(call, upstream, _codes.Average)
-    rank = tf.cast(place(call.process_set_id).rank, tf.int64)
+    rank = tf.cast(job_info(call.process_set_id).rank, tf.int64)
     rows = [tf.shape(each, tf.int64)[0] for each in inputs]
-    # With the rank, since those that have joined give no row.
+    # Each row includes its rank, because joined ranks contribute no row.
     (table,) = allgather(call, [tf.stack([rank, *rows])[None]])
     starts = tf.reduce_sum(tf.where(table[:, :1] < rank, table, 0), axis=0)
     return [mean[starts[i + 1] : starts[i + 1] + rows[i]] for i, mean in enumerate(means)]

@@ -1,4 +1,4 @@
-"""Runs a kernel eagerly or adds it to a graph, with the name and order that pair it among ranks."""
+"""Runs a kernel eagerly or adds it to a graph, with a name and order that match across ranks."""
 
 import re
 import weakref
@@ -8,42 +8,41 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from roundel.tensorflow._library import is_tested, kernels, raise_interrupt, untraced
+from roundel._arguments import checked_name
+from roundel.tensorflow._library import is_tested, kernels, no_autograph, raise_interrupt
 
 _NO_TIMEOUT = -1.0
 
 
 class Call(NamedTuple):
-    """What every collective is told."""
+    """The arguments that all collectives share."""
 
     process_set_id: int
     name: str | None = None
     ignore_name_scope: bool = False
     timeout: float | None = None
-    label: str | None = None
-    """In place of a name. A graph qualifies it by the scope, so it need not be unique."""
+    label: str | None = None  # Used without a name. Graphs add the scope, so it may repeat.
 
 
-_Pairing: TypeAlias = tuple[str, int, int | None, str]
-"""Kind, process set, the other rank of a send or receive, and name."""
+_MatchKey: TypeAlias = tuple[str, int, int | None, str]  # Kind, process set, peer rank and name.
 
 
-class _History:
-    """The collectives in one graph, by name, since an op would keep its graph alive."""
+class _GraphState:
+    """The collectives in one graph. It holds op names, because an op would keep the graph alive."""
 
     def __init__(self) -> None:
-        self.uses: Counter[_Pairing] = Counter()
-        self.latest: dict[_Pairing, str] = {}
+        self.uses: Counter[_MatchKey] = Counter()
+        self.latest: dict[_MatchKey, str] = {}
         self.fence: list[str] = []
         self.since_fence: list[str] = []
 
 
-_histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+_graph_states: weakref.WeakKeyDictionary[Any, _GraphState] = weakref.WeakKeyDictionary()
 
 
 def collective(kind: str, call: Call, first: Any, *inputs: Any, **attributes: Any) -> Any:
-    """`first` is the first of its tensors, after which a node without a name is called."""
-    key = _checked_name(call.name)
+    """Runs or adds one collective. An unnamed node is named after `first`, its first tensor."""
+    key = checked_name(call.name)
     if call.ignore_name_scope:
         key = key.rpartition("/")[2]
     attributes |= {"process_set": call.process_set_id}
@@ -57,27 +56,28 @@ def collective(kind: str, call: Call, first: Any, *inputs: Any, **attributes: An
     )
     if call.ignore_name_scope:
         key = key or node
-    graph, history = _current_graph()
-    pairing = (kind, call.process_set_id, attributes.get("peer"), key)
-    # A send and its receive have no node in common, so without a name they keep program order.
+    graph, state = _current_graph()
+    match_key = (kind, call.process_set_id, attributes.get("peer"), key)
+    # A send and its receive have no node name in common, so unnamed ones match in program order.
     by_order = not key and "peer" in attributes
     if by_order and not graph.building_function:
         raise ValueError(f"in a v1 graph, whose ops have no order, {kind} needs a name")
-    after = [*history.fence]
-    # A name can be in flight only once. A function runs all its ops, so they can take turns.
-    if key and graph.building_function and pairing in history.latest:
-        after.append(history.latest[pairing])
-    elif key and history.uses[pairing]:
-        key += f"_{history.uses[pairing]}"
+    after = [*state.fence]
+    # A name can be in flight only once. A function runs all its ops, so repeats can be chained. A
+    # v1 session may run any subset, so there each repeat gets a suffix.
+    if key and graph.building_function and match_key in state.latest:
+        after.append(state.latest[match_key])
+    elif key and state.uses[match_key]:
+        key += f"_{state.uses[match_key]}"
 
     attributes |= {"blocking": not is_tested, "named_after_node": not by_order, "name": node}
     with tf.control_dependencies(map(graph.get_operation_by_name, after)):
         outputs = _run(kind, key, *inputs, **attributes)
     op = outputs if isinstance(outputs, tf.Operation) else tf.nest.flatten(outputs)[0].op
-    history.uses[pairing] += 1
-    history.latest[pairing] = op.name
-    history.since_fence.append(op.name)
-    # Ranks may write collectives in different orders, and they overlap with each other.
+    state.uses[match_key] += 1
+    state.latest[match_key] = op.name
+    state.since_fence.append(op.name)
+    # Exempt the op from program order: ranks may order collectives differently, and they overlap.
     manager = getattr(graph, "experimental_acd_manager", None)
     if is_tested and manager and not by_order:
         manager.run_independently(op)
@@ -85,7 +85,7 @@ def collective(kind: str, call: Call, first: Any, *inputs: Any, **attributes: An
 
 
 def fence(kind: str, process_set_id: int, timeout: float | None) -> Any:
-    """A barrier or a join. In a function it comes between the collectives before and after it."""
+    """Runs a barrier or join. In a function, no collective is reordered across it."""
     inputs: Sequence[Any] = [_seconds(timeout)]
     attributes = {
         "process_set": process_set_id,
@@ -97,18 +97,18 @@ def fence(kind: str, process_set_id: int, timeout: float | None) -> Any:
     if tf.executing_eagerly():
         return _run(kind, *inputs, **attributes)
 
-    graph, history = _current_graph()
+    graph, state = _current_graph()
     if not graph.building_function:
         return _run(kind, *inputs, **attributes)
-    with tf.control_dependencies(map(graph.get_operation_by_name, history.since_fence)):
+    with tf.control_dependencies(map(graph.get_operation_by_name, state.since_fence)):
         result = _run(kind, *inputs, **attributes)
-    history.fence, history.since_fence = [getattr(result, "op", result).name], []
+    state.fence, state.since_fence = [getattr(result, "op", result).name], []
     return result
 
 
-@untraced
-def place(process_set_id: int, name: str | None = None) -> Any:
-    """Has the fields rank, local_rank, local_size, size and included, read when it runs."""
+@no_autograph
+def job_info(process_set_id: int, name: str | None = None) -> Any:
+    """Returns the tensors rank, local_rank, local_size, size and included, read at run time."""
     if not tf.executing_eagerly():
         _current_graph()
     return _run("place", process_set=process_set_id, name=name)
@@ -123,22 +123,14 @@ def _run(kind: str, *inputs: Any, **attributes: Any) -> Any:
         raise
 
 
-def _current_graph() -> tuple[Any, _History]:
+def _current_graph() -> tuple[Any, _GraphState]:
     if tf.__internal__.get_enclosing_xla_context() is not None:
         raise ValueError(
             "XLA cannot compile Roundel's ops. Pass jit_compile=False to tf.function or "
             "Model.compile, or compile only a function that has no collectives in it"
         )
     graph = tf.compat.v1.get_default_graph()
-    return graph, _histories.setdefault(graph, _History())
-
-
-def _checked_name(name: object) -> str:
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"name must be a str, not {name!r}")
-    if name and "\0" in name:
-        raise ValueError(f"name {name!r} has a null character")
-    return name or ""
+    return graph, _graph_states.setdefault(graph, _GraphState())
 
 
 def _seconds(timeout: Any) -> Any:

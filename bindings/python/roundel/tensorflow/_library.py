@@ -16,8 +16,8 @@ OLDEST, NEWEST = (2, 15), (2, 22)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def untraced(function: Function) -> Function:
-    """Keeps AutoGraph from rewriting a public function, and all that it calls."""
+def no_autograph(function: Function) -> Function:
+    """Stops AutoGraph from rewriting a function and everything that it calls."""
     wrapped: Function = tf.autograph.experimental.do_not_convert(function)
     return wrapped
 
@@ -37,9 +37,9 @@ def _is_tested(version: str) -> bool:
     return release <= NEWEST
 
 
+# Whether two undocumented TensorFlow features are known to work in this version: asynchronous
+# kernels, and exempting a stateful op from program order.
 is_tested = _is_tested(tf.__version__)
-"""Whether two things are known that TensorFlow does not promise: how a kernel can finish after it
-has returned, and how to exempt a stateful op from program order."""
 
 _PATH = str(Path(_native.__file__).with_name("_lib") / "libroundel_tensorflow.so")
 kernels = tf.load_op_library(_PATH)
@@ -49,5 +49,5 @@ _functions.roundel_tensorflow_problem.restype = ctypes.c_char_p
 if _problem := _functions.roundel_tensorflow_problem():
     raise ImportError(f"Roundel cannot use TensorFlow {tf.__version__}: {_problem.decode()}")
 
+# Call after a CancelledError. Re-raises the signal handler's exception, if one caused it.
 raise_interrupt = _functions.roundel_tensorflow_raise_interrupt
-"""After a CancelledError: raises what a signal handler has raised to cause it, if one has."""

@@ -1,7 +1,7 @@
 """Collectives on Python objects.
 
-They go straight to the runtime and not through a graph, so they need no session, add no nodes, and
-work after a graph has been finalized.
+They call the runtime directly, so they need no session, add no nodes, and work after a graph has
+been finalized.
 """
 
 import functools
@@ -27,7 +27,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Any:
-    """Returns the root's object. What the other ranks pass does not matter."""
+    """Returns the picklable object that `root_rank` passed. Other ranks' `obj` is ignored."""
     return _objects.broadcast_object(obj, root_rank, name, process_set, timeout)
 
 
@@ -38,7 +38,7 @@ def broadcast_object_fn(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> Callable[[Any], Any]:
-    """Returns a function that takes an object, and returns the root's."""
+    """Returns a function of one object that calls `broadcast_object` with these arguments."""
     return functools.partial(
         broadcast_object, root_rank=root_rank, name=name, process_set=process_set, timeout=timeout
     )
@@ -52,7 +52,7 @@ def allgather_object(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> list[Any]:
-    """Returns the list of all members' objects, in rank order, without those that have joined."""
+    """Returns a list of all members' picklable objects in rank order, omitting joined ranks."""
     return _objects.allgather_object(obj, name, process_set, timeout)
 
 

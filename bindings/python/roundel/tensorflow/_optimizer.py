@@ -1,4 +1,4 @@
-"""The distributed form of a v1 optimizer."""
+"""Wraps a v1 optimizer so that it reduces across ranks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,24 +7,26 @@ import tensorflow as tf
 
 from roundel._codes import Adasum, Average
 from roundel._compression import Compressor, NoneCompressor
-from roundel._policy import Groups, Policy
+from roundel._policy import Groups, ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
-from roundel.tensorflow._library import untraced
+from roundel.tensorflow._accumulator import GradientAccumulator, local_variable
+from roundel.tensorflow._library import no_autograph
 from roundel.tensorflow._reducer import Reducer
-from roundel.tensorflow._updates import either
-from roundel.tensorflow._window import Window, local_variable
+from roundel.tensorflow._updater import cond_op
 
 
 class _Wrapper(tf.compat.v1.train.Optimizer):
-    def __init__(self, optimizer: Any, name: str | None, use_locking: bool, policy: Policy) -> None:
+    def __init__(
+        self, optimizer: Any, name: str | None, use_locking: bool, policy: ReductionPolicy
+    ) -> None:
         super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer = optimizer
         self._policy = policy
         self._reducer = Reducer(policy)
-        self._window = Window(policy)
+        self._accumulator = GradientAccumulator(policy)
 
     def register_local_var(self, var: Any) -> None:
-        """Its gradient stays on this rank."""
+        """Excludes the variable's gradient from the reduction."""
         self._policy.local_variables.append(var)
 
     def get_slot(self, var: Any, name: str) -> Any:
@@ -37,52 +39,52 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
         return self._optimizer.variables()
 
 
-class _GradientReducing(_Wrapper):
+class _GradientReducingOptimizer(_Wrapper):
     _is_last: Any = None
 
-    @untraced
+    @no_autograph
     def compute_gradients(self, *arguments: Any, **options: Any) -> list[tuple[Any, Any]]:
         pairs = self._optimizer.compute_gradients(*arguments, **options)
         gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
         if self._policy.passes == 1:
             return list(zip(self._reducer.reduce(gradients, variables), variables, strict=True))
 
-        self._is_last, sums = self._window.add(gradients, variables)
+        self._is_last, sums = self._accumulator.add(gradients, variables)
 
-        def present(gradients: list[Any]) -> list[Any]:
+        def without_none(gradients: list[Any]) -> list[Any]:
             return [gradient for gradient in gradients if gradient is not None]
 
-        chosen = tf.cond(
+        selected = tf.cond(
             self._is_last,
-            lambda: present(self._reducer.reduce(sums, variables)),
-            lambda: present(sums),
+            lambda: without_none(self._reducer.reduce(sums, variables)),
+            lambda: without_none(sums),
         )
-        results = iter(tf.nest.flatten(chosen))
+        results = iter(tf.nest.flatten(selected))
         return [
             (s if s is None else next(results), v) for s, v in zip(sums, variables, strict=True)
         ]
 
-    @untraced
+    @no_autograph
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
     ) -> Any:
         pairs = list(grads_and_vars)
         if self._is_last is None:
             return self._optimizer.apply_gradients(pairs, global_step, name)
-        return either(
+        return cond_op(
             self._is_last,
             lambda: self._optimizer.apply_gradients(pairs, global_step, name),
             lambda: None if global_step is None else global_step.assign_add(1),
         )
 
 
-class _ChangeReducing(_Wrapper):
-    """Adasum: each rank steps by itself, and the changes since the last meeting are combined."""
+class _AdasumOptimizer(_Wrapper):
+    """Steps locally, then combines all ranks' updates since the last reduction with Adasum."""
 
     def compute_gradients(self, *arguments: Any, **options: Any) -> Any:
         return self._optimizer.compute_gradients(*arguments, **options)
 
-    @untraced
+    @no_autograph
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
     ) -> Any:
@@ -91,9 +93,9 @@ class _ChangeReducing(_Wrapper):
         starts = [tf.raw_ops.DeepCopy(x=variable) for variable in variables]
         is_last = tf.constant(True)
         if self._policy.passes > 1:
-            before = self._window.count(variables)
+            before = self._accumulator.count(variables)
             is_last = tf.equal(before, self._policy.passes - 1)
-            starts = [_first_of_window(start, before) for start in starts]
+            starts = [_value_at_window_start(start, before) for start in starts]
         with tf.control_dependencies(starts):
             update = self._optimizer.apply_gradients(pairs, global_step, name)
 
@@ -105,10 +107,10 @@ class _ChangeReducing(_Wrapper):
             )
 
         with tf.control_dependencies([] if tf.executing_eagerly() else [update]):
-            return either(tf.identity(is_last), combine, lambda: None)
+            return cond_op(tf.identity(is_last), combine, lambda: None)
 
 
-def _first_of_window(value: Any, passes_before: Any) -> Any:
+def _value_at_window_start(value: Any, passes_before: Any) -> Any:
     kept = local_variable(value.shape, value.dtype, "window_start")
     return tf.convert_to_tensor(kept.assign(tf.where(tf.equal(passes_before, 0), value, kept)))
 
@@ -131,14 +133,14 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     scale_local_gradients: bool = True,
 ) -> Any:
     """Wraps a v1 optimizer, whose `compute_gradients` then reduces, or a Keras optimizer."""
-    policy = Policy.from_arguments(locals())
+    policy = ReductionPolicy.from_arguments(locals())
     if op == Adasum:
         policy.scale_local_gradients = False
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
-        from roundel.keras._optimizer import distributed_copy  # Which imports this package.
+        from roundel.keras._optimizer import distributed_copy  # Late: it imports this package.
 
         return distributed_copy(optimizer, policy)
     if policy.passes > 1 and tf.executing_eagerly():
         raise ValueError("in eager mode, backward_passes_per_step needs a Keras optimizer")
-    wrapper = _ChangeReducing if op == Adasum else _GradientReducing
+    wrapper = _AdasumOptimizer if op == Adasum else _GradientReducingOptimizer
     return wrapper(optimizer, name, use_locking, policy)

@@ -10,106 +10,106 @@ import tensorflow as tf
 
 from roundel import _codes
 from roundel._arguments import Reduction
-from roundel._policy import Policy
+from roundel._policy import ReductionPolicy
 from roundel._process_sets import id_of
 from roundel.tensorflow import _kernels
-from roundel.tensorflow._buckets import fill_buckets
-from roundel.tensorflow._launch import Call, place
+from roundel.tensorflow._buckets import split_into_buckets
+from roundel.tensorflow._launch import Call, job_info
 from roundel.tensorflow._reductions import is_sparse, reduce_mixed
 
 _ABSENT, _SPARSE, _DENSE = range(3)
 
 
-class _Receipt(NamedTuple):
-    """Says that a variable's gradient has been reduced, and not yet applied."""
+class _ReducedGradient(NamedTuple):
+    """Records that a variable's gradient has been reduced, but not yet applied."""
 
     variable: weakref.ref[Any]
     gradient: weakref.ref[Any]
-    policy: Policy
+    policy: ReductionPolicy
 
 
-_receipts: weakref.WeakKeyDictionary[Any, dict[int, _Receipt]] = weakref.WeakKeyDictionary()
-"""By graph, and by the variable's id."""
+# Keyed by graph, then by the variable's id.
+_reduced: weakref.WeakKeyDictionary[Any, dict[int, _ReducedGradient]] = weakref.WeakKeyDictionary()
 
 
 class Reducer:
-    """Gradients come in the order of their variables, and are None where there is none."""
+    """Takes gradients in the order of their variables, with None for a missing gradient."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: ReductionPolicy) -> None:
         self.policy = policy
-        self._how: Reduction = (policy.op, 1 / policy.predivide, policy.predivide)
+        self._mode: Reduction = (policy.op, 1 / policy.predivide, policy.predivide)
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        """For gradients that the program gets to see before they are applied."""
-        gradients = self._reduce(gradients, variables, [True] * len(variables), self._how)
-        receipts = _receipts.setdefault(tf.compat.v1.get_default_graph(), {})
+        """Reduces gradients that the program sees before it applies them, and records that."""
+        gradients = self._reduce(gradients, variables, [True] * len(variables), self._mode)
+        records = _reduced.setdefault(tf.compat.v1.get_default_graph(), {})
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is not None and hasattr(variable, "assign"):
-                receipt = _Receipt(weakref.ref(variable), weakref.ref(gradient), self.policy)
-                receipts[id(variable)] = receipt
+                record = _ReducedGradient(weakref.ref(variable), weakref.ref(gradient), self.policy)
+                records[id(variable)] = record
         return gradients
 
-    def remainder(
+    def pending_reduction(
         self, gradients: Sequence[Any], variables: Sequence[Any]
     ) -> Callable[[Sequence[Any]], list[Any]]:
-        """For gradients that are being applied: a function that does what `reduce` has not.
+        """Returns a function that reduces those gradients that `reduce` has not reduced.
 
-        One that a distributed tape has reduced and the program has replaced, as by clipping, cannot
-        be told from a new one. It is averaged, which changes nothing if it is equal on all ranks.
+        If the program replaced a reduced gradient, as clipping does, the new tensor may or may not
+        be the same on all ranks. It is averaged, which has no effect if it is.
         """
-        receipts = _receipts.get(tf.compat.v1.get_default_graph(), {})
-        new, doubtful = [], []
+        records = _reduced.get(tf.compat.v1.get_default_graph(), {})
+        new, replaced = [], []
         for gradient, variable in zip(gradients, variables, strict=True):
-            receipt = receipts.pop(id(variable), None)
-            known = receipt if receipt and receipt.variable() is variable else None
+            record = records.pop(id(variable), None)
+            known = record if record and record.variable() is variable else None
             new.append(known is None)
-            doubtful.append(known is not None and self._is_doubtful(known, gradient))
+            replaced.append(known is not None and self._was_replaced(known, gradient))
 
         def finish(gradients: Sequence[Any]) -> list[Any]:
-            gradients = self._reduce(gradients, variables, new, self._how)
-            return self._reduce(gradients, variables, doubtful, (_codes.Average, 1.0, 1.0))
+            gradients = self._reduce(gradients, variables, new, self._mode)
+            return self._reduce(gradients, variables, replaced, (_codes.Average, 1.0, 1.0))
 
         return finish
 
-    def _is_doubtful(self, receipt: _Receipt, gradient: Any) -> bool:
-        theirs, variable = receipt.policy, [receipt.variable()]
+    def _was_replaced(self, record: _ReducedGradient, gradient: Any) -> bool:
+        other, variable = record.policy, [record.variable()]
         return (
-            theirs is not self.policy
-            and receipt.gradient() is not gradient
-            and theirs.process_set.ranks == self.policy.process_set.ranks
-            and theirs.are_local(variable) == self.policy.are_local(variable) == [False]
+            other is not self.policy
+            and record.gradient() is not gradient
+            and other.process_set.ranks == self.policy.process_set.ranks
+            and other.are_local(variable) == self.policy.are_local(variable) == [False]
         )
 
     def _reduce(
-        self, gradients: Sequence[Any], variables: Sequence[Any], chosen: list[bool], how: Reduction
+        self, gradients: Sequence[Any], variables: Sequence[Any], mask: list[bool], mode: Reduction
     ) -> list[Any]:
         gradients = list(gradients)
         policy = self.policy
-        if not any(chosen) or not policy.communicates():
+        if not any(mask) or not policy.communicates():
             return gradients
         set_id = id_of(policy.process_set)
         local = policy.are_local(variables)
-        indices = list(itertools.compress(range(len(gradients)), chosen))
+        indices = list(itertools.compress(range(len(gradients)), mask))
 
         kept = [index for index in indices if local[index] and gradients[index] is not None]
         if kept and policy.scale_local_gradients:
-            members = place(set_id).size
+            members = job_info(set_id).size
             for index in kept:
                 gradients[index] = divide(gradients[index], members)
 
         shared = [index for index in indices if not local[index]]
-        for index, kind in zip(shared, self._kinds(gradients, shared), strict=True):
+        for index, kind in zip(shared, self._agree_on_kinds(gradients, shared), strict=True):
             gradients[index] = _as_kind(gradients[index], kind, variables[index])
         present = [index for index in shared if gradients[index] is not None]
         for bucket in self._buckets(present, variables):
-            call = Call(set_id, label=f"gradients.{_ranges(bucket)}")
-            reduced = reduce_mixed(call, [gradients[i] for i in bucket], how, policy.compression)
+            call = Call(set_id, label=f"gradients.{_format_ranges(bucket)}")
+            reduced = reduce_mixed(call, [gradients[i] for i in bucket], mode, policy.compression)
             for index, gradient in zip(bucket, reduced, strict=True):
                 gradients[index] = gradient
         return gradients
 
-    def _kinds(self, gradients: list[Any], indices: list[int]) -> list[int]:
-        """In eager mode a branch may leave a rank without a gradient that others have."""
+    def _agree_on_kinds(self, gradients: list[Any], indices: list[int]) -> list[int]:
+        """Takes the maximum over ranks in eager mode, where a branch may omit some gradients."""
         sparse = _DENSE if self.policy.sparse_as_dense else _SPARSE
         own = [
             _ABSENT if gradients[i] is None else sparse if is_sparse(gradients[i]) else _DENSE
@@ -128,8 +128,8 @@ class Reducer:
         rest = {id(variables[index]): index for index in indices}
         listed = [[rest[id(v)] for v in group if id(v) in rest] for group in groups or ()]
         taken = set(itertools.chain(*listed))
-        # From the end, where the gradients are ready first.
-        others = fill_buckets((i for i in reversed(indices) if i not in taken), variables)
+        # Start at the end, because backward produces those gradients first.
+        others = split_into_buckets((i for i in reversed(indices) if i not in taken), variables)
         return [sorted(bucket) for bucket in (*listed, *others) if bucket]
 
 
@@ -153,8 +153,8 @@ def _as_kind(gradient: Any, kind: int, variable: Any) -> Any:
     return tf.IndexedSlices(gradient.values, tf.cast(gradient.indices, tf.int64), shape)
 
 
-def _ranges(indices: list[int]) -> str:
-    """Such as "0-5.7". Ranks whose graphs have different gradients then never pair by mistake."""
+def _format_ranges(indices: list[int]) -> str:
+    """Returns a label such as "0-5.7", so that buckets of different gradients never match."""
     runs = [
         [index for _, index in run]
         for _, run in itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0])

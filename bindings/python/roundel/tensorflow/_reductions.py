@@ -1,4 +1,4 @@
-"""An allreduce of tensors that may be compressed or sparse."""
+"""Reduces tensors that may be compressed or sparse."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from roundel import _codes
 from roundel._arguments import Reduction
 from roundel._compression import Compressor
 from roundel.tensorflow import _kernels
-from roundel.tensorflow._launch import Call, place
+from roundel.tensorflow._launch import Call, job_info
 
 
 def is_sparse(tensor: Any) -> bool:
@@ -17,9 +17,13 @@ def is_sparse(tensor: Any) -> bool:
 
 
 def reduce_dense(
-    kernel: Any, call: Call, tensors: Sequence[Any], how: Reduction, compression: type[Compressor]
+    kernel: Any,
+    call: Call,
+    tensors: Sequence[Any],
+    details: Reduction,
+    compression: type[Compressor],
 ) -> list[Any]:
-    op, prescale, postscale = how
+    op, prescale, postscale = details
     packed = [compression.compress(tf.convert_to_tensor(tensor)) for tensor in tensors]
     factors = _kernels.factors_of(prescale, postscale)
     outputs = kernel(call, [tensor for tensor, _ in packed], op, factors)
@@ -30,7 +34,7 @@ def reduce_dense(
 
 
 def reduce_sparse(call: Call, tensors: Sequence[Any], op: int) -> list[Any]:
-    """All ranks' slices side by side add up to the sum."""
+    """Gathers all ranks' slices, whose concatenation represents the sum."""
     if not tensors:
         return []
     if op not in (_codes.Sum, _codes.Average):
@@ -40,18 +44,18 @@ def reduce_sparse(call: Call, tensors: Sequence[Any], op: int) -> list[Any]:
     parts = _kernels.allgather(call, [part for t in tensors for part in (t.values, t.indices)])
     values, indices = parts[::2], parts[1::2]
     if op == _codes.Average:
-        members = place(call.process_set_id).size
+        members = job_info(call.process_set_id).size
         values = [each / tf.cast(members, each.dtype) for each in values]
     return list(map(tf.IndexedSlices, values, indices, [t.dense_shape for t in tensors]))
 
 
 def reduce_mixed(
-    call: Call, tensors: Sequence[Any], how: Reduction, compression: type[Compressor]
+    call: Call, tensors: Sequence[Any], details: Reduction, compression: type[Compressor]
 ) -> list[Any]:
-    """The factors apply to the dense tensors only."""
+    """Reduces dense and sparse tensors. The scale factors apply only to the dense ones."""
     dense = [tensor for tensor in tensors if not is_sparse(tensor)]
     results = {
-        True: iter(reduce_sparse(call, list(filter(is_sparse, tensors)), how[0])),
-        False: iter(reduce_dense(_kernels.allreduce, call, dense, how, compression)),
+        True: iter(reduce_sparse(call, list(filter(is_sparse, tensors)), details[0])),
+        False: iter(reduce_dense(_kernels.allreduce, call, dense, details, compression)),
     }
     return [next(results[is_sparse(tensor)]) for tensor in tensors]

@@ -6,28 +6,28 @@ import tensorflow as tf
 
 from roundel._codes import Average
 from roundel._compression import Compressor, NoneCompressor
-from roundel._policy import Groups, Policy
+from roundel._policy import Groups, ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
-from roundel.tensorflow._library import untraced
+from roundel.tensorflow._library import no_autograph
 from roundel.tensorflow._reducer import Reducer
 
 
 class _Tape(tf.GradientTape):
     __slots__ = ("_plain", "_reducer")
 
-    def __init__(self, plain: Any, policy: Policy) -> None:
+    def __init__(self, plain: Any, policy: ReductionPolicy) -> None:
         if not isinstance(plain, tf.GradientTape):
             raise TypeError(f"expected a tf.GradientTape, not {type(plain).__name__}")
-        # Shared, so that the two record as one.
+        # Share the attributes, so that both tapes hold the same recording.
         self.__dict__ = plain.__dict__  # type: ignore[misc]
         self._plain: Any = plain._plain if isinstance(plain, _Tape) else plain
         self._reducer = Reducer(policy)
 
     def register_local_source(self, source: Any) -> None:
-        """Its gradient stays on this rank."""
+        """Excludes the source's gradient from the reduction."""
         self._reducer.policy.local_variables.append(source)
 
-    @untraced
+    @no_autograph
     def gradient(
         self,
         target: Any,
@@ -36,12 +36,12 @@ class _Tape(tf.GradientTape):
         use_generic_names: bool = False,
         **options: Any,
     ) -> Any:
-        """Ranks pair gradients by their places in `sources`, whatever `use_generic_names` is."""
+        """Returns reduced gradients. Ranks match them by position in `sources`, never by name."""
         own = self._plain.gradient(target, sources, output_gradients, **options)
         reduced = self._reducer.reduce(tf.nest.flatten(own), tf.nest.flatten(sources))
         return tf.nest.pack_sequence_as(own, reduced)
 
-    @untraced
+    @no_autograph
     def get_local_and_global_gradients(
         self,
         target: Any,
@@ -49,7 +49,7 @@ class _Tape(tf.GradientTape):
         output_gradients: Any = None,
         use_generic_names: bool = False,
     ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
-        """Returns two lists of (source, gradient)."""
+        """Returns two lists of (source, gradient): the local sources, then the reduced ones."""
         sources = tf.nest.flatten(sources)
         pairs = zip(sources, self.gradient(target, sources, output_gradients), strict=True)
         lists: dict[bool, list[tuple[Any, Any]]] = {True: [], False: []}
@@ -57,16 +57,16 @@ class _Tape(tf.GradientTape):
             lists[is_local].append(pair)
         return lists[True], lists[False]
 
-    # These call `gradient` for each row, and are about this rank's own examples.
-
     def jacobian(self, *arguments: Any, **options: Any) -> Any:
+        """Returns this rank's Jacobian, which is not reduced."""
         return self._plain.jacobian(*arguments, **options)
 
     def batch_jacobian(self, *arguments: Any, **options: Any) -> Any:
+        """Returns the Jacobians of this rank's examples, which are not reduced."""
         return self._plain.batch_jacobian(*arguments, **options)
 
 
-@untraced
+@no_autograph
 def DistributedGradientTape(  # noqa: N802 - Horovod's name.
     gradtape: Any,
     device_dense: str = "",
@@ -80,11 +80,11 @@ def DistributedGradientTape(  # noqa: N802 - Horovod's name.
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Wraps a tape, before or after it records, so that `gradient` returns the ranks' average."""
-    return _Tape(gradtape, Policy.from_arguments(locals()))
+    """Wraps a tape, before or after it records, so that `gradient` returns reduced gradients."""
+    return _Tape(gradtape, ReductionPolicy.from_arguments(locals()))
 
 
-@untraced
+@no_autograph
 def PartialDistributedGradientTape(  # noqa: N802 - Horovod's name.
     gradtape: Any,
     device_dense: str = "",
@@ -99,5 +99,5 @@ def PartialDistributedGradientTape(  # noqa: N802 - Horovod's name.
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """`DistributedGradientTape` under which the gradients of `local_layers` stay on this rank."""
-    return _Tape(gradtape, Policy.from_arguments(locals()))
+    """Like `DistributedGradientTape`, but does not reduce the gradients of `local_layers`."""
+    return _Tape(gradtape, ReductionPolicy.from_arguments(locals()))

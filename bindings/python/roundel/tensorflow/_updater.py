@@ -1,23 +1,23 @@
-"""What a Keras optimizer on TensorFlow needs around its update."""
+"""Accumulates and reduces gradients before the update of a Keras optimizer on TensorFlow."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from roundel._policy import Policy
+from roundel._policy import ReductionPolicy
 from roundel.tensorflow import _access
-from roundel.tensorflow._library import untraced
+from roundel.tensorflow._accumulator import GradientAccumulator
+from roundel.tensorflow._library import no_autograph
 from roundel.tensorflow._reducer import Reducer
-from roundel.tensorflow._window import Window
 
 
-class Updates:
-    def __init__(self, policy: Policy) -> None:
+class Updater:
+    def __init__(self, policy: ReductionPolicy) -> None:
         self.reducer = Reducer(policy)
-        self._window = Window(policy)
+        self._accumulator = GradientAccumulator(policy)
 
-    @untraced
+    @no_autograph
     def step(
         self,
         gradients: Sequence[Any],
@@ -26,19 +26,19 @@ class Updates:
         skip: Callable[[], Any],
         reduced: bool = False,
     ) -> Any:
-        """Calls `update` with reduced gradients, or `skip` on all but a window's last pass."""
-        reduce = list if reduced else self.reducer.remainder(gradients, variables)
+        """Calls `update` with reduced gradients on a window's last pass, and `skip` on others."""
+        reduce = list if reduced else self.reducer.pending_reduction(gradients, variables)
         if self.reducer.policy.passes == 1:
             return update(reduce(gradients))
-        is_last, sums = self._window.add(gradients, variables)
+        is_last, sums = self._accumulator.add(gradients, variables)
         if not tf.compat.v1.executing_eagerly_outside_functions():
-            with tf.init_scope():  # Keras's session initialises only the variables that Keras made.
-                self._window.clear(_access.for_keras())
-        return either(is_last, lambda: update(reduce(sums)), skip)
+            with tf.init_scope():  # Keras's session initialises only Keras's own variables.
+                self._accumulator.clear(_access.for_keras())
+        return cond_op(is_last, lambda: update(reduce(sums)), skip)
 
 
-def either(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
-    """`tf.cond` for functions that are called for their effect, and may return ops or nothing."""
+def cond_op(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    """A `tf.cond` whose branches run for their side effects, and may return an op or None."""
 
     def branch(function: Callable[[], Any]) -> Any:
         with tf.control_dependencies([op for op in [function()] if _is_runnable(op)]):

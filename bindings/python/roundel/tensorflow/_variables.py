@@ -1,4 +1,4 @@
-"""Giving all ranks the root's variables."""
+"""Broadcasts variables from the root."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
-from roundel.tensorflow._buckets import fill_buckets
+from roundel.tensorflow._buckets import split_into_buckets
 from roundel.tensorflow._launch import Call
-from roundel.tensorflow._library import untraced
+from roundel.tensorflow._library import no_autograph
 
 
-@untraced
+@no_autograph
 def broadcast_variables(
     variables: Iterable[Any],
     root_rank: int,
@@ -20,16 +20,16 @@ def broadcast_variables(
     inplace: bool = False,
     timeout: float | None = None,
 ) -> Any:
-    """Gives the variables the root's values. In a graph, it returns the op that does so.
+    """Assigns the root's values to `variables`. In a graph, returns the op that does so.
 
-    It needs little memory beyond the variables' own, with or without `inplace`.
+    It needs little memory beyond the variables themselves, with or without `inplace`.
     """
     if inplace:
         return tf.group(broadcast_(variables, root_rank, None, process_set, timeout))
-    return tf.group(_assign(_listed(variables), root_rank, None, process_set, timeout))
+    return tf.group(_broadcast(_as_list(variables), root_rank, None, process_set, timeout))
 
 
-@untraced
+@no_autograph
 def broadcast_(
     variables: Iterable[Any],
     root_rank: int,
@@ -37,22 +37,22 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> list[Any]:
-    """Gives the variables the root's values, and returns those."""
-    variables = _listed(variables)
+    """Assigns the root's values to `variables`, and returns those values."""
+    variables = _as_list(variables)
     if len({_is_reference(variable) for variable in variables}) > 1:
         raise ValueError("an in-place broadcast takes resource or reference variables, not both")
-    return _assign(variables, root_rank, name, process_set, timeout)
+    return _broadcast(variables, root_rank, name, process_set, timeout)
 
 
 def broadcast_global_variables(root_rank: int, process_set: ProcessSet = global_process_set) -> Any:
-    """Returns an op that gives all global variables of the default graph the root's values."""
+    """Returns an op that assigns the root's values to the default graph's global variables."""
     if tf.executing_eagerly():
         raise RuntimeError("eager mode has no global variables; use broadcast_variables")
     return broadcast_variables(tf.compat.v1.global_variables(), root_rank, process_set)
 
 
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
-    """Runs `broadcast_global_variables` once a session has initialised or restored them."""
+    """Runs `broadcast_global_variables` after a session initialises or restores the variables."""
 
     def __init__(
         self, root_rank: int, device: str = "", process_set: ProcessSet = global_process_set
@@ -70,7 +70,7 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
         session.run(self.bcast_op)
 
 
-def _listed(variables: Iterable[Any]) -> list[Any]:
+def _as_list(variables: Iterable[Any]) -> list[Any]:
     if hasattr(variables, "dtype"):
         raise TypeError("variables must be a list of variables, not one")
     variables = list(variables)
@@ -85,7 +85,7 @@ def _is_reference(variable: Any) -> bool:
     return bool(dtype != dtype.base_dtype)
 
 
-def _assign(
+def _broadcast(
     variables: list[Any],
     root_rank: int,
     name: str | None,
@@ -93,18 +93,18 @@ def _assign(
     timeout: float | None,
 ) -> list[Any]:
     results: list[Any] = []
-    before: list[Any] = []
-    for bucket in fill_buckets(range(len(variables)), variables):
+    previous: list[Any] = []
+    for bucket in split_into_buckets(range(len(variables)), variables):
         part = f"{bucket[0]}-{bucket[-1]}"
         call = Call(id_of(members), name and f"{name}.{part}", False, timeout, f"variables.{part}")
-        # One bucket at a time, which bounds the memory.
-        with tf.control_dependencies(before):
+        # Send one bucket at a time, to bound the extra memory.
+        with tf.control_dependencies(previous):
             values = _kernels.broadcast(call, [variables[index] for index in bucket], root_rank)
-        before = list(map(_assigned, [variables[index] for index in bucket], values))
-        results += before
+        previous = list(map(_assign_one, [variables[index] for index in bucket], values))
+        results += previous
     return results
 
 
-def _assigned(variable: Any, value: Any) -> Any:
-    result = variable.assign(value)  # None for a variable of an early release of Keras 3.
+def _assign_one(variable: Any, value: Any) -> Any:
+    result = variable.assign(value)  # Early releases of Keras 3 return None.
     return value if result is None else tf.convert_to_tensor(result)

@@ -1,4 +1,4 @@
-"""Changes to a tensor on its way through a reduction, to send fewer bytes."""
+"""Compressors, which shrink a tensor before a reduction and restore it afterwards."""
 
 from typing import Any
 
@@ -26,12 +26,14 @@ class FP16Compressor(_Casting):
 
 
 class BF16Compressor(_Casting):
-    """Sends floating-point tensors as bfloat16, which has fewer digits but float32's range."""
+    """Sends floating-point tensors as bfloat16, with float32's range but less precision."""
 
     _DTYPE = tf.bfloat16
 
 
 class Compression:
+    """The built-in values of the `compression` argument."""
+
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor

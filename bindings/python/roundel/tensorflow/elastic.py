@@ -1,4 +1,4 @@
-"""Elastic training with TensorFlow. docs/elastic.md is the manual."""
+"""Elastic training with TensorFlow."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -11,18 +11,18 @@ from roundel.common import elastic
 from roundel.common.elastic import ObjectState, State
 from roundel.common.exceptions import HorovodInternalError
 from roundel.tensorflow import _access
-from roundel.tensorflow._window import clear_windows
+from roundel.tensorflow._accumulator import clear_accumulators
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
 
 _Result = TypeVar("_Result")
 _FAULTS = (tf.errors.UnknownError, tf.errors.DeadlineExceededError, tf.errors.AbortedError)
-_OUR_NODE = re.compile(r"Roundel(All|Barrier|Broadcast|Join|Recv|Reducescatter|Send)")
+_ROUNDEL_NODE = re.compile(r"Roundel(All|Barrier|Broadcast|Join|Recv|Reducescatter|Send)")
 
 
 def _is_recoverable(error: Exception) -> bool:
     return isinstance(error, _FAULTS) and (
-        isinstance(error.__cause__, HorovodInternalError) or bool(_OUR_NODE.search(str(error)))
+        isinstance(error.__cause__, HorovodInternalError) or bool(_ROUNDEL_NODE.search(str(error)))
     )
 
 
@@ -32,7 +32,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
 
 
 class TensorFlowState(VariableState):
-    """Holds variables, which in a graph default to the global ones, and the keywords."""
+    """An `ObjectState` that also holds `variables`, by default the graph's global variables."""
 
     def __init__(
         self, variables: Iterable[Any] | None = None, session: Any = None, **kwargs: Any
@@ -46,13 +46,13 @@ class TensorFlowState(VariableState):
         super().__init__(self.variables, access, kwargs)
 
     def reset(self) -> None:
-        clear_windows(self._access)
+        clear_accumulators(self._access)
 
 
 def TensorFlowKerasState(  # noqa: N802 - Horovod's name.
     model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
 ) -> Any:
-    """The `KerasState` of `roundel.keras.elastic`."""
-    from roundel.keras.elastic import KerasState  # Which imports this package.
+    """Returns a `roundel.keras.elastic.KerasState`. `backend` is ignored."""
+    from roundel.keras.elastic import KerasState  # Late, because it imports this package.
 
     return KerasState(model, optimizer, **kwargs)

@@ -8,11 +8,11 @@ from roundel import _codes
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._launch import Call
-from roundel.tensorflow._library import untraced
+from roundel.tensorflow._library import no_autograph
 
 
 class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
-    """In training, uses the mean of the ranks' moments, in which each rank counts the same.
+    """Batch normalisation that averages the members' moments in training, with equal weights.
 
     The process set is not saved with the layer.
     """
@@ -25,15 +25,15 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
     ) -> None:
         if fused is not False:
             raise ValueError("SyncBatchNormalization cannot be fused")
-        if hasattr(self, "_fused_batch_norm"):  # Keras 2, which would bypass `_moments`.
+        if hasattr(self, "_fused_batch_norm"):  # The fused path of Keras 2 bypasses `_moments`.
             kwargs["fused"] = False
         super().__init__(**kwargs)
         self._members = process_set
 
-    @untraced
+    @no_autograph
     def _moments(self, *arguments: Any, **options: Any) -> tuple[Any, Any]:
         mean, variance = super()._moments(*arguments, **options)
-        # In float64, since the variance comes back as a difference of squares.
+        # Use float64, because the variance is recovered as a difference of squares.
         wide = tf.cast(mean, tf.float64)
         own = tf.stack([wide, tf.cast(variance, tf.float64) + wide * wide])
         call = Call(id_of(self._members), label="moments")

@@ -1,4 +1,4 @@
-"""Roundel for PyTorch, with the interface of `horovod.torch`. docs/python.md is the reference."""
+"""Roundel for PyTorch, with the interface of `horovod.torch`."""
 
 from roundel._point_to_point import PointToPoint as _PointToPoint
 from roundel._shared import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""PyTorch's tensors, as the shared code sees them."""
+"""The adapter for PyTorch tensors."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ _CODES = {
 }
 
 
-def _is_reachable(tensor: torch.Tensor) -> bool:
+def _is_on_supported_device(tensor: torch.Tensor) -> bool:
     # PyTorch for ROCm calls its devices "cuda" too.
     return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)
 
 
 def is_supported(tensor: torch.Tensor) -> bool:
-    is_plain = _is_reachable(tensor) and tensor.layout is torch.strided and not tensor.is_nested
-    return is_plain and tensor.dtype in _CODES
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return _is_on_supported_device(tensor) and is_dense and tensor.dtype in _CODES
 
 
 def _check_supported(tensor: torch.Tensor) -> None:
-    if not _is_reachable(tensor):
+    if not _is_on_supported_device(tensor):
         raise ValueError(
             f"tensors on {tensor.device} are not supported; move it to the CPU or CUDA"
         )
@@ -50,11 +50,11 @@ def _increment_versions(tensors: tuple[torch.Tensor, ...]) -> None:
 
 class TorchAdapter(Adapter[torch.Tensor]):
     plain_types = (torch.Tensor, torch.nn.Parameter)
-    # Conjugate views are lazy too, but complex tensors always come to `view`.
+    # Conjugate views are lazy too, but the extension reads all complex tensors through `view`.
     is_lazy = staticmethod(torch.Tensor.is_neg)
     memory_of = staticmethod(torch.Tensor.untyped_storage)
-    # The public function is a Python wrapper round this one, which in older versions takes one
-    # tensor, and none from inference mode.
+    # The private function avoids a Python wrapper. Before PyTorch 2.5 it takes only one tensor, and
+    # rejects tensors from inference mode.
     overwritten = staticmethod(
         getattr(torch._C, "_increment_version", _increment_versions)
         if torch.__version__ >= "2.5"
@@ -87,7 +87,7 @@ class TorchAdapter(Adapter[torch.Tensor]):
         self, stream: torch.cuda.Stream, dtype: int, shape: tuple[int, ...]
     ) -> torch.Tensor:
         torch_dtype = getattr(torch, DTYPE_NAMES[dtype])
-        # The device first, since asking a new thread for its stream would touch GPU 0.
+        # Set the device first: querying a new thread's current stream would initialise GPU 0.
         with torch.cuda.device(stream.device), torch.cuda.stream(stream):
             return torch.empty(shape, dtype=torch_dtype, device=stream.device)
 
@@ -103,5 +103,5 @@ class TorchAdapter(Adapter[torch.Tensor]):
         torch_dtype = getattr(torch, DTYPE_NAMES[dtype])
         if 0 in shape:
             return torch.empty(shape, dtype=torch_dtype, device="cpu")
-        # Detached, because autograd forbids changing a view that a custom function has returned.
+        # Detach, because autograd forbids modifying a view that a custom function returns.
         return torch.frombuffer(buffer, dtype=torch_dtype).view(shape).detach()

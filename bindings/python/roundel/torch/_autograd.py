@@ -1,11 +1,11 @@
-"""The gradients of the blocking, out-of-place collectives, as Horovod defines them."""
+"""Autograd for the blocking, out-of-place collectives, with Horovod's gradient definitions."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 
-from roundel import _codes, _place
+from roundel import _codes, _info
 from roundel._collectives import Collectives
 from roundel._process_sets import ProcessSet
 from roundel.torch._adapter import TorchAdapter
@@ -13,7 +13,7 @@ from roundel.torch._adapter import TorchAdapter
 _Call: TypeAlias = tuple[int, str | None, ProcessSet, Any, float | None]
 
 
-def _has_gradient(tensor: torch.Tensor) -> bool:
+def _is_differentiable(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
@@ -40,11 +40,11 @@ def _input_gradients(ctx: Any, upstream: Sequence[torch.Tensor]) -> Sequence[tor
 
     means = collectives.grouped_allreduce(upstream, process_set=members)
     if ctx.collective == _codes.BROADCAST:
-        return means if _place.rank() == ctx.details else [torch.zeros_like(means[0])]
-    # With the rank, since those that have joined give no row.
-    own_rows = torch.tensor([[_place.rank(), *ctx.rows]], device="cpu")
-    rows = collectives.allgather(own_rows, process_set=members)
-    starts = rows[rows[:, 0] < _place.rank(), 1:].sum(dim=0).tolist()
+        return means if _info.rank() == ctx.details else [torch.zeros_like(means[0])]
+    # Each row includes its rank, because joined ranks contribute no row.
+    local_rows = torch.tensor([[_info.rank(), *ctx.rows]], device="cpu")
+    rows = collectives.allgather(local_rows, process_set=members)
+    starts = rows[rows[:, 0] < _info.rank(), 1:].sum(dim=0).tolist()
     return [mean.narrow(0, *own) for mean, *own in zip(means, starts, ctx.rows, strict=True)]
 
 
@@ -52,21 +52,21 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.collective, name, ctx.process_set, ctx.details, timeout = call
-        # Gradients are off in here, so this does not come back.
+        # Autograd is disabled in forward(), so this call does not recurse.
         outputs = collectives._run(
             ctx.collective, inputs, name, ctx.process_set, ctx.details, timeout
         )
-        # By dtype, which all ranks agree on, and not by requires_grad, which they may not.
-        ctx.chosen = [index for index, tensor in enumerate(inputs) if _has_gradient(tensor)]
-        ctx.rows = [len(inputs[index]) for index in ctx.chosen if inputs[index].dim()]
+        # Select by dtype, on which all ranks agree. They may disagree on requires_grad.
+        ctx.differentiable = [i for i, tensor in enumerate(inputs) if _is_differentiable(tensor)]
+        ctx.rows = [len(inputs[index]) for index in ctx.differentiable if inputs[index].dim()]
         if ctx.collective == _codes.ALLTOALL:
             ctx.received_splits = outputs[1].tolist()
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients = _input_gradients(ctx, [upstream[index] for index in ctx.chosen])
-        by_input = dict(zip(ctx.chosen, gradients, strict=True))
+        gradients = _input_gradients(ctx, [upstream[index] for index in ctx.differentiable])
+        by_input = dict(zip(ctx.differentiable, gradients, strict=True))
         return (None, *map(by_input.get, range(len(ctx.needs_input_grad) - 1)))
 
 

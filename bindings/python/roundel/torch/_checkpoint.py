@@ -1,4 +1,4 @@
-"""Checkpoints that one rank writes and reads for all."""
+"""Checkpoints that one rank writes and reads on behalf of all ranks."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from roundel import _place
+from roundel import _info
 from roundel._objects import broadcast_object
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel._waiting import barrier
@@ -28,10 +28,10 @@ def save_checkpoint(
     timeout: float | None = None,
     **values: Any,
 ) -> None:
-    """Has the root write `values` to `path`: `save_checkpoint(path, model=model, step=step)`.
+    """Writes the root's `values` to `path`, as in `save_checkpoint(path, model=model, step=7)`.
 
-    Of whatever has a `state_dict`, that is what is saved. The file appears whole or not at all.
-    All members call this, and all return once it is on disk, or all raise the root's error.
+    A value that has a `state_dict` is saved as that dict. The file is replaced atomically. All
+    members must call this. They all return once the file is on disk, or all raise the root's error.
     """
     if _VERSION_KEY in values:
         raise ValueError(f"a checkpoint keeps the name {_VERSION_KEY} for itself")
@@ -42,7 +42,7 @@ def save_checkpoint(
         }
         _write(Path(path).resolve(), {_VERSION_KEY: _VERSION, **saved})
 
-    # A reduction that has failed on a GPU only raises at the next call, and must not be saved.
+    # A failed GPU reduction raises only at the next call. Make that call before saving its output.
     barrier(process_set, timeout)
     _on_root(save, f"save {path}", root_rank, process_set, timeout)
 
@@ -58,10 +58,11 @@ def load_checkpoint(
 ) -> dict[str, Any] | None:
     """Loads the root's file into `targets` on all members: `load_checkpoint(path, model=model)`.
 
-    Returns the rest of what was saved, or None, with nothing changed, if there is no such file.
+    Returns:
+        The saved values that have no target, or None if the file does not exist.
     """
-    if unfit := [name for name, each in targets.items() if not has_state(each)]:
-        raise TypeError(f"{unfit[0]} has no state_dict. Plain values are returned, not loaded")
+    if invalid := [name for name, each in targets.items() if not has_state(each)]:
+        raise TypeError(f"{invalid[0]} has no state_dict. Plain values are returned, not loaded")
 
     def read() -> dict[str, Any] | None:
         content = _read(Path(path))
@@ -69,9 +70,9 @@ def load_checkpoint(
             raise ValueError(f"it has no {missing[0]}, only {', '.join(content) or 'its version'}")
         return content
 
-    own = _on_root(read, f"load {path}", root_rank, process_set, timeout)
+    loaded = _on_root(read, f"load {path}", root_rank, process_set, timeout)
     content: dict[str, Any] | None = broadcast_tree(
-        own, root_rank, "checkpoint", process_set, timeout
+        loaded, root_rank, "checkpoint", process_set, timeout
     )
     if content is not None:
         for name, target in targets.items():
@@ -80,23 +81,23 @@ def load_checkpoint(
 
 
 def _on_root(
-    action: Callable[[], Any], attempt: str, root: int, members: ProcessSet, timeout: float | None
+    action: Callable[[], Any], task: str, root: int, members: ProcessSet, timeout: float | None
 ) -> Any:
-    """Returns the result on the root, and None elsewhere. All raise if it fails."""
+    """Runs `action` on the root, and returns its result there. If it fails, all members raise."""
     result, cause, failure = None, None, None
-    if _place.rank() == root:
+    if _info.rank() == root:
         try:
             result = action()
         except Exception as error:  # noqa: BLE001 - raised below, on every rank.
-            cause, failure = error, _portable(error, f"rank {root} cannot {attempt}")
-    failure = broadcast_object(failure, root, "checkpoint's fate", members, timeout)
+            cause, failure = error, _picklable_error(error, f"rank {root} cannot {task}")
+    failure = broadcast_object(failure, root, "checkpoint status", members, timeout)
     if failure is not None:
         raise failure from cause
     return result
 
 
-def _portable(error: BaseException, subject: str) -> Exception:
-    # torch.save hides a full disk behind an error of its own.
+def _picklable_error(error: BaseException, subject: str) -> Exception:
+    # torch.save wraps the OSError of a full disk in its own exception.
     for each in (error, error.__context__):
         if isinstance(each, OSError) and each.errno is not None:
             return OSError(each.errno, f"{subject}: {each.strerror}")
@@ -104,7 +105,7 @@ def _portable(error: BaseException, subject: str) -> Exception:
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
-    # Always the same name, so that what a kill leaves behind is used again.
+    # A fixed name, so that the next save overwrites any file that a killed process left.
     partial = path.with_name(f".{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -117,13 +118,13 @@ def _write(path: Path, content: dict[str, Any]) -> None:
     finally:
         partial.unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
-    with contextlib.suppress(OSError):  # Some network file systems cannot, and need not.
+    with contextlib.suppress(OSError):  # Some network file systems cannot sync a directory.
         os.fsync(folder)
     os.close(folder)
 
 
 def _check_loadable(path: Path, content: dict[str, Any]) -> None:
-    """Finding out only when the job resumes would be too late."""
+    """Fails at save time, and names the value, if the file would not load when the job resumes."""
 
     def loads() -> bool:
         with contextlib.suppress(pickle.UnpicklingError):

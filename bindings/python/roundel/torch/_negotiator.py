@@ -1,13 +1,12 @@
-"""How ranks agree on which gradients to reduce, although their backward passes may differ.
+"""Makes ranks agree on which gradients to reduce, even if their backward passes differ.
 
-They do so in rounds. A rank takes one round at the end of each backward that makes gradients due.
-In `synchronize` or `step` it takes rounds until all ranks have come that far, so a rank that has
-run fewer backward passes, or none, serves the others' from there. In a round, each rank says which
-gradients it is sending; mostly a checksum shows that these are the same, and otherwise all send
-the union.
+Negotiation runs in rounds. A rank runs one round after the last backward pass of an accumulation
+window. In `synchronize` or `step`, it runs rounds until every rank has reached that call, so a rank
+with fewer backward passes joins the others' remaining reductions from there. In each round, ranks
+allgather a checksum of the gradients that they send. If the checksums differ, all send the union.
 
-All optimizers of a process set share the rounds. With rounds of their own, a rank in one's `step`
-could not serve another's backward.
+All optimizers of a process set share the rounds. Otherwise a rank in one optimizer's `step` could
+not take part in reductions for another optimizer's backward pass.
 """
 
 import contextlib
@@ -19,16 +18,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from roundel import _job, _place
+from roundel import _info, _job
 from roundel._objects import allgather_object, arrays, broadcast_object
 from roundel._process_sets import ProcessSet
 from roundel._waiting import synchronize_all
 from roundel.common.exceptions import HorovodInternalError, MismatchError
-from roundel.torch._gradient import Form, Gradient
-from roundel.torch._sparse import UNTIL_DONE
+from roundel.torch._gradient import Gradient, Layout
+from roundel.torch._sparse import WAIT_ON_HOST
 
-_BURST_BYTES = 2 << 20
-"""Waking the runtime costs more than sending a small gradient, so those wait for company."""
+# Waking the runtime costs more than sending a small gradient, so gradients go in batches.
+_BATCH_BYTES = 2 << 20
 _NAME = "gradients of this step"
 
 
@@ -38,8 +37,8 @@ class Phase(enum.IntEnum):
     STEP = 2
 
 
-class Roll(NamedTuple):
-    """What one rank says in a round."""
+class RankStatus(NamedTuple):
+    """One rank's row in a round's allgather."""
 
     rank: int
     phase: int
@@ -47,111 +46,110 @@ class Roll(NamedTuple):
     checksum: int
     has_discarded: int
     is_late: int
-    is_unchecked: int
+    needs_replica_check: int
 
 
-class Exchange:
-    """The rounds of one process set."""
+class Negotiator:
+    """Runs the rounds of one process set, from backward hooks and from optimizer calls."""
 
     def __init__(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
         self.gradients: weakref.WeakValueDictionary[str, Gradient] = weakref.WeakValueDictionary()
-        self.has_discarded = False
-        """Whether `zero_grad` has dropped reduced gradients since the last round."""
+        self.has_discarded = False  # zero_grad() dropped reduced gradients since the last round.
         self._epoch = _job.epoch
-        self._held: list[Gradient] = []
-        self._held_bytes = 0
-        self._in_flight: dict[Gradient, Form] = {}
+        self._queued: list[Gradient] = []
+        self._queued_bytes = 0
+        self._in_flight: dict[Gradient, Layout] = {}
 
-    def send_soon(self, gradients: Iterable[Gradient]) -> None:
-        """While backward runs."""
+    def enqueue(self, gradients: Iterable[Gradient]) -> None:
+        """Queues dense gradients during backward, and sends them once a batch is full."""
         for gradient in gradients:
             grad = gradient.param.grad
             if grad is not None and not grad.is_sparse:
-                self._held.append(gradient)
-                self._held_bytes += grad.nbytes
-        if self._held_bytes >= _BURST_BYTES:
-            held, self._held, self._held_bytes = self._held, [], 0
-            for gradient in held:
-                self._send(gradient, gradient.form())
+                self._queued.append(gradient)
+                self._queued_bytes += grad.nbytes
+        if self._queued_bytes >= _BATCH_BYTES:
+            queued, self._queued, self._queued_bytes = self._queued, [], 0
+            for gradient in queued:
+                self._send(gradient, gradient.layout())
 
-    def round(
+    def run_round(
         self,
-        due: Iterable[Gradient] = (),
+        ready: Iterable[Gradient] = (),
         phase: Phase = Phase.BACKWARD,
         optimizer: int = 0,
         *,
         is_late: bool = False,
-        is_unchecked: bool = False,
-    ) -> list[Roll]:
-        """Afterwards, `due` and whatever the other ranks have sent are the same on all."""
+        needs_replica_check: bool = False,
+    ) -> list[RankStatus]:
+        """Reduces `ready`, the queued gradients, and every gradient that another rank sends."""
         own = {
-            each: each.form()
-            for each in dict.fromkeys((*self._held, *due))
+            each: each.layout()
+            for each in dict.fromkeys((*self._queued, *ready))
             if each.param.grad is not None
         }
         own |= self._in_flight
-        self._held, self._held_bytes = [], 0
-        changed = [each.name for each in self._in_flight if each.was_changed()]
-        checksum = sum(each.fingerprint * (1 + 2 * a + b) for each, (a, b) in own.items()) % 2**63
-        mine = Roll(
-            _place.rank(), phase, optimizer, checksum, self.has_discarded, is_late, is_unchecked
-        )
+        self._queued, self._queued_bytes = [], 0
+        changed = [each.name for each in self._in_flight if each.was_modified()]
+        checksum = sum(each.name_hash * (1 + 2 * a + b) for each, (a, b) in own.items()) % 2**63
+        flags = (self.has_discarded, is_late, needs_replica_check)
+        own_status = RankStatus(_info.rank(), phase, optimizer, checksum, *flags)
         self.has_discarded = False
 
-        with self._finishing() as sent:
-            # A sparse one has to wait, since another rank may have it dense.
-            self._send_all({each: form for each, form in own.items() if not form.sparse_dimensions})
-            table = arrays.allgather(np.array([mine], np.int64), _NAME, self.process_set)
-            rolls = [Roll(*row) for row in table.tolist()]
-            self._send_all(own if all(r.checksum == checksum for r in rolls) else self._unite(own))
-        if sent and min(roll.phase for roll in rolls) < phase:
-            # All of them, since clipping one depends on the others.
+        with self._completing() as sent:
+            # Sparse gradients wait for the allgather, because another rank may have them dense.
+            self._send_all({each: own[each] for each in own if not own[each].sparse_dimensions})
+            table = arrays.allgather(np.array([own_status], np.int64), _NAME, self.process_set)
+            statuses = [RankStatus(*row) for row in table.tolist()]
+            all_agree = all(status.checksum == checksum for status in statuses)
+            self._send_all(own if all_agree else self._union_over_ranks(own))
+        if sent and min(status.phase for status in statuses) < phase:
+            # Mark every gradient, because clipping one depends on all the others.
             for gradient in self.gradients.values():
                 gradient.is_late = True
 
-        _check(rolls)
+        _check_statuses(statuses)
         if changed:
             raise RuntimeError(
                 f'the gradient of "{changed[0]}" was changed while it was being reduced. '
                 "Change it after backward() has returned, not from a hook"
             )
-        return rolls
+        return statuses
 
-    def repair(self, gradients: Sequence[Gradient], rolls: Sequence[Roll]) -> None:
-        """Gives late ranks the gradients of one that had them in time to clip or unscale them."""
-        donor = min(rolls, key=lambda roll: roll.is_late).rank
+    def update_late_ranks(self, gradients: Sequence[Gradient], statuses: list[RankStatus]) -> None:
+        """Copies the gradients from a rank that had them in time to clip or unscale them."""
+        source = min(statuses, key=lambda status: status.is_late).rank
         own = None
-        if _place.rank() == donor:
-            # A pickle would name the donor's GPU.
+        if _info.rank() == source:
+            # Move to the CPU, or the pickle would refer to this rank's GPU.
             own = [None if each.param.grad is None else each.param.grad.cpu() for each in gradients]
-        given = broadcast_object(own, donor, _NAME, self.process_set)
+        received = broadcast_object(own, source, _NAME, self.process_set)
         with torch.no_grad():
-            for gradient, grad in zip(gradients, given, strict=True):
-                gradient.adopt(None if grad is None else grad.to(gradient.param.device))
+            for gradient, grad in zip(gradients, received, strict=True):
+                gradient.set_result(None if grad is None else grad.to(gradient.param.device))
                 gradient.is_late = False
 
-    def drop_if_lost(self) -> None:
-        """After an abort, a join or a shutdown, the step that was under way is over everywhere."""
+    def drop_stale_step(self) -> None:
+        """Discards the step in progress if an abort, join or shutdown has ended it on all ranks."""
         if self._epoch == _job.epoch:
             return
         self._epoch = _job.epoch
-        with contextlib.suppress(HorovodInternalError, ValueError), self._finishing():
+        with contextlib.suppress(HorovodInternalError, ValueError), self._completing():
             pass
-        self._held, self._held_bytes, self.has_discarded = [], 0, False
+        self._queued, self._queued_bytes, self.has_discarded = [], 0, False
         for gradient in self.gradients.values():
-            gradient.forget()
+            gradient.reset()
 
-    def _unite(self, own: dict[Gradient, Form]) -> dict[Gradient, Form]:
-        forms: dict[str, Form] = {}
-        named = {each.name: form for each, form in own.items()}
+    def _union_over_ranks(self, own: dict[Gradient, Layout]) -> dict[Gradient, Layout]:
+        layouts: dict[str, Layout] = {}
+        named = {each.name: layout for each, layout in own.items()}
         for theirs in allgather_object(named, _NAME, self.process_set):
-            for name, form in theirs.items():
-                forms[name] = Form._make(map(min, form, forms.get(name, form)))
-        known = {name: self.gradients.get(name) for name in forms}
+            for name, layout in theirs.items():
+                layouts[name] = Layout._make(map(min, layout, layouts.get(name, layout)))
+        known = {name: self.gradients.get(name) for name in layouts}
         unknown = [name for name, gradient in known.items() if gradient is None]
-        lacks = allgather_object((_place.rank(), unknown), _NAME, self.process_set)
-        for rank, names in lacks:
+        missing = allgather_object((_info.rank(), unknown), _NAME, self.process_set)
+        for rank, names in missing:
             if names:
                 raise MismatchError(
                     f'gradient "{names[0]}": the parameters differ: rank {rank} does not have it. '
@@ -159,26 +157,26 @@ class Exchange:
                     name=names[0],
                     ranks=[rank],
                 )
-        return {gradient: forms[name] for name, gradient in known.items() if gradient}
+        return {gradient: layouts[name] for name, gradient in known.items() if gradient}
 
-    def _send_all(self, forms: dict[Gradient, Form]) -> None:
-        for gradient, form in forms.items():
-            self._send(gradient, form)
+    def _send_all(self, layouts: dict[Gradient, Layout]) -> None:
+        for gradient, layout in layouts.items():
+            self._send(gradient, layout)
 
-    def _send(self, gradient: Gradient, form: Form) -> None:
+    def _send(self, gradient: Gradient, layout: Layout) -> None:
         if gradient.handle is None:
-            gradient.send(form)
-            self._in_flight[gradient] = form
+            gradient.send(layout)
+            self._in_flight[gradient] = layout
 
     @contextlib.contextmanager
-    def _finishing(self) -> Iterator[dict[Gradient, Form]]:
-        """Waits on the way out for all that is in flight, or after an error withdraws it."""
+    def _completing(self) -> Iterator[dict[Gradient, Layout]]:
+        """On exit, waits for all reductions in flight, or cancels them after an error."""
         sent = self._in_flight
         try:
             yield sent
-            timeout = UNTIL_DONE if any(form.sparse_dimensions for form in sent.values()) else None
+            has_sparse = any(layout.sparse_dimensions for layout in sent.values())
             handles = (each.handle for each in sent if each.handle is not None)
-            results = synchronize_all(handles, timeout)
+            results = synchronize_all(handles, WAIT_ON_HOST if has_sparse else None)
             with torch.no_grad():
                 for gradient, result in zip(sent, results, strict=True):
                     gradient.receive(result)
@@ -189,19 +187,19 @@ class Exchange:
         finally:
             self._in_flight = {}
             for gradient in sent:
-                gradient.drop_flight()
+                gradient.clear_pending()
 
 
-def _check(rolls: Sequence[Roll]) -> None:
-    discarders = [roll.rank for roll in rolls if roll.has_discarded]
-    if 0 < len(discarders) < len(rolls):
+def _check_statuses(statuses: Sequence[RankStatus]) -> None:
+    discarded = [status.rank for status in statuses if status.has_discarded]
+    if 0 < len(discarded) < len(statuses):
         raise MismatchError(
-            f"ranks {discarders} called zero_grad() after backward() while the others did not, so "
+            f"ranks {discarded} called zero_grad() after backward() while the others did not, so "
             "their gradients are of different batches. All ranks must skip the same steps",
-            ranks=discarders,
+            ranks=discarded,
         )
-    numbers = {roll.rank: roll.optimizer for roll in rolls}
-    if min(roll.phase for roll in rolls) > Phase.BACKWARD and len(set(numbers.values())) > 1:
+    numbers = {status.rank: status.optimizer for status in statuses}
+    if min(status.phase for status in statuses) > Phase.BACKWARD and len(set(numbers.values())) > 1:
         raise MismatchError(
             f"the optimizers differ: by rank, those that are to step are number {numbers}",
             ranks=numbers,

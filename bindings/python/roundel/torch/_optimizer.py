@@ -16,37 +16,36 @@ from roundel import _codes, _membership
 from roundel._compression import Compressor, NoneCompressor
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._autograd import collectives
-from roundel.torch._exchange import Phase
-from roundel.torch._gradient import Method
+from roundel.torch._gradient import ReductionOptions
+from roundel.torch._negotiator import Phase
 from roundel.torch._reducer import Reducer
 from roundel.torch._replicas import warn_if_different
-from roundel.torch._state import keeping_containers
+from roundel.torch._state import preserve_containers
 
 Groups: TypeAlias = int | Sequence[Sequence[torch.Tensor]] | None
 Closure: TypeAlias = Callable[[], Any] | None
 
 
 class _Distributed(torch.optim.Optimizer):
-    """Goes in front of the wrapped optimizer's class."""
+    """A mixin that precedes the wrapped optimizer's class in the method resolution order."""
 
     _wrapped: torch.optim.Optimizer
-    _method: Method
-    _reducer: Reducer | None = None
-    """None if this rank has nobody to reduce with, or combines steps instead."""
+    _reduction_options: ReductionOptions
+    _reducer: Reducer | None = None  # None without peers, and with Adasum.
 
     def synchronize(self) -> None:
-        """Reduces what backward has left, which it only does in the middle of a window."""
+        """Reduces any unreduced gradients. Only needed when an accumulation window ends early."""
         if self._reducer:
-            self._reducer.settle(Phase.SYNCHRONIZE)
+            self._reducer.synchronize(Phase.SYNCHRONIZE)
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Changes nothing, since `step` never reduces a gradient twice."""
+        """Does nothing, because `step` never reduces a gradient twice."""
         yield
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Within this, backward only accumulates. The next one outside it reduces the total."""
+        """Makes backward only accumulate. The next backward outside the block reduces the sum."""
         reducer = self._reducer
         if reducer is None:
             yield
@@ -58,81 +57,84 @@ class _Distributed(torch.optim.Optimizer):
             reducer.is_paused = before
 
     def set_backward_passes_per_step(self, passes: int) -> None:
+        """Sets how many backward passes are accumulated before each reduction."""
         _check_passes(passes)
         if self._reducer:
             self._reducer.passes_per_step = passes
 
     def step(self, closure: Closure = None) -> Any:
         if closure is None:
-            self._settle_for_step()
-        loss = self._step_here(closure and functools.partial(self._evaluate, closure))
+            self._synchronize_for_step()
+        loss = self._step_wrapped_class(closure and functools.partial(self._evaluate, closure))
         if self._reducer:
             self._reducer.after_step()
         return loss
 
-    # PyTorch would otherwise wrap it to run the step hooks, which the wrapped class's step does.
+    # Stops PyTorch from adding the step hooks, which the wrapped class's step() already runs.
     step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if self._reducer:
-            self._reducer.before_zeroing()
+            self._reducer.before_zero_grad()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         if self._reducer:
-            self._reducer.watch_new_parameters()
+            self._reducer.refresh_parameters()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        with keeping_containers(self):
+        with preserve_containers(self):
             super().load_state_dict(state_dict)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` asks this before it looks for overflows, which all ranks must find
-        alike, also when a window is cut short."""
+        """`GradScaler.step` reads this before its overflow check, so reduce here if needed.
+
+        All ranks must see the same overflows, even if the accumulation window ended early.
+        """
         if self._reducer and self._reducer.has_local_gradients():
             self.synchronize()
-        elif self._method.op == _codes.Adasum:
+        elif self._reduction_options.op == _codes.Adasum:
             warnings.warn(
                 "with op=Adasum, ranks that GradScaler has skip a step fall behind", stacklevel=3
             )
         return getattr(self._wrapped, "_step_supports_amp_scaling", False)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy or a pickle is of the plain optimizer, which loads without Roundel."""
+        """Copies and pickles as the plain optimizer, which loads without Roundel."""
         return copy.copy, (self._wrapped,)
 
-    def _step_here(self, closure: Closure) -> Any:
+    def _step_wrapped_class(self, closure: Closure) -> Any:
         base: Any = super()
         loss = base.step() if closure is None else base.step(closure)
-        # A scheduler that was made before the wrapping looks there for signs of a step.
-        marks = vars(self._wrapped)
-        marks["_opt_called"] = True
-        if "_step_count" in marks:
-            marks["_step_count"] += 1
+        # A scheduler created before the wrapping checks the plain optimizer for these attributes.
+        attributes = vars(self._wrapped)
+        attributes["_opt_called"] = True
+        if "_step_count" in attributes:
+            attributes["_step_count"] += 1
         return loss
 
-    def _settle_for_step(self) -> None:
+    def _synchronize_for_step(self) -> None:
         if self._reducer:
-            self._reducer.settle(Phase.STEP)
+            self._reducer.synchronize(Phase.STEP)
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
-        self._settle_for_step()
+        self._synchronize_for_step()
         if isinstance(self, torch.optim.LBFGS) and self._reducer:
-            # It decides by the loss, so ranks would take different steps.
+            # L-BFGS branches on the loss, so all ranks must see the same value.
             return collectives.allreduce(
                 torch.as_tensor(loss).detach(),
                 name="L-BFGS loss",
-                op=self._method.op,
-                process_set=self._method.process_set,
+                op=self._reduction_options.op,
+                process_set=self._reduction_options.process_set,
             )
         return loss
 
 
 class _DistributedAdasum(_Distributed):
-    """Steps on this rank's own gradients, then combines all ranks' changes of each parameter."""
+    """Steps on the local gradients, then combines all ranks' parameter updates with Adasum."""
 
     _has_stepped = False
 
@@ -143,16 +145,16 @@ class _DistributedAdasum(_Distributed):
         params = [param for param in _parameters(self) if param.requires_grad]
         if not self._has_stepped:
             self._has_stepped = True
-            warn_if_different(params, self._method.process_set)
+            warn_if_different(params, self._reduction_options.process_set)
         starts = [param.detach().clone() for param in params]
-        loss = self._step_here(closure)
+        loss = self._step_wrapped_class(closure)
         with torch.no_grad():
             changes = collectives.grouped_allreduce(
                 [param - start for param, start in zip(params, starts, strict=True)],
                 name="changes of the parameters",
-                compression=self._method.compression,
+                compression=self._reduction_options.compression,
                 op=_codes.Adasum,
-                process_set=self._method.process_set,
+                process_set=self._reduction_options.process_set,
             )
             for param, start, change in zip(params, starts, changes, strict=True):
                 torch.add(start, change, out=param)
@@ -173,13 +175,11 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Returns an optimizer of the same class, parameters and state that reduces its gradients.
+    """Returns an optimizer with the same class, parameters and state that reduces its gradients.
 
-    They are reduced while every `backward_passes_per_step`-th backward runs, and are done when it
-    returns. A gradient that only some ranks have counts as zero on the others.
-
-    `named_parameters` gives the names for error messages. `groups` is a number of groups, or lists
-    of parameters, whose gradients are sent together; `num_groups` is its old spelling.
+    Gradients are reduced while every `backward_passes_per_step`-th backward pass runs, and are
+    ready when it returns. A gradient that only some ranks have counts as zero on the others.
+    `named_parameters` supplies the names for error messages.
     """
     if isinstance(optimizer, _Distributed):
         raise ValueError("optimizer is a DistributedOptimizer already")
@@ -198,18 +198,19 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     lists = _checked_groups((num_groups or None) if groups is None else groups, params)
     has_peers = process_set.included() and (len(process_set.ranks) > 1 or _membership.is_elastic())
 
-    front = _DistributedAdasum if has_peers and op == _codes.Adasum else _Distributed
+    mixin = _DistributedAdasum if has_peers and op == _codes.Adasum else _Distributed
     distributed: _Distributed = object.__new__(
-        type(type(optimizer).__name__, (front, type(optimizer)), {})
+        type(type(optimizer).__name__, (mixin, type(optimizer)), {})
     )
     # A scheduler may have replaced `step` with one that is bound to the old object.
     vars(distributed).update({k: v for k, v in vars(optimizer).items() if k != "step"})
     distributed._wrapped = optimizer
-    method = Method(op, gradient_predivide_factor, compression, sparse_as_dense, process_set)
-    distributed._method = method
+    predivide = gradient_predivide_factor
+    options = ReductionOptions(op, predivide, compression, sparse_as_dense, process_set)
+    distributed._reduction_options = options
     if has_peers and op != _codes.Adasum:
         list_parameters = functools.partial(_parameters, weakref.proxy(distributed))
-        distributed._reducer = Reducer(method, list_parameters, names, lists)
+        distributed._reducer = Reducer(options, list_parameters, names, lists)
     distributed.set_backward_passes_per_step(backward_passes_per_step)
     return distributed
 

@@ -1,4 +1,4 @@
-"""Watches backward, so that gradients are reduced while it runs and done when it returns."""
+"""Hooks into backward, so that gradients are reduced while it runs and ready when it returns."""
 
 import itertools
 import warnings
@@ -7,58 +7,55 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo as outside_compiler
+from torch._compile import _disable_dynamo as no_dynamo
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from roundel import _job
 from roundel._process_sets import ProcessSet
-from roundel.torch._exchange import Exchange, Phase
-from roundel.torch._gradient import Gradient, Method
+from roundel.torch._gradient import Gradient, ReductionOptions
+from roundel.torch._negotiator import Negotiator, Phase
 from roundel.torch._replicas import warn_if_different
 
 
-class _Team:
-    """What the optimizers of one process set share."""
+class _SharedState:
+    """The state that all optimizers of one process set share."""
 
     def __init__(self, process_set: ProcessSet) -> None:
-        self.exchange = Exchange(process_set)
-        self.reducers: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDictionary()
-        """By their numbers."""
-        self.gradient_of: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
-        """By the `id` of the parameter."""
-        self.made = 0
+        self.negotiator = Negotiator(process_set)
+        self.reducers = weakref.WeakValueDictionary[int, Reducer]()  # By optimizer number.
+        self.gradient_of = weakref.WeakValueDictionary[int, Gradient]()  # By parameter id.
+        self.optimizer_count = 0
         self.current_pass = 0
-        self._watched_tasks: set[int] = set()
+        self._hooked_tasks: set[int] = set()
 
-    def watch_for_end(self) -> None:
+    def hook_end_of_backward(self) -> None:
         task = torch._C._current_graph_task_id()
-        if task not in self._watched_tasks:
-            self._watched_tasks.add(task)
+        if task not in self._hooked_tasks:
+            self._hooked_tasks.add(task)
             engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(self._on_end)
+            engine.queue_callback(self._on_backward_end)
 
-    @outside_compiler
-    def _on_end(self) -> None:
+    @no_dynamo
+    def _on_backward_end(self) -> None:
         outer = torch._C._current_autograd_node()
         if outer is not None:
-            # Reentrant checkpointing has run this backward from a node of the real one.
+            # Reentrant checkpointing nests this backward in a node of the outer one. Wait for that.
             def after_node(*_: object) -> None:
                 hook.remove()
-                self.watch_for_end()
+                self.hook_end_of_backward()
 
             hook = outer.register_hook(after_node)
             return
-        self._watched_tasks.clear()
+        self._hooked_tasks.clear()
         self.current_pass += 1
-        reducers = [reducer for reducer in self.reducers.values() if reducer.is_due]
-        if reducers:
-            self.exchange.round([each for reducer in reducers for each in reducer.close_window()])
+        if final := [reducer for reducer in self.reducers.values() if reducer.is_final_pass]:
+            self.negotiator.run_round([g for reducer in final for g in reducer.end_accumulation()])
 
 
-_teams: dict[tuple[int, ...], _Team] = {}
+_shared_states: dict[tuple[int, ...], _SharedState] = {}
 
 
-def _weakly(method: Callable[[int], None], key: int) -> Callable[[Any], None]:
+def _weak_hook(method: Callable[[int], None], key: int) -> Callable[[Any], None]:
     reference = weakref.WeakMethod(method)
 
     def hook(_: Any) -> None:
@@ -75,172 +72,172 @@ def _remove_hooks(hooks: dict[int, list[RemovableHandle]], keys: Iterable[int]) 
 
 
 class Reducer:
-    """The gradients of one optimizer. Its hooks do not keep it alive, and go when it does."""
+    """Reduces one optimizer's gradients. Its hooks are weak, and are removed when it is freed."""
 
     def __init__(
         self,
-        method: Method,
+        options: ReductionOptions,
         list_parameters: Callable[[], Sequence[torch.Tensor]],
         names: Mapping[torch.Tensor, str],
         groups: Sequence[Sequence[torch.Tensor]],
     ) -> None:
         self.passes_per_step = 1
         self.is_paused = False
-        self._due_in_epoch: int | None = None
+        self._final_pass_epoch: int | None = None
 
-        members = tuple(method.process_set.ranks)
-        self._team = _teams[members] = _teams.get(members) or _Team(method.process_set)
-        self._exchange = self._team.exchange
-        self._team.made += 1
-        self._number = self._team.made
-        self._team.reducers[self._number] = self
+        ranks = tuple(options.process_set.ranks)
+        self._shared = _shared_states.get(ranks) or _SharedState(options.process_set)
+        _shared_states[ranks] = self._shared
+        self._negotiator = self._shared.negotiator
+        self._shared.optimizer_count += 1
+        self._number = self._shared.optimizer_count
+        self._shared.reducers[self._number] = self
 
-        self._method = method
+        self._options = options
         self._list_parameters = list_parameters
         self._names = names
-        # Both by the `id` of the parameter.
+        # Both dicts are keyed by the `id` of the parameter.
         self._gradients: dict[int, Gradient] = {}
         self._hooks: dict[int, list[RemovableHandle]] = {}
         weakref.finalize(self, _remove_hooks, self._hooks, self._hooks)
         self._positions = itertools.count()
         self._epoch = _job.epoch
+        # Steps left at which to compare the replicas, or None once they were found to differ.
         self._checks_left: int | None = 1
-        """Steps at which to compare the replicas; None once they have been found to differ."""
-        self.watch_new_parameters()
+        self.refresh_parameters()
 
-        known = self._team.gradient_of
+        known = self._shared.gradient_of
         lists = [[known[id(param)] for param in group] for group in groups]
         self._group_of = {gradient: group for group in lists for gradient in group}
 
     @property
-    def is_due(self) -> bool:
-        """Whether the backward that is running is the last of an accumulation window."""
-        return self._due_in_epoch == _job.epoch
+    def is_final_pass(self) -> bool:
+        """Whether the running backward pass is the last of an accumulation window."""
+        return self._final_pass_epoch == _job.epoch
 
-    def watch_new_parameters(self) -> None:
-        """Frozen ones too, since nothing tells us when they thaw."""
-        # The first optimizer's set may since have been removed, and made again for this one.
-        if self._method.process_set.process_set_id is not None:
-            self._exchange.process_set = self._method.process_set
+    def refresh_parameters(self) -> None:
+        """Hooks new parameters, frozen ones included, because unfreezing triggers no callback."""
+        # The first optimizer's set may have been removed, and added again for this optimizer.
+        if self._options.process_set.process_set_id is not None:
+            self._negotiator.process_set = self._options.process_set
         params = {id(param): param for param in self._list_parameters()}
         if params.keys() == self._gradients.keys():
             return
         _remove_hooks(self._hooks, self._hooks.keys() - params.keys())
-        self._gradients = {
-            key: self._gradients.get(key) or self._watch(param) for key, param in params.items()
-        }
+        known = self._gradients
+        self._gradients = {key: known.get(key) or self._track(key, params[key]) for key in params}
 
     def has_local_gradients(self) -> bool:
-        return any(each.is_local for each in self._gradients.values())
+        return any(each.has_local_part for each in self._gradients.values())
 
-    def close_window(self) -> Iterable[Gradient]:
-        """Returns those that hold something that the other ranks have not seen."""
-        self._due_in_epoch = None
-        self.watch_new_parameters()
+    def end_accumulation(self) -> Iterable[Gradient]:
+        """Ends the window, and returns the gradients that need reducing."""
+        self._final_pass_epoch = None
+        self.refresh_parameters()
         for gradient in self._gradients.values():
             gradient.passes = 0
         return [each for each in self._gradients.values() if each.needs_reducing(self._number)]
 
-    @outside_compiler
-    def settle(self, phase: Phase) -> None:
-        """Returns once all ranks have come to `phase`, and have the same gradients."""
-        self._exchange.drop_if_lost()
-        if any(each.is_local and each.was_changed() for each in self._gradients.values()):
+    @no_dynamo
+    def synchronize(self, phase: Phase) -> None:
+        """Blocks until all ranks have reached `phase` and hold the same gradients."""
+        self._negotiator.drop_stale_step()
+        if any(each.has_local_part and each.was_modified() for each in self._gradients.values()):
             warnings.warn(
                 "gradients were changed before they were reduced, since the accumulation window "
                 "was cut short. Call optimizer.synchronize() before you clip or unscale them",
                 stacklevel=4,
             )
         if self._epoch != _job.epoch and self._checks_left is not None:
-            # Ranks that have joined have missed steps, of the model or of a scaler or scheduler.
+            # A joined rank missed steps, so its model, scaler or scheduler may have diverged.
             self._epoch, self._checks_left = _job.epoch, 2
-        due, gradients = self.close_window(), list(self._gradients.values())
+        ready, gradients = self.end_accumulation(), list(self._gradients.values())
         while True:
-            rolls = self._exchange.round(
-                due,
+            statuses = self._negotiator.run_round(
+                ready,
                 phase,
                 self._number,
                 is_late=any(each.is_late for each in gradients),
-                is_unchecked=bool(self._checks_left),
+                needs_replica_check=bool(self._checks_left),
             )
-            due, lowest = (), min(roll.phase for roll in rolls)
-            if lowest > Phase.BACKWARD and any(roll.is_late for roll in rolls):
-                self._exchange.repair(gradients, rolls)
+            ready, lowest = (), min(status.phase for status in statuses)
+            if lowest > Phase.BACKWARD and any(status.is_late for status in statuses):
+                self._negotiator.update_late_ranks(gradients, statuses)
             if lowest >= phase:
                 break
-        if phase == Phase.STEP and any(roll.is_unchecked for roll in rolls):
+        if phase == Phase.STEP and any(status.needs_replica_check for status in statuses):
             params = {each.name: each.param for each in gradients}
-            are_same = warn_if_different(params, self._method.process_set)
+            are_same = warn_if_different(params, self._options.process_set)
             self._checks_left = max((self._checks_left or 0) - 1, 0) if are_same else None
 
-    @outside_compiler
+    @no_dynamo
     def after_step(self) -> None:
         for gradient in self._gradients.values():
-            gradient.spend(self._number)
+            gradient.mark_consumed(self._number)
 
-    @outside_compiler
-    def before_zeroing(self) -> None:
-        self._exchange.drop_if_lost()
-        self.watch_new_parameters()
-        if self.is_due:  # Backward has raised.
-            self._exchange.round(self.close_window())
+    @no_dynamo
+    def before_zero_grad(self) -> None:
+        self._negotiator.drop_stale_step()
+        self.refresh_parameters()
+        if self.is_final_pass:  # Backward raised before it could run its round.
+            self._negotiator.run_round(self.end_accumulation())
         for gradient in self._gradients.values():
-            self._exchange.has_discarded |= gradient.is_unspent()
-            gradient.forget()
+            self._negotiator.has_discarded |= gradient.is_unconsumed()
+            gradient.reset()
 
-    def _watch(self, param: torch.Tensor) -> Gradient:
+    def _track(self, key: int, param: torch.Tensor) -> Gradient:
         name = self._names.get(param, f"parameter.{next(self._positions)}")
-        gradient = self._team.gradient_of.get(id(param))
-        # Two models often have the same names.
+        gradient = self._shared.gradient_of.get(key)
+        # Two models often use the same parameter names.
         label = f"{name} (optimizer {self._number})" if self._number > 1 else name
         if gradient is None:
-            gradient = self._team.gradient_of[id(param)] = Gradient(param)
-        # Whether an earlier optimizer has been collected yet may differ from rank to rank.
-        gradient.assign(label, self._method, self._number)
-        self._exchange.gradients[label] = gradient
+            gradient = self._shared.gradient_of[key] = Gradient(param)
+        # Always reassign: ranks may differ in whether an earlier optimizer has been collected.
+        gradient.assign(label, self._options, self._number)
+        self._negotiator.gradients[label] = gradient
 
         if param.is_floating_point() or param.is_complex():
             was_trained = param.requires_grad
             param.requires_grad_(True)
-            self._hooks[id(param)] = [
-                param.register_hook(_weakly(self._before_adding, id(param))),
-                param.register_post_accumulate_grad_hook(_weakly(self._after_adding, id(param))),
+            self._hooks[key] = [
+                param.register_hook(_weak_hook(self._before_accumulate, key)),
+                param.register_post_accumulate_grad_hook(_weak_hook(self._after_accumulate, key)),
             ]
             param.requires_grad_(was_trained)
         return gradient
 
-    def _before_adding(self, key: int) -> None:
+    def _before_accumulate(self, key: int) -> None:
         gradient = self._gradients[key]
-        if not gradient.is_clear():
-            self._before_adding_again(gradient)
+        if not gradient.is_empty():
+            self._before_accumulate_slow(gradient)
 
-    @outside_compiler
-    def _before_adding_again(self, gradient: Gradient) -> None:
-        self._exchange.drop_if_lost()
+    @no_dynamo
+    def _before_accumulate_slow(self, gradient: Gradient) -> None:
+        self._negotiator.drop_stale_step()
         if gradient.handle is not None:
-            # A tied weight under reentrant checkpointing is added to more than once in a pass.
-            self._exchange.round()
-        gradient.before_adding()
+            # Reentrant checkpointing accumulates into a tied weight more than once per pass.
+            self._negotiator.run_round()
+        gradient.before_accumulate()
 
-    @outside_compiler
-    def _after_adding(self, key: int) -> None:
-        self._exchange.drop_if_lost()
-        gradient, team = self._gradients[key], self._team
+    @no_dynamo
+    def _after_accumulate(self, key: int) -> None:
+        self._negotiator.drop_stale_step()
+        gradient, shared = self._gradients[key], self._shared
         grad = gradient.param.grad
         if grad is None or gradient.handle is not None:
             return
-        team.watch_for_end()
-        gradient.after_adding(grad)
-        if gradient.last_pass != team.current_pass:
-            gradient.last_pass = team.current_pass
+        shared.hook_end_of_backward()
+        gradient.after_accumulate(grad)
+        if gradient.last_pass != shared.current_pass:
+            gradient.last_pass = shared.current_pass
             gradient.passes += 1
-        # The optimizer that was made last decides for a parameter that several have.
-        if gradient.owner not in team.reducers:
-            gradient.assign(gradient.name, self._method, self._number)
+        # If several optimizers hold a parameter, the newest one decides when to reduce it.
+        if gradient.owner not in shared.reducers:
+            gradient.assign(gradient.name, self._options, self._number)
         if gradient.owner != self._number or self.is_paused:
             return
         if gradient.passes >= self.passes_per_step:
-            self._due_in_epoch = _job.epoch
+            self._final_pass_epoch = _job.epoch
             group = self._group_of.get(gradient, (gradient,))
-            if all(each.last_pass == team.current_pass for each in group):
-                self._exchange.send_soon(group)
+            if all(each.last_pass == shared.current_pass for each in group):
+                self._negotiator.enqueue(group)

@@ -1,11 +1,11 @@
-"""Keeping the ranks' models the same, and finding out when they are not."""
+"""Keeps the ranks' models identical after a join, and detects models that differ."""
 
 import warnings
 from typing import Any
 
 import torch
 
-from roundel import _place, _replicas, _waiting
+from roundel import _info, _replicas, _waiting
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.common.exceptions import MismatchError
 from roundel.torch._state import broadcast_tree, has_state, load_state
@@ -24,10 +24,15 @@ def check_replicas(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> None:
-    """Raises MismatchError on all members, naming the first tensor and the ranks that differ.
+    """Checks that all members hold the same values.
 
-    Of a module it takes the parameters, since buffers such as batch statistics may rightly differ.
-    Otherwise it takes a tensor, or a dict or list of them, such as a `state_dict()`.
+    Args:
+        model_or_tensors: A tensor, a dict or list of tensors, or a module. Only a module's
+            parameters are compared, because buffers such as batch statistics may legitimately
+            differ.
+
+    Raises:
+        MismatchError: On all members. It names the first tensor that differs, and the ranks.
     """
     if isinstance(model_or_tensors, torch.nn.Module):
         model_or_tensors = dict(model_or_tensors.named_parameters())
@@ -35,11 +40,11 @@ def check_replicas(
 
 
 def warn_if_different(params: Any, process_set: ProcessSet) -> bool:
-    """Returns whether they are the same."""
+    """Warns on one rank if the replicas differ. Returns whether they are identical."""
     try:
         check_replicas(params, process_set)
     except MismatchError as error:
-        if _place.rank() == error.ranks[0]:
+        if _info.rank() == error.ranks[0]:
             remedy = "Call broadcast_parameters before training, and give join() all that has state"
             warnings.warn(f"{error}. {remedy}", RuntimeWarning, stacklevel=6)
         return False
@@ -52,16 +57,19 @@ def join(
     timeout: float | None = None,
     **replicas: Any,
 ) -> int:
-    """For a rank that has run out of data: lets the others go on without it until they all have.
+    """Lets the other ranks' collectives proceed without this rank, until all ranks have joined.
 
-    Returns the rank that joined last, which has taken every step. All then get its state of each of
-    `replicas`: `join(model=model, optimizer=optimizer, scheduler=scheduler)`. `device` is ignored.
+    Call it when this rank runs out of data. It returns the rank that joined last, which took every
+    step. That rank's `state_dict` is then loaded into each of `replicas`, as in `join(model=model,
+    optimizer=optimizer)`.
     """
-    if unfit := [name for name, each in replicas.items() if not has_state(each)]:
-        raise TypeError(f"join cannot make {unfit[0]} the same on all ranks: it has no state_dict")
+    if invalid := [name for name, each in replicas.items() if not has_state(each)]:
+        raise TypeError(
+            f"join cannot make {invalid[0]} the same on all ranks: it has no state_dict"
+        )
     last = _waiting.join(device, process_set, timeout)
     if replicas:
-        is_last = _place.rank() == last
+        is_last = _info.rank() == last
         own = {name: each.state_dict() for name, each in replicas.items()} if is_last else None
         states = broadcast_tree(own, last, "state after join", process_set, timeout)
         for name, each in () if is_last else replicas.items():

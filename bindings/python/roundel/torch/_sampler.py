@@ -8,10 +8,10 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of
 
 
 class ShardSampler(torch.utils.data.Sampler[int]):
-    """Deals the indices of `dataset` to the members in turn, and neither pads nor drops any.
+    """Assigns the indices of `dataset` to the members round-robin, without padding or dropping.
 
-    So shards may differ by one sample, and ranks by one batch: end a training epoch with `join`,
-    and combine metrics with `weighted_mean`. All ranks must give the same `seed`.
+    Shards may differ by one sample, and so ranks by one batch. End each training epoch with `join`,
+    and combine metrics with `weighted_mean`. All ranks must pass the same `seed`.
     """
 
     def __init__(
@@ -31,8 +31,7 @@ class ShardSampler(torch.utils.data.Sampler[int]):
         self._members = len(process_set.ranks)
 
     def set_epoch(self, epoch: int, skip: int = 0) -> None:
-        """Each epoch has its own order. To resume within one, `skip` the first samples of that
-        order: as many as all ranks together have used."""
+        """Selects the epoch's order. To resume, `skip` the samples that all ranks used in total."""
         if skip < 0:
             raise ValueError(f"skip must be 0 or more, not {skip}")
         self.epoch, self._skip = epoch, skip

@@ -1,4 +1,4 @@
-"""Giving every rank the root's model and optimizer."""
+"""Broadcasts the state of models and optimizers."""
 
 import contextlib
 import copy
@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from roundel import _place
+from roundel import _info
 from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import ProcessSet, global_process_set
-from roundel._replicas import name_each
+from roundel._replicas import named_tensors
 from roundel._waiting import synchronize_all
 from roundel.common.exceptions import MismatchError
 from roundel.torch._adapter import is_supported
@@ -25,7 +25,7 @@ def broadcast_parameters(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> None:
-    """Overwrites the tensors with the root's.
+    """Overwrites each tensor in `params` with the root's.
 
     `params` is a dict such as `model.state_dict()`, or a list of tensors or (name, tensor) pairs.
     """
@@ -41,9 +41,9 @@ def broadcast_optimizer_state(
     process_set: ProcessSet = global_process_set,
     timeout: float | None = None,
 ) -> None:
-    """Gives `optimizer` the root's state and group settings. Takes no step; ignores `model`."""
+    """Loads the root's state and group settings into `optimizer`. `model` is ignored."""
     _check_same_shapes(optimizer, process_set, timeout)
-    is_root = _place.rank() == root_rank
+    is_root = _info.rank() == root_rank
     own = optimizer.state_dict() if is_root else None
     state = broadcast_tree(own, root_rank, "optimizer", process_set, timeout)
     if not is_root:
@@ -53,31 +53,31 @@ def broadcast_optimizer_state(
 def broadcast_tree(
     tree: Any, root_rank: int, name: str, members: ProcessSet, timeout: float | None
 ) -> Any:
-    """`broadcast_object`, but the tensors, which are most of the memory, are not pickled.
+    """Like `broadcast_object`, but sends tensors, which are most of the bytes, without pickling.
 
-    They arrive on the CPU, since only what they are loaded into knows each rank's GPU.
+    Tensors arrive on the CPU, because only the object that loads them knows this rank's GPU.
     """
     tensors: list[torch.Tensor] = []
 
-    def take_out(leaf: Any) -> Any:
+    def extract(leaf: Any) -> Any:
         if type(leaf) is not torch.Tensor:
             return leaf
         if not is_supported(leaf):
-            # Such as a sparse momentum, whose pickle would name the root's GPU.
+            # For example, sparse momentum. Pickled on a GPU, it would refer to the root's device.
             return leaf.cpu() if leaf.is_cuda else leaf
         tensors.append(leaf.cpu())
         return _Placeholder(tuple(leaf.shape), leaf.dtype)
 
-    def put_in(leaf: Any) -> Any:
+    def allocate(leaf: Any) -> Any:
         if not isinstance(leaf, _Placeholder):
             return leaf
         tensors.append(torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu"))
         return tensors[-1]
 
-    is_root = _place.rank() == root_rank
-    outline = _map_leaves(take_out, tree) if is_root else None
-    outline = broadcast_object(outline, root_rank, name, members, timeout)
-    tree = tree if is_root else _map_leaves(put_in, outline)
+    is_root = _info.rank() == root_rank
+    skeleton = _map_leaves(extract, tree) if is_root else None
+    skeleton = broadcast_object(skeleton, root_rank, name, members, timeout)
+    tree = tree if is_root else _map_leaves(allocate, skeleton)
     _broadcast_all(
         {f"{name}.{i}": each for i, each in enumerate(tensors)}, root_rank, members, timeout
     )
@@ -90,13 +90,13 @@ def has_state(value: object) -> bool:
 
 def load_state(target: Any, state: Any) -> None:
     is_optimizer = isinstance(target, torch.optim.Optimizer)
-    with keeping_containers(target) if is_optimizer else contextlib.nullcontext():
+    with preserve_containers(target) if is_optimizer else contextlib.nullcontext():
         target.load_state_dict(state)
 
 
 @contextlib.contextmanager
-def keeping_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Loading replaces the groups and the state, which a wrapper and its optimizer share."""
+def preserve_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Makes a load update `param_groups` and `state` in place, since a wrapper shares them."""
     groups, state = optimizer.param_groups, optimizer.state
     yield
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
@@ -113,21 +113,21 @@ class _Placeholder:
     dtype: torch.dtype
 
 
-def _map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) in (dict, OrderedDict):
-        mapped = copy.copy(tree)  # A module's state_dict has attributes too.
-        mapped.update((key, _map_leaves(change, value)) for key, value in tree.items())
+        mapped = copy.copy(tree)  # Keeps the attributes of a module's state_dict.
+        mapped.update((key, _map_leaves(function, value)) for key, value in tree.items())
         return mapped
     if type(tree) in (list, tuple):
-        return type(tree)(_map_leaves(change, value) for value in tree)
-    return change(tree)
+        return type(tree)(_map_leaves(function, value) for value in tree)
+    return function(tree)
 
 
 def _name_tensors(params: object) -> dict[str, torch.Tensor]:
     if not isinstance(params, Mapping | list):
         raise ValueError(f"params must be a dict or a list, not {type(params).__name__}")
     named = {}
-    for name, tensor in name_each(params):
+    for name, tensor in named_tensors(params):
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"params[{name!r}] must be a tensor, not {type(tensor).__name__}")
         if name in named:
@@ -137,21 +137,21 @@ def _name_tensors(params: object) -> dict[str, torch.Tensor]:
 
 
 def _check_same_names(names: Iterable[str], members: ProcessSet, timeout: float | None) -> None:
-    """A tensor that some rank lacks would otherwise only be noticed as a stall."""
-    own = _place.rank(), list(names)
+    """Reports a tensor that some rank lacks, which would otherwise show only as a stall."""
+    own = _info.rank(), list(names)
     by_rank = dict(allgather_object(own, "broadcast_parameters", members, timeout))
     for name, count in Counter(name for names in by_rank.values() for name in names).items():
         if count != len(by_rank):
-            lacking = [rank for rank, names in by_rank.items() if name not in names]
-            message = f'broadcast "{name}": the parameters differ: ranks {lacking} do not have it'
-            raise MismatchError(message, name=name, ranks=lacking)
+            missing = [rank for rank, names in by_rank.items() if name not in names]
+            message = f'broadcast "{name}": the parameters differ: ranks {missing} do not have it'
+            raise MismatchError(message, name=name, ranks=missing)
 
 
 def _check_same_shapes(
     optimizer: torch.optim.Optimizer, members: ProcessSet, timeout: float | None
 ) -> None:
     own = [[list(param.shape) for param in group["params"]] for group in optimizer.param_groups]
-    by_rank = allgather_object((_place.rank(), own), "optimizer's shapes", members, timeout)
+    by_rank = allgather_object((_info.rank(), own), "optimizer's shapes", members, timeout)
     first, expected = by_rank[0]
     for rank, shapes in by_rank:
         if shapes != expected:

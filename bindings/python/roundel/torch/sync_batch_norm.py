@@ -13,9 +13,9 @@ __all__ = ["SyncBatchNorm"]
 
 
 class SyncBatchNorm(_BatchNorm):
-    """`BatchNorm1d`, `2d` or `3d` over the members' batches as if they were one.
+    """`BatchNorm1d`, `2d` or `3d` that treats the members' batches as one batch.
 
-    The batches may differ in size, or be empty. In evaluation it does not communicate.
+    The batches may differ in size, or be empty. The layer does not communicate in evaluation mode.
     """
 
     def __init__(
@@ -41,20 +41,20 @@ class SyncBatchNorm(_BatchNorm):
             return super().forward(input)
         self._check_input_dim(input)
         batch = input.to(torch.promote_types(input.dtype, torch.float32))
-        others = [0, *range(2, batch.dim())]
+        dims = [0, *range(2, batch.dim())]
 
-        # The reductions are differentiable, to any order. The variance takes one of its own, since
-        # a sum of plain squares would cancel.
+        # The reductions are differentiable to any order. The variance has a second reduction,
+        # because computing it from a sum of raw squares would lose precision by cancellation.
         own_count = batch.new_full([1], batch.numel() // self.num_features, dtype=torch.float64)
-        # With a timeout the call waits for a GPU, and so raises before a failed sum is read.
-        totals = self._add_up(torch.cat([batch.sum(others).double(), own_count]), math.inf)
+        # A timeout makes the host wait for the GPU, so a failure raises before the sum is read.
+        totals = self._global_sum(torch.cat([batch.sum(dims).double(), own_count]), math.inf)
         count = int(totals[-1])
         if count <= 1:
             raise ValueError(f"expected more than 1 value per channel in training, not {count}")
         mean = totals[:-1] / count
         centred = batch - _by_channel(mean, batch)
-        squares = self._add_up(centred.square().sum(others).double())
-        self._track(mean, squares / (count - 1))
+        squares = self._global_sum(centred.square().sum(dims).double())
+        self._update_running_stats(mean, squares / (count - 1))
 
         scale = (squares / count + self.eps).rsqrt()
         if not self.affine:
@@ -62,22 +62,22 @@ class SyncBatchNorm(_BatchNorm):
         output = centred * _by_channel(scale * self.weight, batch) + _by_channel(self.bias, batch)
         return output.to(input.dtype)
 
-    def _add_up(self, values: torch.Tensor, timeout: float | None = None) -> torch.Tensor:
+    def _global_sum(self, values: torch.Tensor, timeout: float | None = None) -> torch.Tensor:
         total: torch.Tensor = collectives.allreduce(
             values, op=Sum, process_set=self.process_set, timeout=timeout
         )
         return total
 
     @torch.no_grad()
-    def _track(self, mean: torch.Tensor, unbiased_variance: torch.Tensor) -> None:
+    def _update_running_stats(self, mean: torch.Tensor, unbiased_variance: torch.Tensor) -> None:
         tracked = self.num_batches_tracked
         if tracked is None or self.running_mean is None or self.running_var is None:
             return
         if self.track_running_stats:
             tracked += 1
-            share = 1 / int(tracked) if self.momentum is None else self.momentum
-            self.running_mean.lerp_(mean.to(self.running_mean), share)
-            self.running_var.lerp_(unbiased_variance.to(self.running_var), share)
+            weight = 1 / int(tracked) if self.momentum is None else self.momentum
+            self.running_mean.lerp_(mean.to(self.running_mean), weight)
+            self.running_var.lerp_(unbiased_variance.to(self.running_var), weight)
 
 
 def _by_channel(values: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Roundel for Keras, with the interface of `horovod.tensorflow.keras`. See docs/tensorflow.md."""
+"""Roundel for Keras, with the interface of `horovod.tensorflow.keras`."""
 
 from roundel.keras import *  # noqa: F403
 from roundel.keras._optimizer import (  # type: ignore[assignment]

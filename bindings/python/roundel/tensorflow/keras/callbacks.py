@@ -1,3 +1,3 @@
-"""The callbacks of `roundel.keras`, under the name that Horovod also has for them."""
+"""Re-exports `roundel.keras.callbacks`, because Horovod has both module names."""
 
 from roundel.keras.callbacks import *  # noqa: F403

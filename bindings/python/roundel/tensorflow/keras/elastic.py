@@ -1,3 +1,3 @@
-"""The elastic training of `roundel.keras`, under the name that Horovod also has for it."""
+"""Re-exports `roundel.keras.elastic`, because Horovod has both module names."""
 
 from roundel.keras.elastic import *  # noqa: F403

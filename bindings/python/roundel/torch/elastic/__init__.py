@@ -1,4 +1,4 @@
-"""Elastic training with PyTorch. docs/elastic.md is the manual."""
+"""Elastic training with PyTorch."""
 
 from roundel.common.elastic import ObjectState, State, run
 from roundel.torch.elastic.sampler import ElasticSampler

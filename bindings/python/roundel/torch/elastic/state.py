@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from roundel import _place
+from roundel import _info
 from roundel._process_sets import global_process_set
 from roundel.common.elastic import ObjectState
 from roundel.torch._state import broadcast_tree, has_state, load_state
@@ -16,26 +16,30 @@ __all__ = ["StateHandler", "TorchState", "get_handler_registry", "set_handler_re
 
 
 class StateHandler:
-    """Does for one `value`, in place, what the methods of a `State` do."""
+    """Implements the methods of a `State` for one `value`, which it updates in place."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def set_value(self, value: Any) -> None:
+        """Replaces the value and saves it."""
         self.value = value
         self.save()
 
     def save(self) -> None:
+        """Copies the value locally."""
         raise NotImplementedError
 
     def restore(self) -> None:
+        """Rolls the value back to the saved copy."""
         raise NotImplementedError
 
     def sync(self) -> None:
+        """Copies rank 0's value to all ranks."""
         raise NotImplementedError
 
     def reset(self) -> None:
-        pass
+        """Adapts the value to a new rank and size."""
 
 
 class _StateDictHandler(StateHandler):
@@ -46,11 +50,11 @@ class _StateDictHandler(StateHandler):
         self._saved = copy.deepcopy(self.value.state_dict())
 
     def restore(self) -> None:
-        # An optimizer keeps the very tensors that it is given, and would step on the commit.
+        # Copy, because an optimizer keeps the tensors that it loads, and would modify the commit.
         load_state(self.value, copy.deepcopy(self._saved))
 
     def sync(self) -> None:
-        is_root = _place.rank() == 0
+        is_root = _info.rank() == 0
         own = self.value.state_dict() if is_root else None
         state = broadcast_tree(own, 0, "elastic state", global_process_set, None)
         if not is_root:
@@ -66,7 +70,7 @@ class _ModelHandler(_StateDictHandler):
 class _OptimizerHandler(_StateDictHandler):
     def restore(self) -> None:
         super().restore()
-        # The gradients are of the step that failed, and the program may only zero them after one.
+        # Drop the failed step's gradients. The program may call zero_grad() only after step().
         for group in self.value.param_groups:
             for param in group["params"]:
                 param.grad = None
@@ -75,7 +79,7 @@ class _OptimizerHandler(_StateDictHandler):
 class _SamplerHandler(_StateDictHandler):
     def sync(self) -> None:
         super().sync()
-        self.reset()  # On rank 0, as loading has on the others.
+        self.reset()  # Loading has already reset the sampler on the other ranks.
 
     def reset(self) -> None:
         self.value.reset()
@@ -90,11 +94,12 @@ _registry: list[_Entry] = [
 
 
 def get_handler_registry() -> list[_Entry]:
-    """Pairs of a type and its handler's class. A value gets the first that fits."""
+    """Returns the (type, handler class) pairs. A value gets the first handler that matches."""
     return _registry
 
 
 def set_handler_registry(registry: Iterable[_Entry]) -> None:
+    """Replaces the (type, handler class) pairs, for states that are created later."""
     _registry[:] = registry
 
 
@@ -106,8 +111,10 @@ def _handler_for(value: object) -> StateHandler | None:
 
 
 class TorchState(ObjectState):
-    """Each argument becomes an attribute. Whatever has a `state_dict` is restored in place: models,
-    optimizers, samplers, schedulers and scalers. The rest is as in `ObjectState`."""
+    """An `ObjectState` that restores every value with a `state_dict` in place.
+
+    That covers models, optimizers, samplers, schedulers and scalers.
+    """
 
     def __init__(
         self,
