@@ -104,11 +104,13 @@ int run_job(const Options& options, const Settings& settings, const JobSpec& spe
   adopt_orphans();
   // Nobody else is waiting for the results.
   if (!options.task_folder.empty()) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
-  Signals signals{SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT};
+  net::EventLoop loop;
+  Signals signals(loop, {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT});
   try {
     // Longer than the peer timeout, so that ranks get their own errors first.
-    AgentPool agents(options, spec, net::extended(settings.peer_timeout, std::chrono::seconds(2)));
-    const Command command{options, settings, agents, signals, records};
+    AgentPool agents(loop, options, spec,
+                     net::extended(settings.peer_timeout, std::chrono::seconds(2)));
+    const Command command{loop, options, settings, agents, signals, records};
     if (options.elastic) {
       remark_on_idle_arguments(options);
       return drive(command, *options.elastic, spec);

@@ -24,16 +24,6 @@ const unsigned char* raw(std::string_view text) {
   return reinterpret_cast<const unsigned char*>(text.data());
 }
 
-/// A new connection always has room for these few bytes.
-void say(const Connection& line, std::string_view message) {
-  Poller none(Duration(), [] {});
-  line.send(message, none);
-}
-
-Connection proven(Connection line) {
-  return {line.take_socket(), limits::kMessageBytes};
-}
-
 }  // namespace
 
 std::string random_token() {
@@ -58,20 +48,17 @@ void check_proof(std::string_view given, std::string_view due) {
   throw Error(ErrorCode::peer, "what answers there does not have this job's token");
 }
 
-Acceptor::Acceptor(File listener, Credentials credentials, std::size_t expected)
-    : listener_(std::move(listener)),
+Acceptor::Acceptor(EventLoop& loop, File listener, Credentials credentials, std::size_t expected)
+    : loop_(loop),
+      listener_(loop, std::move(listener)),
       credentials_(std::move(credentials)),
       most_visitors_(expected + kMostStrangers) {}
 
-void Acceptor::watch(Poller& patience) const {
-  patience.watch(listener_);
-  for (const Visitor& visitor : visitors_) patience.watch(visitor.line.socket());
-}
-
 std::vector<Acceptor::Guest> Acceptor::admit() {
-  if (File socket = listener_ ? accept_from(listener_) : File()) {
-    visitors_.push_back({.line = Connection(std::move(socket), kProofBytes)});
+  if (File socket = listener_ ? accept_from(listener_.file()) : File()) {
+    visitors_.push_back({.line = Connection(loop_, std::move(socket), kProofBytes)});
   }
+  listener_.watch_readable();
   std::vector<Guest> guests;
   visitors_.remove_if([&](Visitor& visitor) {
     try {
@@ -95,39 +82,34 @@ std::optional<std::string> Acceptor::hear(Visitor& visitor) const {
       const std::string nonce = random_token();
       const std::string nonces = *message + nonce;
       visitor.due_proof = prove(credentials_, "caller", nonces);
-      say(visitor.line, concat(nonce, prove(credentials_, "doorman", nonces)));
+      visitor.line.send_short(concat(nonce, prove(credentials_, "doorman", nonces)));
     } else {
       check_proof(*message, visitor.due_proof);
-      visitor = {.line = proven(std::move(visitor.line)), .proven = true};
+      visitor.line.set_max_message_bytes(limits::kMessageBytes);
+      visitor.proven = true;
     }
   }
   return std::nullopt;
 }
 
-Connector::Connector(const std::vector<Address>& addresses, Credentials credentials)
-    : credentials_(std::move(credentials)) {
+Connector::Connector(EventLoop& loop, const std::vector<Address>& addresses,
+                     Credentials credentials)
+    : loop_(loop), credentials_(std::move(credentials)) {
   for (const Address& address : addresses) {
-    attempts_.push_back({address, Clock::now() + std::ssize(attempts_) * kHeadStart});
-  }
-}
-
-void Connector::watch(Poller& patience) const {
-  for (const Attempt& attempt : attempts_) {
-    if (attempt.line) {
-      patience.watch(attempt.line->socket(), attempt.nonce.empty() ? POLLOUT : POLLIN);
-    } else {
-      patience.wake_within(attempt.next_try - Clock::now());
-    }
+    const Duration delay = std::ssize(attempts_) * kHeadStart;
+    attempts_.push_back({address, Clock::now() + delay});
+    loop_.after(delay);
   }
 }
 
 std::optional<Connection> Connector::advance() {
   for (Attempt& attempt : attempts_) {
     try {
-      if (advance(attempt) && attempt.line) return proven(std::move(*attempt.line));
+      if (advance(attempt) && attempt.line) return std::move(attempt.line);
     } catch (const Error& error) {
       const Duration pause = std::min<Duration>(attempt.pause * 9 / 8 + 1ms, 50ms);
       attempt = {attempt.address, Clock::now() + pause, pause, std::nullopt, "", error.what()};
+      loop_.after(pause);
     }
   }
   return std::nullopt;
@@ -135,12 +117,16 @@ std::optional<Connection> Connector::advance() {
 
 bool Connector::advance(Attempt& attempt) const {
   if (Clock::now() < attempt.next_try) return false;
-  if (!attempt.line)
-    attempt.line.emplace(begin_connect(attempt.address), kNonceBytes + kProofBytes);
+  if (!attempt.line) {
+    attempt.line.emplace(loop_, begin_connect(attempt.address), kNonceBytes + kProofBytes);
+  }
   Connection& line = *attempt.line;
   if (attempt.nonce.empty()) {
-    if (!is_connected(line.socket())) return false;
-    say(line, attempt.nonce = random_token());
+    if (!is_connected(line.socket().file())) {
+      line.socket().watch_writable();
+      return false;
+    }
+    line.send_short(attempt.nonce = random_token());
   }
   const std::optional<std::string> answer = line.read();
   if (line.has_hung_up()) throw Error(ErrorCode::peer, "it hung up");
@@ -148,7 +134,8 @@ bool Connector::advance(Attempt& attempt) const {
   const std::string nonces = attempt.nonce + answer->substr(0, kNonceBytes);
   check_proof(answer->substr(std::min(answer->size(), kNonceBytes)),
               prove(credentials_, "doorman", nonces));
-  say(line, prove(credentials_, "caller", nonces));
+  line.send_short(prove(credentials_, "caller", nonces));
+  line.set_max_message_bytes(limits::kMessageBytes);
   return true;
 }
 

@@ -40,10 +40,10 @@ class Acceptor {
   };
 
   /// When callers far outnumber those `expected`, the oldest are dropped.
-  Acceptor(File listener, Credentials credentials, std::size_t expected);
+  Acceptor(EventLoop& loop, File listener, Credentials credentials, std::size_t expected);
 
-  [[nodiscard]] const File& listener() const { return listener_; }
-  void watch(Poller& patience) const;
+  [[nodiscard]] const File& listener() const { return listener_.file(); }
+  /// Returns the clients that have authenticated and sent a message since the last call.
   std::vector<Guest> admit();
 
  private:
@@ -57,7 +57,8 @@ class Acceptor {
   /// Returns its first message, once it has proven itself and sent that. Throws to have it dropped.
   std::optional<std::string> hear(Visitor& visitor) const;
 
-  File listener_;
+  EventLoop& loop_;
+  WatchedFile listener_;
   Credentials credentials_;
   std::size_t most_visitors_;
   std::list<Visitor> visitors_;
@@ -67,9 +68,8 @@ class Acceptor {
 /// connection that works. Earlier addresses get a head start. It never blocks.
 class Connector {
  public:
-  Connector(const std::vector<Address>& addresses, Credentials credentials);
+  Connector(EventLoop& loop, const std::vector<Address>& addresses, Credentials credentials);
 
-  void watch(Poller& patience) const;
   /// Returns the connection once it is ready for the first message.
   std::optional<Connection> advance();
   /// What has become of each address so far.
@@ -89,6 +89,7 @@ class Connector {
   /// Returns whether the attempt has succeeded, and throws if it has failed.
   bool advance(Attempt& attempt) const;
 
+  EventLoop& loop_;
   Credentials credentials_;
   std::vector<Attempt> attempts_;
 };

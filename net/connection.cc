@@ -4,7 +4,7 @@
 
 namespace roundel::net {
 
-void Connection::send(std::string_view message, Poller& patience, const File& attachment) const {
+void Connection::send(std::string_view message, Waiter& waiter, const File& attachment) const {
   const FrameHeader header = frame_header(Channel::rendezvous, message.size());
   const std::string frame = concat(as_text(header), message);
   const File none;
@@ -14,15 +14,20 @@ void Connection::send(std::string_view message, Poller& patience, const File& at
     if (!sent) return;
     done += *sent;
     if (*sent != 0) continue;
-    patience.watch(socket_, POLLOUT);
-    if (!patience.wait()) return;
+    socket_.watch_writable();
+    if (!waiter.wait()) return;
   }
+}
+
+void Connection::send_short(std::string_view message) const {
+  send_some(socket_.get(), frame_header(Channel::rendezvous, message.size()), bytes_of(message));
 }
 
 std::optional<std::string> Connection::read() {
   while (true) {
     const auto size = receive_some(socket_.get(), reader_.space_within_frame(), attachment_);
     hung_up_ = !size;
+    if (size) socket_.watch_readable();
     if (!size || *size == 0) return std::nullopt;
     reader_.filled(*size);
     if (const auto frame = reader_.next()) return std::string(as_text(frame->payload));

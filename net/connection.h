@@ -1,36 +1,43 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "net/address.h"
+#include "net/event_loop.h"
 #include "net/frames.h"
-#include "net/poller.h"
 
 namespace roundel::net {
 
-/// A connection before the job runs, on which whole messages are sent and read by one thread. It
-/// never reads past a message, so the socket can be handed on at any time.
+/// Exchanges whole messages during start-up, on the thread of its event loop. It never reads past
+/// the end of a message, so the socket can be handed over between any two.
 class Connection {
  public:
-  Connection(File socket, std::size_t largest_message)
-      : socket_(std::move(socket)), reader_(largest_message) {}
+  Connection(EventLoop& loop, File socket, std::size_t max_message_bytes)
+      : socket_(loop, std::move(socket)), reader_(max_message_bytes) {}
 
-  /// A peer that has gone or does not read is not reported here, but by the next read.
-  void send(std::string_view message, Poller& patience, const File& attachment = {}) const;
-  /// Nothing if no message is complete yet. Throws if the bytes are not one.
+  /// Gives up silently if the peer has gone or `waiter` times out. The next read shows the failure.
+  void send(std::string_view message, Waiter& waiter, const File& attachment = {}) const;
+  /// Sends without waiting, for a short message that is sure to fit in the socket's buffer.
+  void send_short(std::string_view message) const;
+  /// Returns nothing if no message is complete yet, and throws on a malformed frame. The event loop
+  /// wakes when there is more to read.
   std::optional<std::string> read();
+  /// Only valid between two messages.
+  void set_max_message_bytes(std::size_t bytes) { reader_ = FrameReader(bytes); }
 
   [[nodiscard]] bool has_hung_up() const { return hung_up_; }
-  [[nodiscard]] const File& socket() const { return socket_; }
-  File take_socket() { return std::move(socket_); }
-  /// What came with the messages so far.
+  [[nodiscard]] const WatchedFile& socket() const { return socket_; }
+  [[nodiscard]] Address local_address() const { return Address::of(socket_.file()); }
+  [[nodiscard]] Address peer_address() const { return Address::of_peer(socket_.file()); }
+  File take_socket() { return socket_.release(); }
+  /// The last descriptor that arrived with a message.
   File take_attachment() { return std::move(attachment_); }
 
  private:
-  File socket_;
+  WatchedFile socket_;
   FrameReader reader_;
   File attachment_;
   bool hung_up_ = false;

@@ -1,13 +1,14 @@
 #pragma once
 
-#include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string_view>
+#include <thread>
+#include <utility>
 #include <vector>
 
-#include "base/non_movable.h"
-#include "base/time.h"
+#include "net/event_loop.h"
 #include "net/frames.h"
 #include "net/socket.h"
 
@@ -37,25 +38,29 @@ class ControlLoop : NonMovable {
   ~ControlLoop();
 
   /// Before `start`.
-  void listen(Channel channel, Listener& listener);
+  void listen(Channel channel, Listener& listener) { listeners_.emplace(channel, &listener); }
   void start();
   /// Waits at most this long for what has been queued to be sent.
-  void flush(Duration most);
+  void flush(Duration limit);
   /// Once it returns, no listener or timer runs any more.
   void stop();
 
   /// Writes from the calling thread, which saves a wake-up, and queues what does not fit. Messages
   /// to a peer that has gone are dropped.
   void send(Rank to, Channel channel, std::span<const std::byte> message);
-  void after(Duration delay, std::function<void()> action);
+  void after(Duration delay, EventLoop::Callback action) { loop_.after(delay, std::move(action)); }
 
   /// For the child of a fork, whose copies of the sockets would hide this rank's death. The object
   /// must not be used or destroyed afterwards.
   void close_after_fork() noexcept;
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  class Peer;
+
+  EventLoop loop_;
+  std::map<Channel, Listener*> listeners_;
+  std::map<Rank, std::unique_ptr<Peer>> peers_;
+  std::thread thread_;
 };
 
 }  // namespace roundel::net

@@ -120,8 +120,7 @@ File begin_connect(const Address& address) {
 }
 
 bool is_connected(const File& socket) {
-  pollfd writable{.fd = socket.get(), .events = POLLOUT, .revents = 0};
-  if (::poll(&writable, 1, 0) != 1) return false;
+  if (!is_ready(socket.get(), POLLOUT)) return false;
   if (const int cause = get_option(socket, SO_ERROR)) throw connect_error(cause);
   if (is_other_user(socket)) throw Error(ErrorCode::peer, "another user listens there");
   return true;
@@ -171,6 +170,11 @@ std::optional<std::size_t> receive_some(int socket, std::span<std::byte> into, F
 bool has_unsent(int socket) {
   int bytes = 0;
   return ::ioctl(socket, SIOCOUTQNSD, &bytes) == 0 && bytes > 0;
+}
+
+bool is_ready(int descriptor, short events) {
+  pollfd query{.fd = descriptor, .events = events, .revents = 0};
+  return ::poll(&query, 1, 0) > 0;
 }
 
 File bind_datagrams(const Address& address) {

@@ -41,6 +41,9 @@ std::optional<std::size_t> receive_some(int socket, std::span<std::byte> into, F
 /// Whether TCP still holds bytes that it has not sent. Closing the socket might lose them.
 bool has_unsent(int socket);
 
+/// Checks, without waiting, whether any descriptor has one of poll's `events` or an error.
+bool is_ready(int descriptor, short events);
+
 File bind_datagrams(const Address& address);
 /// Drops the datagram if nobody takes it.
 void send_datagram(const Address& address, std::span<const std::byte> datagram);

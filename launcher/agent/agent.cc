@@ -35,7 +35,7 @@ constexpr int kResultDescriptor = 4;
 struct Child {
   Rank rank;
   pid_t pid = 0;
-  std::map<Stream, File> pipes;
+  std::map<Stream, net::WatchedFile> pipes;
   bool running = true;
 };
 
@@ -47,7 +47,8 @@ File file_holding(std::string_view bytes) {
 
 class Agent : NonMovable {
  public:
-  Agent(Channel channel, bool is_local) : channel_(std::move(channel)), is_local_(is_local) {}
+  Agent(File orders, File events, bool is_local)
+      : channel_(loop_, std::move(orders), std::move(events)), is_local_(is_local) {}
 
   ~Agent() {
     signal_all(SIGKILL);
@@ -65,8 +66,7 @@ class Agent : NonMovable {
   void report(const Event& event) { channel_.send(encode(event)); }
 
   void step() {
-    const bool relays = !throttled_ && channel_.backlog() < kMostBacklog;
-    wait(relays);
+    loop_.wait();
     channel_.flush();
     if (channel_.receive()) last_heard_ = clock_.elapsed();
     while (const auto message = channel_.next()) {
@@ -81,8 +81,8 @@ class Agent : NonMovable {
       if (const auto route = routes_->advance()) report(*route);
     }
     if (mpi_) attend_mpi(*mpi_);
-    for (Child& child : children_) {
-      if (relays) relay(child);
+    if (!throttled_ && channel_.backlog() < kMostBacklog) {
+      for (Child& child : children_) relay(child);
     }
     reap();
     check_for_launcher();
@@ -90,22 +90,6 @@ class Agent : NonMovable {
       next_beat_ = clock_.elapsed() + kBeatPeriod;
       report(Beat{});
     }
-  }
-
-  void wait(bool relays) {
-    net::Poller patience(std::nullopt, [] {});
-    channel_.watch(patience);
-    patience.watch(signals_.file());
-    if (complaints_) patience.watch(complaints_->socket());
-    if (routes_) routes_->watch(patience);
-    if (mpi_) mpi_->watch(patience);
-    if (lobby_) lobby_->watch(patience);
-    for (const Child& child : children_) {
-      for (const auto& [stream, pipe] : child.pipes) {
-        if (relays) patience.watch(pipe);
-      }
-    }
-    patience.wait();
   }
 
   void check_for_launcher() {
@@ -128,8 +112,8 @@ class Agent : NonMovable {
       throw errno_error(concat("enter ", spec.directory));
     }
     check_program(spec.command.at(0), environment);
-    routes_.emplace(spec.token, settings_);
-    complaints_.emplace(address_, spec.token);
+    routes_.emplace(loop_, spec.token, settings_);
+    complaints_.emplace(loop_, address_, spec.token);
 
     const net::Machine machine = net::Machine::current();
     Ready ready{.host_name = net::host_name(),
@@ -137,7 +121,7 @@ class Agent : NonMovable {
                 .network = machine.network,
                 .processors = static_cast<int>(allowed_processors().size())};
     if (spec.is_elastic) {
-      spec_.environment[std::string(kLobbyVariable)] = lobby_.emplace().address();
+      spec_.environment[std::string(kLobbyVariable)] = lobby_.emplace(loop_).address();
       ready.rendezvous = routes_->offer();
     } else {
       // It would be that of a job around this one.
@@ -159,7 +143,7 @@ class Agent : NonMovable {
     briefed(routes_).stop_answering();
     start_ = start;
     if (start.use_mpi) {
-      mpi_.emplace(spec_, start);
+      mpi_.emplace(loop_, spec_, start);
     } else {
       start_ranks(std::vector<Seat>(start.ranks.size()));
     }
@@ -213,7 +197,7 @@ class Agent : NonMovable {
     const auto connect = [&](Stream stream, int descriptor) {
       Pipe pipe = Pipe::open();
       launch.files[descriptor] = write_ends.emplace_back(std::move(pipe.write_end)).get();
-      child.pipes[stream] = std::move(pipe.read_end);
+      child.pipes[stream] = {loop_, std::move(pipe.read_end)};
     };
     connect(Stream::output, STDOUT_FILENO);
     connect(Stream::errors, STDERR_FILENO);
@@ -268,9 +252,10 @@ class Agent : NonMovable {
     }
   }
 
+  net::EventLoop loop_;
   Channel channel_;
   bool is_local_;
-  Signals signals_{SIGCHLD, SIGINT, SIGTERM, SIGHUP};
+  Signals signals_{loop_, {SIGCHLD, SIGINT, SIGTERM, SIGHUP}};
   Stopwatch clock_;
   Duration last_heard_{};
   Duration next_beat_{};
@@ -295,7 +280,7 @@ int run_agent(File orders, File events, bool is_local) {
   (void)std::signal(SIGPIPE, SIG_IGN);
   adopt_orphans();
   write_all(events.get(), concat(kGreeting, ROUNDEL_VERSION "\n"));
-  Agent(Channel(std::move(orders), std::move(events)), is_local).run();
+  Agent(std::move(orders), std::move(events), is_local).run();
   return 0;
 }
 

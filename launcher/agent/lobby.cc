@@ -10,19 +10,16 @@ constexpr std::size_t kLargestNote = std::size_t{1} << 20;
 
 }  // namespace
 
-Lobby::Lobby()
-    : address_("@roundel-lobby-" + net::random_token()),
-      listener_(net::listen_at(net::Address::parse(address_))) {}
-
-void Lobby::watch(net::Poller& patience) const {
-  patience.watch(listener_);
-  for (const Guest& guest : guests_) patience.watch(guest.line.socket());
-}
+Lobby::Lobby(net::EventLoop& loop)
+    : loop_(loop),
+      address_("@roundel-lobby-" + net::random_token()),
+      listener_(loop, net::listen_at(net::Address::parse(address_))) {}
 
 std::vector<Note> Lobby::take() {
-  while (File socket = net::accept_from(listener_)) {
-    guests_.push_back({.line = net::Connection(std::move(socket), kLargestNote)});
+  while (File socket = net::accept_from(listener_.file())) {
+    guests_.push_back({.line = net::Connection(loop_, std::move(socket), kLargestNote)});
   }
+  listener_.watch_readable();
   std::vector<Note> notes;
   guests_.remove_if([&](Guest& guest) { return !hear(guest, notes); });
   return notes;
@@ -30,9 +27,8 @@ std::vector<Note> Lobby::take() {
 
 void Lobby::deliver(const Note& note) const {
   // A worker gets a few short notes between two that it answers, so there is always room.
-  net::Poller none(Duration(), [] {});
   for (const Guest& guest : guests_) {
-    if (guest.worker == note.worker) guest.line.send(note.text, none);
+    if (guest.worker == note.worker) guest.line.send_short(note.text);
   }
 }
 

@@ -19,10 +19,9 @@ inline constexpr std::string_view kWorkerVariable = "ROUNDEL_WORKER";
 /// is its number. It never blocks.
 class Lobby {
  public:
-  Lobby();
+  explicit Lobby(net::EventLoop& loop);
 
   [[nodiscard]] const std::string& address() const { return address_; }
-  void watch(net::Poller& patience) const;
   std::vector<Note> take();
   void deliver(const Note& note) const;
 
@@ -35,8 +34,9 @@ class Lobby {
   /// Returns whether it is still there.
   static bool hear(Guest& guest, std::vector<Note>& notes);
 
+  net::EventLoop& loop_;
   std::string address_;
-  File listener_;
+  net::WatchedFile listener_;
   std::list<Guest> guests_;
 };
 

@@ -79,10 +79,9 @@ void look_for_mpi(const Environment& environment, Ready& ready) try {
                            .files = {{STDOUT_FILENO, pipe.write_end.get()}}});
   pipe.write_end = {};
   std::string text;
-  for (net::Poller patience(10s, [] {}); pipe.read_end; text += drain(pipe.read_end)) {
-    patience.watch(pipe.read_end);
-    if (!patience.wait()) break;
-  }
+  net::EventLoop loop;
+  net::WatchedFile output(loop, std::move(pipe.read_end));
+  for (net::Waiter waiter(loop, 10s); output && waiter.wait();) text += drain(output);
   ::kill(pid, SIGKILL);
   ::waitpid(pid, nullptr, 0);
 
@@ -98,8 +97,9 @@ void look_for_mpi(const Environment& environment, Ready& ready) try {
   ready.mpi_obstacle = error.what();
 }
 
-Mpirun::Mpirun(const JobSpec& spec, const Start& start)
-    : environment_(spec.environment),
+Mpirun::Mpirun(net::EventLoop& loop, const JobSpec& spec, const Start& start)
+    : loop_(loop),
+      environment_(spec.environment),
       route_variables_(keep_to_routes(start.route_addresses)),
       seats_(start.ranks.size()) {
   // A batch system would have mpirun start its daemons some other way.
@@ -115,7 +115,7 @@ Mpirun::Mpirun(const JobSpec& spec, const Start& start)
   environment_[std::string(net::kTokenVariable)] = spec.token;
 
   const auto open_door = [&](const std::string& door) {
-    doors_.emplace_back(net::listen_at(net::Address::parse(spec.socket_prefix + door)),
+    doors_.emplace_back(loop, net::listen_at(net::Address::parse(spec.socket_prefix + door)),
                         net::Credentials{spec.token, door}, limits::kRanks);
   };
   for (Rank index = 0; index < std::ssize(seats_); ++index) {
@@ -142,12 +142,6 @@ void Mpirun::start_daemon(std::string shell_command) {
     shell_command.erase(begin, shell_command.find('"', begin + kInterfaces.size()) + 1 - begin);
   }
   start({login_shell(), "-c", shell_command}, "Open MPI's daemon");
-}
-
-void Mpirun::watch(net::Poller& patience) const {
-  for (const net::Acceptor& door : doors_) door.watch(patience);
-  patience.watch(output_);
-  if (!fate_.empty()) patience.wake_within({});
 }
 
 std::vector<Event> Mpirun::advance() {
@@ -178,6 +172,7 @@ void Mpirun::note_exit(pid_t pid, int wait_status) {
   if (pid != pid_) return;
   pid_ = 0;
   fate_ = concat(name_, " ", describe_exit(wait_status));
+  loop_.post();
 }
 
 void Mpirun::start(std::vector<std::string> command, std::string name) {
@@ -188,7 +183,7 @@ void Mpirun::start(std::vector<std::string> command, std::string name) {
                 .files = {{STDOUT_FILENO, output}, {STDERR_FILENO, output}},
                 .death_signal = SIGTERM});
   name_ = std::move(name);
-  output_ = std::move(pipe.read_end);
+  output_ = {loop_, std::move(pipe.read_end)};
 }
 
 /// Leaves what mpirun has added. A login shell, or mpirun's own folder, must not get ahead in the

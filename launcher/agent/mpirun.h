@@ -25,13 +25,12 @@ void look_for_mpi(const Environment& environment, Ready& ready);
 /// need no second login.
 class Mpirun : NonMovable {
  public:
-  Mpirun(const JobSpec& spec, const Start& start);
+  Mpirun(net::EventLoop& loop, const JobSpec& spec, const Start& start);
   /// Lets Open MPI clean up after itself, briefly.
   ~Mpirun();
 
   void start_daemon(std::string shell_command);
 
-  void watch(net::Poller& patience) const;
   /// Returns what there is to report.
   std::vector<Event> advance();
   /// Once, when all of the host's ranks have theirs.
@@ -43,6 +42,7 @@ class Mpirun : NonMovable {
   [[nodiscard]] Seat without_our_own(Seat seat) const;
   bool await_exit(Duration most);
 
+  net::EventLoop& loop_;
   Environment::Values environment_;
   /// What the ranks need of that beside the brief's.
   Environment::Values route_variables_;
@@ -55,7 +55,7 @@ class Mpirun : NonMovable {
 
   std::string name_;
   pid_t pid_ = 0;
-  File output_;
+  net::WatchedFile output_;
   std::string fate_;
 };
 

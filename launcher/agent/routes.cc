@@ -11,8 +11,8 @@
 
 namespace roundel::launcher {
 
-Routes::Routes(const std::string& token, Settings settings)
-    : credentials_{.token = token, .door = "probe"}, settings_(std::move(settings)) {
+Routes::Routes(net::EventLoop& loop, const std::string& token, Settings settings)
+    : loop_(loop), credentials_{.token = token, .door = "probe"}, settings_(std::move(settings)) {
   if (!settings_.interfaces.empty()) net::reachable_addresses(settings_.interfaces);
 }
 
@@ -20,7 +20,7 @@ Listening Routes::listen(bool on_loopback) {
   const net::Address where = on_loopback ? net::Address::parse("127.0.0.1:0") : net::any_address(0);
   reserved_port_ = net::reserve(where);
   const net::Acceptor& acceptor =
-      acceptor_.emplace(net::listen_at(where), credentials_, limits::kRanks);
+      acceptor_.emplace(loop_, net::listen_at(where), credentials_, limits::kRanks);
   const std::uint16_t port = net::Address::of(acceptor.listener()).port();
 
   Listening listening{.port = net::Address::of(reserved_port_).port()};
@@ -54,13 +54,8 @@ std::uint16_t Routes::set_port_aside() {
 }
 
 void Routes::probe(const std::vector<std::string>& addresses) {
-  connector_.emplace(net::parse_addresses(addresses), credentials_);
+  connector_.emplace(loop_, net::parse_addresses(addresses), credentials_);
   watch_ = Stopwatch();
-}
-
-void Routes::watch(net::Poller& patience) const {
-  if (acceptor_) acceptor_->watch(patience);
-  if (connector_) connector_->watch(patience);
 }
 
 std::optional<Route> Routes::advance() {
@@ -68,8 +63,7 @@ std::optional<Route> Routes::advance() {
   if (!connector_) return std::nullopt;
   if (const std::optional<net::Connection> line = connector_->advance()) {
     connector_.reset();
-    return Route{.from = net::Address::of(line->socket()).host(),
-                 .to = net::Address::of_peer(line->socket()).host()};
+    return Route{.from = line->local_address().host(), .to = line->peer_address().host()};
   }
   if (settings_.start_timeout && watch_.elapsed() >= *settings_.start_timeout) {
     throw Error(ErrorCode::peer,

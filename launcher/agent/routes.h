@@ -15,7 +15,7 @@ namespace roundel::launcher {
 class Routes {
  public:
   /// Throws if the host has none of the interfaces that the settings allow.
-  Routes(const std::string& token, Settings settings);
+  Routes(net::EventLoop& loop, const std::string& token, Settings settings);
 
   // On the first host.
   Listening listen(bool on_loopback);
@@ -29,11 +29,11 @@ class Routes {
   // On the others.
   void probe(const std::vector<std::string>& addresses);
 
-  void watch(net::Poller& patience) const;
   /// Returns a probe's result, once. Throws if there is none by the start timeout.
   std::optional<Route> advance();
 
  private:
+  net::EventLoop& loop_;
   net::Credentials credentials_;
   Settings settings_;
   File reserved_port_;

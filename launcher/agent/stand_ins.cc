@@ -12,18 +12,16 @@ namespace {
 
 /// Returns whether there was an agent to take it, once that has hung up.
 bool run_errand(const Environment& environment, const std::string& door, const Errand& errand) {
-  net::Connector connector({net::Address::parse(environment.text(kSocketsVariable) + door)},
+  net::EventLoop loop;
+  net::Connector connector(loop, {net::Address::parse(environment.text(kSocketsVariable) + door)},
                            {environment.text(net::kTokenVariable), door});
-  net::Poller to_connect(std::chrono::seconds(5), [] {});
+  net::Waiter waiter(loop, std::chrono::seconds(5));
   std::optional<net::Connection> line;
   while (!(line = connector.advance())) {
-    connector.watch(to_connect);
-    if (!to_connect.wait()) return false;
+    if (!waiter.wait()) return false;
   }
-  line->send(encode(errand), to_connect);
-  for (pollfd socket{line->socket().get(), POLLIN, 0}; !line->has_hung_up(); line->read()) {
-    ::poll(&socket, 1, -1);
-  }
+  line->send(encode(errand), waiter);
+  for (line->read(); !line->has_hung_up(); line->read()) loop.wait(std::chrono::hours(1));
   return true;
 }
 

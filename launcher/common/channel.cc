@@ -1,6 +1,5 @@
 #include "launcher/common/channel.h"
 
-#include <fcntl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -8,15 +7,6 @@
 #include <utility>
 
 namespace roundel::launcher {
-
-Channel::Channel(File input, File output) : input_(std::move(input)), output_(std::move(output)) {
-  for (const File* file : {&input_, &output_}) ::fcntl(file->get(), F_SETFL, O_NONBLOCK);
-}
-
-void Channel::watch(net::Poller& patience) const {
-  if (!ended_) patience.watch(input_);
-  if (backlog() != 0) patience.watch(output_, POLLOUT);
-}
 
 void Channel::send(std::string_view message) {
   backlog_ += as_text(net::frame_header(net::Channel::rendezvous, message.size()));
@@ -27,10 +17,11 @@ void Channel::send(std::string_view message) {
 void Channel::flush() {
   if (backlog() == 0) return;
   const ssize_t size = ::write(output_.get(), &backlog_[sent_], backlog());
-  if (size < 0 && errno == EAGAIN) return;
+  if (size < 0 && errno == EAGAIN) return output_.watch_writable();
   // If the other end has gone, it is the reading that says so.
   sent_ = size < 0 ? backlog_.size() : sent_ + static_cast<std::size_t>(size);
   if (sent_ >= backlog()) backlog_.erase(0, std::exchange(sent_, 0));
+  if (backlog() != 0) output_.watch_writable();
 }
 
 void Channel::hang_up() {
@@ -47,6 +38,7 @@ bool Channel::receive() {
   const ssize_t size = ::read(input_.get(), space.data(), space.size());
   if (size > 0) reader_.filled(static_cast<std::size_t>(size));
   ended_ = size == 0 || (size < 0 && errno != EAGAIN);
+  if (!ended_) input_.watch_readable();
   return size > 0;
 }
 

@@ -4,10 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include "base/file.h"
 #include "base/limits.h"
+#include "net/event_loop.h"
 #include "net/frames.h"
-#include "net/poller.h"
 
 namespace roundel::launcher {
 
@@ -15,10 +14,10 @@ namespace roundel::launcher {
 class Channel {
  public:
   /// The two may be copies of one socket.
-  Channel(File input, File output);
+  Channel(net::EventLoop& loop, File input, File output)
+      : input_(loop, std::move(input)), output_(loop, std::move(output)) {}
 
-  [[nodiscard]] const File& input() const { return input_; }
-  void watch(net::Poller& patience) const;
+  [[nodiscard]] const net::WatchedFile& input() const { return input_; }
 
   void send(std::string_view message);
   /// Writes as much of the backlog as fits.
@@ -36,8 +35,8 @@ class Channel {
   [[nodiscard]] bool has_ended() const { return ended_; }
 
  private:
-  File input_;
-  File output_;
+  net::WatchedFile input_;
+  net::WatchedFile output_;
   net::FrameReader reader_{limits::kMessageBytes};
   std::string backlog_;
   std::size_t sent_ = 0;

@@ -1,7 +1,6 @@
 #include "launcher/common/processes.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
@@ -11,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -99,16 +99,16 @@ std::vector<pid_t> children() {
 Pipe Pipe::open() {
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw errno_error("open a pipe");
-  ::fcntl(ends[0], F_SETFL, O_NONBLOCK);
   return {.read_end = File(ends[0]), .write_end = File(ends[1])};
 }
 
-std::string drain(File& pipe) {
+std::string drain(net::WatchedFile& pipe) {
   int waiting = 0;
   if (!pipe || ::ioctl(pipe.get(), FIONREAD, &waiting) != 0) return "";
   std::string bytes(static_cast<std::size_t>(std::max(waiting, 1)), '\0');
   const ssize_t size = ::read(pipe.get(), bytes.data(), bytes.size());
   if (size == 0) pipe = {};
+  pipe.watch_readable();
   bytes.resize(static_cast<std::size_t>(std::max<ssize_t>(size, 0)));
   return bytes;
 }
@@ -130,10 +130,10 @@ pid_t spawn(const Launch& launch) {
 
   // The pipe closes without a word once the command is running.
   failure.write_end = {};
-  pollfd readable{.fd = failure.read_end.get(), .events = POLLIN, .revents = 0};
-  ::poll(&readable, 1, -1);
-  const std::string cause = drain(failure.read_end);
-  if (!cause.empty()) throw Error(ErrorCode::system, cause);
+  std::array<char, PIPE_BUF + 1> cause{};
+  if (::read(failure.read_end.get(), cause.data(), PIPE_BUF) > 0) {
+    throw Error(ErrorCode::system, cause.data());
+  }
   return pid;
 }
 
@@ -232,15 +232,16 @@ bool is_ending(int signal) {
   return ::sigaction(signal, nullptr, &action) != 0 || action.sa_handler != SIG_IGN;
 }
 
-Signals::Signals(std::initializer_list<int> signals) {
+Signals::Signals(net::EventLoop& loop, std::initializer_list<int> signals) {
   sigset_t set;
   sigemptyset(&set);
   for (const int signal : signals) sigaddset(&set, signal);
   ::pthread_sigmask(SIG_BLOCK, &set, nullptr);
-  file_ = File::checked(::signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK), "watch for signals");
+  file_ = {loop, File::checked(::signalfd(-1, &set, SFD_CLOEXEC), "watch for signals")};
 }
 
 std::optional<int> Signals::take() {
+  file_.watch_readable();
   signalfd_siginfo info{};
   if (::read(file_.get(), &info, sizeof(info)) <= 0) return std::nullopt;
   return static_cast<int>(info.ssi_signo);

@@ -11,13 +11,12 @@
 #include <vector>
 
 #include "base/environment.h"
-#include "base/file.h"
+#include "net/event_loop.h"
 
 // Starting and ending processes. The launcher has one thread, so anything is safe after a fork.
 namespace roundel::launcher {
 
 struct Pipe {
-  /// It does not block.
   File read_end;
   File write_end;
 
@@ -25,7 +24,7 @@ struct Pipe {
 };
 
 /// What a pipe holds now, and no more, however fast it is written to. Closes it at its end.
-std::string drain(File& pipe);
+std::string drain(net::WatchedFile& pipe);
 
 struct Launch {
   /// Its first word is looked up in the PATH of `environment`.
@@ -69,13 +68,12 @@ bool is_ending(int signal);
 /// Turns signals into something to poll for.
 class Signals {
  public:
-  Signals(std::initializer_list<int> signals);
+  Signals(net::EventLoop& loop, std::initializer_list<int> signals);
 
-  [[nodiscard]] const File& file() const { return file_; }
   std::optional<int> take();
 
  private:
-  File file_;
+  net::WatchedFile file_;
 };
 
 }  // namespace roundel::launcher

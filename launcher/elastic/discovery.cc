@@ -24,14 +24,6 @@ std::vector<std::string> script_command(const std::string& script) {
 
 }  // namespace
 
-void Discovery::watch(net::Poller& patience) const {
-  if (pid_ == 0) return;
-  patience.watch(output_pipe_);
-  patience.watch(errors_pipe_);
-  // Its exit follows the end of its output, and wakes nobody.
-  if (!output_pipe_) patience.wake_within(std::chrono::milliseconds(5));
-}
-
 std::optional<Discovery::Finding> Discovery::advance(Duration now) try {
   if (pid_ != 0) return collect(now);
   if (!began_ || now - *began_ >= kDiscoveryPeriod) {
@@ -50,8 +42,8 @@ void Discovery::start() {
                 .environment = Environment::current().values(),
                 .files = {{STDOUT_FILENO, output.write_end.get()},
                           {STDERR_FILENO, errors.write_end.get()}}});
-  output_pipe_ = std::move(output.read_end);
-  errors_pipe_ = std::move(errors.read_end);
+  output_pipe_ = {loop_, std::move(output.read_end)};
+  errors_pipe_ = {loop_, std::move(errors.read_end)};
   output_ = errors_ = "";
 }
 
@@ -63,8 +55,8 @@ std::optional<Hosts> Discovery::collect(Duration now) {
   errors_.erase(0, errors_.size() - std::min(errors_.size(), kLongestComplaint));
   if (output_.size() > kMostDiscovered) give_up("it printed more than 1 MiB");
   if (pid_ != 0) {
-    if (patience_ && now - began_.value_or(now) >= *patience_) {
-      give_up(concat("it did not finish within ", *patience_, " (--start-timeout)"));
+    if (timeout_ && now - began_.value_or(now) >= *timeout_) {
+      give_up(concat("it did not finish within ", *timeout_, " (--start-timeout)"));
     }
     return std::nullopt;
   }

@@ -8,7 +8,7 @@
 
 #include "base/non_movable.h"
 #include "launcher/cli/options.h"
-#include "net/poller.h"
+#include "net/event_loop.h"
 
 namespace roundel::launcher {
 
@@ -18,10 +18,12 @@ class Discovery : NonMovable {
   /// What one run has come to: the hosts, which may be none, or what was wrong with it.
   using Finding = std::variant<Hosts, Error>;
 
-  /// A run that takes longer than `patience` is killed.
-  Discovery(const Elasticity& options, Timeout patience) : options_(options), patience_(patience) {}
+  /// A run that takes longer than `timeout` is killed.
+  Discovery(net::EventLoop& loop, const Elasticity& options, Timeout timeout)
+      : loop_(loop), options_(options), timeout_(timeout) {}
 
-  void watch(net::Poller& patience) const;
+  /// Whether the script has closed its output. Its exit is then imminent, but wakes no event loop.
+  [[nodiscard]] bool is_exiting() const { return pid_ != 0 && !output_pipe_; }
   std::optional<Finding> advance(Duration now);
   [[nodiscard]] bool owns(pid_t pid) const { return pid == pid_; }
 
@@ -30,13 +32,14 @@ class Discovery : NonMovable {
   std::optional<Hosts> collect(Duration now);
   [[noreturn]] void give_up(const std::string& reason);
 
+  net::EventLoop& loop_;
   const Elasticity& options_;
-  Timeout patience_;
+  Timeout timeout_;
   std::optional<Duration> began_;
   /// 0 between runs.
   pid_t pid_ = 0;
-  File output_pipe_;
-  File errors_pipe_;
+  net::WatchedFile output_pipe_;
+  net::WatchedFile errors_pipe_;
   std::string output_;
   std::string errors_;
   /// Looking the names up is slow, so it is only done when they change.

@@ -35,15 +35,15 @@ class Driver : NonMovable {
     if (limits.discovery_script.empty()) {
       list(command.options.hosts);
     } else {
-      discovery_.emplace(limits, command.settings.start_timeout);
+      discovery_.emplace(command.loop, limits, command.settings.start_timeout);
     }
   }
 
   int run() {
     for (decide(); !membership_.is_over() || !workers_.is_idle(); decide()) {
-      net::Poller patience(std::nullopt, [] {});
-      if (discovery_) discovery_->watch(patience);
-      for (const AgentPool::News& news : workers_.listen(std::move(patience))) {
+      const bool awaits_script = discovery_ && discovery_->is_exiting();
+      const Duration limit = awaits_script ? std::chrono::milliseconds(5) : kWaitPeriod;
+      for (const AgentPool::News& news : workers_.listen(limit)) {
         if (Site* const site = sites_.with_agent(news.agent)) {
           std::visit([&](const auto& event) { hear(*site, event); }, news.event);
         }

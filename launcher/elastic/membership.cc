@@ -210,10 +210,10 @@ void Membership::check_for_end(bool expects_more) {
 }
 
 bool Membership::is_gathering(Duration now, bool expects_more) const {
-  const Timeout patience = epoch_ == 0 ? first_gathering_ : kTimeToGather;
+  const Timeout timeout = epoch_ == 0 ? first_gathering_ : kTimeToGather;
   for (const auto& [id, worker] : workers_) {
     const bool is_newcomer = !worker.rank && worker.stage == Stage::waiting;
-    if (is_newcomer && patience && now - worker.since >= *patience) return false;
+    if (is_newcomer && timeout && now - worker.since >= *timeout) return false;
     expects_more |= worker.stage == Stage::starting;
   }
   return expects_more;

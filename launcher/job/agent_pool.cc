@@ -42,8 +42,9 @@ File copy_of(const File& file) {
 
 }  // namespace
 
-AgentPool::AgentPool(const Options& options, const JobSpec& spec, Timeout silent)
-    : options_(options), spec_(encode<Order>(spec)), silent_(silent) {}
+AgentPool::AgentPool(net::EventLoop& loop, const Options& options, const JobSpec& spec,
+                     Timeout silent)
+    : loop_(loop), options_(options), spec_(encode<Order>(spec)), silent_(silent) {}
 
 AgentPool::~AgentPool() {
   for (Agent& agent : agents_) {
@@ -56,10 +57,10 @@ AgentPool::~AgentPool() {
     const ssize_t size = ::read(agent.channel.input().get(), unwanted.data(), unwanted.size());
     return agent.is_gone || size == 0 || (size < 0 && errno != EAGAIN);
   };
-  for (net::Poller patience(kTimeToCleanUp, [] {}); true;) {
+  for (net::Waiter waiter(loop_, kTimeToCleanUp); true;) {
     std::erase_if(agents_, is_through);
-    for (const Agent& agent : agents_) patience.watch(agent.channel.input());
-    if (agents_.empty() || !patience.wait()) break;
+    for (const Agent& agent : agents_) agent.channel.input().watch_readable();
+    if (agents_.empty() || !waiter.wait()) break;
   }
   end_descendants();
 }
@@ -88,9 +89,9 @@ std::size_t AgentPool::add(const Host& host) {
   }
   File output = copy_of(ours);
   agents_.push_back({.is_local = host.is_local,
-                     .channel = Channel(std::move(ours), std::move(output)),
+                     .channel = Channel(loop_, std::move(ours), std::move(output)),
                      .pid = pid,
-                     .ssh_errors = std::move(errors.read_end)});
+                     .ssh_errors = {loop_, std::move(errors.read_end)}});
   return agents_.size() - 1;
 }
 
@@ -119,14 +120,6 @@ std::string AgentPool::last_words(std::size_t agent) const {
   std::vector<std::string> lines = split(agents_[agent].said, '\n');
   std::erase_if(lines, [](auto& line) { return line.starts_with("Warning: Permanently added"); });
   return lines.empty() ? "" : concat("; ssh said: ", join(lines, " "));
-}
-
-void AgentPool::watch(net::Poller& patience) const {
-  for (const Agent& agent : agents_) {
-    if (agent.is_gone) continue;
-    agent.channel.watch(patience);
-    patience.watch(agent.ssh_errors);
-  }
 }
 
 std::vector<AgentPool::News> AgentPool::take() {
@@ -168,6 +161,7 @@ void AgentPool::hear(std::size_t index, std::vector<News>& news) {
   agent.said.erase(0, agent.said.size() - std::min(agent.said.size(), kMostSaid));
   if (agent.preamble) hear_greeting(agent, *agent.preamble);
   if (agent.preamble) {
+    agent.channel.input().watch_readable();
     char letter = 0;
     if (::recv(agent.channel.input().get(), &letter, 1, MSG_PEEK) != 0) return;
     throw Error(ErrorCode::peer, explain_end(index));

@@ -25,7 +25,7 @@ class AgentPool : NonMovable {
   };
 
   /// A remote agent that falls `silent` for so long is lost.
-  AgentPool(const Options& options, const JobSpec& spec, Timeout silent);
+  AgentPool(net::EventLoop& loop, const Options& options, const JobSpec& spec, Timeout silent);
   ~AgentPool();
 
   /// Starts one, and briefs it when it has greeted. Returns its number.
@@ -40,7 +40,7 @@ class AgentPool : NonMovable {
   /// Whether that is the process of an agent whose end is yet to be explained.
   [[nodiscard]] bool owns(pid_t pid) const;
 
-  void watch(net::Poller& patience) const;
+  [[nodiscard]] net::EventLoop& loop() const { return loop_; }
   /// An agent that is lost has `Trouble` as its last news.
   std::vector<News> take();
 
@@ -49,7 +49,7 @@ class AgentPool : NonMovable {
     bool is_local;
     Channel channel;
     pid_t pid;
-    File ssh_errors;
+    net::WatchedFile ssh_errors;
     std::string said;
     /// All that has come before the end of the greeting; nothing once that has.
     std::optional<std::string> preamble = "";
@@ -61,6 +61,7 @@ class AgentPool : NonMovable {
   void hear(std::size_t index, std::vector<News>& news);
   [[nodiscard]] std::string explain_end(std::size_t index);
 
+  net::EventLoop& loop_;
   const Options& options_;
   std::string spec_;
   Timeout silent_;

@@ -10,6 +10,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "net/socket.h"
 
 namespace roundel::launcher {
 namespace {
@@ -48,14 +49,14 @@ void Outlet::write(int descriptor, std::string_view text) {
 
 void Outlet::flush() {
   for (; !chunks_.empty(); chunks_.pop_front()) {
-    pollfd room{.fd = chunks_.front().descriptor, .events = POLLOUT, .revents = 0};
-    if (::poll(&room, 1, 0) <= 0) return;
-    if (!write_all(room.fd, chunks_.front().bytes)) broken_ = true;
+    const int descriptor = chunks_.front().descriptor;
+    if (!net::is_ready(descriptor, POLLOUT)) {
+      net::WatchedFile& writability = writability_[descriptor];
+      if (!writability) writability = {loop_, net::writability_of(descriptor)};
+      return writability.watch_readable();
+    }
+    if (!write_all(descriptor, chunks_.front().bytes)) broken_ = true;
   }
-}
-
-void Outlet::watch(net::Poller& patience) const {
-  if (!chunks_.empty()) patience.watch(chunks_.front().descriptor, POLLOUT);
 }
 
 bool Outlet::is_full() const {

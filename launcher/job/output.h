@@ -2,10 +2,11 @@
 
 #include <cstddef>
 #include <deque>
+#include <map>
 #include <string>
 #include <string_view>
 
-#include "net/poller.h"
+#include "net/event_loop.h"
 
 namespace roundel::launcher {
 
@@ -15,11 +16,12 @@ namespace roundel::launcher {
 /// Both streams share one queue, since they are often the same pipe.
 class Outlet {
  public:
+  explicit Outlet(net::EventLoop& loop) : loop_(loop) {}
+
   void write(int descriptor, std::string_view text);
   /// Writes as much as is sure not to block.
   void flush();
 
-  void watch(net::Poller& patience) const;
   [[nodiscard]] bool is_empty() const { return chunks_.empty(); }
   /// Whether to leave further output with the ranks, which slows them down.
   [[nodiscard]] bool is_full() const;
@@ -32,6 +34,9 @@ class Outlet {
     std::string bytes;
   };
 
+  net::EventLoop& loop_;
+  /// For each stream that has ever been full, the result of `net::writability_of`.
+  std::map<int, net::WatchedFile> writability_;
   std::deque<Chunk> chunks_;
   bool broken_ = false;
 };

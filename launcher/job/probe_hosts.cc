@@ -44,15 +44,13 @@ class Muster {
   std::vector<Answer> collect(std::span<const Station> asked, Timeout timeout) {
     std::map<std::size_t, Answer> answers;
     std::map<std::size_t, std::string> troubles;
-    net::Poller patience(timeout, [this] { check_signals(); });
+    net::Waiter waiter(agents_.loop(), timeout, [this] { check_signals(); });
     while (answers.size() + troubles.size() < asked.size()) {
-      agents_.watch(patience);
-      patience.watch(signals_.file());
-      if (!patience.wait()) break;
+      if (!waiter.wait()) break;
       for (auto& [agent, event] : agents_.take()) {
         if (auto* answer = std::get_if<Answer>(&event)) answers.emplace(agent, std::move(*answer));
         if (const auto* trouble = std::get_if<Trouble>(&event)) {
-          if (troubles.empty()) patience = {kTimeToFail, [this] { check_signals(); }};
+          if (troubles.empty()) waiter = {agents_.loop(), kTimeToFail, [this] { check_signals(); }};
           troubles.emplace(agent, trouble->message);
         }
       }

@@ -39,9 +39,10 @@ LineTagger WorkerGroup::tagger(std::string tag) {
   return {errors_, std::move(tag), command_.options.prefix_timestamp};
 }
 
-std::vector<AgentPool::News> WorkerGroup::listen(net::Poller patience) {
-  command_.agents.watch(patience);
-  wait(patience);
+std::vector<AgentPool::News> WorkerGroup::listen(Duration limit) {
+  // The owner may have printed a line since `attend`.
+  outlet_.flush();
+  wait(limit);
   std::vector<AgentPool::News> rest;
   for (AgentPool::News& news : command_.agents.take()) {
     if (const auto* output = std::get_if<Output>(&news.event)) {
@@ -163,10 +164,8 @@ std::vector<WorkerId> WorkerGroup::ids() const {
   return ranks_below(static_cast<WorkerId>(workers_.size()));
 }
 
-void WorkerGroup::wait(net::Poller& patience) {
-  patience.watch(command_.signals.file());
-  outlet_.watch(patience);
-  patience.wait();
+void WorkerGroup::wait(Duration limit) {
+  command_.loop.wait(limit);
   now_ = clock_.elapsed();
 }
 
@@ -234,8 +233,7 @@ void WorkerGroup::deliver_the_rest() {
   const Duration began = now_;
   for (outlet_.flush(); !outlet_.is_empty(); outlet_.flush()) {
     if (was_told_to_end_ && now_ - began >= command_.options.grace_period) return;
-    net::Poller patience(std::nullopt, [] {});
-    wait(patience);
+    wait();
     while (const auto signal = command_.signals.take()) was_told_to_end_ |= is_ending(*signal);
   }
 }

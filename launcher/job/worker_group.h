@@ -16,6 +16,7 @@ namespace roundel::launcher {
 
 /// All that a job is run with.
 struct Command {
+  net::EventLoop& loop;
   const Options& options;
   const Settings& settings;
   AgentPool& agents;
@@ -36,8 +37,8 @@ class WorkerGroup : NonMovable {
   /// For output that is no worker's.
   [[nodiscard]] LineTagger tagger(std::string tag);
 
-  /// Waits briefly for news, or for what `patience` watches. Returns the news that is not output.
-  std::vector<AgentPool::News> listen(net::Poller patience = {std::nullopt, [] {}});
+  /// Waits for any event, at most for `limit`. Returns the agents' events other than output.
+  std::vector<AgentPool::News> listen(Duration limit = kWaitPeriod);
   /// Acts on signals and deadlines. It is to be called after each `listen`.
   void attend();
   [[nodiscard]] Duration now() const { return now_; }
@@ -94,7 +95,7 @@ class WorkerGroup : NonMovable {
   }
   [[nodiscard]] std::vector<WorkerId> ids() const;
 
-  void wait(net::Poller& patience);
+  void wait(Duration limit = kWaitPeriod);
   void relay(const Output& output);
   void finish_lines(WorkerId id);
   void enter(Phase phase, Duration most);
@@ -105,7 +106,7 @@ class WorkerGroup : NonMovable {
   void deliver_the_rest();
 
   const Command& command_;
-  Outlet outlet_;
+  Outlet outlet_{command_.loop};
   Sink output_{outlet_, STDOUT_FILENO};
   Sink errors_{outlet_, STDERR_FILENO};
   bool throttled_ = false;

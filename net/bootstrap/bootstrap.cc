@@ -1,5 +1,7 @@
 #include "net/bootstrap/bootstrap.h"
 
+#include <poll.h>
+
 #include <utility>
 
 namespace roundel::net {
@@ -13,8 +15,7 @@ Attendance heeding_recall(Attendance attendance) {
   attendance.on_wait = [recall = attendance.launch_info.recall,
                         on_wait = std::move(attendance.on_wait)] {
     on_wait();
-    pollfd word{.fd = recall, .events = POLLIN, .revents = 0};
-    if (::poll(&word, 1, 0) > 0) throw Error(ErrorCode::peer, "the launcher has lost a rank");
+    if (is_ready(recall, POLLIN)) throw Error(ErrorCode::peer, "the launcher has lost a rank");
   };
   return attendance;
 }
@@ -22,7 +23,7 @@ Attendance heeding_recall(Attendance attendance) {
 }  // namespace
 
 Bootstrap::Bootstrap(Attendance attendance)
-    : attendance_(heeding_recall(std::move(attendance))), assembly_(assemble(attendance_)) {}
+    : attendance_(heeding_recall(std::move(attendance))), assembly_(assemble(loop_, attendance_)) {}
 
 std::string Bootstrap::name(Rank rank) const {
   return concat("rank ", rank, " (", ranks().at(static_cast<std::size_t>(rank)).host, ")");
@@ -30,7 +31,7 @@ std::string Bootstrap::name(Rank rank) const {
 
 std::vector<Address> Bootstrap::proven_addresses() const {
   std::vector<Address> addresses;
-  for (const auto& [rank, line] : assembly_.lines) addresses.push_back(Address::of(line.socket()));
+  for (const auto& [rank, line] : assembly_.lines) addresses.push_back(line.local_address());
   return addresses;
 }
 
@@ -86,10 +87,9 @@ void Bootstrap::hear(Rank rank, Connection& line) {
 void Bootstrap::await_all() {
   // Whoever is stuck in a step of its own knows best why, and rank 0 knows who that is.
   const Duration extra = launch_info().rank == kCoordinatorRank ? 2s : 4s;
-  Poller patience(extended(timeout(), extra), [] {});
+  Waiter waiter(loop_, extended(timeout(), extra));
   for (check(); heard_.size() < assembly_.lines.size(); check()) {
-    for (const auto& [rank, line] : assembly_.lines) patience.watch(line.socket());
-    if (patience.wait()) continue;
+    if (waiter.wait()) continue;
     for (const auto& [rank, line] : assembly_.lines) {
       if (heard_.contains(rank)) continue;
       throw Error(ErrorCode::peer,
@@ -102,8 +102,8 @@ void Bootstrap::await_all() {
 void Bootstrap::tell_all(const std::optional<Error>& error, const std::vector<std::string>& texts) {
   wire::Bytes message;
   wire::Writer(message).write(error, texts);
-  Poller patience(timeout(), attendance_.on_wait);
-  for (const auto& [rank, line] : assembly_.lines) line.send(as_text(message), patience);
+  Waiter waiter(loop_, timeout(), attendance_.on_wait);
+  for (const auto& [rank, line] : assembly_.lines) line.send(as_text(message), waiter);
 }
 
 }  // namespace roundel::net

@@ -12,11 +12,12 @@ namespace roundel::net {
 
 /// The ranks of a job, from their rendezvous until they are all ready to run. If one of them fails
 /// or dies meanwhile, the others hear of it at once, and why.
-class Bootstrap {
+class Bootstrap : NonMovable {
  public:
   explicit Bootstrap(Attendance attendance);
 
   [[nodiscard]] const LaunchInfo& launch_info() const { return attendance_.launch_info; }
+  [[nodiscard]] EventLoop& loop() { return loop_; }
   [[nodiscard]] Timeout timeout() const { return attendance_.timeout; }
   [[nodiscard]] const std::vector<PeerInfo>& ranks() const { return assembly_.ranks; }
   [[nodiscard]] std::uint32_t generation() const { return assembly_.generation; }
@@ -40,6 +41,7 @@ class Bootstrap {
   void await_all();
   void tell_all(const std::optional<Error>& error, const std::vector<std::string>& texts);
 
+  EventLoop loop_;
   Attendance attendance_;
   Assembly assembly_;
   std::map<Rank, std::vector<std::string>> heard_;

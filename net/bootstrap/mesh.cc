@@ -29,18 +29,19 @@ std::map<Rank, Connection> connect(Bootstrap& bootstrap, File listener, std::spa
     if (peer >= me) continue;
     const auto candidates =
         parse_addresses(split(addresses.at(static_cast<std::size_t>(peer)), ','));
-    connectors.try_emplace(peer, candidates, credentials_of(bootstrap, peer));
+    connectors.try_emplace(peer, bootstrap.loop(), candidates, credentials_of(bootstrap, peer));
   }
 
-  Acceptor acceptor(std::move(listener), credentials_of(bootstrap, me), awaited.size());
+  Acceptor acceptor(bootstrap.loop(), std::move(listener), credentials_of(bootstrap, me),
+                    awaited.size());
   // A caller knows more about a failure than the rank that waits for it.
-  Poller patience(extended(bootstrap.timeout(), connectors.empty() ? 1s : 0s),
-                  [&] { bootstrap.check(); });
+  Waiter waiter(bootstrap.loop(), extended(bootstrap.timeout(), connectors.empty() ? 1s : 0s),
+                [&] { bootstrap.check(); });
   std::map<Rank, Connection> lines;
   do {
     for (auto& [peer, connector] : connectors) {
       if (std::optional<Connection> line = connector.advance()) {
-        lines.emplace(peer, std::move(*line)).first->second.send(to_text(me), patience);
+        lines.emplace(peer, std::move(*line)).first->second.send(to_text(me), waiter);
       }
     }
     std::erase_if(connectors,
@@ -50,9 +51,7 @@ std::map<Rank, Connection> connect(Bootstrap& bootstrap, File listener, std::spa
       if (awaited.erase(peer) != 0) lines.emplace(peer, std::move(guest.line));
     }
     if (connectors.empty() && awaited.empty()) return lines;
-    for (const auto& [peer, connector] : connectors) connector.watch(patience);
-    acceptor.watch(patience);
-  } while (patience.wait());
+  } while (waiter.wait());
 
   const Rank peer = connectors.empty() ? *awaited.begin() : connectors.begin()->first;
   throw Error(ErrorCode::peer,
@@ -115,18 +114,17 @@ File share_with_neighbours(Bootstrap& bootstrap, std::span<const Rank> neighbour
   const Rank owner = neighbours.front();
   std::map<Rank, Connection> lines = connect_on_host(bootstrap, neighbours);
   if (bootstrap.launch_info().rank == owner) {
-    Poller patience(bootstrap.timeout(), [&] { bootstrap.check(); });
-    for (const auto& [peer, line] : lines) line.send("", patience, file);
+    Waiter waiter(bootstrap.loop(), bootstrap.timeout(), [&] { bootstrap.check(); });
+    for (const auto& [peer, line] : lines) line.send("", waiter, file);
     return file;
   }
 
   Connection& line = lines.at(owner);
-  Poller patience(extended(bootstrap.timeout(), 2s), [&] { bootstrap.check(); });
+  Waiter waiter(bootstrap.loop(), extended(bootstrap.timeout(), 2s), [&] { bootstrap.check(); });
   do {
+    // If the owner has hung up, `Bootstrap::check` reports why.
     if (line.read()) return line.take_attachment();
-    // If it has hung up, the meeting will hear why.
-    if (!line.has_hung_up()) patience.watch(line.socket());
-  } while (patience.wait());
+  } while (waiter.wait());
   throw Error(ErrorCode::peer, concat(bootstrap.name(owner), " did not share its memory"), {owner});
 }
 

@@ -46,10 +46,12 @@ void report_peer_failure(const LaunchInfo& launch_info, Rank about, std::string_
   send_datagram(Address::parse(launch_info.agent), datagram);
 }
 
-PeerFailureListener::PeerFailureListener(std::string_view address, std::string token)
-    : token_(std::move(token)), socket_(bind_datagrams(Address::parse(address))) {}
+PeerFailureListener::PeerFailureListener(EventLoop& loop, std::string_view address,
+                                         std::string token)
+    : token_(std::move(token)), socket_(loop, bind_datagrams(Address::parse(address))) {}
 
 std::optional<PeerFailure> PeerFailureListener::take() {
+  socket_.watch_readable();
   std::array<std::byte, 2 * kMostMessageBytes> datagram{};
   for (ssize_t size = 0;
        (size = ::recv(socket_.get(), datagram.data(), datagram.size(), 0)) >= 0;) {

@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "base/file.h"
 #include "net/bootstrap/launch_info.h"
+#include "net/event_loop.h"
 
 // A rank that loses a peer often exits before that peer has. So it tells the launcher whom it lost,
 // and the launcher can name the first cause rather than the first exit.
@@ -22,15 +22,14 @@ void report_peer_failure(const LaunchInfo& launch_info, Rank about, std::string_
 /// The agent's end.
 class PeerFailureListener {
  public:
-  PeerFailureListener(std::string_view address, std::string token);
+  PeerFailureListener(EventLoop& loop, std::string_view address, std::string token);
 
-  [[nodiscard]] const File& socket() const { return socket_; }
   /// The next complaint from a rank of the job, if one is waiting.
   std::optional<PeerFailure> take();
 
  private:
   std::string token_;
-  File socket_;
+  WatchedFile socket_;
 };
 
 }  // namespace roundel::net

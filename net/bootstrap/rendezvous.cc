@@ -46,10 +46,11 @@ std::vector<Address> resolve(const std::string& address) {
 /// Rank 0's side.
 class Host {
  public:
-  explicit Host(Attendance& attendance)
-      : attendance_(attendance),
+  Host(EventLoop& loop, Attendance& attendance)
+      : loop_(loop),
+        attendance_(attendance),
         job_(attendance.launch_info),
-        patience_(attendance.timeout, attendance.on_wait),
+        waiter_(loop, attendance.timeout, attendance.on_wait),
         ranks_(static_cast<std::size_t>(job_.size)) {
     ranks_.front() = attendance.introduction;
   }
@@ -69,12 +70,10 @@ class Host {
  private:
   void gather() {
     File listener = std::move(attendance_.listener);
-    Acceptor acceptor(listener ? std::move(listener) : open_listener(job_.address),
+    Acceptor acceptor(loop_, listener ? std::move(listener) : open_listener(job_.address),
                       credentials_of(job_), ranks_.size());
     while (admitted_.size() + 1 < ranks_.size()) {
-      acceptor.watch(patience_);
-      for (const auto& [rank, line] : admitted_) patience_.watch(line.socket());
-      if (!patience_.wait()) throw absence();
+      if (!waiter_.wait()) throw absence();
       for (auto& [rank, line] : admitted_) {
         if (line.read() || line.has_hung_up()) throw departure(rank);
       }
@@ -91,7 +90,7 @@ class Host {
     }
     if (const auto flaw = find_flaw(hello)) {
       turned_away_ = concat(". A process on ", hello.introduction.host, " was refused: ", *flaw);
-      return guest.line.send(encode(Welcome{.refusal = invalid_argument(*flaw)}), patience_);
+      return guest.line.send(encode(Welcome{.refusal = invalid_argument(*flaw)}), waiter_);
     }
     ranks_[static_cast<std::size_t>(hello.rank)] = std::move(hello.introduction);
     admitted_.emplace(hello.rank, std::move(guest.line));
@@ -112,8 +111,8 @@ class Host {
 
   void answer_all(const Welcome& welcome) {
     const std::string message = encode(welcome);
-    Poller patience(attendance_.timeout, attendance_.on_wait);
-    for (const auto& [rank, line] : admitted_) line.send(message, patience);
+    Waiter waiter(loop_, attendance_.timeout, attendance_.on_wait);
+    for (const auto& [rank, line] : admitted_) line.send(message, waiter);
   }
 
   [[nodiscard]] Error absence() const {
@@ -137,9 +136,10 @@ class Host {
             {rank}};
   }
 
+  EventLoop& loop_;
   Attendance& attendance_;
   const LaunchInfo& job_;
-  Poller patience_;
+  Waiter waiter_;
   std::vector<PeerInfo> ranks_;
   std::map<Rank, Connection> admitted_;
   std::string turned_away_;
@@ -151,20 +151,19 @@ Error blame_host(const LaunchInfo& job, const Words&... words) {
   return {ErrorCode::peer, concat("rank 0 (", place, ") ", words...), {kCoordinatorRank}};
 }
 
-Connection call_host(const Attendance& attendance) {
+Connection call_host(EventLoop& loop, const Attendance& attendance) {
   const LaunchInfo& job = attendance.launch_info;
   const Duration timeout = attendance.timeout.value_or(0s);
-  Poller patience(attendance.timeout, attendance.on_wait);
+  Waiter waiter(loop, attendance.timeout, attendance.on_wait);
   std::vector<Address> addresses;
   // The name of a container may be published after its peers have started.
   while ((addresses = resolve(job.address)).empty()) {
-    if (!patience.wait()) throw blame_host(job, "has a host name that does not resolve");
+    if (!waiter.wait()) throw blame_host(job, "has a host name that does not resolve");
   }
-  Connector connector(addresses, credentials_of(job));
+  Connector connector(loop, addresses, credentials_of(job));
   do {
     if (std::optional<Connection> line = connector.advance()) return std::move(*line);
-    connector.watch(patience);
-  } while (patience.wait());
+  } while (waiter.wait());
   if (job.address.starts_with('@')) {
     throw blame_host(job, "did not call init within ", timeout, kRemedy);
   }
@@ -172,17 +171,16 @@ Connection call_host(const Attendance& attendance) {
                    connector.account(), ")", kRemedy);
 }
 
-Assembly visit_host(const Attendance& attendance) {
+Assembly visit_host(EventLoop& loop, const Attendance& attendance) {
   const LaunchInfo& job = attendance.launch_info;
-  Connection host = call_host(attendance);
+  Connection host = call_host(loop, attendance);
   // Rank 0 knows who is missing.
-  Poller patience(extended(attendance.timeout, 2s), attendance.on_wait);
-  host.send(encode(Hello{ROUNDEL_VERSION, job.rank, job.size, attendance.introduction}), patience);
+  Waiter waiter(loop, extended(attendance.timeout, 2s), attendance.on_wait);
+  host.send(encode(Hello{ROUNDEL_VERSION, job.rank, job.size, attendance.introduction}), waiter);
   std::optional<std::string> answer;
   while (!(answer = host.read())) {
     if (host.has_hung_up()) throw blame_host(job, "died or gave up");
-    patience.watch(host.socket());
-    if (!patience.wait()) {
+    if (!waiter.wait()) {
       throw blame_host(job, "did not answer within ", attendance.timeout.value_or(0s));
     }
   }
@@ -195,9 +193,9 @@ Assembly visit_host(const Attendance& attendance) {
 
 }  // namespace
 
-Assembly assemble(Attendance& attendance) {
-  if (attendance.launch_info.rank == kCoordinatorRank) return Host(attendance).assemble();
-  return visit_host(attendance);
+Assembly assemble(EventLoop& loop, Attendance& attendance) {
+  if (attendance.launch_info.rank == kCoordinatorRank) return Host(loop, attendance).assemble();
+  return visit_host(loop, attendance);
 }
 
 }  // namespace roundel::net

@@ -37,6 +37,6 @@ struct Assembly {
 ///
 /// Rank 0 stops listening before it answers. So a running job has nothing to connect to, and a
 /// rank that is quick to initialise again cannot reach the old job.
-Assembly assemble(Attendance& attendance);
+Assembly assemble(EventLoop& loop, Attendance& attendance);
 
 }  // namespace roundel::net

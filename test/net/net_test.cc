@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,6 +16,24 @@ namespace {
 
 using namespace std::chrono_literals;
 using testing::HasSubstr;
+
+/// For the connections that a test's main thread makes.
+EventLoop& test_loop() {
+  static EventLoop loop;
+  return loop;
+}
+
+struct TestPipe {
+  TestPipe() {
+    std::array<int, 2> ends{};
+    if (::pipe(ends.data()) != 0) throw errno_error("open a pipe");
+    read_end = File(ends[0]);
+    write_end = File(ends[1]);
+  }
+
+  File read_end;
+  File write_end;
+};
 
 LaunchInfo new_job(Rank size) {
   return {.size = size, .address = "@roundel-test-" + random_token(), .token = random_token()};
@@ -45,7 +64,7 @@ Connection call(const LaunchInfo& job, std::span<const std::byte> header = {},
       File socket = begin_connect(Address::parse(job.address));
       while (!is_connected(socket)) std::this_thread::yield();
       send_some(socket.get(), header, bytes_of(text));
-      return {std::move(socket), 1000};
+      return {test_loop(), std::move(socket), 1000};
     } catch (const Error&) {
       std::this_thread::sleep_for(1ms);
     }
@@ -53,22 +72,21 @@ Connection call(const LaunchInfo& job, std::span<const std::byte> header = {},
 
 /// Connects with the token, and sends a message.
 Connection enter(const LaunchInfo& job, const std::string& message) {
-  Connector connector({Address::parse(job.address)}, {job.token, "rendezvous"});
-  for (Poller patience(std::nullopt, [] {}); true; patience.wait()) {
+  Connector connector(test_loop(), {Address::parse(job.address)}, {job.token, "rendezvous"});
+  for (Waiter waiter(test_loop(), std::nullopt); true; waiter.wait()) {
     if (std::optional<Connection> line = connector.advance()) {
-      line->send(message, patience);
+      line->send(message, waiter);
       return std::move(*line);
     }
-    connector.watch(patience);
   }
 }
 
 /// All that the other end sends before it hangs up.
 std::string answer(Connection line) {
   std::string text;
-  for (Poller patience(std::nullopt, [] {}); !line.has_hung_up(); patience.wait()) {
+  while (!line.has_hung_up()) {
+    test_loop().wait();
     text += line.read().value_or("");
-    patience.watch(line.socket());
   }
   return text;
 }
@@ -98,11 +116,10 @@ TEST_P(Rendezvous, DropsStrangersWithoutDisturbingTheJob) {
   EXPECT_EQ(answer(call(job, {}, "GET / HTTP/1.1\r\n\r\n")), "");
 
   // One that knows the steps, but not the token.
-  Poller patience(60s, [] {});
+  Waiter waiter(test_loop(), 60s);
   Connection guesser = call(job);
   const std::string hello = encode(Hello{ROUNDEL_VERSION, 1, 3});
-  for (const auto& message : {random_token(), random_token(), hello})
-    guesser.send(message, patience);
+  for (const auto& message : {random_token(), random_token(), hello}) guesser.send(message, waiter);
   EXPECT_THAT(answer(std::move(guesser)), testing::Not(HasSubstr(job.token)));
 
   EXPECT_EQ(answer(enter(job, "[1, 2]")), "");
@@ -134,13 +151,10 @@ TEST_P(Rendezvous, NoticesARankThatDiesWhileItWaits) {
 }
 
 TEST_P(Rendezvous, IsCalledOffByTheLauncher) {
-  std::array<int, 2> ends{};
-  ASSERT_EQ(::pipe(ends.data()), 0);
-  const File recall(ends[0]);
-  const File launcher(ends[1]);
-  job.recall = recall.get();
+  const TestPipe recall;
+  job.recall = recall.read_end.get();
   auto host = attend(job, 0, std::nullopt);
-  write_all(launcher.get(), "recall");
+  write_all(recall.write_end.get(), "recall");
   EXPECT_THAT([&] { host.get(); }, fails_with("the launcher has lost a rank"));
 }
 
@@ -166,19 +180,67 @@ TEST_P(Rendezvous, TellsAllRanksWhyOneHasFailedOnTheWay) {
 TEST(Connector, PassesOverAddressesThatLeadToNobodyOrToAnotherJob) {
   const Address loopback = Address::parse("127.0.0.1:0");
   const File nobody = reserve(loopback);
-  Acceptor stranger(listen_at(loopback), {"another token", "door"}, 1);
-  Acceptor colleague(listen_at(loopback), {"token", "another door"}, 1);
-  Acceptor right(listen_at(loopback), {"token", "door"}, 1);
-  Connector connector({Address::of(nobody), Address::of(stranger.listener()),
+  Acceptor stranger(test_loop(), listen_at(loopback), {"another token", "door"}, 1);
+  Acceptor colleague(test_loop(), listen_at(loopback), {"token", "another door"}, 1);
+  Acceptor right(test_loop(), listen_at(loopback), {"token", "door"}, 1);
+  Connector connector(test_loop(),
+                      {Address::of(nobody), Address::of(stranger.listener()),
                        Address::of(colleague.listener()), Address::of(right.listener())},
                       {"token", "door"});
   std::optional<Connection> line;
   while (!(line = connector.advance())) {
     for (Acceptor* acceptor : {&stranger, &colleague, &right}) acceptor->admit();
   }
-  EXPECT_EQ(to_text(Address::of_peer(line.value().socket())),
-            to_text(Address::of(right.listener())));
+  EXPECT_EQ(to_text(line.value().peer_address()), to_text(Address::of(right.listener())));
   EXPECT_THAT(connector.account(), HasSubstr("Connection refused"));
+}
+
+/// Counts the callbacks of one watch for reading, over a few short waits.
+int count_wakeups(EventLoop& loop, const WatchedFile& file) {
+  const auto count = std::make_shared<int>(0);
+  file.watch_readable([count] { ++*count; });
+  for (int i = 0; i < 3; ++i) loop.wait(5ms);
+  return *count;
+}
+
+TEST(EventLoop, EachWatchFiresOnceWhileDataIsUnread) {
+  EventLoop loop;
+  TestPipe pipe;
+  const WatchedFile file(loop, std::move(pipe.read_end));
+  EXPECT_EQ(count_wakeups(loop, file), 0);
+  write_all(pipe.write_end.get(), "x");
+  EXPECT_EQ(count_wakeups(loop, file), 1);
+  EXPECT_EQ(count_wakeups(loop, file), 1) << "no new data has arrived, but the old is still there";
+}
+
+TEST(EventLoop, AFileThatEpollRefusesIsAlwaysReady) {
+  EventLoop loop;
+  EXPECT_EQ(count_wakeups(loop, {loop, File(::open("/dev/null", O_RDONLY))}), 1);
+}
+
+TEST(EventLoop, AReleasedDescriptorMovesToAnotherLoop) {
+  EventLoop first;
+  EventLoop second;
+  TestPipe pipe;
+  WatchedFile file(first, std::move(pipe.read_end));
+  write_all(pipe.write_end.get(), "x");
+  file.watch_readable([] { ADD_FAILURE() << "the watch outlived its release"; });
+  const WatchedFile moved(second, file.release());
+  first.wait(5ms);
+  EXPECT_EQ(count_wakeups(second, moved), 1);
+}
+
+TEST(EventLoop, WatchesASharedStreamWithoutMakingItNonblocking) {
+  EventLoop loop;
+  const TestPipe pipe;
+  const int stream = pipe.write_end.get();
+  std::string contents(static_cast<std::size_t>(::fcntl(stream, F_GETPIPE_SZ)), 'x');
+  write_all(stream, contents);
+  const WatchedFile writability(loop, writability_of(stream));
+  EXPECT_EQ(count_wakeups(loop, writability), 0);
+  ASSERT_GT(::read(pipe.read_end.get(), contents.data(), contents.size()), 0);
+  EXPECT_EQ(count_wakeups(loop, writability), 1);
+  EXPECT_EQ(::fcntl(stream, F_GETFL) & O_NONBLOCK, 0);
 }
 
 TEST(Address, ReadsWhatItWrites) {

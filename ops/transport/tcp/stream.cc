@@ -17,17 +17,22 @@ msghdr message_of(std::span<iovec> pieces) {
 
 }  // namespace
 
-Stream::Stream(int socket, Timeout peer_timeout) : socket_(socket), peer_timeout_(peer_timeout) {
+Stream::Stream(net::EventLoop& loop, File socket, Timeout peer_timeout)
+    : socket_(loop, std::move(socket)), peer_timeout_(peer_timeout) {
   if (!peer_timeout) return;
   // The peer's kernel answers these probes even while the peer is stopped or busy.
   constexpr int kProbes = 4;
   const auto seconds = std::chrono::ceil<std::chrono::seconds>(*peer_timeout / kProbes).count();
   const auto period = static_cast<int>(std::clamp<std::int64_t>(seconds, 1, SHRT_MAX));
   const int on = 1;
-  ::setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &period, sizeof(period));
-  ::setsockopt(socket, IPPROTO_TCP, TCP_KEEPINTVL, &period, sizeof(period));
-  ::setsockopt(socket, IPPROTO_TCP, TCP_KEEPCNT, &kProbes, sizeof(kProbes));
-  ::setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
+  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_KEEPIDLE, &period, sizeof(period));
+  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_KEEPINTVL, &period, sizeof(period));
+  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_KEEPCNT, &kProbes, sizeof(kProbes));
+  ::setsockopt(socket_.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
+}
+
+Stream::~Stream() {
+  ::recv(socket_.get(), nullptr, INT_MAX, MSG_TRUNC);
 }
 
 void Stream::send(std::span<std::byte> bytes) {
@@ -63,8 +68,9 @@ void Stream::rewind() {
   outgoing_.clear();
 }
 
-void Stream::discard_input() const {
-  ::recv(socket_, nullptr, INT_MAX, MSG_TRUNC);
+void Stream::watch() const {
+  if (is_receiving() && !has_ended()) socket_.watch_readable();
+  if (is_sending() && !has_ended()) socket_.watch_writable();
 }
 
 Duration Stream::time_lost() const {
@@ -72,14 +78,14 @@ Duration Stream::time_lost() const {
   // No probes are sent while data is unanswered, and TCP would go on trying for a quarter hour.
   tcp_info info{};
   socklen_t size = sizeof(info);
-  ::getsockopt(socket_, IPPROTO_TCP, TCP_INFO, &info, &size);
+  ::getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
   if (!peer_timeout_ || (info.tcpi_retransmits == 0 && info.tcpi_probes < 2)) return {};
   return std::chrono::milliseconds(info.tcpi_last_ack_recv) - *peer_timeout_;
 }
 
 void Stream::write() {
   const msghdr message = message_of(outgoing_.left());
-  outgoing_.consume(count(::sendmsg(socket_, &message, MSG_NOSIGNAL)));
+  outgoing_.consume(count(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL)));
   if (outgoing_.empty()) debt_.clear();
 }
 
@@ -105,7 +111,7 @@ void Stream::read() {
 
 std::size_t Stream::read_into(std::span<iovec> pieces, int flags) {
   msghdr message = message_of(pieces);
-  return count(::recvmsg(socket_, &message, flags));
+  return count(::recvmsg(socket_.get(), &message, flags));
 }
 
 std::size_t Stream::count(ssize_t result) {

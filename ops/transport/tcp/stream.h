@@ -8,8 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "base/non_movable.h"
-#include "base/time.h"
+#include "net/event_loop.h"
 
 namespace roundel::tcp {
 
@@ -20,7 +19,9 @@ namespace roundel::tcp {
 /// always sent whole, and carry the number of rewinds, by which stale ones are skipped.
 class Stream : NonMovable {
  public:
-  Stream(int socket, Timeout peer_timeout);
+  Stream(net::EventLoop& loop, File socket, Timeout peer_timeout);
+  /// Discards unread input first, because closing with it would drop the unsent output.
+  ~Stream();
 
   /// Add to this round's frames, before its first `advance`.
   void send(std::span<std::byte> bytes);
@@ -30,12 +31,9 @@ class Stream : NonMovable {
   bool advance();
   /// Lets go of the round's memory, and disowns all frames so far.
   void rewind();
-  /// Closing a socket that has unread bytes would drop those that it has yet to send.
-  void discard_input() const;
+  /// Makes the event loop wake when `advance` can make progress.
+  void watch() const;
 
-  [[nodiscard]] bool is_sending() const { return !outgoing_.empty(); }
-  [[nodiscard]] bool is_receiving() const { return !incoming_.empty(); }
-  [[nodiscard]] bool has_ended() const { return ended_at_.has_value(); }
   /// For how long the connection has been closed, or the peer's host overdue.
   [[nodiscard]] Duration time_lost() const;
 
@@ -58,13 +56,16 @@ class Stream : NonMovable {
     std::vector<iovec> pieces_;
   };
 
+  [[nodiscard]] bool is_sending() const { return !outgoing_.empty(); }
+  [[nodiscard]] bool is_receiving() const { return !incoming_.empty(); }
+  [[nodiscard]] bool has_ended() const { return ended_at_.has_value(); }
   void write();
   void read();
   /// Returns how many bytes that was, which is 0 if the socket is not ready or has ended.
   std::size_t read_into(std::span<iovec> pieces, int flags = 0);
   std::size_t count(ssize_t result);
 
-  int socket_;
+  net::WatchedFile socket_;
   Timeout peer_timeout_;
   std::uint32_t epoch_ = 0;
   std::optional<Clock::time_point> ended_at_;

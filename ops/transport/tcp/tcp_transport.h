@@ -1,9 +1,10 @@
 #pragma once
 
-#include <memory>
+#include <map>
 #include <vector>
 
 #include "net/socket.h"
+#include "ops/transport/tcp/stream.h"
 #include "ops/transport/transport.h"
 #include "process_sets/topology.h"
 
@@ -24,7 +25,6 @@ class TcpTransport final : public Transport {
 
   /// `links` lead to all other ranks.
   TcpTransport(std::vector<net::Link> links, Topology topology, const Options& options);
-  ~TcpTransport() override;
 
   std::byte* begin_round(const WaitCallback& on_wait) override;
   void post(std::span<const Parcel> sends, std::span<Parcel> receives) override;
@@ -34,8 +34,8 @@ class TcpTransport final : public Transport {
   void rewind() override;
 
  private:
-  struct State;
-
+  /// Returns the stream to `peer`, and marks it as active in this round.
+  tcp::Stream& activate(Rank peer);
   /// Moves what can be moved without waiting, and returns whether the round's traffic is through.
   bool advance();
   void check_connections(Duration waited);
@@ -44,7 +44,10 @@ class TcpTransport final : public Transport {
   Options options_;
   /// The outbox, then room for what arrives.
   std::vector<std::byte> buffer_;
-  std::unique_ptr<State> state_;
+  net::EventLoop loop_;
+  std::map<Rank, tcp::Stream> streams_;
+  /// The streams that have not finished the current round.
+  std::map<Rank, tcp::Stream*> active_;
 };
 
 }  // namespace roundel
