@@ -1,16 +1,18 @@
 add_library(roundel_launcher STATIC
-  agent/agent.cc agent/lobby.cc agent/mpirun.cc agent/routes.cc agent/stand_ins.cc
-  cli/build.cc cli/config_file.cc cli/elasticity.cc cli/hosts.cc cli/options.cc cli/text_file.cc
-  cli/tunables.cc
+  agent/agent.cc agent/message_relay.cc agent/mpi_placeholders.cc agent/mpirun.cc
+  agent/route_finder.cc
+  cli/build.cc cli/config_file.cc cli/elastic_options.cc cli/hosts.cc cli/options.cc
+  cli/text_file.cc cli/tunables.cc
   common/channel.cc common/processes.cc
-  elastic/discovery.cc elastic/driver.cc elastic/membership.cc elastic/notes.cc elastic/sites.cc
-  job/agent_pool.cc job/output.cc job/placement.cc job/probe_hosts.cc job/records.cc
+  elastic/discovery.cc elastic/driver.cc elastic/host_table.cc elastic/membership.cc
+  elastic/worker_messages.cc
+  job/agent_pool.cc job/job_files.cc job/output.cc job/placement.cc job/probe_hosts.cc
   job/root_cause_finder.cc job/supervisor.cc job/worker_group.cc)
 target_link_libraries(roundel_launcher PUBLIC roundel_net roundel_process_sets)
 target_link_libraries(roundel_launcher PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json yaml-cpp)
 target_compile_definitions(roundel_launcher PRIVATE
   ROUNDEL_MPI_BUILT=$<BOOL:${MPI_FOUND}> ROUNDEL_NCCL_BUILT=$<TARGET_EXISTS:roundel_nccl>)
-# Nothing here is hot, and CLI11 takes twice as long to compile with more.
+# No launcher code is performance-critical, and CLI11 takes twice as long to compile above -O1.
 target_compile_options(roundel_launcher PRIVATE $<$<CONFIG:Release>:-O1>)
 
 add_executable(roundelrun main.cc)

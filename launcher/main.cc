@@ -1,6 +1,5 @@
-// roundelrun. This process stays with the shell, takes its signals and makes every decision. The
-// ranks run under agents, one on each host, so that either side can clean up if the other is
-// killed.
+// roundelrun. This process receives the shell's signals and makes every decision. The ranks run
+// under one agent on each host, so that either side can clean up if the other is killed.
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -10,7 +9,7 @@
 #include <filesystem>
 
 #include "launcher/agent/agent.h"
-#include "launcher/agent/stand_ins.h"
+#include "launcher/agent/mpi_placeholders.h"
 #include "launcher/cli/text_file.h"
 #include "launcher/elastic/driver.h"
 #include "launcher/job/supervisor.h"
@@ -20,12 +19,13 @@
 namespace roundel::launcher {
 namespace {
 
-void say(std::string_view lines) {
+void print(std::string_view lines) {
   write_all(STDERR_FILENO, concat("roundelrun: ", replaced(lines, "\n", "\nroundelrun: "), "\n"));
 }
 
-/// These describe this host or login, or a job around this one. A local agent has them anyway.
-bool stays_here(std::string_view name) {
+/// Variables that describe this host, this login or an enclosing job are not forwarded. A local
+/// agent still inherits them.
+bool is_host_specific(std::string_view name) {
   return name == "HOSTNAME" || name == "OLDPWD" || name == "HOROVOD_SECRET_KEY" ||
          name.starts_with("SSH_") || name.starts_with("OMPI_COMM_WORLD_") ||
          name.starts_with("PMIX_") || name.ends_with("CUDA_VISIBLE_DEVICES");
@@ -40,7 +40,7 @@ JobSpec make_job_spec(const Options& options) {
                .is_elastic = options.elastic.has_value()};
   const Environment own = Environment::current();
   for (const auto& entry : own.values()) {
-    if (!stays_here(entry.first)) spec.environment.insert(entry);
+    if (!is_host_specific(entry.first)) spec.environment.insert(entry);
   }
   spec.environment.emplace("PYTHONUNBUFFERED", "1");
   if (!options.task_folder.empty()) spec.task = read_file(options.task_folder + "/task");
@@ -63,7 +63,7 @@ void print_placement(const Options& options) {
   std::vector<std::string> hosts = host_of_each_rank(options.hosts);
   if (hosts.empty()) write_all(STDOUT_FILENO, "the discovery script will name the hosts\n");
   if (options.elastic) {
-    hosts.resize(std::min(hosts.size(), static_cast<std::size_t>(options.elastic->most)));
+    hosts.resize(std::min(hosts.size(), static_cast<std::size_t>(options.elastic->max_workers)));
   }
   const Topology topology(std::move(hosts));
   for (Rank rank = 0; rank < topology.size(); ++rank) {
@@ -74,13 +74,13 @@ void print_placement(const Options& options) {
   }
 }
 
-void remark_on_idle_arguments(const Options& options) {
+void warn_of_unused_mpi_arguments(const Options& options) {
   if (options.mpirun_arguments.empty()) return;
-  say(concat("without mpirun, these have no effect: ", join(options.mpirun_arguments, " ")));
+  print(concat("without mpirun, these have no effect: ", join(options.mpirun_arguments, " ")));
 }
 
 void prepare_process() {
-  // Or a pipe would take the number of a closed standard stream, and be mistaken for it.
+  // Fill any closed standard stream, or a pipe would get its number and be mistaken for it.
   for (File spare; (spare = File(::open("/dev/null", O_RDWR))) && spare.get() <= STDERR_FILENO;) {
     (void)spare.release();
   }
@@ -91,18 +91,18 @@ void prepare_process() {
   }
 }
 
-/// A job that never starts has a summary too.
-int record_false_start(Records& records, std::string cause, int exit_status) {
-  say(cause);
-  records.summarize({.exit_status = exit_status, .cause = Cause{std::move(cause)}});
+/// A job that fails to start also gets a summary.
+int report_start_failure(JobFiles& files, std::string cause, int exit_status) {
+  print(cause);
+  files.summarize({.exit_status = exit_status, .cause = Cause{std::move(cause)}});
   return exit_status;
 }
 
 int run_job(const Options& options, const Settings& settings, const JobSpec& spec) {
-  Records records(options);
+  JobFiles files(options);
   (void)std::signal(SIGPIPE, SIG_IGN);
-  adopt_orphans();
-  // Nobody else is waiting for the results.
+  become_subreaper();
+  // Under `roundel.run`, end the job if the calling process dies, as it alone wants the results.
   if (!options.task_folder.empty()) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
   net::EventLoop loop;
   Signals signals(loop, {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT});
@@ -110,34 +110,37 @@ int run_job(const Options& options, const Settings& settings, const JobSpec& spe
     // Longer than the peer timeout, so that ranks get their own errors first.
     AgentPool agents(loop, options, spec,
                      net::extended(settings.peer_timeout, std::chrono::seconds(2)));
-    const Command command{loop, options, settings, agents, signals, records};
+    const JobContext context{loop, options, settings, agents, signals, files};
     if (options.elastic) {
-      remark_on_idle_arguments(options);
-      return drive(command, *options.elastic, spec);
+      warn_of_unused_mpi_arguments(options);
+      return run_elastic_job(context, *options.elastic, spec);
     }
 
     for (const Host& host : options.hosts) agents.add(host);
     const Plan plan = probe_hosts(agents, signals, options, settings, spec);
-    if (plan.stations.size() > 1 || options.verbose) say("data goes through " + plan.transports);
-    const std::vector<std::string>& mpirun = plan.stations.front().start.mpirun;
-    if (options.verbose && !mpirun.empty()) say(concat("the first host runs ", join(mpirun, " ")));
-    if (mpirun.empty()) remark_on_idle_arguments(options);
-    return supervise(command, plan);
+    if (plan.hosts.size() > 1 || options.verbose) print("data goes through " + plan.transports);
+    const std::vector<std::string>& mpirun = plan.hosts.front().start.mpirun;
+    if (options.verbose && !mpirun.empty()) {
+      print(concat("the first host runs ", join(mpirun, " ")));
+    }
+    if (mpirun.empty()) warn_of_unused_mpi_arguments(options);
+    return supervise(context, plan);
   } catch (const Interruption& interruption) {
-    return record_false_start(records, "the job was stopped by " + signal_name(interruption.signal),
-                              128 + interruption.signal);
+    return report_start_failure(files, "the job was stopped by " + signal_name(interruption.signal),
+                                128 + interruption.signal);
   } catch (const Error& error) {
-    return record_false_start(records, error.what(), kExitFailure);
+    return report_start_failure(files, error.what(), kExitFailure);
   }
 }
 
 int run(const std::vector<std::string>& words) {
   prepare_process();
   const std::string_view role = words.empty() ? std::string_view() : words.front();
-  if (role == kAgentFlag)
+  if (role == kAgentFlag) {
     return run_agent(File(STDIN_FILENO), File(STDOUT_FILENO), /*is_local=*/false);
-  if (role == kSeatFlag) return run_seat();
-  if (role == kShellFlag) return run_shell(std::span(words).subspan(1));
+  }
+  if (role == kRankPlaceholderFlag) return run_rank_placeholder();
+  if (role == kShellPlaceholderFlag) return run_shell_placeholder(std::span(words).subspan(1));
 
   const auto parsed = parse_options(words);
   if (const int* status = std::get_if<int>(&parsed)) return *status;
@@ -147,7 +150,7 @@ int run(const std::vector<std::string>& words) {
   check_transports(options, settings);
   spec.may_use_mpi = !options.elastic && may_use_mpi(options, settings);
 
-  for (const std::string& remark : options.remarks) say(remark);
+  for (const std::string& warning : options.warnings) print(warning);
   if (!options.dry_run) return run_job(options, settings, spec);
   print_placement(options);
   return 0;
@@ -161,7 +164,7 @@ int main(int argc, char** argv) try {
 } catch (...) {
   using namespace roundel;
   const Error error = current_error();
-  launcher::say(error.what());
+  launcher::print(error.what());
   return error.code() == ErrorCode::invalid_argument ? launcher::kExitUsage
                                                      : launcher::kExitFailure;
 }

@@ -17,26 +17,26 @@ namespace {
 
 constexpr std::size_t kNameOffset = offsetof(sockaddr_un, sun_path) + 1;
 
-template <typename Specific>
-Specific as(const sockaddr* address) {
-  Specific specific{};
-  std::memcpy(&specific, address, sizeof(specific));
-  return specific;
+template <typename Sockaddr>
+Sockaddr read_as(const sockaddr* address) {
+  Sockaddr value{};
+  std::memcpy(&value, address, sizeof(value));
+  return value;
 }
 
-template <typename Specific>
-Address from(const Specific& specific, std::size_t size = sizeof(Specific)) {
-  return {reinterpret_cast<const sockaddr*>(&specific), static_cast<socklen_t>(size)};
+template <typename Sockaddr>
+Address to_address(const Sockaddr& value, std::size_t size = sizeof(Sockaddr)) {
+  return {reinterpret_cast<const sockaddr*>(&value), static_cast<socklen_t>(size)};
 }
 
 template <typename Query>
-Address ask(Query query, const File& socket) {
+Address query_address(Query query, const File& socket) {
   sockaddr_storage storage{};
   socklen_t size = sizeof(storage);
   if (query(socket.get(), reinterpret_cast<sockaddr*>(&storage), &size) != 0) {
     throw errno_error("get a socket's address");
   }
-  return from(storage, size);
+  return to_address(storage, size);
 }
 
 std::vector<Address> look_up(const Endpoint& endpoint, int flags) {
@@ -56,10 +56,10 @@ std::vector<Address> look_up(const Endpoint& endpoint, int flags) {
 Address::Address(const sockaddr* address, socklen_t size) : size_(size) {
   std::memcpy(&storage_, address, size);
   if (family() != AF_INET6) return;
-  const auto six = as<sockaddr_in6>(address);
-  if (!IN6_IS_ADDR_V4MAPPED(&six.sin6_addr)) return;
-  const sockaddr_in four{AF_INET, six.sin6_port, {six.sin6_addr.s6_addr32[3]}, {}};
-  std::memcpy(&storage_, &four, size_ = sizeof(four));
+  const auto v6 = read_as<sockaddr_in6>(address);
+  if (!IN6_IS_ADDR_V4MAPPED(&v6.sin6_addr)) return;
+  const sockaddr_in v4{AF_INET, v6.sin6_port, {v6.sin6_addr.s6_addr32[3]}, {}};
+  std::memcpy(&storage_, &v4, size_ = sizeof(v4));
 }
 
 Address Address::parse(std::string_view text) {
@@ -73,15 +73,15 @@ Address Address::parse(std::string_view text) {
     throw invalid_argument("the address \"", text, "\" is too long");
   }
   // The leading zero byte selects the abstract namespace.
-  return from(local, kNameOffset + text.substr(1).copy(&local.sun_path[1], text.size()));
+  return to_address(local, kNameOffset + text.substr(1).copy(&local.sun_path[1], text.size()));
 }
 
 Address Address::of(const File& socket) {
-  return ask(&::getsockname, socket);
+  return query_address(&::getsockname, socket);
 }
 
 Address Address::of_peer(const File& socket) {
-  return ask(&::getpeername, socket);
+  return query_address(&::getpeername, socket);
 }
 
 std::string Address::host() const {
@@ -94,13 +94,13 @@ std::string Address::host() const {
 static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
 
 std::uint16_t Address::port() const {
-  return ntohs(as<sockaddr_in>(get()).sin_port);
+  return ntohs(read_as<sockaddr_in>(get()).sin_port);
 }
 
 Address Address::with_port(std::uint16_t port) const {
-  auto changed = as<sockaddr_in6>(get());
+  auto changed = read_as<sockaddr_in6>(get());
   changed.sin6_port = htons(port);
-  return from(changed, size_);
+  return to_address(changed, size_);
 }
 
 bool Address::is_loopback() const {
@@ -109,7 +109,7 @@ bool Address::is_loopback() const {
 
 std::string to_text(const Address& address) {
   if (address.family() != AF_UNIX) return to_text(Endpoint{address.host(), address.port()});
-  const auto local = as<sockaddr_un>(address.get());
+  const auto local = read_as<sockaddr_un>(address.get());
   return "@" + std::string(&local.sun_path[1], address.size() - kNameOffset);
 }
 

@@ -12,11 +12,11 @@
 
 namespace roundel::net {
 
-/// Where a socket listens: an IP address and port, or a name in the abstract Unix namespace.
+/// A socket address: an IP address and port, or a name in the abstract Unix namespace.
 class Address {
  public:
   Address() = default;
-  /// An IPv4 address that a dual-stack socket has mapped into IPv6 becomes IPv4 again.
+  /// Converts an IPv4-mapped IPv6 address, as a dual-stack socket reports it, back to IPv4.
   Address(const sockaddr* address, socklen_t size);
 
   /// Reads "@name", "192.0.2.1:80" or "[2001:db8::1]:80", as `to_text` writes them.
@@ -28,7 +28,7 @@ class Address {
   [[nodiscard]] socklen_t size() const { return size_; }
   [[nodiscard]] int family() const { return storage_.ss_family; }
 
-  // These are for IP addresses.
+  // Only for IP addresses.
   [[nodiscard]] std::string host() const;
   [[nodiscard]] std::uint16_t port() const;
   [[nodiscard]] Address with_port(std::uint16_t port) const;
@@ -50,9 +50,9 @@ struct Endpoint {
 
   /// Reads "node1:80" or "[2001:db8::1]:80".
   static Endpoint parse(std::string_view text);
-  /// Empty if the host is not an IP address.
+  /// Parses the host without a name lookup. Empty if the host is not an IP address.
   [[nodiscard]] std::vector<Address> literal() const;
-  /// Asks the resolver. Empty if the name is unknown.
+  /// Looks the host up, which may block. Empty if the name is unknown.
   [[nodiscard]] std::vector<Address> resolve() const;
 };
 

@@ -9,12 +9,12 @@
 #include "net/address.h"
 #include "net/connection.h"
 
-// How every connection begins: both ends prove that they know the job's token, without sending it.
-// So a caller can try addresses that may lead to a stranger.
+// Every connection starts with this handshake, in which both ends prove that they know the job's
+// token without sending it. A client can therefore safely try addresses that lead elsewhere.
 //
-//   caller:   its nonce
-//   doorman:  its nonce, HMAC(token, "doorman", door, both nonces)
-//   caller:   HMAC(token, "caller", door, both nonces), then its first message
+//   client: its nonce
+//   server: its nonce, HMAC(token, server role, service, both nonces)
+//   client: HMAC(token, client role, service, both nonces), then its first message
 namespace roundel::net {
 
 /// 128 random bits, in hexadecimal.
@@ -22,68 +22,71 @@ std::string random_token();
 
 struct Credentials {
   std::string token;
-  /// Tells the job's listeners apart, since a wrong address may lead to another of them.
-  std::string door;
+  /// Distinguishes the job's listeners, because a wrong address may lead to another one of them.
+  std::string service;
 };
 
-/// What only someone with the token can say about `subject`.
-std::string prove(const Credentials& credentials, std::string_view role, std::string_view subject);
-/// Throws if the two differ, and takes the same time wherever they do.
-void check_proof(std::string_view given, std::string_view due);
+/// Returns the HMAC of `role`, the service and `subject`, keyed with the token.
+std::string make_proof(const Credentials& credentials, std::string_view role,
+                       std::string_view subject);
+/// Compares in constant time, and throws if the proofs differ.
+void check_proof(std::string_view given, std::string_view expected);
 
-/// Admits the job's own callers at a listener, and drops all others. It never blocks.
+/// The server side of the handshake: accepts clients that have the job's token and drops all
+/// others. It never blocks, and runs on its event loop's thread.
 class Acceptor {
  public:
-  struct Guest {
-    Connection line;
+  struct Client {
+    Connection connection;
     std::string message;
   };
 
-  /// When callers far outnumber those `expected`, the oldest are dropped.
+  /// If pending clients far outnumber the `expected` count, the oldest are dropped.
   Acceptor(EventLoop& loop, File listener, Credentials credentials, std::size_t expected);
 
   [[nodiscard]] const File& listener() const { return listener_.file(); }
   /// Returns the clients that have authenticated and sent a message since the last call.
-  std::vector<Guest> admit();
+  std::vector<Client> accept();
 
  private:
-  struct Visitor {
-    Connection line;
-    /// Empty until it has sent its nonce.
-    std::string due_proof;
-    bool proven = false;
+  struct PendingClient {
+    Connection connection;
+    /// Empty until the client has sent its nonce.
+    std::string expected_proof;
+    bool is_authenticated = false;
   };
 
-  /// Returns its first message, once it has proven itself and sent that. Throws to have it dropped.
-  std::optional<std::string> hear(Visitor& visitor) const;
+  /// Returns the client's first message once that has arrived. Throws if the handshake fails.
+  std::optional<std::string> advance_handshake(PendingClient& client) const;
 
   EventLoop& loop_;
   WatchedFile listener_;
   Credentials credentials_;
-  std::size_t most_visitors_;
-  std::list<Visitor> visitors_;
+  std::size_t max_pending_;
+  std::list<PendingClient> pending_;
 };
 
-/// Calls a doorman at all addresses that it may have, again and again, and keeps the first
-/// connection that works. Earlier addresses get a head start. It never blocks.
+/// The client side of the handshake: retries all addresses of one server, and keeps the first
+/// connection that authenticates. Earlier addresses start sooner. It never blocks, and runs on its
+/// event loop's thread.
 class Connector {
  public:
   Connector(EventLoop& loop, const std::vector<Address>& addresses, Credentials credentials);
 
   /// Returns the connection once it is ready for the first message.
   std::optional<Connection> advance();
-  /// What has become of each address so far.
-  [[nodiscard]] std::string account() const;
+  /// Lists the last error of each address.
+  [[nodiscard]] std::string describe_attempts() const;
 
  private:
   struct Attempt {
     Address address;
     Clock::time_point next_try;
-    Duration pause{};
-    std::optional<Connection> line;
-    /// Empty until it has connected.
+    Duration backoff{};
+    std::optional<Connection> connection;
+    /// Empty until the socket has connected.
     std::string nonce;
-    std::string trouble = "no answer";
+    std::string last_error = "no answer";
   };
 
   /// Returns whether the attempt has succeeded, and throws if it has failed.

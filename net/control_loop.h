@@ -14,17 +14,17 @@
 
 namespace roundel::net {
 
-/// The control thread: it reads this rank's links and runs its timers. It never waits for a tensor
-/// or an interpreter, so it answers however busy the program is.
+/// Runs the control thread, which reads this rank's control links and runs its timers. That thread
+/// never waits for a tensor or the interpreter, so it responds however busy the program is.
 ///
 /// Any thread may call `send` and `after`. Listeners and timers run on the control thread.
 class ControlLoop : NonMovable {
  public:
   class Listener {
    public:
-    /// May throw to have the link closed.
+    /// If this throws, the link is reported as closed and is not read again.
     virtual void on_message(Rank from, std::span<const std::byte> message) = 0;
-    /// Nothing more will come from `peer`.
+    /// No further message will arrive from `peer`.
     virtual void on_closed(Rank peer, std::string_view reason) = 0;
 
    protected:
@@ -37,12 +37,12 @@ class ControlLoop : NonMovable {
   explicit ControlLoop(std::vector<Link> links);
   ~ControlLoop();
 
-  /// Before `start`.
+  /// Must be called before `start`.
   void listen(Channel channel, Listener& listener) { listeners_.emplace(channel, &listener); }
   void start();
-  /// Waits at most this long for what has been queued to be sent.
+  /// Waits at most `limit` for the queued messages to be sent.
   void flush(Duration limit);
-  /// Once it returns, no listener or timer runs any more.
+  /// No listener or timer runs after this returns.
   void stop();
 
   /// Writes from the calling thread, which saves a wake-up, and queues what does not fit. Messages
@@ -50,8 +50,8 @@ class ControlLoop : NonMovable {
   void send(Rank to, Channel channel, std::span<const std::byte> message);
   void after(Duration delay, EventLoop::Callback action) { loop_.after(delay, std::move(action)); }
 
-  /// For the child of a fork, whose copies of the sockets would hide this rank's death. The object
-  /// must not be used or destroyed afterwards.
+  /// Closes the sockets in a forked child, where they would hide this rank's death from its peers.
+  /// The object must not be used or destroyed afterwards.
   void close_after_fork() noexcept;
 
  private:

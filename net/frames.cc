@@ -8,9 +8,9 @@ namespace {
 
 constexpr std::size_t kHeaderBytes = sizeof(FrameHeader);
 constexpr std::size_t kSizeBytes = kHeaderBytes - 1;
-constexpr std::size_t kLeastSpace = std::size_t{16} << 10;
-/// A buffer that has grown past this for one frame is given back afterwards.
-constexpr std::size_t kMostIdleBytes = std::size_t{4} << 20;
+constexpr std::size_t kMinSpace = std::size_t{16} << 10;
+/// A buffer that has grown past this size for one frame is freed afterwards.
+constexpr std::size_t kMaxIdleBytes = std::size_t{4} << 20;
 
 }  // namespace
 
@@ -27,9 +27,9 @@ std::span<std::byte> FrameReader::space() {
   if (begin_ != 0) {
     std::copy(buffer_.data() + begin_, buffer_.data() + end_, buffer_.data());
     end_ -= std::exchange(begin_, 0);
-    if (buffer_.size() > kMostIdleBytes) buffer_ = {buffer_.data(), buffer_.data() + end_};
+    if (buffer_.size() > kMaxIdleBytes) buffer_ = {buffer_.data(), buffer_.data() + end_};
   }
-  if (buffer_.size() - end_ < kLeastSpace) buffer_.resize(2 * end_ + kLeastSpace);
+  if (buffer_.size() - end_ < kMinSpace) buffer_.resize(2 * end_ + kMinSpace);
   return std::span(buffer_).subspan(end_);
 }
 
@@ -53,7 +53,7 @@ std::size_t FrameReader::frame_size() const {
   for (std::size_t i = 0; i < kSizeBytes; ++i) {
     payload |= std::to_integer<std::size_t>(buffer_[begin_ + i]) << (8 * i);
   }
-  if (payload > largest_payload_) throw wire::malformed(concat("it claims ", payload, " bytes"));
+  if (payload > max_payload_) throw wire::malformed(concat("it claims ", payload, " bytes"));
   return kHeaderBytes + payload;
 }
 

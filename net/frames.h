@@ -23,15 +23,15 @@ struct Frame {
   std::span<const std::byte> payload;
 };
 
-/// Cuts a stream into frames. Its memory grows with what has arrived, not with what a header
-/// claims.
+/// Splits a byte stream into frames. The buffer grows with the bytes received, not with the size
+/// that a header claims.
 class FrameReader {
  public:
-  explicit FrameReader(std::size_t largest_payload) : largest_payload_(largest_payload) {}
+  explicit FrameReader(std::size_t max_payload) : max_payload_(max_payload) {}
 
-  /// Where to put the next bytes of the stream. Invalidates earlier frames.
+  /// Returns room for the next bytes of the stream, and invalidates earlier frames.
   std::span<std::byte> space();
-  /// The same, but ending with the current frame, for a stream whose rest is someone else's.
+  /// Like `space`, but ends with the current frame, so that later bytes stay in the socket.
   std::span<std::byte> space_within_frame();
   void filled(std::size_t size) { end_ += size; }
 
@@ -39,10 +39,10 @@ class FrameReader {
   std::optional<Frame> next();
 
  private:
-  /// With its header; only the header's, until that is complete.
+  /// The current frame's size including its header, or the header's size until that has arrived.
   [[nodiscard]] std::size_t frame_size() const;
 
-  std::size_t largest_payload_;
+  std::size_t max_payload_;
   wire::Bytes buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;

@@ -6,13 +6,13 @@
 
 #include "net/address.h"
 
-// What this process can find out about where it runs.
+// Identifies the local machine and its network interfaces.
 namespace roundel::net {
 
 std::string host_name();
 
-/// Processes with the same kernel share its processors. If they also share a network namespace,
-/// they can reach each other by loopback and Unix sockets, and so share memory.
+/// Processes with the same `kernel` share CPUs. If they also share the `network` namespace, they
+/// can connect by loopback and Unix sockets, and can therefore set up shared memory.
 struct Machine {
   std::string kernel;
   std::string network;
@@ -26,12 +26,12 @@ struct Interface {
   Address address;
 };
 
-/// One for each address of each interface that is up, IPv4 first. Link-local IPv6 addresses are
-/// left out, since they mean nothing to another host.
+/// Returns one entry for each address of each interface that is up, IPv4 first. Link-local IPv6
+/// addresses are left out, because other hosts cannot use them.
 std::vector<Interface> interfaces();
 
-/// The addresses at which other hosts might reach this one: those of the named interfaces, or with
-/// no names, all but loopback. Throws if there are none.
+/// Returns the addresses of the named interfaces, or all non-loopback addresses if `names` is
+/// empty. Throws if there are none.
 std::vector<Address> reachable_addresses(std::span<const std::string> names);
 
 }  // namespace roundel::net

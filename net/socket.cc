@@ -19,7 +19,7 @@ namespace roundel::net {
 namespace {
 
 /// Room for one file descriptor beside a message.
-struct alignas(cmsghdr) Control {
+struct alignas(cmsghdr) AncillaryData {
   std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
 
   void attach_to(msghdr& message) {
@@ -55,7 +55,7 @@ File bind_socket(File socket, const Address& address) {
   return socket;
 }
 
-/// Over TCP there is no telling, and only the token decides.
+/// TCP does not reveal the peer's user, so there only the token protects the job.
 bool is_other_user(const File& socket) {
   if (get_option(socket, SO_DOMAIN) != AF_UNIX) return false;
   ucred peer{};
@@ -72,7 +72,7 @@ bool would_block() {
   return errno == EAGAIN || errno == EINTR;
 }
 
-iovec part(std::span<const std::byte> bytes) {
+iovec to_iovec(std::span<const std::byte> bytes) {
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): sendmsg only reads it.
   return {.iov_base = const_cast<std::byte*>(bytes.data()), .iov_len = bytes.size()};
 }
@@ -86,7 +86,7 @@ Address any_address(std::uint16_t port) {
 
 File reserve(const Address& address) {
   File socket = bind_socket(open_socket(address, SOCK_STREAM), address);
-  // Only now, or the kernel might pick a port that another of this user's jobs has reserved.
+  // Set after binding, or the kernel might pick a port that another job of this user has reserved.
   set_option(socket, SOL_SOCKET, SO_REUSEPORT, 1);
   return socket;
 }
@@ -104,7 +104,7 @@ File listen_at(const Address& address) {
 
 File accept_from(const File& listener) {
   File socket(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  // Any other error belongs to that one call.
+  // Other errors affect only that one connection.
   if (!socket && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS)) {
     throw errno_error("accept a connection");
   }
@@ -128,13 +128,13 @@ bool is_connected(const File& socket) {
 
 std::optional<std::size_t> send_some(int socket, std::span<const std::byte> head,
                                      std::span<const std::byte> tail, const File& attachment) {
-  std::array parts{part(head), part(tail)};
+  std::array parts{to_iovec(head), to_iovec(tail)};
   msghdr message{};
   message.msg_iov = parts.data();
   message.msg_iovlen = parts.size();
-  Control control;
+  AncillaryData ancillary;
   if (attachment) {
-    control.attach_to(message);
+    ancillary.attach_to(message);
     cmsghdr* const header = CMSG_FIRSTHDR(&message);
     header->cmsg_level = SOL_SOCKET;
     header->cmsg_type = SCM_RIGHTS;
@@ -153,8 +153,8 @@ std::optional<std::size_t> receive_some(int socket, std::span<std::byte> into, F
   msghdr message{};
   message.msg_iov = &buffer;
   message.msg_iovlen = 1;
-  Control control;
-  control.attach_to(message);
+  AncillaryData ancillary;
+  ancillary.attach_to(message);
   const ssize_t received = ::recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
   if (received < 0 && would_block()) return 0;
   if (received <= 0) return std::nullopt;

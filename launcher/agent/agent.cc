@@ -11,9 +11,9 @@
 #include "base/non_movable.h"
 #include "base/processors.h"
 #include "base/settings.h"
-#include "launcher/agent/lobby.h"
+#include "launcher/agent/message_relay.h"
 #include "launcher/agent/mpirun.h"
-#include "launcher/agent/routes.h"
+#include "launcher/agent/route_finder.h"
 #include "launcher/common/channel.h"
 #include "launcher/common/processes.h"
 #include "launcher/common/protocol.h"
@@ -25,9 +25,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Beyond the peer timeout, so that ranks get their own errors first.
-constexpr Duration kExtraPatience = 3s;
-constexpr std::size_t kMostBacklog = std::size_t{1} << 20;
+/// Added to the peer timeout, so that the ranks report their own errors first.
+constexpr Duration kLauncherTimeoutMargin = 3s;
+constexpr std::size_t kMaxBacklog = std::size_t{1} << 20;
 /// Where a rank of `roundel.run` finds its task, and writes its result.
 constexpr int kTaskDescriptor = 3;
 constexpr int kResultDescriptor = 4;
@@ -39,7 +39,7 @@ struct Child {
   bool running = true;
 };
 
-File file_holding(std::string_view bytes) {
+File memory_file(std::string_view bytes) {
   File file = File::checked(::memfd_create("roundel-task", MFD_CLOEXEC), "store the task");
   if (!write_all(file.get(), bytes)) throw errno_error("store the task");
   return file;
@@ -47,19 +47,19 @@ File file_holding(std::string_view bytes) {
 
 class Agent : NonMovable {
  public:
-  Agent(File orders, File events, bool is_local)
-      : channel_(loop_, std::move(orders), std::move(events)), is_local_(is_local) {}
+  Agent(File requests, File events, bool is_local)
+      : channel_(loop_, std::move(requests), std::move(events)), is_local_(is_local) {}
 
   ~Agent() {
     signal_all(SIGKILL);
     mpi_.reset();
-    end_descendants();
+    kill_descendants();
   }
 
   void run() try {
     while (!channel_.has_ended()) step();
   } catch (...) {
-    report(Trouble{current_error().what()});
+    report(AgentError{current_error().what()});
   }
 
  private:
@@ -68,41 +68,41 @@ class Agent : NonMovable {
   void step() {
     loop_.wait();
     channel_.flush();
-    if (channel_.receive()) last_heard_ = clock_.elapsed();
+    if (channel_.receive()) last_received_ = clock_.elapsed();
     while (const auto message = channel_.next()) {
-      std::visit([this](const auto& order) { this->obey(order); }, decode<Order>(*message));
+      std::visit([this](const auto& request) { this->handle(request); }, decode<Request>(*message));
     }
     while (const auto signal = signals_.take()) {
       if (*signal == SIGCHLD) continue;
       throw Error(ErrorCode::system, concat("its agent got ", signal_name(*signal)));
     }
 
-    if (routes_) {
-      if (const auto route = routes_->advance()) report(*route);
+    if (route_finder_) {
+      if (const auto route = route_finder_->advance()) report(*route);
     }
-    if (mpi_) attend_mpi(*mpi_);
-    if (!throttled_ && channel_.backlog() < kMostBacklog) {
+    if (mpi_) advance_mpi(*mpi_);
+    if (!throttled_ && channel_.backlog() < kMaxBacklog) {
       for (Child& child : children_) relay(child);
     }
     reap();
-    check_for_launcher();
-    if (!is_local_ && clock_.elapsed() >= next_beat_ && channel_.backlog() == 0) {
-      next_beat_ = clock_.elapsed() + kBeatPeriod;
-      report(Beat{});
+    check_launcher_timeout();
+    if (!is_local_ && clock_.elapsed() >= next_heartbeat_ && channel_.backlog() == 0) {
+      next_heartbeat_ = clock_.elapsed() + kHeartbeatPeriod;
+      report(Heartbeat{});
     }
   }
 
-  void check_for_launcher() {
-    if (suspended_) last_heard_ = clock_.elapsed();
-    const Timeout limit = net::extended(settings_.peer_timeout, kExtraPatience);
-    if (is_local_ || !limit || clock_.elapsed() - last_heard_ <= *limit) return;
+  void check_launcher_timeout() {
+    if (suspended_) last_received_ = clock_.elapsed();
+    const Timeout limit = net::extended(settings_.peer_timeout, kLauncherTimeoutMargin);
+    if (is_local_ || !limit || clock_.elapsed() - last_received_ <= *limit) return;
     throw Error(ErrorCode::peer, concat("it heard nothing from the launcher for ", *limit));
   }
 
-  static void obey(Beat /*beat*/) {}
-  void obey(Throttle throttle) { throttled_ = throttle.on; }
+  static void handle(Heartbeat /*heartbeat*/) {}
+  void handle(Throttle throttle) { throttled_ = throttle.on; }
 
-  void obey(const JobSpec& spec) {
+  void handle(const JobSpec& spec) {
     spec_ = spec;
     const Environment own = Environment::current();
     spec_.environment.insert(own.values().begin(), own.values().end());
@@ -112,101 +112,101 @@ class Agent : NonMovable {
       throw errno_error(concat("enter ", spec.directory));
     }
     check_program(spec.command.at(0), environment);
-    routes_.emplace(loop_, spec.token, settings_);
-    complaints_.emplace(loop_, address_, spec.token);
+    route_finder_.emplace(loop_, spec.token, settings_);
+    peer_failures_.emplace(loop_, address_, spec.token);
 
     const net::Machine machine = net::Machine::current();
-    Ready ready{.host_name = net::host_name(),
-                .kernel = machine.kernel,
-                .network = machine.network,
-                .processors = static_cast<int>(allowed_processors().size())};
+    HostInfo info{.host_name = net::host_name(),
+                  .kernel = machine.kernel,
+                  .network = machine.network,
+                  .processors = static_cast<int>(allowed_processors().size())};
     if (spec.is_elastic) {
-      spec_.environment[std::string(kLobbyVariable)] = lobby_.emplace(loop_).address();
-      ready.rendezvous = routes_->offer();
+      spec_.environment[std::string(kRelayVariable)] = message_relay_.emplace(loop_).address();
+      info.rendezvous = route_finder_->reserve_rendezvous_port();
     } else {
-      // It would be that of a job around this one.
-      spec_.environment.erase(std::string(kLobbyVariable));
-      ready.store_port = routes_->set_port_aside();
+      // An inherited value would belong to an enclosing job.
+      spec_.environment.erase(std::string(kRelayVariable));
+      info.store_port = route_finder_->reserve_store_port();
     }
-    if (spec.may_use_mpi) look_for_mpi(environment, ready);
+    if (spec.may_use_mpi) detect_mpi(environment, info);
     if (const auto ends = split(own.text("SSH_CONNECTION"), ' '); !is_local_ && ends.size() == 4) {
-      ready.ssh_client = ends[0];
-      ready.ssh_server = ends[2];
+      info.ssh_client = ends[0];
+      info.ssh_server = ends[2];
     }
-    report(ready);
+    report(info);
   }
 
-  void obey(Listen listen) { report(briefed(routes_).listen(listen.on_loopback)); }
-  void obey(const Probe& probe) { briefed(routes_).probe(probe.addresses); }
+  void handle(Listen listen) { report(require(route_finder_).listen(listen.on_loopback)); }
+  void handle(const Probe& probe) { require(route_finder_).probe(probe.addresses); }
 
-  void obey(const Start& start) {
-    briefed(routes_).stop_answering();
+  void handle(const Start& start) {
+    require(route_finder_).stop_listening();
     start_ = start;
     if (start.use_mpi) {
       mpi_.emplace(loop_, spec_, start);
     } else {
-      start_ranks(std::vector<Seat>(start.ranks.size()));
+      start_ranks(std::vector<MpiSlot>(start.ranks.size()));
     }
   }
 
-  void obey(const Daemon& daemon) { briefed(mpi_).start_daemon(daemon.shell_command); }
+  void handle(const StartDaemon& daemon) { require(mpi_).start_daemon(daemon.shell_command); }
 
-  void obey(Signal signal) {
+  void handle(Signal signal) {
     if (signal.number == SIGTSTP || signal.number == SIGCONT) suspended_ = signal.number == SIGTSTP;
     signal_all(signal.number);
   }
 
-  void obey(const Note& note) { briefed(lobby_).deliver(note); }
+  void handle(const WorkerMessage& message) { require(message_relay_).deliver(message); }
 
-  void obey(Evict evict) {
-    const auto child = std::ranges::find(children_, evict.worker, &Child::rank);
+  void handle(KillWorker request) {
+    const auto child = std::ranges::find(children_, request.worker, &Child::rank);
     if (child == children_.end()) return;
     if (child->running) ::kill(child->pid, SIGKILL);
     kill_group(child->pid);
   }
 
-  template <typename Part>
-  static Part& briefed(std::optional<Part>& part) {
-    if (!part) throw wire::malformed("an order has come too early");
-    return *part;
+  template <typename Component>
+  static Component& require(std::optional<Component>& component) {
+    if (!component) throw wire::malformed("a request has come too early");
+    return *component;
   }
 
-  void attend_mpi(Mpirun& mpi) {
+  void advance_mpi(Mpirun& mpi) {
     for (const Event& event : mpi.advance()) report(event);
-    if (const auto seats = mpi.take_seats()) start_ranks(*seats);
+    if (const auto slots = mpi.take_slots()) start_ranks(*slots);
   }
 
-  void start_ranks(const std::vector<Seat>& seats) {
-    const File task = spec_.task.empty() ? File() : file_holding(spec_.task);
-    for (std::size_t index = 0; index < seats.size(); ++index) {
-      Launch launch{.command = spec_.command,
-                    .environment = start_.ranks[index],
-                    .processors = seats[index].processors};
-      launch.environment.emplace(net::kAgentVariable, address_);
-      for (const auto* layer : {&seats[index].environment, &std::as_const(spec_.environment)}) {
-        launch.environment.insert(layer->begin(), layer->end());
+  void start_ranks(const std::vector<MpiSlot>& slots) {
+    const File task = spec_.task.empty() ? File() : memory_file(spec_.task);
+    for (std::size_t index = 0; index < slots.size(); ++index) {
+      ProcessSpec process{.command = spec_.command,
+                          .environment = start_.ranks[index],
+                          .processors = slots[index].processors};
+      process.environment.emplace(net::kAgentVariable, address_);
+      for (const auto* layer : {&slots[index].environment, &std::as_const(spec_.environment)}) {
+        process.environment.insert(layer->begin(), layer->end());
       }
-      start_rank(start_.first_rank + static_cast<Rank>(index), std::move(launch), task);
+      start_rank(start_.first_rank + static_cast<Rank>(index), std::move(process), task);
     }
     report(Started{});
   }
 
-  void start_rank(Rank rank, Launch launch, const File& task) {
+  void start_rank(Rank rank, ProcessSpec process, const File& task) {
     Child child{.rank = rank};
     std::vector<File> write_ends;
     const auto connect = [&](Stream stream, int descriptor) {
       Pipe pipe = Pipe::open();
-      launch.files[descriptor] = write_ends.emplace_back(std::move(pipe.write_end)).get();
+      process.files[descriptor] = write_ends.emplace_back(std::move(pipe.write_end)).get();
       child.pipes[stream] = {loop_, std::move(pipe.read_end)};
     };
     connect(Stream::output, STDOUT_FILENO);
     connect(Stream::errors, STDERR_FILENO);
-    if (rank == 0 && is_local_) launch.files[STDIN_FILENO] = STDIN_FILENO;
+    if (rank == 0 && is_local_) process.files[STDIN_FILENO] = STDIN_FILENO;
     if (task) {
-      launch.files[kTaskDescriptor] = task.get();
+      process.files[kTaskDescriptor] = task.get();
       connect(Stream::result, kResultDescriptor);
     }
-    child.pid = spawn(launch);
+    child.pid = spawn(process);
     children_.push_back(std::move(child));
   }
 
@@ -216,8 +216,9 @@ class Agent : NonMovable {
       if (!bytes.empty()) report(Output{child.rank, stream, std::move(bytes)});
     }
     const auto is_closed = [](const auto& entry) { return !entry.second; };
-    if (std::erase_if(child.pipes, is_closed) != 0 && child.pipes.empty())
-      report(Silence{child.rank});
+    if (std::erase_if(child.pipes, is_closed) != 0 && child.pipes.empty()) {
+      report(OutputClosed{child.rank});
+    }
   }
 
   void signal_all(int signal) {
@@ -228,27 +229,29 @@ class Agent : NonMovable {
     }
   }
 
-  void pass_on_words() {
-    for (Note& note : lobby_ ? lobby_->take() : std::vector<Note>()) report(std::move(note));
-    while (const auto complaint = complaints_ ? complaints_->take() : std::nullopt) {
-      report(Blame{complaint->from, complaint->about, complaint->message});
+  void forward_messages() {
+    if (message_relay_) {
+      for (WorkerMessage& message : message_relay_->take()) report(std::move(message));
+    }
+    while (const auto failure = peer_failures_ ? peer_failures_->take() : std::nullopt) {
+      report(*failure);
     }
   }
 
-  /// What a rank has said goes ahead of the news of its end.
+  /// A rank's messages and output are sent before its exit status.
   void reap() {
-    pass_on_words();
+    forward_messages();
     int status = 0;
     for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
       const bool has_ended = WIFEXITED(status) || WIFSIGNALED(status);
-      if (mpi_ && has_ended) mpi_->note_exit(pid, status);
+      if (mpi_ && has_ended) mpi_->record_exit(pid, status);
       const auto child = std::ranges::find_if(
           children_, [pid](const Child& each) { return each.running && each.pid == pid; });
       if (child == children_.end()) continue;
       child->running = !has_ended;
-      pass_on_words();
+      forward_messages();
       relay(*child);
-      report(Change{child->rank, status});
+      report(StatusChange{child->rank, status});
     }
   }
 
@@ -257,30 +260,30 @@ class Agent : NonMovable {
   bool is_local_;
   Signals signals_{loop_, {SIGCHLD, SIGINT, SIGTERM, SIGHUP}};
   Stopwatch clock_;
-  Duration last_heard_{};
-  Duration next_beat_{};
+  Duration last_received_{};
+  Duration next_heartbeat_{};
   bool throttled_ = false;
   bool suspended_ = false;
 
-  /// With the agent's own environment beneath the launcher's.
+  /// Its environment also has the agent's own variables, unless the launcher set them.
   JobSpec spec_;
   Settings settings_;
   Start start_;
   std::string address_ = "@roundel-agent-" + net::random_token();
-  std::optional<net::PeerFailureListener> complaints_;
-  std::optional<Routes> routes_;
+  std::optional<net::PeerFailureListener> peer_failures_;
+  std::optional<RouteFinder> route_finder_;
   std::optional<Mpirun> mpi_;
-  std::optional<Lobby> lobby_;
+  std::optional<MessageRelay> message_relay_;
   std::vector<Child> children_;
 };
 
 }  // namespace
 
-int run_agent(File orders, File events, bool is_local) {
+int run_agent(File requests, File events, bool is_local) {
   (void)std::signal(SIGPIPE, SIG_IGN);
-  adopt_orphans();
+  become_subreaper();
   write_all(events.get(), concat(kGreeting, ROUNDEL_VERSION "\n"));
-  Agent(std::move(orders), std::move(events), is_local).run();
+  Agent(std::move(requests), std::move(events), is_local).run();
   return 0;
 }
 

@@ -4,12 +4,12 @@
 
 namespace roundel::launcher {
 
-/// Does the launcher's work on one host: starts its ranks, and reports what they write and how they
-/// end. It decides nothing, except that all that it has started dies when its orders end, which is
-/// how a job ends even if the launcher is killed outright.
+/// Runs one host's agent, which starts the host's ranks and reports their output and exit status.
+/// Its only decision is to kill all its processes when `requests` closes, which ends the job even
+/// if the launcher gets SIGKILL.
 ///
-/// On the launcher's own host, rank 0 gets standard input. Elsewhere, orders that fall silent
-/// count as ended.
-int run_agent(File orders, File events, bool is_local);
+/// A local agent gives its standard input to rank 0. A remote agent also quits if the launcher's
+/// heartbeats stop.
+int run_agent(File requests, File events, bool is_local);
 
 }  // namespace roundel::launcher

@@ -1,4 +1,4 @@
-#include "launcher/agent/lobby.h"
+#include "launcher/agent/message_relay.h"
 
 #include "net/authentication.h"
 #include "net/socket.h"
@@ -6,42 +6,43 @@
 namespace roundel::launcher {
 namespace {
 
-constexpr std::size_t kLargestNote = std::size_t{1} << 20;
+constexpr std::size_t kMaxWorkerMessageBytes = std::size_t{1} << 20;
 
 }  // namespace
 
-Lobby::Lobby(net::EventLoop& loop)
+MessageRelay::MessageRelay(net::EventLoop& loop)
     : loop_(loop),
-      address_("@roundel-lobby-" + net::random_token()),
+      address_("@roundel-relay-" + net::random_token()),
       listener_(loop, net::listen_at(net::Address::parse(address_))) {}
 
-std::vector<Note> Lobby::take() {
+std::vector<WorkerMessage> MessageRelay::take() {
   while (File socket = net::accept_from(listener_.file())) {
-    guests_.push_back({.line = net::Connection(loop_, std::move(socket), kLargestNote)});
+    clients_.push_back(
+        {.connection = net::Connection(loop_, std::move(socket), kMaxWorkerMessageBytes)});
   }
   listener_.watch_readable();
-  std::vector<Note> notes;
-  guests_.remove_if([&](Guest& guest) { return !hear(guest, notes); });
-  return notes;
+  std::vector<WorkerMessage> messages;
+  clients_.remove_if([&](Client& client) { return !receive(client, messages); });
+  return messages;
 }
 
-void Lobby::deliver(const Note& note) const {
-  // A worker gets a few short notes between two that it answers, so there is always room.
-  for (const Guest& guest : guests_) {
-    if (guest.worker == note.worker) guest.line.send_short(note.text);
+void MessageRelay::deliver(const WorkerMessage& message) const {
+  // Only a few short messages are ever unanswered, so the socket always has room.
+  for (const Client& client : clients_) {
+    if (client.worker == message.worker) client.connection.send_short(message.text);
   }
 }
 
-bool Lobby::hear(Guest& guest, std::vector<Note>& notes) try {
-  while (auto message = guest.line.read()) {
-    if (guest.worker) {
-      notes.push_back({*guest.worker, std::move(*message)});
+bool MessageRelay::receive(Client& client, std::vector<WorkerMessage>& messages) try {
+  while (auto text = client.connection.read()) {
+    if (client.worker) {
+      messages.push_back({*client.worker, std::move(*text)});
       continue;
     }
-    guest.worker = parse_number<WorkerId>(*message);
-    if (!guest.worker) return false;
+    client.worker = parse_number<WorkerId>(*text);
+    if (!client.worker) return false;
   }
-  return !guest.line.has_hung_up();
+  return !client.connection.has_hung_up();
 } catch (const Error&) {
   return false;
 }

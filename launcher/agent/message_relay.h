@@ -10,34 +10,34 @@
 
 namespace roundel::launcher {
 
-/// Where the workers of an elastic job find their agent, and what each of them is called.
-inline constexpr std::string_view kLobbyVariable = "ROUNDEL_LOBBY";
+/// The variables that give an elastic worker its agent's address and its own worker id.
+inline constexpr std::string_view kRelayVariable = "ROUNDEL_LOBBY";
 inline constexpr std::string_view kWorkerVariable = "ROUNDEL_WORKER";
 
-/// Carries notes between the launcher and this host's workers, unread. It is a Unix socket rather
-/// than an inherited pipe, since wrappers such as `conda run` close those. A worker's first message
-/// is its number. It never blocks.
-class Lobby {
+/// Forwards messages between the launcher and this host's elastic workers, without parsing them. It
+/// uses a Unix socket because wrappers such as `conda run` close inherited pipes. A worker's first
+/// message is its id. It never blocks.
+class MessageRelay {
  public:
-  explicit Lobby(net::EventLoop& loop);
+  explicit MessageRelay(net::EventLoop& loop);
 
   [[nodiscard]] const std::string& address() const { return address_; }
-  std::vector<Note> take();
-  void deliver(const Note& note) const;
+  std::vector<WorkerMessage> take();
+  void deliver(const WorkerMessage& message) const;
 
  private:
-  struct Guest {
-    net::Connection line;
+  struct Client {
+    net::Connection connection;
     std::optional<WorkerId> worker;
   };
 
-  /// Returns whether it is still there.
-  static bool hear(Guest& guest, std::vector<Note>& notes);
+  /// Returns whether the client is still connected.
+  static bool receive(Client& client, std::vector<WorkerMessage>& messages);
 
   net::EventLoop& loop_;
   std::string address_;
   net::WatchedFile listener_;
-  std::list<Guest> guests_;
+  std::list<Client> clients_;
 };
 
 }  // namespace roundel::launcher

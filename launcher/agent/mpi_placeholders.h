@@ -7,25 +7,25 @@
 
 #include "base/ids.h"
 
-// The two parts that roundelrun plays for mpirun. See `Mpirun` for why.
+// The two placeholder processes that mpirun starts instead of a rank and of ssh. See `Mpirun`.
 namespace roundel::launcher {
 
-inline constexpr std::string_view kSeatFlag = "--as-mpi-seat";
-inline constexpr std::string_view kShellFlag = "--as-mpi-shell";
+inline constexpr std::string_view kRankPlaceholderFlag = "--as-mpi-rank";
+inline constexpr std::string_view kShellPlaceholderFlag = "--as-mpi-shell";
 
-/// The program, which may lie elsewhere on each host, and `JobSpec::socket_prefix`.
-inline constexpr std::string_view kStandInVariable = "ROUNDEL_STAND_IN";
+/// The variables that hold this host's path of roundelrun, and `JobSpec::socket_prefix`.
+inline constexpr std::string_view kPlaceholderVariable = "ROUNDEL_STAND_IN";
 inline constexpr std::string_view kSocketsVariable = "ROUNDEL_SOCKETS";
 
-inline constexpr std::string_view kShellDoor = "-shell";
-std::string seat_door(Rank rank);
+inline constexpr std::string_view kShellService = "-shell";
+std::string rank_service(Rank rank);
 
-/// What mpirun is to start for each rank.
-std::vector<std::string> seat_command();
+/// The command that mpirun starts for each rank.
+std::vector<std::string> rank_placeholder_command();
 
-/// Hands this process's place in MPI to the agent, and holds it until the agent lets go.
-int run_seat();
-/// Takes what ssh would, a host and a command, and has that host's agent run the command.
-int run_shell(std::span<const std::string> arguments);
+/// Sends this process's `MpiSlot` to the agent, and stays alive until the agent disconnects.
+int run_rank_placeholder();
+/// Takes a host and a command, as ssh does, and asks that host's agent to run the command.
+int run_shell_placeholder(std::span<const std::string> arguments);
 
 }  // namespace roundel::launcher

@@ -11,7 +11,7 @@
 
 #include "base/limits.h"
 #include "base/overloaded.h"
-#include "launcher/agent/stand_ins.h"
+#include "launcher/agent/mpi_placeholders.h"
 #include "launcher/common/processes.h"
 #include "net/bootstrap/launch_info.h"
 #include "net/machine.h"
@@ -22,8 +22,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Open MPI 4 and 5 name the same things differently, and each ignores the other's names.
-Environment::Values parameters(const std::string& shell) {
+/// Open MPI 4 and 5 have different names for these, and each ignores the other's.
+Environment::Values mca_parameters(const std::string& shell) {
   return {
       {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
       {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
@@ -31,23 +31,23 @@ Environment::Values parameters(const std::string& shell) {
       {"PRTE_MCA_plm_ssh_agent", shell},
       {"OMPI_MCA_plm_rsh_no_tree_spawn", "1"},
       {"PRTE_MCA_plm_ssh_no_tree_spawn", "1"},
-      // The daemons have the same environment already, and it has been through no shell.
+      // The daemons inherit this environment from their agents, untouched by any shell.
       {"OMPI_MCA_plm_rsh_pass_environ_mca_params", "0"},
       {"PRTE_MCA_plm_ssh_pass_environ_mca_params", "0"},
       {"OMPI_MCA_orte_keep_fqdn_hostnames", "1"},
       {"PRTE_MCA_prte_keep_fqdn_hostnames", "1"},
-      // The hosts need only reach the first.
+      // Each host then only needs a route to the first host.
       {"OMPI_MCA_routed", "direct"},
       {"PRTE_MCA_rml_base_radix", "16384"},
-      // Faults are for Roundel to report.
+      // Roundel, not mpirun, reports failed ranks.
       {"OMPI_MCA_orte_allowed_exit_without_sync", "1"},
       {"PRTE_MCA_prte_allowed_exit_without_sync", "1"},
       {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
   };
 }
 
-/// Left alone, Open MPI tries every interface, and hangs on those that lead nowhere.
-Environment::Values keep_to_routes(const std::vector<std::string>& addresses) {
+/// By default Open MPI tries every interface, and hangs on those without a route.
+Environment::Values interface_parameters(const std::vector<std::string>& addresses) {
   std::set<std::string> names;
   for (const auto& [name, address] : net::interfaces()) {
     if (std::ranges::count(addresses, address.host()) != 0) names.insert(name);
@@ -61,7 +61,7 @@ Environment::Values keep_to_routes(const std::vector<std::string>& addresses) {
           {"PRTE_MCA_prte_if_include", list}};
 }
 
-/// The one that sshd would use, which is the one that mpirun writes its commands for.
+/// The user's login shell, which sshd would use and for which mpirun writes its commands.
 std::string login_shell() {
   const passwd* const user = ::getpwuid(::getuid());  // NOLINT(concurrency-mt-unsafe): one thread.
   return user != nullptr && ::access(user->pw_shell, X_OK) == 0 ? user->pw_shell : "/bin/sh";
@@ -69,7 +69,7 @@ std::string login_shell() {
 
 }  // namespace
 
-void look_for_mpi(const Environment& environment, Ready& ready) try {
+void detect_mpi(const Environment& environment, HostInfo& info) try {
   if (ROUNDEL_MPI_BUILT == 0) {
     throw invalid_argument("Roundel was built without MPI. Install libopenmpi-dev, then Roundel");
   }
@@ -92,53 +92,53 @@ void look_for_mpi(const Environment& environment, Ready& ready) try {
       parse_number<int>(version.substr(0, version.find('.'))) < 4) {
     throw invalid_argument("mpirun is not Open MPI 4 or later, but says \"", trimmed(line), "\"");
   }
-  ready.mpi_version = version;
+  info.mpi_version = version;
 } catch (const Error& error) {
-  ready.mpi_obstacle = error.what();
+  info.mpi_error = error.what();
 }
 
 Mpirun::Mpirun(net::EventLoop& loop, const JobSpec& spec, const Start& start)
     : loop_(loop),
       environment_(spec.environment),
-      route_variables_(keep_to_routes(start.route_addresses)),
-      seats_(start.ranks.size()) {
-  // A batch system would have mpirun start its daemons some other way.
+      interface_variables_(interface_parameters(start.route_addresses)),
+      slots_(start.ranks.size()) {
+  // Under a batch system, mpirun would start its daemons without the ssh placeholder.
   std::erase_if(environment_, [](const auto& entry) {
     return entry.first.starts_with("SLURM_") || entry.first.starts_with("PBS_");
   });
-  // This path has no space or colon for mpirun to split it at.
+  // Unlike the real path, this one cannot contain a space or colon, at which mpirun would split it.
   const std::string self = concat("/proc/", ::getpid(), "/exe");
-  environment_.merge(parameters(concat(self, " ", kShellFlag)));
-  environment_.insert(route_variables_.begin(), route_variables_.end());
-  environment_[std::string(kStandInVariable)] = self;
+  environment_.merge(mca_parameters(concat(self, " ", kShellPlaceholderFlag)));
+  environment_.insert(interface_variables_.begin(), interface_variables_.end());
+  environment_[std::string(kPlaceholderVariable)] = self;
   environment_[std::string(kSocketsVariable)] = spec.socket_prefix;
   environment_[std::string(net::kTokenVariable)] = spec.token;
 
-  const auto open_door = [&](const std::string& door) {
-    doors_.emplace_back(loop, net::listen_at(net::Address::parse(spec.socket_prefix + door)),
-                        net::Credentials{spec.token, door}, limits::kRanks);
+  const auto listen_for = [&](const std::string& service) {
+    acceptors_.emplace_back(loop, net::listen_at(net::Address::parse(spec.socket_prefix + service)),
+                            net::Credentials{spec.token, service}, limits::kRanks);
   };
-  for (Rank index = 0; index < std::ssize(seats_); ++index) {
-    open_door(seat_door(start.first_rank + index));
+  for (Rank index = 0; index < std::ssize(slots_); ++index) {
+    listen_for(rank_service(start.first_rank + index));
   }
   if (start.mpirun.empty()) return;
-  open_door(std::string(kShellDoor));
+  listen_for(std::string(kShellService));
   this->start(start.mpirun, "mpirun");
 }
 
 Mpirun::~Mpirun() {
-  seated_.clear();
-  doors_.clear();
-  if (pid_ == 0 || (has_handed_over_ && await_exit(1s))) return;
+  placeholders_.clear();
+  acceptors_.clear();
+  if (pid_ == 0 || (are_slots_taken_ && await_exit(1s))) return;
   ::kill(pid_, SIGTERM);
   await_exit(1s);
 }
 
 void Mpirun::start_daemon(std::string shell_command) {
-  // Open MPI 5 passes the first host's interfaces on, whatever it is told.
+  // Open MPI 5 always forwards the first host's interface names, which may be wrong on this host.
   constexpr std::string_view kInterfaces = "--prtemca prte_if_include \"";
   const std::size_t begin = shell_command.find(kInterfaces);
-  if (begin != std::string::npos && !route_variables_.empty()) {
+  if (begin != std::string::npos && !interface_variables_.empty()) {
     shell_command.erase(begin, shell_command.find('"', begin + kInterfaces.size()) + 1 - begin);
   }
   start({login_shell(), "-c", shell_command}, "Open MPI's daemon");
@@ -147,31 +147,36 @@ void Mpirun::start_daemon(std::string shell_command) {
 std::vector<Event> Mpirun::advance() {
   std::vector<Event> events;
   std::size_t index = 0;
-  for (net::Acceptor& door : doors_) {
-    for (net::Acceptor::Guest& guest : door.admit()) {
-      std::visit(Overloaded{[&](Daemon daemon) { events.emplace_back(std::move(daemon)); },
-                            [&](Seat seat) {
-                              seats_.at(index) = without_our_own(std::move(seat));
-                              seated_.push_back(std::move(guest.line));
+  for (net::Acceptor& acceptor : acceptors_) {
+    for (net::Acceptor::Client& client : acceptor.accept()) {
+      std::visit(Overloaded{[&](StartDaemon daemon) { events.emplace_back(std::move(daemon)); },
+                            [&](MpiSlot slot) {
+                              slots_.at(index) = added_by_mpirun(std::move(slot));
+                              placeholders_.push_back(std::move(client.connection));
                             }},
-                 decode<Errand>(guest.message));
+                 decode<PlaceholderMessage>(client.message));
     }
     ++index;
   }
-  MpiNews news{.bytes = drain(output_), .fate = std::exchange(fate_, "")};
-  if (!news.bytes.empty() || !news.fate.empty()) events.emplace_back(std::move(news));
+  MpiOutput output{.bytes = drain(output_),
+                   .exit_description = std::exchange(exit_description_, "")};
+  if (!output.bytes.empty() || !output.exit_description.empty()) {
+    events.emplace_back(std::move(output));
+  }
   return events;
 }
 
-std::optional<std::vector<Seat>> Mpirun::take_seats() {
-  if (seated_.size() < seats_.size() || std::exchange(has_handed_over_, true)) return std::nullopt;
-  return seats_;
+std::optional<std::vector<MpiSlot>> Mpirun::take_slots() {
+  if (placeholders_.size() < slots_.size() || std::exchange(are_slots_taken_, true)) {
+    return std::nullopt;
+  }
+  return slots_;
 }
 
-void Mpirun::note_exit(pid_t pid, int wait_status) {
+void Mpirun::record_exit(pid_t pid, int wait_status) {
   if (pid != pid_) return;
   pid_ = 0;
-  fate_ = concat(name_, " ", describe_exit(wait_status));
+  exit_description_ = concat(name_, " ", describe_exit(wait_status));
   loop_.post();
 }
 
@@ -186,20 +191,20 @@ void Mpirun::start(std::vector<std::string> command, std::string name) {
   output_ = {loop_, std::move(pipe.read_end)};
 }
 
-/// Leaves what mpirun has added. A login shell, or mpirun's own folder, must not get ahead in the
-/// user's paths.
-Seat Mpirun::without_our_own(Seat seat) const {
-  std::erase_if(seat.environment, [&](const auto& entry) {
+/// Keeps only the variables that mpirun added or changed. Search paths are dropped, so that neither
+/// a login shell's nor mpirun's folders get ahead of the user's.
+MpiSlot Mpirun::added_by_mpirun(MpiSlot slot) const {
+  std::erase_if(slot.environment, [&](const auto& entry) {
     const auto& [name, value] = entry;
     const auto ours = environment_.find(name);
     return ours != environment_.end() && (ours->second == value || name.ends_with("PATH"));
   });
-  for (const auto& [name, value] : route_variables_) seat.environment[name] = value;
-  return seat;
+  for (const auto& [name, value] : interface_variables_) slot.environment[name] = value;
+  return slot;
 }
 
-bool Mpirun::await_exit(Duration most) {
-  for (Stopwatch watch; watch.elapsed() < most; std::this_thread::sleep_for(2ms)) {
+bool Mpirun::await_exit(Duration limit) {
+  for (Stopwatch stopwatch; stopwatch.elapsed() < limit; std::this_thread::sleep_for(2ms)) {
     drain(output_);
     if (::waitpid(pid_, nullptr, WNOHANG) != 0) return true;
   }

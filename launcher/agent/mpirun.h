@@ -13,50 +13,50 @@
 
 namespace roundel::launcher {
 
-/// Sets the version of the Open MPI in `environment`'s PATH, or else the obstacle.
-void look_for_mpi(const Environment& environment, Ready& ready);
+/// Sets `info.mpi_version` from the mpirun in the PATH of `environment`, or else `info.mpi_error`.
+void detect_mpi(const Environment& environment, HostInfo& info);
 
-/// Open MPI's runtime on one host: mpirun on the first, and its daemon on the others.
+/// Runs Open MPI's runtime on one host: mpirun on the first host, and its daemon on the others.
 ///
-/// MPI only connects processes that mpirun has started, yet mpirun would end a job on its own
-/// terms, lose its first cause, and pass words through a shell. So it starts only stand-ins
-/// (stand_ins.h). Each hands its environment to the agent, whose rank is then taken for it by MPI.
-/// For its remote shell, mpirun gets a stand-in too, so its daemons are children of the agents and
-/// need no second login.
+/// MPI connects only processes that mpirun started. But mpirun would end the job by its own rules,
+/// hide the root cause, and pass arguments through a shell. So mpirun starts only placeholders
+/// (mpi_placeholders.h). Each sends its environment to the agent, which starts the real rank with
+/// it, and MPI takes that rank for the placeholder. Another placeholder replaces mpirun's ssh, so
+/// the daemons are children of the agents and need no second login.
 class Mpirun : NonMovable {
  public:
   Mpirun(net::EventLoop& loop, const JobSpec& spec, const Start& start);
-  /// Lets Open MPI clean up after itself, briefly.
+  /// Gives Open MPI up to two seconds to clean up.
   ~Mpirun();
 
   void start_daemon(std::string shell_command);
 
-  /// Returns what there is to report.
+  /// Returns the events to send to the launcher.
   std::vector<Event> advance();
-  /// Once, when all of the host's ranks have theirs.
-  std::optional<std::vector<Seat>> take_seats();
-  void note_exit(pid_t pid, int wait_status);
+  /// Returns the slots once, when the placeholders of all local ranks have connected.
+  std::optional<std::vector<MpiSlot>> take_slots();
+  void record_exit(pid_t pid, int wait_status);
 
  private:
   void start(std::vector<std::string> command, std::string name);
-  [[nodiscard]] Seat without_our_own(Seat seat) const;
-  bool await_exit(Duration most);
+  [[nodiscard]] MpiSlot added_by_mpirun(MpiSlot slot) const;
+  bool await_exit(Duration limit);
 
   net::EventLoop& loop_;
   Environment::Values environment_;
-  /// What the ranks need of that beside the brief's.
-  Environment::Values route_variables_;
-  /// One for each rank, and last, on the first host, the remote shell's.
-  std::list<net::Acceptor> doors_;
-  std::vector<Seat> seats_;
-  /// A stand-in exits when its connection closes.
-  std::vector<net::Connection> seated_;
-  bool has_handed_over_ = false;
+  /// The part of `environment_` that the ranks need in addition to the job's variables.
+  Environment::Values interface_variables_;
+  /// One for each local rank, and on the first host a last one for the ssh placeholder.
+  std::list<net::Acceptor> acceptors_;
+  std::vector<MpiSlot> slots_;
+  /// A placeholder exits when its connection closes.
+  std::vector<net::Connection> placeholders_;
+  bool are_slots_taken_ = false;
 
   std::string name_;
   pid_t pid_ = 0;
   net::WatchedFile output_;
-  std::string fate_;
+  std::string exit_description_;
 };
 
 }  // namespace roundel::launcher

@@ -1,4 +1,4 @@
-#include "launcher/agent/routes.h"
+#include "launcher/agent/route_finder.h"
 
 #include <sys/socket.h>
 
@@ -11,19 +11,21 @@
 
 namespace roundel::launcher {
 
-Routes::Routes(net::EventLoop& loop, const std::string& token, Settings settings)
-    : loop_(loop), credentials_{.token = token, .door = "probe"}, settings_(std::move(settings)) {
+RouteFinder::RouteFinder(net::EventLoop& loop, const std::string& token, Settings settings)
+    : loop_(loop),
+      credentials_{.token = token, .service = "probe"},
+      settings_(std::move(settings)) {
   if (!settings_.interfaces.empty()) net::reachable_addresses(settings_.interfaces);
 }
 
-Listening Routes::listen(bool on_loopback) {
+Listening RouteFinder::listen(bool on_loopback) {
   const net::Address where = on_loopback ? net::Address::parse("127.0.0.1:0") : net::any_address(0);
-  reserved_port_ = net::reserve(where);
+  rendezvous_port_ = net::reserve(where);
   const net::Acceptor& acceptor =
       acceptor_.emplace(loop_, net::listen_at(where), credentials_, limits::kRanks);
   const std::uint16_t port = net::Address::of(acceptor.listener()).port();
 
-  Listening listening{.port = net::Address::of(reserved_port_).port()};
+  Listening listening{.port = net::Address::of(rendezvous_port_).port()};
   for (const net::Address& address :
        on_loopback ? std::vector{where} : net::reachable_addresses(settings_.interfaces)) {
     listening.addresses.push_back(to_text(address.with_port(port)));
@@ -31,43 +33,44 @@ Listening Routes::listen(bool on_loopback) {
   return listening;
 }
 
-std::vector<std::string> Routes::offer() {
-  const auto is_outward = [](const net::Interface& each) { return !each.address.is_loopback(); };
-  // A machine without a network can still hold a whole job.
-  if (std::ranges::none_of(net::interfaces(), is_outward)) return {};
-  reserved_port_ = net::reserve(net::any_address(0));
+std::vector<std::string> RouteFinder::reserve_rendezvous_port() {
+  const auto is_external = [](const net::Interface& each) { return !each.address.is_loopback(); };
+  // A machine without a network can still run a single-host job.
+  if (std::ranges::none_of(net::interfaces(), is_external)) return {};
+  rendezvous_port_ = net::reserve(net::any_address(0));
   std::vector<std::string> addresses;
   for (const net::Address& address : net::reachable_addresses(settings_.interfaces)) {
-    addresses.push_back(to_text(address.with_port(net::Address::of(reserved_port_).port())));
+    addresses.push_back(to_text(address.with_port(net::Address::of(rendezvous_port_).port())));
   }
   return addresses;
 }
 
-std::uint16_t Routes::set_port_aside() {
-  spare_port_ = net::reserve(net::any_address(0));
-  // Which is the option that other programs listen with.
+std::uint16_t RouteFinder::reserve_store_port() {
+  store_port_ = net::reserve(net::any_address(0));
+  // Other programs, such as PyTorch's store, bind with SO_REUSEADDR and not SO_REUSEPORT.
   const int on = 1;
-  if (::setsockopt(spare_port_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0) {
+  if (::setsockopt(store_port_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0) {
     throw errno_error("set a port aside");
   }
-  return net::Address::of(spare_port_).port();
+  return net::Address::of(store_port_).port();
 }
 
-void Routes::probe(const std::vector<std::string>& addresses) {
+void RouteFinder::probe(const std::vector<std::string>& addresses) {
   connector_.emplace(loop_, net::parse_addresses(addresses), credentials_);
-  watch_ = Stopwatch();
+  stopwatch_ = Stopwatch();
 }
 
-std::optional<Route> Routes::advance() {
-  if (acceptor_) acceptor_->admit();
+std::optional<Route> RouteFinder::advance() {
+  if (acceptor_) acceptor_->accept();
   if (!connector_) return std::nullopt;
-  if (const std::optional<net::Connection> line = connector_->advance()) {
+  if (const std::optional<net::Connection> connection = connector_->advance()) {
     connector_.reset();
-    return Route{.from = line->local_address().host(), .to = line->peer_address().host()};
+    return Route{.from = connection->local_address().host(),
+                 .to = connection->peer_address().host()};
   }
-  if (settings_.start_timeout && watch_.elapsed() >= *settings_.start_timeout) {
+  if (settings_.start_timeout && stopwatch_.elapsed() >= *settings_.start_timeout) {
     throw Error(ErrorCode::peer,
-                concat("it cannot reach the first host (", connector_->account(), ")"));
+                concat("it cannot reach the first host (", connector_->describe_attempts(), ")"));
   }
   return std::nullopt;
 }

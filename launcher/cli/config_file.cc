@@ -42,27 +42,29 @@ class Reader {
     }
     return config_;
   } catch (const YAML::Exception& error) {
-    throw flaw(error.mark, error.msg);
+    throw error_at(error.mark, error.msg);
   }
 
  private:
-  [[nodiscard]] Error flaw(const YAML::Mark& mark, std::string_view what) const {
+  [[nodiscard]] Error error_at(const YAML::Mark& mark, std::string_view what) const {
     return invalid_argument(path_, ", line ", mark.line + 1, ": ", what);
   }
 
-  /// Those with a value, by their whole key.
+  /// Returns the section's entries that have a value, under their full dotted keys.
   std::vector<std::pair<std::string, YAML::Node>> entries(const YAML::Node& section,
                                                           const std::string& prefix) {
     const std::set<std::string_view> known = keys_under(prefix);
     const std::string expected = concat("expected one of the keys ", join(known, ", "));
-    if (!section.IsNull() && !section.IsMap()) throw flaw(section.Mark(), expected);
+    if (!section.IsNull() && !section.IsMap()) throw error_at(section.Mark(), expected);
     std::vector<std::pair<std::string, YAML::Node>> found;
     for (const auto& entry : section) {
       const std::string key = prefix + entry.first.Scalar();
       if (!known.contains(entry.first.Scalar())) {
-        throw flaw(entry.first.Mark(), concat("unknown key \"", key, "\"; ", expected));
+        throw error_at(entry.first.Mark(), concat("unknown key \"", key, "\"; ", expected));
       }
-      if (!seen_.insert(key).second) throw flaw(entry.first.Mark(), concat(key, " is given twice"));
+      if (!seen_.insert(key).second) {
+        throw error_at(entry.first.Mark(), concat(key, " is given twice"));
+      }
       if (!entry.second.IsNull()) found.emplace_back(key, entry.second);
     }
     return found;
@@ -86,7 +88,7 @@ class Reader {
     }
     config_.tuning[&tunable] = on == (tunable.kind == Tunable::Kind::toggle) ? "1" : "0";
   } catch (const Error& error) {
-    throw flaw(value.Mark(), concat(key, ": ", error.what()));
+    throw error_at(value.Mark(), concat(key, ": ", error.what()));
   }
 
   const std::string& path_;

@@ -7,9 +7,9 @@
 
 namespace roundel::launcher {
 
-/// What horovodrun's YAML file can say.
+/// The contents of horovodrun's YAML config file.
 struct Config {
-  /// From `controller`.
+  /// Set by the key `controller`.
   std::optional<bool> use_mpi;
   Tuning tuning;
 };

@@ -1,4 +1,4 @@
-#include "launcher/cli/elasticity.h"
+#include "launcher/cli/elastic_options.h"
 
 #include <algorithm>
 #include <climits>
@@ -10,7 +10,7 @@ namespace roundel::launcher {
 namespace {
 
 constexpr const char* kElasticGroup = "Elastic jobs, which the first two of these make";
-constexpr double kUsualElasticTimeout = 600;
+constexpr double kDefaultElasticTimeout = 600;
 
 std::optional<Variable> last_value(const CLI::App& parser, const std::string& flag) {
   if (parser.count(flag) == 0) return std::nullopt;
@@ -20,7 +20,7 @@ std::optional<Variable> last_value(const CLI::App& parser, const std::string& fl
 Timeout read_elastic_timeout(const CLI::App& parser) {
   auto given = last_value(parser, "--elastic-timeout");
   if (!given) given = Environment::current().setting("ELASTIC_TIMEOUT");
-  const double seconds = given ? given->number() : kUsualElasticTimeout;
+  const double seconds = given ? given->number() : kDefaultElasticTimeout;
   return seconds == 0 ? std::nullopt : timeout_from_seconds(seconds);
 }
 
@@ -38,7 +38,7 @@ std::optional<Cooldown> read_cooldown(const CLI::App& parser) {
 
 }  // namespace
 
-void declare_elasticity(CLI::App& parser) {
+void declare_elastic_options(CLI::App& parser) {
   parser.option_defaults()->group(kElasticGroup);
   const auto value = [&](const char* flags, const char* placeholder, const char* help) {
     return parser.add_option(flags)->description(help)->type_name(placeholder)->expected(1);
@@ -53,37 +53,37 @@ void declare_elasticity(CLI::App& parser) {
       ->expected(2);
 }
 
-std::optional<Elasticity> read_elasticity(const CLI::App& parser, Rank ranks,
-                                          std::vector<std::string>& remarks) {
+std::optional<ElasticOptions> read_elastic_options(const CLI::App& parser, Rank ranks,
+                                                   std::vector<std::string>& warnings) {
   const auto script = last_value(parser, "--host-discovery-script");
   if (!script && parser.count("--min-np") == 0) {
     for (const CLI::Option* option : parser.get_options()) {
       if (option->get_group() != kElasticGroup || option->count() == 0) continue;
-      remarks.push_back(concat("--", option->get_lnames().front(),
-                               " has no effect without --min-np or --host-discovery-script"));
+      warnings.push_back(concat("--", option->get_lnames().front(),
+                                " has no effect without --min-np or --host-discovery-script"));
     }
     return std::nullopt;
   }
   if (script && trimmed(script->value).empty()) throw invalid_argument(script->name, " is empty");
 
-  const auto count = [&](const std::string& flag, Rank otherwise) {
+  const auto count = [&](const std::string& flag, Rank fallback) {
     const auto given = last_value(parser, flag);
-    return given ? static_cast<Rank>(given->integer(1, limits::kRanks)) : otherwise;
+    return given ? static_cast<Rank>(given->integer(1, limits::kRanks)) : fallback;
   };
-  const Rank fewest = count("--min-np", ranks);
-  Elasticity elastic{.initial = std::max(ranks, fewest),
-                     .fewest = fewest,
-                     .most = count("--max-np", limits::kRanks),
-                     .discovery_script = script ? script->value : "",
-                     .slots = count("--slots-per-host", 1),
-                     .timeout = read_elastic_timeout(parser),
-                     .cooldown = read_cooldown(parser)};
-  if (elastic.most < elastic.initial) {
-    throw invalid_argument("--max-np is ", elastic.most, ", which is less than ",
-                           fewest > ranks ? "--min-np" : "-np");
+  const Rank min_workers = count("--min-np", ranks);
+  ElasticOptions elastic{.initial_slots = std::max(ranks, min_workers),
+                         .min_workers = min_workers,
+                         .max_workers = count("--max-np", limits::kRanks),
+                         .discovery_script = script ? script->value : "",
+                         .slots = count("--slots-per-host", 1),
+                         .timeout = read_elastic_timeout(parser),
+                         .cooldown = read_cooldown(parser)};
+  if (elastic.max_workers < elastic.initial_slots) {
+    throw invalid_argument("--max-np is ", elastic.max_workers, ", which is less than ",
+                           min_workers > ranks ? "--min-np" : "-np");
   }
   if (const auto limit = last_value(parser, "--reset-limit")) {
-    elastic.most_resets = static_cast<int>(limit->integer(0, INT_MAX));
+    elastic.max_resets = static_cast<int>(limit->integer(0, INT_MAX));
   }
   return elastic;
 }

@@ -10,11 +10,11 @@
 // The flags of an elastic job.
 namespace roundel::launcher {
 
-void declare_elasticity(CLI::App& parser);
+void declare_elastic_options(CLI::App& parser);
 
-/// Nothing if they do not ask for one; those that then have no effect get a remark. Throws, naming
-/// the flag, if a value is bad.
-std::optional<Elasticity> read_elasticity(const CLI::App& parser, Rank ranks,
-                                          std::vector<std::string>& remarks);
+/// Returns nothing if the flags do not make the job elastic, and warns of those that then have no
+/// effect. Throws, naming the flag, if a value is bad.
+std::optional<ElasticOptions> read_elastic_options(const CLI::App& parser, Rank ranks,
+                                                   std::vector<std::string>& warnings);
 
 }  // namespace roundel::launcher

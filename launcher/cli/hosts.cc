@@ -38,7 +38,7 @@ void check_name(const Host& host) {
   }
 }
 
-/// "a", "a:2", "2001:db8::1" or "[2001:db8::1]:2". The slots are 0 if it has none.
+/// Parses "a", "a:2", "2001:db8::1" or "[2001:db8::1]:2". `slots` is 0 if the word gives none.
 Host parse_host(std::string_view word) {
   Host host{.destination = std::string(word), .slots = 0};
   const std::size_t colon = word.rfind(':');
@@ -54,34 +54,34 @@ Host parse_host(std::string_view word) {
   return host;
 }
 
-/// "a slots=2 max_slots=4", as Open MPI has it, or a word as in a host list.
-Host parse_line(const std::string& line, Rank usual_slots) {
+/// Parses Open MPI's "a slots=2 max_slots=4", or one entry of a host list.
+Host parse_line(const std::string& line, Rank default_slots) {
   std::istringstream words(replaced(line, "=", " = "));
   std::string word;
   words >> word;
   Host host = parse_host(word);
-  std::optional<Rank> most;
+  std::optional<Rank> max_slots;
   for (std::string equals, value; words >> word;) {
     const std::string key = replaced(lower_case(word), "-", "_");
     if ((key != "slots" && key != "max_slots") || !(words >> equals >> value) || equals != "=") {
       throw invalid_argument("after the host, expected slots=N or max_slots=N, not \"", word, "\"");
     }
     if (key == "slots" && host.slots != 0) throw invalid_argument("the slots are given twice");
-    (key == "slots" ? host.slots : most.emplace()) = parse_slots(value);
+    (key == "slots" ? host.slots : max_slots.emplace()) = parse_slots(value);
   }
-  if (host.slots == 0) host.slots = most.value_or(usual_slots);
-  if (most && host.slots > *most) throw invalid_argument("slots is more than max_slots");
+  if (host.slots == 0) host.slots = max_slots.value_or(default_slots);
+  if (max_slots && host.slots > *max_slots) throw invalid_argument("slots is more than max_slots");
   return host;
 }
 
-Hosts parse_lines(const std::string& text, std::string_view source, Rank usual_slots) {
+Hosts parse_lines(const std::string& text, std::string_view source, Rank default_slots) {
   Hosts hosts;
   std::istringstream lines(text);
   std::string line;
   for (int number = 1; std::getline(lines, line); ++number) {
     line = trimmed(line.substr(0, line.find('#')));
     try {
-      if (!line.empty()) hosts.push_back(parse_line(line, usual_slots));
+      if (!line.empty()) hosts.push_back(parse_line(line, default_slots));
     } catch (const Error& error) {
       throw error.about(concat(source, ", line ", number), "");
     }
@@ -89,9 +89,9 @@ Hosts parse_lines(const std::string& text, std::string_view source, Rank usual_s
   return hosts;
 }
 
-/// All that stands for the host's machine. This machine is also known by an empty name.
+/// Returns the name and addresses of the host's machine. The empty name stands for this machine.
 std::set<std::string> aliases_of(const Host& host, const std::set<std::string>& own) {
-  if (host.is_pretend()) return {host.destination};
+  if (host.is_simulated()) return {host.destination};
   std::set<std::string> aliases{lower_case(host.name())};
   if (own.contains(*aliases.begin())) return {""};
   for (const net::Address& address : net::Endpoint{host.name()}.resolve()) {
@@ -103,7 +103,7 @@ std::set<std::string> aliases_of(const Host& host, const std::set<std::string>& 
 
 }  // namespace
 
-bool Host::is_pretend() const {
+bool Host::is_simulated() const {
   constexpr std::string_view kNetwork = "127.0.0.";
   return destination.starts_with(kNetwork) &&
          parse_number<std::uint8_t>(destination.substr(kNetwork.size())) >= 2;
@@ -140,7 +140,7 @@ Hosts parse_discovered(const std::string& text, Rank slots) {
   return hosts;
 }
 
-Hosts identify(const Hosts& listed) {
+Hosts merge_aliases(const Hosts& listed) {
   std::set<std::string> own{"localhost", lower_case(net::host_name())};
   for (const net::Interface& interface : net::interfaces()) own.insert(interface.address.host());
 
@@ -157,13 +157,13 @@ Hosts identify(const Hosts& listed) {
       continue;
     }
     if (aliases.contains("")) host.destination = net::host_name();
-    host.is_local = aliases.contains("") || host.is_pretend();
+    host.is_local = aliases.contains("") || host.is_simulated();
     hosts.push_back(std::move(host));
   }
   return hosts;
 }
 
-Hosts fill(Hosts hosts, Rank ranks) {
+Hosts assign_slots(Hosts hosts, Rank ranks) {
   Rank left = ranks;
   for (Host& host : hosts) left -= host.slots = std::min(host.slots, left);
   if (left > 0) {

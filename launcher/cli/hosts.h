@@ -9,32 +9,32 @@
 namespace roundel::launcher {
 
 struct Host {
-  /// As ssh takes it: a name or an address, perhaps after "user@".
+  /// ssh's destination: a name or an address, with an optional "user@".
   std::string destination;
   Rank slots = 1;
-  /// Whether it is this machine, so that no ssh is needed.
+  /// Whether the host is this machine, so that no ssh is needed.
   bool is_local = false;
 
-  /// What messages call it.
+  /// The name used in messages.
   [[nodiscard]] std::string name() const { return destination.substr(destination.rfind('@') + 1); }
-  /// 127.0.0.2, 127.0.0.3 and so on are hosts of their own on this machine, to try things out on.
-  [[nodiscard]] bool is_pretend() const;
+  /// 127.0.0.2, 127.0.0.3 and so on run on this machine but count as separate hosts, for testing.
+  [[nodiscard]] bool is_simulated() const;
 };
 
 using Hosts = std::vector<Host>;
 
-/// Reads "a:2,b:4". Both throw, naming the entry or the line, if it is not a host.
+/// Parses "a:2,b:4". This and `read_hostfile` throw at a bad host, naming the entry or line.
 Hosts parse_host_list(std::string_view list);
 Hosts read_hostfile(const std::string& path);
-/// The lines of a hostfile, as a discovery script prints them: there may be none, a host without a
-/// number has `slots`, and one that comes twice is refused, since it is not clear what that means.
+/// Parses a discovery script's output as a hostfile. The list may be empty, `slots` is the default
+/// for a host, and a repeated host is refused as ambiguous.
 Hosts parse_discovered(const std::string& text, Rank slots);
 
-/// Finds out which hosts are local, and joins those that are one machine, adding up their slots.
-Hosts identify(const Hosts& listed);
+/// Marks the local hosts, and merges names of the same machine, adding up their slots.
+Hosts merge_aliases(const Hosts& listed);
 
-/// Fills the hosts in order. Each of those returned has as many slots as ranks.
-Hosts fill(Hosts hosts, Rank ranks);
+/// Fills the hosts with `ranks` in order. Returns the used hosts, with one slot for each rank.
+Hosts assign_slots(Hosts hosts, Rank ranks);
 
 /// Each rank's `Host::name`.
 std::vector<std::string> host_of_each_rank(const Hosts& filled);

@@ -8,7 +8,7 @@
 #include "base/limits.h"
 #include "launcher/cli/build.h"
 #include "launcher/cli/config_file.h"
-#include "launcher/cli/elasticity.h"
+#include "launcher/cli/elastic_options.h"
 #include "launcher/cli/text_file.h"
 
 namespace roundel::launcher {
@@ -31,7 +31,7 @@ constexpr const char* kFooter =
 These options of horovodrun are accepted and have no effect:)";
 
 /// CLI11 has no long flags with one dash.
-std::string spelled_out(const std::string& flag) {
+std::string long_name(const std::string& flag) {
   const std::map<std::string, std::string> long_names{
       {"-np", "--num-proc"},
       {"-cb", "--check-build"},
@@ -44,8 +44,9 @@ void refuse_unsupported(const std::string& flag) {
   if (flag == "--jsrun") throw invalid_argument(flag, ": Roundel does not support LSF");
 }
 
-/// Splits the arguments into ours and the command, which starts at the first word that is neither
-/// one of our flags nor its value, and is passed on untouched. A value may start with a dash.
+/// Removes and returns the launcher's arguments, and leaves the command untouched in `words`. The
+/// command starts at the first word that is neither a flag nor its value. A value may start with a
+/// dash.
 std::vector<std::string> take_own_arguments(const CLI::App& app, std::vector<std::string>& words) {
   std::vector<std::string> own;
   auto word = words.begin();
@@ -53,11 +54,11 @@ std::vector<std::string> take_own_arguments(const CLI::App& app, std::vector<std
     const std::string given = *word++;
     if (given == "--") break;
     std::size_t end = std::min(given.find('='), given.size());
-    std::string flag = spelled_out(given.substr(0, end));
+    std::string flag = long_name(given.substr(0, end));
     refuse_unsupported(flag);
     // As in -p2222.
-    const bool is_glued = !flag.starts_with("--") && flag.size() > 2;
-    if (is_glued) flag.resize(end = 2);
+    const bool has_attached_value = !flag.starts_with("--") && flag.size() > 2;
+    if (has_attached_value) flag.resize(end = 2);
     const CLI::Option* const option = app.get_option_no_throw(flag);
     const bool takes_value = option != nullptr && option->get_items_expected_min() > 0;
     if (option == nullptr || (!takes_value && end < given.size())) {
@@ -65,16 +66,17 @@ std::vector<std::string> take_own_arguments(const CLI::App& app, std::vector<std
     }
     own.push_back(flag);
     if (!takes_value) continue;
-    if (end == given.size() && word == words.end())
+    if (end == given.size() && word == words.end()) {
       throw CLI::ValidationError(given + " needs a value");
-    own.push_back(end == given.size() ? *word++ : given.substr(is_glued ? end : end + 1));
+    }
+    own.push_back(end == given.size() ? *word++ : given.substr(has_attached_value ? end : end + 1));
     if (option->get_items_expected_min() == 2 && word != words.end()) own.push_back(*word++);
   }
   words.erase(words.begin(), word);
   return own;
 }
 
-/// At white space outside quotes, as a shell would, but with nothing expanded.
+/// Splits at white space outside quotes, as a shell would, but expands nothing.
 std::vector<std::string> split_words(std::string_view text) {
   std::vector<std::string> words;
   bool in_word = false;
@@ -93,7 +95,7 @@ std::vector<std::string> split_words(std::string_view text) {
   return words;
 }
 
-/// Takes "NAME=VALUE", or "NAME" for its present value. Returns false if it has none.
+/// Takes "NAME=VALUE", or "NAME" for its current value. Returns false if NAME is not set.
 bool export_variable(const std::string& given, Options& options) {
   const std::string name = given.substr(0, given.find('='));
   const Environment environment = Environment::current();
@@ -124,7 +126,7 @@ class Parser : public CLI::App {
     });
     declare_general();
     declare_hosts();
-    declare_elasticity(*this);
+    declare_elastic_options(*this);
     declare_job();
     declare_network();
     declare_tunables();
@@ -174,8 +176,8 @@ class Parser : public CLI::App {
   [[nodiscard]] std::string text(const std::string& flag) const {
     return is_given(flag) ? get_option(flag)->results().back() : "";
   }
-  [[nodiscard]] Timeout seconds(const std::string& flag, double otherwise) const {
-    const double number = is_given(flag) ? Variable{flag, text(flag)}.number() : otherwise;
+  [[nodiscard]] Timeout seconds(const std::string& flag, double fallback) const {
+    const double number = is_given(flag) ? Variable{flag, text(flag)}.number() : fallback;
     return number == 0 ? std::nullopt : timeout_from_seconds(number);
   }
 
@@ -220,7 +222,7 @@ class Parser : public CLI::App {
   }
 
   void declare_tunables() {
-    std::string idle = concat(kFooter, "\n  --disable-cache");
+    std::string footer_text = concat(kFooter, "\n  --disable-cache");
     for (const Tunable& tunable : tunables()) {
       section(tunable.help.empty() ? "" : "Tuning");
       const std::string flags(tunable.flags);
@@ -230,10 +232,11 @@ class Parser : public CLI::App {
         value(flags.c_str(), tunable.kind == Tunable::Kind::log_level ? "LEVEL" : "N",
               tunable.help);
       }
-      const bool is_full = idle.size() - idle.rfind('\n') + tunable.flag().size() > 98;
-      if (tunable.help.empty()) idle += concat(is_full ? "\n  " : " ", tunable.flag());
+      const bool is_full =
+          footer_text.size() - footer_text.rfind('\n') + tunable.flag().size() > 98;
+      if (tunable.help.empty()) footer_text += concat(is_full ? "\n  " : " ", tunable.flag());
     }
-    footer(idle);
+    footer(footer_text);
     section("");
     toggle("--disable-cache", "");
     value("--task-folder", "FOLDER", "");
@@ -242,14 +245,14 @@ class Parser : public CLI::App {
   void read_hosts(Options& options) const {
     const auto ranks =
         static_cast<Rank>(Variable{"-np", text("--num-proc")}.integer(1, limits::kRanks));
-    options.elastic = read_elasticity(*this, ranks, options.remarks);
+    options.elastic = read_elastic_options(*this, ranks, options.warnings);
     if (is_given("--host-discovery-script")) return;
-    const Rank needed = options.elastic ? options.elastic->initial : ranks;
+    const Rank needed = options.elastic ? options.elastic->initial_slots : ranks;
     Hosts hosts{{.destination = "localhost", .slots = needed}};
     if (is_given("--hosts")) hosts = parse_host_list(text("--hosts"));
     if (is_given("--hostfile")) hosts = read_hostfile(text("--hostfile"));
-    hosts = identify(hosts);
-    const Hosts filled = fill(hosts, needed);
+    hosts = merge_aliases(hosts);
+    const Hosts filled = assign_slots(hosts, needed);
     options.hosts = options.elastic ? hosts : filled;
   }
 
@@ -261,10 +264,10 @@ class Parser : public CLI::App {
     const auto set = [&](const Tunable& tunable, const std::string& setting) {
       options.variables[concat("ROUNDEL_", tunable.variable)] = setting;
       options.variables[concat("HOROVOD_", tunable.variable)] = setting;
-      // Only from these does the user expect a file.
+      // Warn even without --verbose if the user expects the flag to produce a file.
       if (tunable.help.empty() &&
           (options.verbose || tunable.flag().find("-file") != std::string::npos)) {
-        options.remarks.push_back(concat(tunable.flag(), " has no effect in Roundel"));
+        options.warnings.push_back(concat(tunable.flag(), " has no effect in Roundel"));
       }
     };
     for (const auto& [tunable, setting] : config.tuning) set(*tunable, setting);
@@ -280,7 +283,7 @@ class Parser : public CLI::App {
       }
     }
     if (options.verbose && is_given("--disable-cache")) {
-      options.remarks.emplace_back("--disable-cache has no effect in Roundel");
+      options.warnings.emplace_back("--disable-cache has no effect in Roundel");
     }
   }
 
@@ -297,15 +300,16 @@ class Parser : public CLI::App {
     if (is_given("--tcp")) options.variables["NCCL_IB_DISABLE"] = "1";
 
     std::vector<std::string>& ssh = options.ssh_arguments;
-    if (is_given("-p"))
+    if (is_given("-p")) {
       ssh = {"-p", to_text(Variable{"--ssh-port", text("-p")}.integer(1, 65'535))};
+    }
     if (is_given("-i")) {
       read_file(text("-i"));  // ssh would only warn, and go on without.
       ssh.insert(ssh.end(), {"-i", text("-i")});
     }
   }
 
-  /// Variables are the launcher's own business, with or without MPI.
+  /// The launcher handles mpirun's -x itself, so that it works with or without MPI.
   void read_mpirun_arguments(Options& options) const {
     const auto words = split_words(concat(text("--binding-args"), " ", text("--mpi-args")));
     for (auto word = words.begin(); word != words.end(); ++word) {

@@ -16,38 +16,38 @@ inline constexpr int kExitUsage = 2;
 /// As with timeout(1).
 inline constexpr int kExitTimeout = 124;
 
-/// How long a host gets no new workers after its first failure, and after any number of them.
+/// How long a host is blacklisted after its first failure, and at most after repeated failures.
 struct Cooldown {
   Duration shortest;
   Duration longest;
 };
 
-/// The options of a job whose workers come and go.
-struct Elasticity {
-  /// The slots that it needs to start, the workers that it needs to go on, and the most it takes.
-  Rank initial = 1;
-  Rank fewest = 1;
-  Rank most = 1;
-  /// Empty if the hosts are those of the options.
+/// The options of a job that can gain and lose workers.
+struct ElasticOptions {
+  /// The slots needed to start, and the range of worker counts with which the job can run.
+  Rank initial_slots = 1;
+  Rank min_workers = 1;
+  Rank max_workers = 1;
+  /// Empty if the job uses `Options::hosts`.
   std::string discovery_script;
-  /// Of a host that the script prints without a number.
+  /// The slots of a host that the script prints without a number.
   Rank slots = 1;
   Timeout timeout;
-  std::optional<int> most_resets;
-  /// Without one, a host that has failed gets no new workers ever.
+  std::optional<int> max_resets;
+  /// Without a cooldown, a failed host stays blacklisted.
   std::optional<Cooldown> cooldown;
 };
 
-/// What the command line, and the files that it names, ask for.
+/// The parsed command line, with the contents of the files that it names.
 struct Options {
   std::vector<std::string> command;
-  /// Unless the job is elastic, each has as many slots as it gets ranks.
+  /// Unless the job is elastic, each host has exactly one slot for each of its ranks.
   Hosts hosts;
-  std::optional<Elasticity> elastic;
-  /// What the options set for the ranks.
+  std::optional<ElasticOptions> elastic;
+  /// The environment variables that the options set for the ranks.
   Environment::Values variables;
 
-  /// Nothing leaves it to the launcher.
+  /// Without a value, the launcher chooses.
   std::optional<bool> use_mpi;
   std::vector<std::string> mpirun_arguments;
   std::vector<std::string> ssh_arguments;
@@ -58,17 +58,17 @@ struct Options {
 
   std::string output_folder;
   bool prefix_timestamp = false;
-  /// For `roundel.run`: holds the task for all ranks, and gets their results.
+  /// For `roundel.run`: the folder that holds the pickled function and receives the results.
   std::string task_folder;
 
   bool dry_run = false;
   bool verbose = false;
-  /// To be printed before the job starts.
-  std::vector<std::string> remarks;
+  /// Printed before the job starts.
+  std::vector<std::string> warnings;
 };
 
-/// Returns an exit status instead if there is nothing to run, after printing why. Throws if a file
-/// or a value is bad.
+/// If there is nothing to run, prints the help or the usage error and returns an exit status.
+/// Throws if a file or a value is bad.
 std::variant<Options, int> parse_options(std::vector<std::string> words);
 
 }  // namespace roundel::launcher

@@ -64,9 +64,9 @@ constexpr auto kTunables = std::to_array<Tunable>({
 std::string Tunable::convert(const std::string& written) const {
   const Variable given{"the value", written};
   constexpr double kMebibyte = 1 << 20;
-  constexpr std::int64_t kMostCount = 1'000'000;
+  constexpr std::int64_t kMaxCount = 1'000'000;
   switch (kind) {
-    case count: return to_text(given.integer(0, kMostCount));
+    case count: return to_text(given.integer(0, kMaxCount));
     case number: return to_text(given.number());
     case megabytes:
       return to_text(static_cast<std::int64_t>(std::min(given.number(), 1e9) * kMebibyte));

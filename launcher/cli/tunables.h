@@ -8,7 +8,7 @@
 
 namespace roundel::launcher {
 
-/// An option of horovodrun that does nothing but set a variable for the ranks.
+/// An option of horovodrun whose only effect is to set an environment variable for the ranks.
 struct Tunable {
   enum class Kind : std::uint8_t {
     count,
@@ -17,23 +17,23 @@ struct Tunable {
     text,
     log_level,
     toggle,
-    /// Its key in the config file says the opposite of its flag.
+    /// A toggle whose key in the config file means the opposite of its flag.
     inverted_toggle,
   };
 
-  /// In CLI11's notation, where "!" marks the flag that switches it off.
+  /// In CLI11's notation, where "!" marks the flag that switches a toggle off.
   std::string_view flags;
-  /// After "ROUNDEL_" and "HOROVOD_".
+  /// The variable's name without the prefix "ROUNDEL_" or "HOROVOD_".
   std::string_view variable;
-  /// In the config file.
+  /// The key in the config file.
   std::string_view key;
   Kind kind;
-  /// Empty if it has no meaning in Roundel.
+  /// Empty if the option has no effect in Roundel.
   std::string_view help;
 
   [[nodiscard]] bool is_toggle() const { return kind >= Kind::toggle; }
   [[nodiscard]] std::string_view flag() const { return flags.substr(0, flags.find(',')); }
-  /// The variable's value for what the user has written. Throws if that is not of this kind.
+  /// Converts the user's text to the variable's value. Throws if the text does not fit `kind`.
   [[nodiscard]] std::string convert(const std::string& written) const;
 };
 

@@ -18,7 +18,7 @@ void Channel::flush() {
   if (backlog() == 0) return;
   const ssize_t size = ::write(output_.get(), &backlog_[sent_], backlog());
   if (size < 0 && errno == EAGAIN) return output_.watch_writable();
-  // If the other end has gone, it is the reading that says so.
+  // If the peer has gone, drop the backlog. `receive` reports the loss.
   sent_ = size < 0 ? backlog_.size() : sent_ + static_cast<std::size_t>(size);
   if (sent_ >= backlog()) backlog_.erase(0, std::exchange(sent_, 0));
   if (backlog() != 0) output_.watch_writable();

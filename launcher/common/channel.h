@@ -10,10 +10,10 @@
 
 namespace roundel::launcher {
 
-/// One end of the stream of messages between the launcher and an agent. It never blocks.
+/// One end of the message stream between the launcher and an agent. It never blocks.
 class Channel {
  public:
-  /// The two may be copies of one socket.
+  /// `input` and `output` may be duplicates of one socket.
   Channel(net::EventLoop& loop, File input, File output)
       : input_(loop, std::move(input)), output_(loop, std::move(output)) {}
 
@@ -23,14 +23,14 @@ class Channel {
   /// Writes as much of the backlog as fits.
   void flush();
   [[nodiscard]] std::size_t backlog() const { return backlog_.size() - sent_; }
-  /// Ends the other side's input.
+  /// Closes the sending direction, so that the peer reads the end of the stream.
   void hang_up();
   /// Nothing can be sent or received afterwards.
   void close();
 
-  /// Reads what has arrived. Returns whether anything had.
+  /// Reads the available bytes, and returns whether there were any.
   bool receive();
-  /// The next whole message, which lasts until the next `receive`.
+  /// Returns the next complete message, which is valid until the next `receive`.
   std::optional<std::string_view> next();
   [[nodiscard]] bool has_ended() const { return ended_; }
 

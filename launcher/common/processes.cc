@@ -21,8 +21,8 @@
 namespace roundel::launcher {
 namespace {
 
-/// Above any descriptor that a child is given.
-constexpr int kFirstUntouched = 16;
+/// Higher than any descriptor that a child is given.
+constexpr int kFirstUnusedDescriptor = 16;
 
 std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   std::vector<char*> pointers;
@@ -32,19 +32,19 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   return pointers;
 }
 
-void arrange_files(std::map<int, int> files) {
-  File nothing = File::checked(::open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null");
+void install_descriptors(std::map<int, int> files) {
+  File null_device = File::checked(::open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null");
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    files.emplace(stream, nothing.get());
+    files.emplace(stream, null_device.get());
   }
-  // Out of the way first, since one's source may be another's target.
-  const int beyond = files.rbegin()->first + 1;
-  for (auto& [target, source] : files) source = ::fcntl(source, F_DUPFD_CLOEXEC, beyond);
-  nothing = {};
+  // Move the sources out of the way first, because a source may be another entry's target.
+  const int first_free = files.rbegin()->first + 1;
+  for (auto& [target, source] : files) source = ::fcntl(source, F_DUPFD_CLOEXEC, first_free);
+  null_device = {};
   for (const auto& [target, source] : files) ::dup2(source, target);
 }
 
-void keep_to(const std::vector<int>& processors) {
+void set_affinity(const std::vector<int>& processors) {
   cpu_set_t set;
   CPU_ZERO(&set);
   for (const int processor : processors) CPU_SET(static_cast<std::size_t>(processor), &set);
@@ -55,9 +55,9 @@ Error cannot_run(const std::string& program) {
   return errno_error(concat("run \"", program, "\""));
 }
 
-[[noreturn]] void become(pid_t parent, Launch launch) {
+[[noreturn]] void exec_child(pid_t parent, ProcessSpec process) {
   ::setpgid(0, 0);
-  ::prctl(PR_SET_PDEATHSIG, launch.death_signal);
+  ::prctl(PR_SET_PDEATHSIG, process.death_signal);
   if (::getppid() != parent) ::_exit(1);
 
   sigset_t none;
@@ -66,15 +66,16 @@ Error cannot_run(const std::string& program) {
   // A shell starts background jobs with SIGINT ignored, and the ranks would never see Ctrl-C.
   for (const int signal : {SIGPIPE, SIGINT, SIGQUIT}) (void)std::signal(signal, SIG_DFL);
 
-  arrange_files(launch.files);
-  keep_to(launch.processors);
+  install_descriptors(process.files);
+  set_affinity(process.processors);
   std::vector<std::string> variables;
-  for (const auto& [name, value] : launch.environment)
+  for (const auto& [name, value] : process.environment) {
     variables.push_back(concat(name, "=", value));
+  }
   std::vector<char*> pointers = pointers_to(variables);
   environ = pointers.data();
-  ::execvp(launch.command.front().c_str(), pointers_to(launch.command).data());
-  throw cannot_run(launch.command.front());
+  ::execvp(process.command.front().c_str(), pointers_to(process.command).data());
+  throw cannot_run(process.command.front());
 }
 
 std::vector<pid_t> children() {
@@ -113,22 +114,22 @@ std::string drain(net::WatchedFile& pipe) {
   return bytes;
 }
 
-pid_t spawn(const Launch& launch) {
+pid_t spawn(const ProcessSpec& process) {
   Pipe failure = Pipe::open();
   const pid_t parent = ::getpid();
   const pid_t pid = ::fork();
   if (pid < 0) throw errno_error("start a process");
   if (pid == 0) {
-    const int report = ::fcntl(failure.write_end.get(), F_DUPFD_CLOEXEC, kFirstUntouched);
+    const int report = ::fcntl(failure.write_end.get(), F_DUPFD_CLOEXEC, kFirstUnusedDescriptor);
     try {
-      become(parent, launch);
+      exec_child(parent, process);
     } catch (...) {
       write_all(report, current_error().what());
       ::_exit(1);
     }
   }
 
-  // The pipe closes without a word once the command is running.
+  // A successful exec closes the pipe without writing to it.
   failure.write_end = {};
   std::array<char, PIPE_BUF + 1> cause{};
   if (::read(failure.read_end.get(), cause.data(), PIPE_BUF) > 0) {
@@ -141,14 +142,14 @@ pid_t fork_session(int kept, const std::function<int()>& body) {
   const pid_t pid = ::fork();
   if (pid < 0) throw errno_error("start a process");
   if (pid > 0) return pid;
-  // In a session of their own, ranks get a terminal's signals once, through the launcher, and can
-  // still read it.
+  // In a separate session, ranks get the terminal's signals only once, through the launcher, and
+  // can still read from the terminal.
   ::setsid();
   std::vector<int> open;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
     open.push_back(std::stoi(entry.path().filename()));
   }
-  // Those that the launcher has inherited are for the ranks.
+  // Descriptors that the launcher inherited lack FD_CLOEXEC, and stay open for the ranks.
   for (const int file : open) {
     if (file != kept && ::fcntl(file, F_GETFD) == FD_CLOEXEC) ::close(file);
   }
@@ -184,13 +185,13 @@ std::string own_program() {
   return std::filesystem::read_symlink("/proc/self/exe");
 }
 
-void adopt_orphans() {
-  // Were SIGCHLD ignored, children would be reaped unseen and their ids be free for reuse.
+void become_subreaper() {
+  // If SIGCHLD were ignored, the kernel would reap children and could reuse their pids.
   (void)std::signal(SIGCHLD, SIG_DFL);
   if (::prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) throw errno_error("become a subreaper");
 }
 
-void reap_strays(const std::function<bool(pid_t)>& will_reap) {
+void reap_orphans(const std::function<bool(pid_t)>& will_reap) {
   while (true) {
     siginfo_t ended{};
     if (::waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) != 0) return;
@@ -206,8 +207,8 @@ void kill_group(pid_t group) {
   }
 }
 
-void end_descendants() {
-  // Only children are killed. Their ids cannot have been reused, since only we can reap them.
+void kill_descendants() {
+  // Only direct children are killed: their pids cannot be reused until this process reaps them.
   while (::waitpid(-1, nullptr, WNOHANG) >= 0) {
     std::vector<pid_t> killed = children();
     std::erase_if(killed, [](pid_t child) { return ::kill(child, SIGKILL) != 0; });
@@ -226,7 +227,7 @@ std::string signal_name(int signal) {
   return name != nullptr ? concat("SIG", name) : concat("signal ", signal);
 }
 
-bool is_ending(int signal) {
+bool is_termination_signal(int signal) {
   if (signal != SIGHUP) return signal == SIGINT || signal == SIGTERM || signal == SIGQUIT;
   struct sigaction action{};
   return ::sigaction(signal, nullptr, &action) != 0 || action.sa_handler != SIG_IGN;

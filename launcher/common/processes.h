@@ -13,7 +13,7 @@
 #include "base/environment.h"
 #include "net/event_loop.h"
 
-// Starting and ending processes. The launcher has one thread, so anything is safe after a fork.
+// Starts and ends processes. The launcher has one thread, so any call is safe after a fork.
 namespace roundel::launcher {
 
 struct Pipe {
@@ -23,49 +23,51 @@ struct Pipe {
   static Pipe open();
 };
 
-/// What a pipe holds now, and no more, however fast it is written to. Closes it at its end.
+/// Reads only the bytes already in the pipe, so a fast writer cannot stall the caller. Closes the
+/// pipe at the end of the stream.
 std::string drain(net::WatchedFile& pipe);
 
-struct Launch {
-  /// Its first word is looked up in the PATH of `environment`.
+struct ProcessSpec {
+  /// The program is looked up in the PATH of `environment`.
   std::vector<std::string> command;
   Environment::Values environment;
-  /// For each descriptor of the child, ours. A standard stream that is left out is /dev/null.
+  /// Maps the child's descriptors to the parent's. A standard stream that is left out is /dev/null.
   std::map<int, int> files;
-  /// Empty for all.
+  /// The CPU affinity, or empty to inherit it.
   std::vector<int> processors;
-  /// What it gets if this process dies.
+  /// The signal that the child gets if its parent dies.
   int death_signal = SIGKILL;
 };
 
 /// Starts a process that leads a new group, and returns its id. Throws if it cannot be run.
-pid_t spawn(const Launch& launch);
-/// Runs `body` in a copy of this process, which has its own session. Of the files that this process
-/// has opened, it only has `kept`.
+pid_t spawn(const ProcessSpec& process);
+/// Forks, and runs `body` in a new session. Closes every descriptor that this process opened,
+/// except `kept`, so `body` must make its own event loop.
 pid_t fork_session(int kept, const std::function<int()>& body);
 
-/// Throws what `spawn` would if there is no such program.
+/// If there is no such program, throws the error that `spawn` would.
 void check_program(const std::string& program, const Environment& environment);
-/// The path of this one.
+/// The path of the running executable.
 std::string own_program();
 
 /// Makes this process the parent of any descendant whose own parent dies, so that none escapes.
-void adopt_orphans();
-/// Reaps the children that have ended, up to the first that someone else `will_reap`.
-void reap_strays(const std::function<bool(pid_t)>& will_reap);
-/// Kills a process group, if a child of this process is in it. Otherwise its id may be another's.
+void become_subreaper();
+/// Reaps exited children, and stops at the first one for which `will_reap` is true.
+void reap_orphans(const std::function<bool(pid_t)>& will_reap);
+/// Kills a process group only if it holds a child of this process, since its id may have been
+/// reused.
 void kill_group(pid_t group);
-/// Kills and reaps all children of this process, and all that it adopts as a result.
-void end_descendants();
+/// Kills and reaps all children, and then the orphans that this process inherits from them.
+void kill_descendants();
 
 /// "exited with status 3", "was killed by SIGSEGV"
 std::string describe_exit(int wait_status);
 std::string signal_name(int signal);
 
-/// Whether it asks for the job to end. Under nohup, SIGHUP does not.
-bool is_ending(int signal);
+/// Whether the signal should end the job. Under nohup, SIGHUP does not.
+bool is_termination_signal(int signal);
 
-/// Turns signals into something to poll for.
+/// Blocks the given signals and queues them. A pending signal wakes the event loop.
 class Signals {
  public:
   Signals(net::EventLoop& loop, std::initializer_list<int> signals);

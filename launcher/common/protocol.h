@@ -10,33 +10,33 @@
 #include "base/environment.h"
 #include "base/time.h"
 #include "base/wire.h"
+#include "net/bootstrap/peer_failures.h"
 
-// What the launcher and its agents, one on each host, say to each other. `fields` lists what goes
-// on the wire.
+// The messages between the launcher and its agents, one on each host.
 namespace roundel::launcher {
 
-/// An agent's first line, after whatever login scripts have printed. The version follows it.
+/// An agent's first line, which ends with its version. Output of login scripts may precede it.
 inline constexpr std::string_view kGreeting = "\nroundel-agent ";
 
-/// Workers are numbered as they start, so unless the job is elastic, this is the rank. It is what
-/// the messages here mean by a rank.
+/// Workers are numbered as they start, so the id is the rank unless the job is elastic. Every rank
+/// in these messages is a worker id.
 using WorkerId = Rank;
 
-/// Both ends send one when they have nothing else to say, since a cut link ends no stream.
-struct Beat {};
-inline constexpr Duration kBeatPeriod = std::chrono::milliseconds(500);
+/// Both ends of a remote connection send these, because a cut link does not close the stream.
+struct Heartbeat {};
+inline constexpr Duration kHeartbeatPeriod = std::chrono::milliseconds(500);
 
-/// The first order. The agent checks that it could run the job, and answers `Ready`.
+/// The first request. The agent checks that it can run the job, and answers with `HostInfo`.
 struct JobSpec {
   std::string token;
-  /// What the names of the job's Unix sockets start with.
+  /// The prefix of the names of the job's Unix sockets.
   std::string socket_prefix;
   std::string directory;
   std::vector<std::string> command;
   Environment::Values environment;
   bool may_use_mpi = false;
   bool is_elastic = false;
-  /// For `roundel.run`; otherwise empty.
+  /// The pickled function of `roundel.run`, or else empty.
   std::string task;
 
   static auto fields(auto& self) {
@@ -45,27 +45,27 @@ struct JobSpec {
   }
 };
 
-/// To the first host, which answers `Listening`.
+/// Asks the first host to listen for probes. It answers with `Listening`.
 struct Listen {
   bool on_loopback = false;
   static auto fields(auto& self) { return std::tie(self.on_loopback); }
 };
 
-/// To the other hosts, which try the first one's addresses and answer `Route`.
+/// Asks another host to try the first host's addresses. It answers with `Route`.
 struct Probe {
   std::vector<std::string> addresses;
   static auto fields(auto& self) { return std::tie(self.addresses); }
 };
 
-/// Answered by `Started`.
+/// Asks an agent to start its ranks. It answers with `Started`.
 struct Start {
   Rank first_rank = 0;
-  /// What each of the host's ranks gets beside the brief's environment.
+  /// Each rank's variables, which override `JobSpec::environment`.
   std::vector<Environment::Values> ranks;
   bool use_mpi = false;
-  /// Only for the first host, which runs it.
+  /// mpirun's command line. Empty except on the first host, which runs it.
   std::vector<std::string> mpirun;
-  /// The host's own addresses on the routes that work, to keep MPI to. Empty leaves it free.
+  /// The host's addresses on the working routes. MPI is limited to their interfaces, if any.
   std::vector<std::string> route_addresses;
 
   static auto fields(auto& self) {
@@ -73,8 +73,8 @@ struct Start {
   }
 };
 
-/// mpirun wants its daemon started. The first host sends it, and the launcher passes it on.
-struct Daemon {
+/// mpirun's request to start its daemon on a host. The launcher forwards it from the first host.
+struct StartDaemon {
   std::string host_name;
   std::string shell_command;
   static auto fields(auto& self) { return std::tie(self.host_name, self.shell_command); }
@@ -85,48 +85,48 @@ struct Signal {
   static auto fields(auto& self) { return std::tie(self.number); }
 };
 
-/// While on, output is left with the ranks, which slows them down.
+/// While on, the agent does not read the ranks' output, so their writes eventually block.
 struct Throttle {
   bool on = false;
   static auto fields(auto& self) { return std::tie(self.on); }
 };
 
-/// Kills one worker and its process group, or what is left of that.
-struct Evict {
+/// Kills one worker and any remaining members of its process group.
+struct KillWorker {
   WorkerId worker = 0;
   static auto fields(auto& self) { return std::tie(self.worker); }
 };
 
-/// To or from a worker of an elastic job. elastic/notes.h has what they say.
-struct Note {
+/// To or from a worker of an elastic job. elastic/worker_messages.h defines the text.
+struct WorkerMessage {
   WorkerId worker = 0;
   std::string text;
   static auto fields(auto& self) { return std::tie(self.worker, self.text); }
 };
 
-/// From the launcher. The end of the stream orders the agent to kill all that it has started.
-using Order =
-    std::variant<Beat, JobSpec, Listen, Probe, Start, Daemon, Signal, Throttle, Evict, Note>;
+/// From the launcher to an agent. At the end of the stream, the agent kills all its processes.
+using Request = std::variant<Heartbeat, JobSpec, Listen, Probe, Start, StartDaemon, Signal,
+                             Throttle, KillWorker, WorkerMessage>;
 
-struct Ready {
+struct HostInfo {
   std::string host_name;
   std::string kernel;
   std::string network;
   int processors = 0;
-  /// Open MPI's, or else why it cannot be used.
+  /// Open MPI's version, or else why MPI cannot be used.
   std::string mpi_version;
-  std::string mpi_obstacle;
+  std::string mpi_error;
   /// The addresses at the two ends of the agent's ssh connection, if it has one.
   std::string ssh_client;
   std::string ssh_server;
-  /// In an elastic job, where the others can call whichever of its workers is rank 0.
+  /// In an elastic job, the addresses at which rank 0 listens whenever it is on this host.
   std::vector<std::string> rendezvous;
-  /// In any other job, a port that is kept free for the store of torch.distributed.
+  /// In any other job, a port reserved for the store of torch.distributed.
   std::uint16_t store_port = 0;
 
   static auto fields(auto& self) {
     return std::tie(self.host_name, self.kernel, self.network, self.processors, self.mpi_version,
-                    self.mpi_obstacle, self.ssh_client, self.ssh_server, self.rendezvous,
+                    self.mpi_error, self.ssh_client, self.ssh_server, self.rendezvous,
                     self.store_port);
   }
 };
@@ -134,7 +134,7 @@ struct Ready {
 struct Listening {
   /// Where the agent answers probes.
   std::vector<std::string> addresses;
-  /// Reserved for rank 0.
+  /// The port reserved for rank 0's rendezvous.
   std::uint16_t port = 0;
   static auto fields(auto& self) { return std::tie(self.addresses, self.port); }
 };
@@ -157,53 +157,46 @@ struct Output {
   static auto fields(auto& self) { return std::tie(self.rank, self.stream, self.bytes); }
 };
 
-/// A rank has ended, stopped or continued.
-struct Change {
+/// A rank has exited, stopped or continued.
+struct StatusChange {
   Rank rank = 0;
   int wait_status = 0;
   static auto fields(auto& self) { return std::tie(self.rank, self.wait_status); }
 };
 
-/// Nothing that a rank has started can write any more.
-struct Silence {
+/// The rank and all its descendants have closed their output pipes.
+struct OutputClosed {
   Rank rank = 0;
   static auto fields(auto& self) { return std::tie(self.rank); }
 };
 
-/// See `net::PeerFailure`.
-struct Blame {
-  Rank from = 0;
-  Rank about = 0;
-  std::string message;
-  static auto fields(auto& self) { return std::tie(self.from, self.about, self.message); }
-};
-
-/// What mpirun or its daemon prints, and in `fate`, how it has failed.
-struct MpiNews {
+/// The output of mpirun or its daemon, and how that process ended, once it has.
+struct MpiOutput {
   std::string bytes;
-  std::string fate;
-  static auto fields(auto& self) { return std::tie(self.bytes, self.fate); }
+  std::string exit_description;
+  static auto fields(auto& self) { return std::tie(self.bytes, self.exit_description); }
 };
 
-/// The agent cannot go on, or has been lost. Nothing more comes from it.
-struct Trouble {
+/// The agent has failed or been lost. This is its last event.
+struct AgentError {
   std::string message;
   static auto fields(auto& self) { return std::tie(self.message); }
 };
 
-/// From an agent.
-using Event = std::variant<Beat, Ready, Listening, Route, Started, Daemon, Output, Change, Silence,
-                           Blame, MpiNews, Note, Trouble>;
+/// From an agent to the launcher.
+using Event =
+    std::variant<Heartbeat, HostInfo, Listening, Route, Started, StartDaemon, Output, StatusChange,
+                 OutputClosed, net::PeerFailure, MpiOutput, WorkerMessage, AgentError>;
 
-/// What a process of mpirun's hands to the agent, for the rank that takes its place.
-struct Seat {
+/// What mpirun gave to a rank's placeholder. The real rank starts with it; see `Mpirun`.
+struct MpiSlot {
   Environment::Values environment;
   std::vector<int> processors;
   static auto fields(auto& self) { return std::tie(self.environment, self.processors); }
 };
 
-/// From the stand-ins that mpirun starts.
-using Errand = std::variant<Seat, Daemon>;
+/// From a placeholder process to its host's agent.
+using PlaceholderMessage = std::variant<MpiSlot, StartDaemon>;
 
 template <typename Message>
 std::string encode(const Message& message) {

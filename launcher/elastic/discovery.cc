@@ -12,10 +12,10 @@ namespace roundel::launcher {
 namespace {
 
 constexpr Duration kDiscoveryPeriod = std::chrono::seconds(1);
-constexpr std::size_t kMostDiscovered = std::size_t{1} << 20;
-constexpr std::size_t kLongestComplaint = 500;
+constexpr std::size_t kMaxOutputBytes = std::size_t{1} << 20;
+constexpr std::size_t kMaxErrorBytes = 500;
 
-/// Horovod has a shell run it, so programs give it arguments. A file is taken as it is.
+/// Horovod runs the script in a shell, so it may have arguments. An existing file is run directly.
 std::vector<std::string> script_command(const std::string& script) {
   std::error_code ignored;
   if (!std::filesystem::exists(script, ignored)) return {"/bin/sh", "-c", script};
@@ -24,7 +24,7 @@ std::vector<std::string> script_command(const std::string& script) {
 
 }  // namespace
 
-std::optional<Discovery::Finding> Discovery::advance(Duration now) try {
+std::optional<Discovery::Result> Discovery::advance(Duration now) try {
   if (pid_ != 0) return collect(now);
   if (!began_ || now - *began_ >= kDiscoveryPeriod) {
     began_ = now;
@@ -32,7 +32,7 @@ std::optional<Discovery::Finding> Discovery::advance(Duration now) try {
   }
   return std::nullopt;
 } catch (const Error& error) {
-  return Error(error.code(), std::string(error.what()).substr(0, 2 * kLongestComplaint));
+  return Error(error.code(), std::string(error.what()).substr(0, 2 * kMaxErrorBytes));
 }
 
 void Discovery::start() {
@@ -52,26 +52,27 @@ std::optional<Hosts> Discovery::collect(Duration now) {
   if (::waitpid(pid_, &status, WNOHANG) != 0) pid_ = 0;
   output_ += drain(output_pipe_);
   errors_ += drain(errors_pipe_);
-  errors_.erase(0, errors_.size() - std::min(errors_.size(), kLongestComplaint));
-  if (output_.size() > kMostDiscovered) give_up("it printed more than 1 MiB");
+  errors_.erase(0, errors_.size() - std::min(errors_.size(), kMaxErrorBytes));
+  if (output_.size() > kMaxOutputBytes) fail("it printed more than 1 MiB");
   if (pid_ != 0) {
     if (timeout_ && now - began_.value_or(now) >= *timeout_) {
-      give_up(concat("it did not finish within ", *timeout_, " (--start-timeout)"));
+      fail(concat("it did not finish within ", *timeout_, " (--start-timeout)"));
     }
     return std::nullopt;
   }
   if (status != 0) {
     const std::vector<std::string> lines = split(errors_, '\n');
-    give_up(concat("it ", describe_exit(status), lines.empty() ? "" : ", saying: " + lines.back()));
+    fail(concat("it ", describe_exit(status), lines.empty() ? "" : ", saying: " + lines.back()));
   }
   if (output_ != known_output_) {
-    known_hosts_ = identify(parse_discovered(plain_text(output_, "its output"), options_.slots));
+    known_hosts_ =
+        merge_aliases(parse_discovered(plain_text(output_, "its output"), options_.slots));
     known_output_ = output_;
   }
   return known_hosts_;
 }
 
-void Discovery::give_up(const std::string& reason) {
+void Discovery::fail(const std::string& reason) {
   if (pid_ != 0) ::kill(-std::exchange(pid_, 0), SIGKILL);
   throw Error(ErrorCode::system, reason);
 }

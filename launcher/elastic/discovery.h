@@ -12,28 +12,29 @@
 
 namespace roundel::launcher {
 
-/// Runs the user's script once a second, and reads the hosts that it prints. It never waits for it.
+/// Runs the host discovery script once a second, and parses its output. It never waits for the
+/// script.
 class Discovery : NonMovable {
  public:
-  /// What one run has come to: the hosts, which may be none, or what was wrong with it.
-  using Finding = std::variant<Hosts, Error>;
+  /// The result of one run: a list of hosts, which may be empty, or an error.
+  using Result = std::variant<Hosts, Error>;
 
   /// A run that takes longer than `timeout` is killed.
-  Discovery(net::EventLoop& loop, const Elasticity& options, Timeout timeout)
+  Discovery(net::EventLoop& loop, const ElasticOptions& options, Timeout timeout)
       : loop_(loop), options_(options), timeout_(timeout) {}
 
   /// Whether the script has closed its output. Its exit is then imminent, but wakes no event loop.
   [[nodiscard]] bool is_exiting() const { return pid_ != 0 && !output_pipe_; }
-  std::optional<Finding> advance(Duration now);
+  std::optional<Result> advance(Duration now);
   [[nodiscard]] bool owns(pid_t pid) const { return pid == pid_; }
 
  private:
   void start();
   std::optional<Hosts> collect(Duration now);
-  [[noreturn]] void give_up(const std::string& reason);
+  [[noreturn]] void fail(const std::string& reason);
 
   net::EventLoop& loop_;
-  const Elasticity& options_;
+  const ElasticOptions& options_;
   Timeout timeout_;
   std::optional<Duration> began_;
   /// 0 between runs.
@@ -42,7 +43,7 @@ class Discovery : NonMovable {
   net::WatchedFile errors_pipe_;
   std::string output_;
   std::string errors_;
-  /// Looking the names up is slow, so it is only done when they change.
+  /// The last result is cached, because resolving host names is slow.
   std::string known_output_;
   Hosts known_hosts_;
 };

@@ -4,8 +4,8 @@
 
 namespace roundel::launcher {
 
-/// Runs an elastic job: keeps workers on the hosts that are listed, and does what the `Membership`
-/// decides. Returns the exit status once they have all ended.
-int drive(const Command& command, const Elasticity& limits, const JobSpec& spec);
+/// Runs an elastic job: keeps workers on the listed hosts, and carries out the decisions of
+/// `Membership`. Returns the exit status once all workers have ended.
+int run_elastic_job(const JobContext& context, const ElasticOptions& limits, const JobSpec& spec);
 
 }  // namespace roundel::launcher

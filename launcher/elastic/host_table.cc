@@ -1,4 +1,4 @@
-#include "launcher/elastic/sites.h"
+#include "launcher/elastic/host_table.h"
 
 #include <algorithm>
 
@@ -6,46 +6,48 @@
 
 namespace roundel::launcher {
 
-std::vector<Rank> Site::free_slots() const {
+std::vector<Rank> HostState::free_slots() const {
   std::vector<Rank> slots = ranks_below(host.slots);
   for (const auto& [worker, slot] : workers) std::erase(slots, slot);
   return slots;
 }
 
-std::string Site::bar(Duration now, const std::optional<Cooldown>& cooldown) {
+std::string HostState::blacklist(Duration now, const std::optional<Cooldown>& cooldown) {
   if (!cooldown) {
-    barred_until = Duration::max();
+    blacklisted_until = Duration::max();
     return concat(host.name(), " gets no new workers");
   }
-  if (now >= barred_until) {
+  if (now >= blacklisted_until) {
     Duration time = cooldown->shortest;
     for (int doubling = 0; doubling < failures && time < cooldown->longest; ++doubling) time *= 2;
-    barred_until = now + std::min(time, cooldown->longest);
+    blacklisted_until = now + std::min(time, cooldown->longest);
     ++failures;
   }
-  return concat(host.name(), " gets no new workers for ", barred_until - now);
+  return concat(host.name(), " gets no new workers for ", blacklisted_until - now);
 }
 
-void Sites::list(const Hosts& hosts) {
-  std::map<std::string, Site*> known;
-  for (Site& site : sites_) {
-    site.host.slots = 0;
-    known.emplace(site.host.name(), &site);
+void HostTable::update(const Hosts& hosts) {
+  std::map<std::string, HostState*> known;
+  for (HostState& node : hosts_) {
+    node.host.slots = 0;
+    known.emplace(node.host.name(), &node);
   }
   for (const Host& host : hosts) {
-    (known.contains(host.name()) ? *known.at(host.name()) : sites_.emplace_back()).host = host;
+    (known.contains(host.name()) ? *known.at(host.name()) : hosts_.emplace_back()).host = host;
   }
 }
 
-Rank Sites::listed_slots() const {
+Rank HostTable::listed_slots() const {
   Rank slots = 0;
-  for (const Site& site : sites_) slots = std::min<Rank>(slots + site.host.slots, limits::kRanks);
+  for (const HostState& node : hosts_) {
+    slots = std::min<Rank>(slots + node.host.slots, limits::kRanks);
+  }
   return slots;
 }
 
-Site* Sites::with_agent(std::size_t agent) {
-  const auto found = std::ranges::find(sites_, std::optional(agent), &Site::agent);
-  return found == sites_.end() ? nullptr : &*found;
+HostState* HostTable::with_agent(std::size_t agent) {
+  const auto found = std::ranges::find(hosts_, std::optional(agent), &HostState::agent);
+  return found == hosts_.end() ? nullptr : &*found;
 }
 
 }  // namespace roundel::launcher

@@ -11,39 +11,39 @@
 namespace roundel::launcher {
 
 /// A host that an elastic job may use, or has used.
-struct Site {
-  /// It has no slots while it is not listed.
+struct HostState {
+  /// Has zero slots while the host is not listed.
   Host host;
-  /// While the job has an agent there: its number, when it was called, and its answer.
+  /// While the host has an agent: the agent's index, its start time, and its answer.
   std::optional<std::size_t> agent;
-  Duration called_at{};
-  std::optional<Ready> ready;
-  /// The slots that are taken, by worker.
+  Duration agent_started_at{};
+  std::optional<HostInfo> info;
+  /// The slot of each worker on this host.
   std::map<WorkerId, Rank> workers;
 
   int failures = 0;
-  /// Until then it gets no new workers.
-  Duration barred_until{};
+  /// The host gets no new workers until this time.
+  Duration blacklisted_until{};
 
   [[nodiscard]] std::vector<Rank> free_slots() const;
-  /// After a failure: bars it, for twice as long as the last time. Failures that come while it is
-  /// barred count as the same one. Returns what that means for it, in words.
-  std::string bar(Duration now, const std::optional<Cooldown>& cooldown);
+  /// Blacklists the host for twice as long as last time, and returns a message that says so.
+  /// Failures while it is blacklisted do not extend the time.
+  std::string blacklist(Duration now, const std::optional<Cooldown>& cooldown);
 };
 
-/// In the order in which they were first listed. None is forgotten, so that a ban lasts.
-class Sites {
+/// All hosts ever listed, oldest first. A host is never removed, so that its blacklisting lasts.
+class HostTable {
  public:
-  void list(const Hosts& hosts);
+  void update(const Hosts& hosts);
   [[nodiscard]] Rank listed_slots() const;
 
-  auto begin() { return sites_.begin(); }
-  auto end() { return sites_.end(); }
-  /// Nothing if that agent has been dismissed.
-  Site* with_agent(std::size_t agent);
+  auto begin() { return hosts_.begin(); }
+  auto end() { return hosts_.end(); }
+  /// Returns null if that agent has been removed.
+  HostState* with_agent(std::size_t agent);
 
  private:
-  std::list<Site> sites_;
+  std::list<HostState> hosts_;
 };
 
 }  // namespace roundel::launcher

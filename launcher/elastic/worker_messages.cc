@@ -1,4 +1,4 @@
-#include "launcher/elastic/notes.h"
+#include "launcher/elastic/worker_messages.h"
 
 #include <algorithm>
 #include <array>

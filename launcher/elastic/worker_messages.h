@@ -8,51 +8,51 @@
 #include "base/environment.h"
 #include "base/ids.h"
 
-// What a worker and the launcher of an elastic job tell each other. It is JSON, since the worker's
-// end is in Python: roundel/_membership.py.
+// The messages between an elastic worker and the launcher. They are JSON, because the worker's side
+// is in Python: roundel/_membership.py.
 namespace roundel::launcher {
 
-/// From a worker.
+/// From a worker to the launcher.
 struct Report {
   enum class Kind : std::uint8_t {
-    /// It is in no epoch, and wants a place in the next.
+    /// The worker is in no epoch, and wants a rank in the next one.
     waiting,
-    /// It holds the state, and trains.
+    /// The worker holds the state and is training.
     running,
-    /// It is about to leave its epoch, and will then wait.
+    /// The worker is about to leave its epoch, and will then wait.
     leaving,
-    /// An exception has ended its training.
+    /// An exception has ended the worker's training function.
     raised,
-    /// Its training has returned, and it waits for `done` or `again`.
+    /// The training function has returned, and the worker waits for `done` or `again`.
     finished,
   };
 
   Kind kind{};
-  /// Why it is leaving, unless that was planned, and the ranks that it blames.
+  /// The error that makes the worker leave, if any, and the ranks that the error names.
   std::string error;
   std::vector<Rank> suspects;
-  /// How many commits it has seen through in this epoch.
+  /// How many commits the worker has completed in this epoch.
   std::int64_t commits = 0;
-  /// Whether what it has raised shows that the ranks' programs differ.
+  /// Whether the exception shows that the ranks' programs disagree, which no restart can fix.
   bool is_bug = false;
 
-  /// Nothing if the text is no report.
+  /// Returns nothing if the text is not a valid report.
   static std::optional<Report> parse(std::string_view text);
 };
 
-/// To a worker.
+/// From the launcher to a worker.
 struct Notice {
   enum class Kind : std::uint8_t {
-    /// Its place in a new epoch, as the variables that `init` reads.
+    /// Assigns a rank in a new epoch, as the variables that `init` reads.
     place,
-    /// The epoch has lost a worker, so there is no use in waiting for the other ranks to meet.
+    /// Cancels the rendezvous, because the epoch has lost a worker.
     recall,
-    /// At its next commit it is to leave the epoch.
+    /// The worker must leave the epoch at its next commit.
     change,
-    /// The answers to `finished`.
+    /// The answers to `finished`: return the result, or run the training function again.
     done,
     again,
-    /// It is no longer needed, and is to exit.
+    /// The worker is not needed and must exit.
     leave,
     /// The job has failed.
     end,

@@ -17,18 +17,18 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kTimeToCleanUp = 4s;
-constexpr std::size_t kMostSaid = 2000;
+constexpr Duration kCleanupTimeout = 4s;
+constexpr std::size_t kMaxSshErrorBytes = 2000;
 
-/// The only words that a remote shell ever sees. The job's own travel on standard input. The agent
-/// is looked for where this program is, and then in the host's PATH.
+/// The only text that a remote shell parses, because the job's command travels on standard input.
+/// It looks for the agent at this program's path, and then in the host's PATH.
 std::string remote_command() {
   return concat(R"(exec /bin/sh -c 'test -x "$0" && exec "$0" "$1"; exec roundelrun "$1"' ')",
                 replaced(own_program(), "'", R"('\'')"), "' ", kAgentFlag);
 }
 
 std::vector<std::string> ssh_command(const Host& host, const Options& options) {
-  // Nobody is there to type a password, or to accept a key that is seen for the first time.
+  // ssh must not prompt, either for a password or to accept a new host key.
   std::vector<std::string> command{"ssh",           "-T", "-o",
                                    "BatchMode=yes", "-o", "StrictHostKeyChecking=accept-new"};
   command.insert(command.end(), options.ssh_arguments.begin(), options.ssh_arguments.end());
@@ -43,26 +43,29 @@ File copy_of(const File& file) {
 }  // namespace
 
 AgentPool::AgentPool(net::EventLoop& loop, const Options& options, const JobSpec& spec,
-                     Timeout silent)
-    : loop_(loop), options_(options), spec_(encode<Order>(spec)), silent_(silent) {}
+                     Timeout heartbeat_timeout)
+    : loop_(loop),
+      options_(options),
+      spec_(encode<Request>(spec)),
+      heartbeat_timeout_(heartbeat_timeout) {}
 
 AgentPool::~AgentPool() {
   for (Agent& agent : agents_) {
     agent.channel.hang_up();
-    // One that has not greeted has started nothing.
+    // An agent that has not sent its greeting has started no process.
     agent.is_gone = agent.is_gone || agent.preamble;
   }
-  const auto is_through = [](Agent& agent) {
-    std::array<char, 65'536> unwanted{};
-    const ssize_t size = ::read(agent.channel.input().get(), unwanted.data(), unwanted.size());
+  const auto has_closed = [](Agent& agent) {
+    std::array<char, 65'536> discarded{};
+    const ssize_t size = ::read(agent.channel.input().get(), discarded.data(), discarded.size());
     return agent.is_gone || size == 0 || (size < 0 && errno != EAGAIN);
   };
-  for (net::Waiter waiter(loop_, kTimeToCleanUp); true;) {
-    std::erase_if(agents_, is_through);
+  for (net::Waiter waiter(loop_, kCleanupTimeout); true;) {
+    std::erase_if(agents_, has_closed);
     for (const Agent& agent : agents_) agent.channel.input().watch_readable();
     if (agents_.empty() || !waiter.wait()) break;
   }
-  end_descendants();
+  kill_descendants();
 }
 
 std::size_t AgentPool::add(const Host& host) {
@@ -95,53 +98,53 @@ std::size_t AgentPool::add(const Host& host) {
   return agents_.size() - 1;
 }
 
-void AgentPool::send(std::size_t agent, const Order& order) {
-  if (!agents_[agent].is_gone) agents_[agent].channel.send(encode(order));
+void AgentPool::send(std::size_t agent, const Request& request) {
+  if (!agents_[agent].is_gone) agents_[agent].channel.send(encode(request));
 }
 
-void AgentPool::send_all(const Order& order) {
-  for (std::size_t agent = 0; agent < agents_.size(); ++agent) send(agent, order);
+void AgentPool::send_all(const Request& request) {
+  for (std::size_t agent = 0; agent < agents_.size(); ++agent) send(agent, request);
 }
 
-void AgentPool::dismiss(std::size_t agent) {
-  Agent& dismissed = agents_[agent];
-  if (std::exchange(dismissed.is_gone, true)) return;
-  dismissed.channel.close();
-  dismissed.ssh_errors = {};
-  // Over a link that is cut, ssh would linger for hours. The agent sees its orders end either way.
-  if (!dismissed.is_local) kill_group(dismissed.pid);
+void AgentPool::remove(std::size_t agent) {
+  Agent& removed = agents_[agent];
+  if (std::exchange(removed.is_gone, true)) return;
+  removed.channel.close();
+  removed.ssh_errors = {};
+  // Over a cut link, ssh would linger for hours. The agent sees its input close either way.
+  if (!removed.is_local) kill_group(removed.pid);
 }
 
 bool AgentPool::owns(pid_t pid) const {
   return std::ranges::any_of(agents_, [=](auto& each) { return !each.is_gone && each.pid == pid; });
 }
 
-std::string AgentPool::last_words(std::size_t agent) const {
-  std::vector<std::string> lines = split(agents_[agent].said, '\n');
+std::string AgentPool::ssh_error_suffix(std::size_t agent) const {
+  std::vector<std::string> lines = split(agents_[agent].ssh_error_tail, '\n');
   std::erase_if(lines, [](auto& line) { return line.starts_with("Warning: Permanently added"); });
   return lines.empty() ? "" : concat("; ssh said: ", join(lines, " "));
 }
 
-std::vector<AgentPool::News> AgentPool::take() {
-  const bool is_time_to_beat = clock_.elapsed() >= next_beat_;
-  if (is_time_to_beat) next_beat_ = clock_.elapsed() + kBeatPeriod;
-  std::vector<News> news;
+std::vector<AgentEvent> AgentPool::take() {
+  const bool is_heartbeat_due = clock_.elapsed() >= next_heartbeat_;
+  if (is_heartbeat_due) next_heartbeat_ = clock_.elapsed() + kHeartbeatPeriod;
+  std::vector<AgentEvent> events;
   for (std::size_t index = 0; index < agents_.size(); ++index) {
     Agent& agent = agents_[index];
     if (agent.is_gone) continue;
-    if (is_time_to_beat && !agent.is_local && !agent.preamble) send(index, Beat{});
+    if (is_heartbeat_due && !agent.is_local && !agent.preamble) send(index, Heartbeat{});
     try {
-      hear(index, news);
+      receive(index, events);
     } catch (const Error& error) {
-      dismiss(index);
-      news.push_back({index, Trouble{error.what()}});
+      remove(index);
+      events.push_back({index, AgentError{error.what()}});
     }
   }
-  return news;
+  return events;
 }
 
-/// A byte at a time, since what follows is the channel's.
-void AgentPool::hear_greeting(Agent& agent, std::string& preamble) {
+/// Reads one byte at a time, because the bytes after the greeting belong to the channel.
+void AgentPool::receive_greeting(Agent& agent, std::string& preamble) {
   for (char letter = 0; ::read(agent.channel.input().get(), &letter, 1) == 1; preamble += letter) {
     const std::size_t start = letter == '\n' ? preamble.rfind(kGreeting) : std::string::npos;
     if (start == std::string::npos) continue;
@@ -150,53 +153,57 @@ void AgentPool::hear_greeting(Agent& agent, std::string& preamble) {
       throw invalid_argument("it has Roundel ", version, ", but the launcher is " ROUNDEL_VERSION);
     }
     agent.preamble.reset();
-    agent.last_heard = clock_.elapsed();
+    agent.last_received = clock_.elapsed();
     return agent.channel.send(spec_);
   }
 }
 
-void AgentPool::hear(std::size_t index, std::vector<News>& news) {
+void AgentPool::receive(std::size_t index, std::vector<AgentEvent>& events) {
   Agent& agent = agents_[index];
-  agent.said += drain(agent.ssh_errors);
-  agent.said.erase(0, agent.said.size() - std::min(agent.said.size(), kMostSaid));
-  if (agent.preamble) hear_greeting(agent, *agent.preamble);
+  agent.ssh_error_tail += drain(agent.ssh_errors);
+  agent.ssh_error_tail.erase(
+      0, agent.ssh_error_tail.size() - std::min(agent.ssh_error_tail.size(), kMaxSshErrorBytes));
+  if (agent.preamble) receive_greeting(agent, *agent.preamble);
   if (agent.preamble) {
     agent.channel.input().watch_readable();
     char letter = 0;
     if (::recv(agent.channel.input().get(), &letter, 1, MSG_PEEK) != 0) return;
-    throw Error(ErrorCode::peer, explain_end(index));
+    throw Error(ErrorCode::peer, describe_end(index));
   }
 
   agent.channel.flush();
-  if (agent.channel.receive()) agent.last_heard = clock_.elapsed();
+  if (agent.channel.receive()) agent.last_received = clock_.elapsed();
   while (const auto message = agent.channel.next()) {
     auto event = decode<Event>(*message);
-    if (const auto* trouble = std::get_if<Trouble>(&event)) {
-      throw Error(ErrorCode::peer, trouble->message);
+    if (const auto* failure = std::get_if<AgentError>(&event)) {
+      throw Error(ErrorCode::peer, failure->message);
     }
-    if (!std::holds_alternative<Beat>(event)) news.push_back({index, std::move(event)});
+    if (!std::holds_alternative<Heartbeat>(event)) events.push_back({index, std::move(event)});
   }
-  if (agent.channel.has_ended()) throw Error(ErrorCode::peer, explain_end(index));
-  if (!agent.is_local && silent_ && clock_.elapsed() - agent.last_heard > *silent_) {
-    throw Error(ErrorCode::peer, concat("it has not been heard from for ", *silent_));
+  if (agent.channel.has_ended()) throw Error(ErrorCode::peer, describe_end(index));
+  if (!agent.is_local && heartbeat_timeout_ &&
+      clock_.elapsed() - agent.last_received > *heartbeat_timeout_) {
+    throw Error(ErrorCode::peer, concat("it has not been heard from for ", *heartbeat_timeout_));
   }
 }
 
-std::string AgentPool::explain_end(std::size_t index) {
+std::string AgentPool::describe_end(std::size_t index) {
   Agent& agent = agents_[index];
   int status = 0;
   pid_t ended = 0;
-  for (Stopwatch watch; ended == 0 && watch.elapsed() < 1s; std::this_thread::sleep_for(1ms)) {
+  for (Stopwatch stopwatch; ended == 0 && stopwatch.elapsed() < 1s;
+       std::this_thread::sleep_for(1ms)) {
     ended = ::waitpid(agent.pid, &status, WNOHANG);
   }
-  agent.said += drain(agent.ssh_errors);
-  const std::string fate = ended > 0 ? describe_exit(status) : "hung up";
-  if (agent.is_local) return concat("its agent ", fate);
+  agent.ssh_error_tail += drain(agent.ssh_errors);
+  const std::string description = ended > 0 ? describe_exit(status) : "hung up";
+  if (agent.is_local) return concat("its agent ", description);
   constexpr int kNotFound = 127;
   if (agent.preamble && WIFEXITED(status) && WEXITSTATUS(status) == kNotFound) {
-    return concat("it has no roundelrun, at ", own_program(), " or in its PATH", last_words(index));
+    return concat("it has no roundelrun, at ", own_program(), " or in its PATH",
+                  ssh_error_suffix(index));
   }
-  return concat("ssh ", fate, last_words(index));
+  return concat("ssh ", description, ssh_error_suffix(index));
 }
 
 }  // namespace roundel::launcher

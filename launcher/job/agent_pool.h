@@ -15,34 +15,36 @@ namespace roundel::launcher {
 
 inline constexpr std::string_view kAgentFlag = "--as-agent";
 
-/// The job's agents, numbered as they are added. It never blocks, until it is destroyed
-/// and waits briefly for each to clean up.
+struct AgentEvent {
+  std::size_t agent;
+  Event event;
+};
+
+/// The launcher's connections to its agents, which are numbered as they are added. The destructor
+/// waits a few seconds for the agents to clean up, and explaining an agent's loss may take one
+/// second. Nothing else blocks.
 class AgentPool : NonMovable {
  public:
-  struct News {
-    std::size_t agent;
-    Event event;
-  };
-
-  /// A remote agent that falls `silent` for so long is lost.
-  AgentPool(net::EventLoop& loop, const Options& options, const JobSpec& spec, Timeout silent);
+  /// A remote agent that sends nothing for `heartbeat_timeout` is lost.
+  AgentPool(net::EventLoop& loop, const Options& options, const JobSpec& spec,
+            Timeout heartbeat_timeout);
   ~AgentPool();
 
-  /// Starts one, and briefs it when it has greeted. Returns its number.
+  /// Starts an agent and returns its index. The agent gets the `JobSpec` after its greeting.
   std::size_t add(const Host& host);
-  void send(std::size_t agent, const Order& order);
-  void send_all(const Order& order);
-  /// Ends an agent that is not needed.
-  void dismiss(std::size_t agent);
-  /// What ssh has said so far.
-  [[nodiscard]] std::string last_words(std::size_t agent) const;
+  void send(std::size_t agent, const Request& request);
+  void send_all(const Request& request);
+  /// Disconnects an agent, which then kills its processes and exits.
+  void remove(std::size_t agent);
+  /// The end of ssh's stderr, as a suffix for an error message. May be empty.
+  [[nodiscard]] std::string ssh_error_suffix(std::size_t agent) const;
 
-  /// Whether that is the process of an agent whose end is yet to be explained.
+  /// Whether `pid` is the process of a live agent, which this pool will reap.
   [[nodiscard]] bool owns(pid_t pid) const;
 
   [[nodiscard]] net::EventLoop& loop() const { return loop_; }
-  /// An agent that is lost has `Trouble` as its last news.
-  std::vector<News> take();
+  /// Returns the new events. A lost agent's last event is an `AgentError`.
+  std::vector<AgentEvent> take();
 
  private:
   struct Agent {
@@ -50,23 +52,23 @@ class AgentPool : NonMovable {
     Channel channel;
     pid_t pid;
     net::WatchedFile ssh_errors;
-    std::string said;
-    /// All that has come before the end of the greeting; nothing once that has.
+    std::string ssh_error_tail;
+    /// The bytes received so far, until the greeting is complete. Then it has no value.
     std::optional<std::string> preamble = "";
-    Duration last_heard{};
+    Duration last_received{};
     bool is_gone = false;
   };
 
-  void hear_greeting(Agent& agent, std::string& preamble);
-  void hear(std::size_t index, std::vector<News>& news);
-  [[nodiscard]] std::string explain_end(std::size_t index);
+  void receive_greeting(Agent& agent, std::string& preamble);
+  void receive(std::size_t index, std::vector<AgentEvent>& events);
+  [[nodiscard]] std::string describe_end(std::size_t index);
 
   net::EventLoop& loop_;
   const Options& options_;
   std::string spec_;
-  Timeout silent_;
+  Timeout heartbeat_timeout_;
   Stopwatch clock_;
-  Duration next_beat_{};
+  Duration next_heartbeat_{};
   std::vector<Agent> agents_;
 };
 

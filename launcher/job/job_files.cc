@@ -1,4 +1,4 @@
-#include "launcher/job/records.h"
+#include "launcher/job/job_files.h"
 
 #include <fcntl.h>
 #include <sys/wait.h>
@@ -42,10 +42,10 @@ Json to_json(const Summary& summary) {
 
 }  // namespace
 
-Records::Records(const Options& options)
+JobFiles::JobFiles(const Options& options)
     : logs_(options.output_folder), task_(options.task_folder) {
   if (logs_.empty()) return;
-  const Rank size = options.elastic ? options.elastic->initial
+  const Rank size = options.elastic ? options.elastic->initial_slots
                                     : static_cast<Rank>(host_of_each_rank(options.hosts).size());
   digits_ = to_text(size - 1).size();
   std::error_code ignored;
@@ -54,7 +54,7 @@ Records::Records(const Options& options)
   if (!failures_.empty()) throw invalid_argument("--output-filename: ", failures_.front());
 }
 
-void Records::open_logs(WorkerId last) {
+void JobFiles::open_logs(WorkerId last) {
   for (; !logs_.empty() && opened_ <= last; ++opened_) {
     for (const Stream stream : {Stream::output, Stream::errors}) {
       std::error_code ignored;
@@ -64,19 +64,19 @@ void Records::open_logs(WorkerId last) {
   }
 }
 
-void Records::append(Rank rank, Stream stream, std::string_view bytes) {
+void JobFiles::append(Rank rank, Stream stream, std::string_view bytes) {
   const std::filesystem::path path = bytes.empty() ? "" : path_of(rank, stream);
   if (!path.empty()) write(path, O_APPEND, bytes);
 }
 
-void Records::summarize(const Summary& summary) {
+void JobFiles::summarize(const Summary& summary) {
   const std::string text = to_json(summary).dump(2, ' ', false, Json::error_handler_t::replace);
   for (const std::filesystem::path& folder : {logs_, task_}) {
     if (!folder.empty()) write(folder / kSummary, O_TRUNC, text + "\n");
   }
 }
 
-std::filesystem::path Records::path_of(Rank rank, Stream stream) const {
+std::filesystem::path JobFiles::path_of(Rank rank, Stream stream) const {
   const std::string number = to_text(rank);
   if (stream == Stream::result) return task_.empty() ? "" : task_ / ("result." + number);
   if (logs_.empty()) return {};
@@ -84,7 +84,7 @@ std::filesystem::path Records::path_of(Rank rank, Stream stream) const {
   return logs_ / concat("rank.", zeros, number) / (stream == Stream::output ? "stdout" : "stderr");
 }
 
-void Records::write(const std::filesystem::path& path, int mode, std::string_view bytes) {
+void JobFiles::write(const std::filesystem::path& path, int mode, std::string_view bytes) {
   const File file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | mode, 0666));
   if (file && write_all(file.get(), bytes)) return;
   const Error error = errno_error(concat("write ", path.string()));

@@ -16,7 +16,7 @@ namespace roundel::launcher {
 struct Summary {
   struct RankEnd {
     std::string host;
-    /// Nothing if it never started, or its host was lost.
+    /// No value if the rank never started, or its host was lost.
     std::optional<int> wait_status;
     Duration time{};
   };
@@ -25,25 +25,25 @@ struct Summary {
   std::optional<Cause> cause;
   std::string transports;
   Duration time{};
-  /// By worker.
+  /// Indexed by worker id.
   std::vector<RankEnd> ranks;
   /// The workers of the last epoch, by rank.
   std::vector<WorkerId> members;
   int epochs = 1;
 };
 
-/// The files that a job leaves: those of --output-filename, and those for `roundel.run`. A file is
-/// only open while it is written, since a large job has more of them than a process may hold.
-class Records {
+/// Writes the logs and summary of --output-filename, and the results of `roundel.run`. A file is
+/// open only during a write, because a large job has more files than a process may hold open.
+class JobFiles {
  public:
   /// Throws if the files cannot be made.
-  explicit Records(const Options& options);
+  explicit JobFiles(const Options& options);
 
-  /// Makes the files of all workers up to this one, unless they have been made.
+  /// Creates the log files of all workers up to `last` that have none yet.
   void open_logs(WorkerId last);
   void append(Rank rank, Stream stream, std::string_view bytes);
   void summarize(const Summary& summary);
-  /// Why files could not be written. Each is given once, and does not end the job.
+  /// Returns new write errors, at most one for each file. They do not end the job.
   std::vector<std::string> take_failures() { return std::exchange(failures_, {}); }
 
  private:

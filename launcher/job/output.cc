@@ -15,16 +15,16 @@
 namespace roundel::launcher {
 namespace {
 
-/// A pipe that has any room takes this much without blocking. The streams are shared with other
-/// processes, so they cannot be made nonblocking.
+/// A writable pipe takes this many bytes without blocking. The streams are shared with other
+/// processes, so they must not be made nonblocking.
 constexpr std::size_t kChunkBytes = PIPE_BUF;
-constexpr std::size_t kMostChunks = 256;
-/// A longer line is broken, so that a rank cannot fill the launcher's memory.
-constexpr std::size_t kLongestLine = std::size_t{16} << 20;
-constexpr std::size_t kLongestQuote = 500;
+constexpr std::size_t kMaxChunks = 256;
+/// A longer line is split, so that a rank cannot fill the launcher's memory.
+constexpr std::size_t kMaxLineBytes = std::size_t{16} << 20;
+constexpr std::size_t kMaxLastLineBytes = 500;
 constexpr std::string_view kEraseRestOfLine = "\x1b[K";
 
-/// As asctime has it.
+/// The current time in asctime's format.
 std::string timestamp() {
   const std::time_t now = std::time(nullptr);
   std::tm local{};
@@ -35,7 +35,7 @@ std::string timestamp() {
 
 }  // namespace
 
-void Outlet::write(int descriptor, std::string_view text) {
+void OutputQueue::write(int descriptor, std::string_view text) {
   while (!text.empty()) {
     if (chunks_.empty() || chunks_.back().descriptor != descriptor ||
         chunks_.back().bytes.size() + std::min(text.size(), kChunkBytes) > kChunkBytes) {
@@ -47,7 +47,7 @@ void Outlet::write(int descriptor, std::string_view text) {
   }
 }
 
-void Outlet::flush() {
+void OutputQueue::flush() {
   for (; !chunks_.empty(); chunks_.pop_front()) {
     const int descriptor = chunks_.front().descriptor;
     if (!net::is_ready(descriptor, POLLOUT)) {
@@ -59,21 +59,21 @@ void Outlet::flush() {
   }
 }
 
-bool Outlet::is_full() const {
-  return chunks_.size() > kMostChunks;
+bool OutputQueue::is_full() const {
+  return chunks_.size() > kMaxChunks;
 }
 
-Sink::Sink(Outlet& outlet, int descriptor)
-    : outlet_(outlet), descriptor_(descriptor), is_terminal_(::isatty(descriptor) != 0) {}
+OutputStream::OutputStream(OutputQueue& queue, int descriptor)
+    : queue_(queue), descriptor_(descriptor), is_terminal_(::isatty(descriptor) != 0) {}
 
-void Sink::write_line(std::string_view tag, std::string_view text, bool transient) {
+void OutputStream::write_line(std::string_view tag, std::string_view text, bool transient) {
   const bool redraws = is_terminal_ && transient;
-  outlet_.write(descriptor_,
-                concat(is_terminal_ ? kEraseRestOfLine : "", tag, text, redraws ? "\r" : "\n"));
+  queue_.write(descriptor_,
+               concat(is_terminal_ ? kEraseRestOfLine : "", tag, text, redraws ? "\r" : "\n"));
 }
 
-void Sink::keep_line() {
-  if (is_terminal_) outlet_.write(descriptor_, "\n");
+void OutputStream::keep_line() {
+  if (is_terminal_) queue_.write(descriptor_, "\n");
 }
 
 std::string LineTagger::feed(std::string_view bytes) {
@@ -84,13 +84,13 @@ std::string LineTagger::feed(std::string_view bytes) {
     if (!line_.empty() || (!transient && !after_transient_)) {
       written += end_line(transient);
     } else if (!transient) {
-      sink_->keep_line();
+      stream_->keep_line();
       after_transient_ = false;
     }
     bytes.remove_prefix(end + 1);
   }
   line_ += bytes;
-  if (line_.size() >= kLongestLine) written += end_line(/*transient=*/false);
+  if (line_.size() >= kMaxLineBytes) written += end_line(/*transient=*/false);
   return written;
 }
 
@@ -99,10 +99,10 @@ std::string LineTagger::finish() {
 }
 
 std::string LineTagger::end_line(bool transient) {
-  const std::string tag = stamps_ ? timestamp() + tag_ : tag_;
-  sink_->write_line(tag, line_, transient);
+  const std::string tag = has_timestamps_ ? timestamp() + tag_ : tag_;
+  stream_->write_line(tag, line_, transient);
   if (line_.find_first_not_of(" \t") != std::string::npos) {
-    last_line_ = line_.substr(0, kLongestQuote);
+    last_line_ = line_.substr(0, kMaxLastLineBytes);
   }
   after_transient_ = transient;
   return concat(tag, std::exchange(line_, ""), "\n");

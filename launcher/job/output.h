@@ -10,22 +10,21 @@
 
 namespace roundel::launcher {
 
-/// What is yet to be written to the launcher's own streams. It never blocks, so that a reader that
-/// has stopped reading cannot keep the job from being ended.
-///
-/// Both streams share one queue, since they are often the same pipe.
-class Outlet {
+/// Queues output for the launcher's stdout and stderr. It never blocks, so a stalled reader cannot
+/// keep the launcher from ending the job. Both streams share one queue, because they are often the
+/// same pipe.
+class OutputQueue {
  public:
-  explicit Outlet(net::EventLoop& loop) : loop_(loop) {}
+  explicit OutputQueue(net::EventLoop& loop) : loop_(loop) {}
 
   void write(int descriptor, std::string_view text);
   /// Writes as much as is sure not to block.
   void flush();
 
   [[nodiscard]] bool is_empty() const { return chunks_.empty(); }
-  /// Whether to leave further output with the ranks, which slows them down.
+  /// Whether the agents should stop reading the ranks' output.
   [[nodiscard]] bool is_full() const;
-  /// Whether a reader has gone.
+  /// Whether a write has failed, as it does when the reader has closed the stream.
   [[nodiscard]] bool is_broken() const { return broken_; }
 
  private:
@@ -42,42 +41,42 @@ class Outlet {
 };
 
 /// One of the launcher's two output streams.
-class Sink {
+class OutputStream {
  public:
-  Sink(Outlet& outlet, int descriptor);
+  OutputStream(OutputQueue& queue, int descriptor);
 
-  /// On a terminal, a `transient` line is drawn over by the next, as a progress bar expects.
+  /// On a terminal, the next line overwrites a `transient` line, as a progress bar expects.
   void write_line(std::string_view tag, std::string_view text, bool transient);
-  /// Keeps the transient line that was written last.
+  /// Makes the last transient line permanent.
   void keep_line();
 
  private:
-  Outlet& outlet_;
+  OutputQueue& queue_;
   int descriptor_;
   bool is_terminal_;
 };
 
-/// Cuts what one rank writes to one stream into lines, so that ranks never mix within a line.
+/// Splits one stream of one rank into tagged lines, so that ranks never mix within a line.
 class LineTagger {
  public:
-  /// `stamps` puts the time in front of the tag.
-  LineTagger(Sink& sink, std::string tag, bool stamps)
-      : sink_(&sink), tag_(std::move(tag)), stamps_(stamps) {}
+  /// A timestamp goes in front of the tag.
+  LineTagger(OutputStream& stream, std::string tag, bool has_timestamps)
+      : stream_(&stream), tag_(std::move(tag)), has_timestamps_(has_timestamps) {}
 
-  /// Both return the lines that they have written, as a file should have them.
+  /// Both return the lines that they wrote, formatted for a log file.
   std::string feed(std::string_view bytes);
-  /// Ends the last line, if the rank has not.
+  /// Writes the last line if it had no newline.
   std::string finish();
 
-  /// The last line that was not blank, cut short.
+  /// The start of the last line that was not blank.
   [[nodiscard]] const std::string& last_line() const { return last_line_; }
 
  private:
   std::string end_line(bool transient);
 
-  Sink* sink_;
+  OutputStream* stream_;
   std::string tag_;
-  bool stamps_;
+  bool has_timestamps_;
   std::string line_;
   std::string last_line_;
   /// Whether the last line ended in a carriage return, which a newline may yet make permanent.

@@ -1,5 +1,7 @@
 #include "launcher/job/placement.h"
 
+#include <algorithm>
+
 #include "net/bootstrap/launch_info.h"
 
 namespace roundel::launcher {
@@ -30,10 +32,16 @@ Environment::Values torch_variables(const Topology& topology, Rank rank, const n
                              {"LOCAL_WORLD_SIZE", to_text(place.local_size)},
                              {"MASTER_ADDR", store.host},
                              {"MASTER_PORT", to_text(store.port)}};
-  // Within a rank of another roundelrun, they are those of that job.
+  // Under an enclosing roundelrun, the inherited values describe that job and must be replaced.
   if (inherited.contains(std::string(net::kAgentVariable))) return values;
   std::erase_if(values, [&](const auto& entry) { return inherited.contains(entry.first); });
   return values;
+}
+
+std::vector<std::string> preferring(std::string_view host, std::vector<std::string> addresses) {
+  std::ranges::stable_partition(
+      addresses, [&](const std::string& each) { return net::Endpoint::parse(each).host == host; });
+  return addresses;
 }
 
 }  // namespace roundel::launcher

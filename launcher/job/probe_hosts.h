@@ -9,17 +9,17 @@
 
 namespace roundel::launcher {
 
-/// A host whose agent is ready.
-struct Station {
+/// A host whose agent has answered, and the request that will start its ranks.
+struct HostPlan {
   std::size_t agent;
   Host host;
-  Ready ready;
+  HostInfo info;
   Start start;
 };
 
 struct Plan {
-  std::vector<Station> stations;
-  /// What carries the data, in words.
+  std::vector<HostPlan> hosts;
+  /// Describes the transports, for the user.
   std::string transports;
 };
 
@@ -28,11 +28,11 @@ struct Interruption {
   int signal;
 };
 
-/// Whether it is worth asking the hosts for their MPI.
+/// Whether the options allow MPI, so that the agents should look for it.
 bool may_use_mpi(const Options& options, const Settings& settings);
 
-/// Waits for all hosts to report, finds the routes between them, and works out what each is to
-/// start. Throws, naming the hosts, if some cannot take part.
+/// Waits for every agent's `HostInfo`, finds the routes between the hosts, and plans what each host
+/// starts. Throws, naming the hosts, if some cannot take part.
 Plan probe_hosts(AgentPool& agents, Signals& signals, const Options& options,
                  const Settings& settings, const JobSpec& spec);
 

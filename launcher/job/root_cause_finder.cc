@@ -4,32 +4,32 @@
 
 namespace roundel::launcher {
 
-void RootCauseFinder::record_failure(Rank rank, const std::string& account) {
-  fates_.try_emplace(rank, account);
+void RootCauseFinder::record_failure(Rank rank, const std::string& description) {
+  exits_.try_emplace(rank, description);
   if (!first_failure_) first_failure_ = rank;
 }
 
-std::optional<Cause> RootCauseFinder::finding() const {
+std::optional<Cause> RootCauseFinder::result() const {
   if (!first_failure_) return std::nullopt;
   Rank rank = *first_failure_;
-  for (std::set<Rank> asked; complaints_.contains(rank) && asked.insert(rank).second;) {
-    const Blame& complaint = complaints_.at(rank);
-    if (!has_failed(complaint.about) && !complaints_.contains(complaint.about)) {
-      // It froze, or left too early but with success. Only the complaint says which.
-      const std::string fate = fates_.contains(complaint.about)
-                                   ? concat("; rank ", complaint.about, " exited with status 0")
-                                   : "";
-      return Cause{concat(complaint.message, " (reported by rank ", rank, fate, ")"),
-                   complaint.about};
+  for (std::set<Rank> visited; reports_.contains(rank) && visited.insert(rank).second;) {
+    const net::PeerFailure& report = reports_.at(rank);
+    if (!has_failed(report.about) && !reports_.contains(report.about)) {
+      // The peer froze, or exited early with success. Only the report's message says which.
+      const std::string exit_note = exits_.contains(report.about)
+                                        ? concat("; rank ", report.about, " exited with status 0")
+                                        : "";
+      return Cause{concat(report.message, " (reported by rank ", rank, exit_note, ")"),
+                   report.about};
     }
-    rank = complaint.about;
+    rank = report.about;
   }
   if (!has_failed(rank)) rank = *first_failure_;
-  return Cause{fates_.at(rank), rank};
+  return Cause{exits_.at(rank), rank};
 }
 
 bool RootCauseFinder::has_failed(Rank rank) const {
-  return fates_.contains(rank) && !fates_.at(rank).empty();
+  return exits_.contains(rank) && !exits_.at(rank).empty();
 }
 
 }  // namespace roundel::launcher

@@ -11,28 +11,30 @@ namespace roundel::launcher {
 /// Why a job has ended early.
 struct Cause {
   std::string message;
-  /// The rank at fault, if it is one rank's.
+  /// The rank at fault, if there is one.
   std::optional<Rank> rank;
 };
 
-/// Works out why a job failed. The first rank to exit may only have lost a peer, so its complaint
-/// is followed back to a rank that blames nobody.
+/// Works out why a job failed. The first rank to exit may only have lost a peer, so this follows
+/// the peer failure reports back to a rank that reported none.
 class RootCauseFinder {
  public:
-  void hear(const Blame& complaint) { complaints_.try_emplace(complaint.from, complaint); }
-  /// Only for ranks that ended by themselves, before the launcher began to end them.
-  void record_success(Rank rank) { fates_.try_emplace(rank); }
-  void record_failure(Rank rank, const std::string& account);
+  void record_peer_failure(const net::PeerFailure& report) {
+    reports_.try_emplace(report.from, report);
+  }
+  /// Both are only for ranks that exited before the launcher began to stop the job.
+  void record_success(Rank rank) { exits_.try_emplace(rank); }
+  void record_failure(Rank rank, const std::string& description);
 
   /// Nothing if no rank has failed.
-  [[nodiscard]] std::optional<Cause> finding() const;
+  [[nodiscard]] std::optional<Cause> result() const;
 
  private:
   [[nodiscard]] bool has_failed(Rank rank) const;
 
-  std::map<Rank, Blame> complaints_;
-  /// Empty for success.
-  std::map<Rank, std::string> fates_;
+  std::map<Rank, net::PeerFailure> reports_;
+  /// How each rank ended, or an empty string for success.
+  std::map<Rank, std::string> exits_;
   std::optional<Rank> first_failure_;
 };
 

@@ -10,104 +10,106 @@ namespace {
 
 Topology topology_of(const Plan& plan) {
   Hosts hosts;
-  for (const Station& station : plan.stations) hosts.push_back(station.host);
+  for (const HostPlan& node : plan.hosts) hosts.push_back(node.host);
   return Topology(host_of_each_rank(hosts));
 }
 
 class Supervisor : NonMovable {
  public:
-  Supervisor(const Command& command, const Plan& plan)
-      : command_(command), plan_(plan), topology_(topology_of(plan)), workers_(command) {
-    for (const Station& station : plan.stations) {
-      const std::string host = station.host.name();
-      unstarted_.insert(station.agent);
-      mpi_lines_.emplace(station.agent, workers_.tagger(concat("[", host, "]<mpi>:")));
-      for (Rank slot = 0; slot < station.host.slots; ++slot) workers_.enlist(station.agent, host);
+  Supervisor(const JobContext& context, const Plan& plan)
+      : context_(context), plan_(plan), topology_(topology_of(plan)), workers_(context) {
+    for (const HostPlan& node : plan.hosts) {
+      const std::string host = node.host.name();
+      unstarted_.insert(node.agent);
+      mpi_lines_.emplace(node.agent, workers_.tagger(concat("[", host, "]<mpi>:")));
+      for (Rank slot = 0; slot < node.host.slots; ++slot) workers_.add(node.agent, host);
     }
   }
 
   int run() {
-    for (const Station& station : plan_.stations)
-      command_.agents.send(station.agent, station.start);
+    for (const HostPlan& node : plan_.hosts) context_.agents.send(node.agent, node.start);
     while (!workers_.is_idle()) {
-      for (const AgentPool::News& news : workers_.listen()) {
-        std::visit([&](const auto& event) { hear(news.agent, event); }, news.event);
+      for (const AgentEvent& received : workers_.wait_for_events()) {
+        std::visit([&](const auto& event) { handle(received.agent, event); }, received.event);
       }
-      workers_.attend();
+      workers_.advance();
       check_start();
       check_for_frozen();
     }
-    return workers_.finish({.cause = root_cause_.finding(),
+    return workers_.finish({.cause = root_cause_.result(),
                             .transports = plan_.transports,
                             .members = ranks_below(topology_.size())});
   }
 
  private:
-  /// The answers of the muster do not come again.
-  void hear(std::size_t /*agent*/, const auto& /*answer*/) {}
-  void hear(std::size_t /*agent*/, const Blame& complaint) { root_cause_.hear(complaint); }
-  void hear(std::size_t agent, Started /*started*/) { unstarted_.erase(agent); }
+  /// Ignores the events that only `probe_hosts` and elastic jobs get.
+  void handle(std::size_t /*agent*/, const auto& /*event*/) {}
+  void handle(std::size_t /*agent*/, const net::PeerFailure& report) {
+    root_cause_.record_peer_failure(report);
+  }
+  void handle(std::size_t agent, Started /*started*/) { unstarted_.erase(agent); }
 
-  void hear(std::size_t /*agent*/, const Daemon& daemon) {
-    const auto station = std::ranges::find_if(plan_.stations, [&](const Station& each) {
-      return each.ready.host_name == daemon.host_name;
-    });
-    if (station != plan_.stations.end()) return command_.agents.send(station->agent, daemon);
+  void handle(std::size_t /*agent*/, const StartDaemon& daemon) {
+    const auto node = std::ranges::find_if(
+        plan_.hosts, [&](const HostPlan& each) { return each.info.host_name == daemon.host_name; });
+    if (node != plan_.hosts.end()) return context_.agents.send(node->agent, daemon);
     workers_.stop(
         {concat("mpirun wants the host ", daemon.host_name, ", which is not in the job")});
   }
 
-  void hear(std::size_t agent, const MpiNews& news) {
-    // After a fault, mpirun only has its own guess at the cause to add.
-    if (workers_.is_sound()) mpi_lines_.at(agent).feed(news.bytes);
-    if (news.fate.empty()) return;
-    if (mpi_fate_.empty()) mpi_fate_ = concat(" after ", news.fate, " on ", name_of(agent));
+  void handle(std::size_t agent, const MpiOutput& output) {
+    // After a failure, mpirun's output would only add a competing guess at the cause.
+    if (workers_.is_healthy()) mpi_lines_.at(agent).feed(output.bytes);
+    if (output.exit_description.empty()) return;
+    if (mpi_exit_.empty()) {
+      mpi_exit_ = concat(" after ", output.exit_description, " on ", name_of(agent));
+    }
     if (unstarted_.empty()) return;
-    workers_.stop({concat("host ", name_of(agent), ": ", news.fate,
+    workers_.stop({concat("host ", name_of(agent), ": ", output.exit_description,
                           " before the ranks had started. --gloo does without Open MPI")});
   }
 
-  void hear(std::size_t /*agent*/, Change change) {
-    if (!workers_.note(change) || workers_.is_stopping()) return;
+  void handle(std::size_t /*agent*/, StatusChange change) {
+    if (!workers_.record_status(change) || workers_.is_stopping()) return;
     if (change.wait_status == 0) return root_cause_.record_success(change.rank);
     fail(change.rank,
-         concat(topology_.name(change.rank), " ", workers_.fate(change.rank, mpi_fate_)));
+         concat(topology_.name(change.rank), " ", workers_.describe_end(change.rank, mpi_exit_)));
   }
 
-  void hear(std::size_t agent, const Trouble& trouble) {
+  void handle(std::size_t agent, const AgentError& failure) {
     const bool had_started = unstarted_.erase(agent) == 0;
-    const std::vector<Rank> lost = workers_.write_off(agent);
+    const std::vector<Rank> lost = workers_.mark_lost(agent);
     for (const Rank rank : lost) {
       const std::string loss = had_started ? " is lost, and with it " + topology_.name(lost) : "";
-      fail(rank, concat("host ", name_of(agent), loss, ": ", trouble.message));
+      fail(rank, concat("host ", name_of(agent), loss, ": ", failure.message));
     }
   }
 
   [[nodiscard]] std::string name_of(std::size_t agent) const {
-    return command_.options.hosts[agent].name();
+    return context_.options.hosts[agent].name();
   }
 
-  void fail(Rank rank, const std::string& account) {
-    root_cause_.record_failure(rank, account);
+  void fail(Rank rank, const std::string& description) {
+    root_cause_.record_failure(rank, description);
     workers_.fail();
   }
 
   void check_start() {
     if (unstarted_.empty()) return;
-    const bool uses_mpi = plan_.stations.front().start.use_mpi;
-    const Timeout limit = command_.settings.start_timeout;
+    const bool uses_mpi = plan_.hosts.front().start.use_mpi;
+    const Timeout limit = context_.settings.start_timeout;
     if (limit && workers_.now() >= *limit) {
       workers_.stop(
           {concat("host ", name_of(*unstarted_.rbegin()), ": its ranks did not start within ",
                   *limit, uses_mpi ? ". They wait for mpirun; --gloo does without it" : "")});
     }
     if (!uses_mpi || !workers_.is_stopping()) return;
-    // Their ranks wait for mpirun, and may never come to exist.
-    for (const std::size_t agent : unstarted_) workers_.write_off(agent);
+    // These hosts are still waiting for mpirun, so their ranks may never start.
+    for (const std::size_t agent : unstarted_) workers_.mark_lost(agent);
   }
 
-  /// Ranks that have left the job, or not joined it yet, cannot tell that another has stopped, and
-  /// may wait for it in MPI.
+  /// Before init or after shutdown, a rank cannot detect a stopped peer, and may wait for that peer
+  /// inside MPI.
   void check_for_frozen() {
     for (const Rank rank : workers_.frozen()) {
       workers_.stop({concat(topology_.name(rank), " froze: it has been stopped for ",
@@ -116,22 +118,22 @@ class Supervisor : NonMovable {
     }
   }
 
-  const Command& command_;
+  const JobContext& context_;
   const Plan& plan_;
   Topology topology_;
   WorkerGroup workers_;
   RootCauseFinder root_cause_;
 
   std::map<std::size_t, LineTagger> mpi_lines_;
-  /// Open MPI ends ranks without a word when it loses its daemon.
-  std::string mpi_fate_;
+  /// How mpirun or a daemon ended. Open MPI silently kills ranks that lose their daemon.
+  std::string mpi_exit_;
   std::set<std::size_t> unstarted_;
 };
 
 }  // namespace
 
-int supervise(const Command& command, const Plan& plan) {
-  return Supervisor(command, plan).run();
+int supervise(const JobContext& context, const Plan& plan) {
+  return Supervisor(context, plan).run();
 }
 
 }  // namespace roundel::launcher

@@ -5,8 +5,8 @@
 
 namespace roundel::launcher {
 
-/// Has the plan's ranks started, and ends them all when one fails. Returns the exit status once
-/// they have ended, and the first cause has been printed.
-int supervise(const Command& command, const Plan& plan);
+/// Runs a job that is not elastic: starts the plan's ranks, and stops all when one fails. Returns
+/// the exit status after they have ended and the root cause has been printed.
+int supervise(const JobContext& context, const Plan& plan);
 
 }  // namespace roundel::launcher

@@ -9,65 +9,64 @@
 #include "base/settings.h"
 #include "launcher/common/processes.h"
 #include "launcher/job/agent_pool.h"
+#include "launcher/job/job_files.h"
 #include "launcher/job/output.h"
-#include "launcher/job/records.h"
 
 namespace roundel::launcher {
 
-/// All that a job is run with.
-struct Command {
+/// The launcher's objects that a running job uses.
+struct JobContext {
   net::EventLoop& loop;
   const Options& options;
   const Settings& settings;
   AgentPool& agents;
   Signals& signals;
-  Records& records;
+  JobFiles& files;
 };
 
-/// The processes of a running job, from the launcher's side. It relays their output, passes signals
-/// on to them, and ends them in stages. What a worker's end means for the job is for its owner to
-/// decide.
+/// The launcher's view of a running job's workers. It relays their output, forwards signals to
+/// them, and stops them in stages. Its owner decides what a worker's exit means for the job.
 class WorkerGroup : NonMovable {
  public:
-  explicit WorkerGroup(const Command& command) : command_(command) {}
+  explicit WorkerGroup(const JobContext& context) : context_(context) {}
 
-  /// For a process that `agent` is about to start. They are numbered in this order.
-  WorkerId enlist(std::size_t agent, const std::string& host);
-  void say(std::string_view line);
-  /// For output that is no worker's.
+  /// Registers a worker that `agent` is about to start. Ids are assigned in this order.
+  WorkerId add(std::size_t agent, const std::string& host);
+  void print(std::string_view line);
+  /// For output that comes from no worker, such as mpirun's.
   [[nodiscard]] LineTagger tagger(std::string tag);
 
   /// Waits for any event, at most for `limit`. Returns the agents' events other than output.
-  std::vector<AgentPool::News> listen(Duration limit = kWaitPeriod);
-  /// Acts on signals and deadlines. It is to be called after each `listen`.
-  void attend();
+  std::vector<AgentEvent> wait_for_events(Duration limit = kWaitPeriod);
+  /// Handles signals and deadlines. Call it after each `wait_for_events`.
+  void advance();
   [[nodiscard]] Duration now() const { return now_; }
 
   /// Returns whether the worker has ended.
-  bool note(Change change);
-  /// For an agent that is lost. Returns the workers that were running under it.
-  std::vector<WorkerId> write_off(std::size_t agent);
-  /// "exited with status 1", and its last words.
-  [[nodiscard]] std::string fate(WorkerId id, std::string_view circumstance = "") const;
-  /// Whether it runs, or has output yet to come.
+  bool record_status(StatusChange change);
+  /// Marks the running workers of a lost agent as ended, and returns them.
+  std::vector<WorkerId> mark_lost(std::size_t agent);
+  /// Returns text such as "exited with status 1", with the last line on stderr after an error.
+  [[nodiscard]] std::string describe_end(WorkerId id, std::string_view circumstance = "") const;
+  /// Whether the worker is running, or may still have output to relay.
   [[nodiscard]] bool is_awaited(WorkerId id) const;
   [[nodiscard]] bool is_idle() const;
-  /// Those that have been stopped for longer than `frozen_after`. A job that is stopped as a whole
-  /// is only paused.
+  /// The workers that have been stopped for longer than `frozen_after`. If all workers are stopped,
+  /// the job is only suspended and none is frozen.
   [[nodiscard]] std::vector<WorkerId> frozen() const;
   [[nodiscard]] Timeout frozen_after() const;
 
   /// Kills one worker, with its process group, unless it ends by itself within `grace`.
   void evict(WorkerId id, Duration grace = {});
-  /// The job has failed. Gives the workers time to notice before it stops them.
+  /// Marks the job as failed. The workers get time to report their own errors before `stop`.
   void fail();
-  /// Begins to end the workers. `cause` is reported unless the job has failed before.
+  /// Sends `signal`, and SIGKILL after the grace period. An earlier failure overrides `cause`.
   void stop(Cause cause, int exit_status = kExitFailure, int signal = SIGTERM);
-  [[nodiscard]] bool is_sound() const { return phase_ == Phase::running; }
+  [[nodiscard]] bool is_healthy() const { return phase_ == Phase::running; }
   [[nodiscard]] bool is_stopping() const { return phase_ >= Phase::stopping; }
 
-  /// Once it is idle: completes `summary`, writes it, prints the first cause and returns the exit
-  /// status. The summary's own cause counts unless `stop` has had one first.
+  /// Call once `is_idle`. Completes and writes `summary`, prints the root cause, and returns the
+  /// exit status. A cause that `stop` has recorded overrides the summary's.
   int finish(Summary summary);
 
  private:
@@ -80,11 +79,11 @@ class WorkerGroup : NonMovable {
     Summary::RankEnd end;
     bool running = true;
     bool stopped = false;
-    Duration last_awake{};
-    /// Whether it, or something that it has started, has its output open.
+    Duration last_running{};
+    /// Whether the worker or a descendant still has an output pipe open.
     bool may_write = true;
-    /// Until when that is waited for, once it has ended.
-    Duration lingers_until{};
+    /// After the worker's exit, the deadline for those pipes to close.
+    Duration drain_until{};
     bool is_evicted = false;
     std::optional<Duration> kill_at;
   };
@@ -98,17 +97,17 @@ class WorkerGroup : NonMovable {
   void wait(Duration limit = kWaitPeriod);
   void relay(const Output& output);
   void finish_lines(WorkerId id);
-  void enter(Phase phase, Duration most);
+  void enter(Phase phase, Duration limit);
   void kill();
-  void pass_on(int signal);
+  void handle_signal(int signal);
   void check_deadlines();
   void check_workers();
-  void deliver_the_rest();
+  void flush_remaining_output();
 
-  const Command& command_;
-  Outlet outlet_{command_.loop};
-  Sink output_{outlet_, STDOUT_FILENO};
-  Sink errors_{outlet_, STDERR_FILENO};
+  const JobContext& context_;
+  OutputQueue queue_{context_.loop};
+  OutputStream output_{queue_, STDOUT_FILENO};
+  OutputStream errors_{queue_, STDERR_FILENO};
   bool throttled_ = false;
   std::vector<Worker> workers_;
 
@@ -117,7 +116,7 @@ class WorkerGroup : NonMovable {
   Duration now_{};
   Phase phase_ = Phase::running;
   Duration phase_ends_{};
-  bool was_told_to_end_ = false;
+  bool is_cancelled_ = false;
   std::optional<Cause> cause_;
   int exit_status_ = kExitFailure;
 };

@@ -9,57 +9,67 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A rank that dies before it has called rank 0 is missed by nobody but the launcher.
-Attendance heeding_recall(Attendance attendance) {
-  if (attendance.launch_info.recall < 0) return attendance;
-  attendance.on_wait = [recall = attendance.launch_info.recall,
-                        on_wait = std::move(attendance.on_wait)] {
+/// One step of an allgather, or the error that ends the bootstrap.
+struct BootstrapMessage {
+  std::optional<Error> error;
+  std::vector<std::string> texts;
+  static auto fields(auto& self) { return std::tie(self.error, self.texts); }
+};
+
+/// Only the launcher notices a rank that dies before it has connected to rank 0, so the launcher
+/// must be able to cancel the wait.
+RendezvousOptions with_launcher_cancellation(RendezvousOptions options) {
+  if (options.launch_info.recall < 0) return options;
+  options.on_wait = [recall = options.launch_info.recall, on_wait = std::move(options.on_wait)] {
     on_wait();
     if (is_ready(recall, POLLIN)) throw Error(ErrorCode::peer, "the launcher has lost a rank");
   };
-  return attendance;
+  return options;
 }
 
 }  // namespace
 
-Bootstrap::Bootstrap(Attendance attendance)
-    : attendance_(heeding_recall(std::move(attendance))), assembly_(assemble(loop_, attendance_)) {}
+Bootstrap::Bootstrap(RendezvousOptions options)
+    : options_(with_launcher_cancellation(std::move(options))),
+      result_(rendezvous(loop_, options_)) {}
 
 std::string Bootstrap::name(Rank rank) const {
   return concat("rank ", rank, " (", ranks().at(static_cast<std::size_t>(rank)).host, ")");
 }
 
-std::vector<Address> Bootstrap::proven_addresses() const {
+std::vector<Address> Bootstrap::local_addresses() const {
   std::vector<Address> addresses;
-  for (const auto& [rank, line] : assembly_.lines) addresses.push_back(line.local_address());
+  for (const auto& [rank, connection] : result_.connections) {
+    addresses.push_back(connection.local_address());
+  }
   return addresses;
 }
 
 std::vector<std::string> Bootstrap::allgather(const std::string& own) {
   if (launch_info().rank != kCoordinatorRank) {
-    tell_all(std::nullopt, {own});
-    await_all();
-    return std::exchange(heard_, {}).at(kCoordinatorRank);
+    send_all(std::nullopt, {own});
+    receive_all();
+    return std::exchange(received_, {}).at(kCoordinatorRank);
   }
-  await_all();
+  receive_all();
   std::vector<std::string> all{own};
-  for (const auto& [rank, texts] : std::exchange(heard_, {})) all.push_back(texts.at(0));
-  tell_all(std::nullopt, all);
+  for (const auto& [rank, texts] : std::exchange(received_, {})) all.push_back(texts.at(0));
+  send_all(std::nullopt, all);
   return all;
 }
 
 void Bootstrap::check() {
-  attendance_.on_wait();
-  for (auto& [rank, line] : assembly_.lines) hear(rank, line);
+  options_.on_wait();
+  for (auto& [rank, connection] : result_.connections) receive(rank, connection);
 }
 
 void Bootstrap::fail(const Error& error) {
-  // A rank that was interrupted just leaves, which the others report in their own words.
+  // An interrupted rank only disconnects. The others then report that it gave up.
   if (error.code() == ErrorCode::interrupted) return;
-  if (!error.ranks().empty()) return tell_all(error, {});
+  if (!error.ranks().empty()) return send_all(error, {});
   const Rank me = launch_info().rank;
   const bool is_refusal = error.code() == ErrorCode::invalid_argument;
-  tell_all(Error(is_refusal ? error.code() : ErrorCode::peer,
+  send_all(Error(is_refusal ? error.code() : ErrorCode::peer,
                  concat(name(me), " failed: ", error.what()), {me}),
            {});
 }
@@ -67,31 +77,32 @@ void Bootstrap::fail(const Error& error) {
 std::vector<Link> Bootstrap::finish() {
   allgather("");
   std::vector<Link> links;
-  for (auto& [rank, line] : std::exchange(assembly_.lines, {})) {
-    links.push_back({rank, line.take_socket()});
+  for (auto& [rank, connection] : std::exchange(result_.connections, {})) {
+    links.push_back({rank, connection.take_socket()});
   }
   return links;
 }
 
-void Bootstrap::hear(Rank rank, Connection& line) {
-  const std::optional<std::string> message = line.read();
-  if (line.has_hung_up()) {
+void Bootstrap::receive(Rank rank, Connection& connection) {
+  const std::optional<std::string> message = connection.read();
+  if (connection.has_hung_up()) {
     throw Error(ErrorCode::peer, concat(name(rank), " died or gave up"), {rank});
   }
   if (!message) return;
-  wire::Reader in(bytes_of(*message));
-  if (const auto error = in.read<std::optional<Error>>()) throw Error(*error);
-  heard_[rank] = in.read<std::vector<std::string>>();
+  auto [error, texts] = wire::decode<BootstrapMessage>(bytes_of(*message));
+  if (error) throw Error(*error);
+  received_[rank] = std::move(texts);
 }
 
-void Bootstrap::await_all() {
-  // Whoever is stuck in a step of its own knows best why, and rank 0 knows who that is.
+void Bootstrap::receive_all() {
+  // The most specific error should come first: that of a stuck rank, then that of rank 0, which
+  // knows who is stuck.
   const Duration extra = launch_info().rank == kCoordinatorRank ? 2s : 4s;
   Waiter waiter(loop_, extended(timeout(), extra));
-  for (check(); heard_.size() < assembly_.lines.size(); check()) {
+  for (check(); received_.size() < result_.connections.size(); check()) {
     if (waiter.wait()) continue;
-    for (const auto& [rank, line] : assembly_.lines) {
-      if (heard_.contains(rank)) continue;
+    for (const auto& [rank, connection] : result_.connections) {
+      if (received_.contains(rank)) continue;
       throw Error(ErrorCode::peer,
                   concat(name(rank), " did not get through init within ", timeout().value_or(0s)),
                   {rank});
@@ -99,11 +110,12 @@ void Bootstrap::await_all() {
   }
 }
 
-void Bootstrap::tell_all(const std::optional<Error>& error, const std::vector<std::string>& texts) {
-  wire::Bytes message;
-  wire::Writer(message).write(error, texts);
-  Waiter waiter(loop_, timeout(), attendance_.on_wait);
-  for (const auto& [rank, line] : assembly_.lines) line.send(as_text(message), waiter);
+void Bootstrap::send_all(const std::optional<Error>& error, const std::vector<std::string>& texts) {
+  const wire::Bytes message = wire::encode(BootstrapMessage{error, texts});
+  Waiter waiter(loop_, timeout(), options_.on_wait);
+  for (const auto& [rank, connection] : result_.connections) {
+    connection.send(as_text(message), waiter);
+  }
 }
 
 }  // namespace roundel::net

@@ -10,41 +10,42 @@
 
 namespace roundel::net {
 
-/// The ranks of a job, from their rendezvous until they are all ready to run. If one of them fails
-/// or dies meanwhile, the others hear of it at once, and why.
+/// Connects the ranks through rank 0, from the rendezvous until all are ready to run. If a rank
+/// fails or dies meanwhile, the others promptly throw an error that gives the cause. Only the
+/// thread that calls init uses it.
 class Bootstrap : NonMovable {
  public:
-  explicit Bootstrap(Attendance attendance);
+  explicit Bootstrap(RendezvousOptions options);
 
-  [[nodiscard]] const LaunchInfo& launch_info() const { return attendance_.launch_info; }
+  [[nodiscard]] const LaunchInfo& launch_info() const { return options_.launch_info; }
   [[nodiscard]] EventLoop& loop() { return loop_; }
-  [[nodiscard]] Timeout timeout() const { return attendance_.timeout; }
-  [[nodiscard]] const std::vector<PeerInfo>& ranks() const { return assembly_.ranks; }
-  [[nodiscard]] std::uint32_t generation() const { return assembly_.generation; }
+  [[nodiscard]] Timeout timeout() const { return options_.timeout; }
+  [[nodiscard]] const std::vector<PeerInfo>& ranks() const { return result_.ranks; }
+  [[nodiscard]] std::uint32_t generation() const { return result_.generation; }
   /// "rank 3 (node7)"
   [[nodiscard]] std::string name(Rank rank) const;
-  /// This rank's own addresses on its connections to the others, which are known to work.
-  [[nodiscard]] std::vector<Address> proven_addresses() const;
+  /// The local addresses of this rank's bootstrap connections, which peers are known to reach.
+  [[nodiscard]] std::vector<Address> local_addresses() const;
 
-  /// All ranks call it, and each gets what all have given.
+  /// A collective: returns every rank's string, by rank.
   std::vector<std::string> allgather(const std::string& own);
-  /// For waits of the caller's own. Throws if another rank has failed, or the pulse does.
+  /// Calls the wait callback, and throws if another rank has failed. Call it during any other wait.
   void check();
-  /// Tells the others that this rank is giving up.
+  /// Sends `error` to the other ranks, which then throw it.
   void fail(const Error& error);
-  /// Waits until all ranks are ready. Rank 0 gets a link to every other, and those one to rank 0.
+  /// A barrier that returns the control links: rank 0's to all other ranks, and theirs to rank 0.
   std::vector<Link> finish();
 
  private:
-  /// Reads what has come from `rank`, which is at most one message for each pool.
-  void hear(Rank rank, Connection& line);
-  void await_all();
-  void tell_all(const std::optional<Error>& error, const std::vector<std::string>& texts);
+  /// Reads at most one message, which is all that `rank` sends for one allgather.
+  void receive(Rank rank, Connection& connection);
+  void receive_all();
+  void send_all(const std::optional<Error>& error, const std::vector<std::string>& texts);
 
   EventLoop loop_;
-  Attendance attendance_;
-  Assembly assembly_;
-  std::map<Rank, std::vector<std::string>> heard_;
+  RendezvousOptions options_;
+  RendezvousResult result_;
+  std::map<Rank, std::vector<std::string>> received_;
 };
 
 }  // namespace roundel::net

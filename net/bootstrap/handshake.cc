@@ -22,7 +22,7 @@ template <typename Convert>
 auto parse(std::span<const std::byte> message, Convert convert) try {
   const auto* const text = reinterpret_cast<const char*>(message.data());
   const auto refuse_floats = [](int /*depth*/, json::parse_event_t /*event*/, json& value) {
-    // Converting a huge one to an integer would be undefined.
+    // Converting a huge float to an integer would be undefined behaviour.
     if (value.is_number_float()) throw wire::malformed("it has a fraction");
     return true;
   };

@@ -10,15 +10,15 @@
 #include "base/error.h"
 #include "net/machine.h"
 
-// The two messages of the rendezvous. They alone are JSON, so that ranks of different versions can
-// still tell each other that they are.
+// The two messages of the rendezvous. They are JSON, so that ranks of different versions can report
+// the mismatch. The member names of `Hello`, `PeerInfo` and `Machine` are the JSON keys.
 namespace roundel::net {
 
 /// What every rank learns about every other.
 struct PeerInfo {
   std::string host;
   Machine machine;
-  /// The processors that it may run on.
+  /// The CPUs in the rank's affinity mask.
   std::vector<int> processors;
   /// Settings that must be the same on all ranks, by name.
   std::map<std::string, std::string> terms;
@@ -34,10 +34,10 @@ struct Hello {
 
 /// Rank 0's answer.
 struct Welcome {
-  /// If set, the rest is empty.
+  /// If set, the other fields are empty.
   std::optional<Error> refusal;
   std::vector<PeerInfo> ranks;
-  /// How often rank 0 has been initialised before.
+  /// The number of rank 0's earlier calls of init.
   std::uint32_t generation = 0;
 };
 

@@ -20,48 +20,48 @@ Variable required(const Environment& environment, std::string_view name) {
   throw invalid_argument(name, " is not set, although the launcher's other variables are");
 }
 
-/// The token need not be secret, since only the same user is admitted to a Unix socket.
-void meet_on_this_host(LaunchInfo& launch_info, const std::string& job) {
+/// The token need not be secret, because Unix sockets accept only the same user.
+void use_unix_socket(LaunchInfo& launch_info, const std::string& job) {
   launch_info.address = concat("@roundel-", std::hash<std::string>()(job));
   if (launch_info.token.empty()) launch_info.token = job;
 }
 
-bool is_all_here(const Environment& environment, std::string_view local_size, Rank size) {
+bool is_single_host(const Environment& environment, std::string_view local_size, Rank size) {
   return environment.text(local_size) == to_text(size);
 }
 
-/// On one host the ranks meet without MPI's help, since MPI_Init cannot say who is missing.
-void meet_under_mpirun(const Environment& environment, LaunchInfo& launch_info) {
-  if (!is_all_here(environment, "OMPI_COMM_WORLD_LOCAL_SIZE", launch_info.size)) return;
-  // The name of the job is short and may repeat; the folder of its mpirun does not.
-  meet_on_this_host(launch_info, concat(required(environment, "PMIX_NAMESPACE").value,
-                                        environment.text("PMIX_SERVER_TMPDIR")));
+/// On one host the rendezvous avoids MPI, because MPI_Init cannot name a missing rank.
+void configure_for_mpirun(const Environment& environment, LaunchInfo& launch_info) {
+  if (!is_single_host(environment, "OMPI_COMM_WORLD_LOCAL_SIZE", launch_info.size)) return;
+  // The job's name is short and may repeat, but each mpirun has a unique temporary folder.
+  use_unix_socket(launch_info, concat(required(environment, "PMIX_NAMESPACE").value,
+                                      environment.text("PMIX_SERVER_TMPDIR")));
 }
 
 /// Between hosts, the Python package gets an address from PyTorch's store before it calls init.
-void meet_under_torchrun(const Environment& environment, LaunchInfo& launch_info) {
-  if (!is_all_here(environment, "LOCAL_WORLD_SIZE", launch_info.size)) return;
-  meet_on_this_host(launch_info, concat("torchrun ", environment.text("MASTER_PORT"), " ",
-                                        environment.text("TORCHELASTIC_RUN_ID"), " ",
-                                        environment.text("TORCHELASTIC_RESTART_COUNT")));
+void configure_for_torchrun(const Environment& environment, LaunchInfo& launch_info) {
+  if (!is_single_host(environment, "LOCAL_WORLD_SIZE", launch_info.size)) return;
+  use_unix_socket(launch_info, concat("torchrun ", environment.text("MASTER_PORT"), " ",
+                                      environment.text("TORCHELASTIC_RUN_ID"), " ",
+                                      environment.text("TORCHELASTIC_RESTART_COUNT")));
 }
 
-/// MPICH and Intel MPI give each rank a socket to the one process that starts those of its host.
-void meet_under_hydra(const Environment& environment, LaunchInfo& launch_info) {
+/// MPICH and Intel MPI give each rank a socket to its host's proxy, whose pid identifies the job.
+void configure_for_hydra(const Environment& environment, LaunchInfo& launch_info) {
   const auto socket = environment.find("PMI_FD");
-  if (!socket || !is_all_here(environment, "MPI_LOCALNRANKS", launch_info.size)) return;
+  if (!socket || !is_single_host(environment, "MPI_LOCALNRANKS", launch_info.size)) return;
   ucred proxy{};
   socklen_t size = sizeof(proxy);
   const auto descriptor = static_cast<int>(socket->integer(0, INT_MAX));
   if (::getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &proxy, &size) != 0) return;
-  meet_on_this_host(launch_info, concat("hydra ", proxy.pid));
+  use_unix_socket(launch_info, concat("hydra ", proxy.pid));
 }
 
-void meet_under_srun(const Environment& environment, LaunchInfo& launch_info) {
+void configure_for_srun(const Environment& environment, LaunchInfo& launch_info) {
   const std::string step = concat(required(environment, "SLURM_JOB_ID").value, ".",
                                   required(environment, "SLURM_STEP_ID").value);
   if (environment.text("SLURM_STEP_NUM_NODES") == "1") {
-    return meet_on_this_host(launch_info, concat("srun ", step));
+    return use_unix_socket(launch_info, concat("srun ", step));
   }
   launch_info.address = slurm_address(required(environment, "SLURM_STEP_NODELIST").value, step);
   if (launch_info.token.empty()) launch_info.token = concat(user_key(environment), step);
@@ -71,21 +71,21 @@ struct Launcher {
   std::string_view name;
   std::string_view rank;
   std::string_view size;
-  /// A variable that only this launcher sets. Without one, it only counts with a size above 1.
-  std::string_view mark;
-  /// Sets address and token, if it can.
-  void (*meet)(const Environment&, LaunchInfo&) = nullptr;
+  /// A variable that only this launcher sets. An entry without one matches only a size above 1.
+  std::string_view marker;
+  /// Sets the rendezvous address and the token, if the launcher's variables allow.
+  void (*configure)(const Environment&, LaunchInfo&) = nullptr;
 };
 
-/// Launchers nest, so the likeliest to be innermost comes first.
+/// Launchers can be nested. The one most likely to be innermost comes first.
 constexpr auto kLaunchers = std::to_array<Launcher>({
     {"roundelrun", "ROUNDEL_RANK", "ROUNDEL_SIZE", kAddressVariable},
-    {"torchrun", "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", &meet_under_torchrun},
+    {"torchrun", "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", &configure_for_torchrun},
     {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE",
-     &meet_under_mpirun},
-    {"an MPI other than Open MPI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", &meet_under_hydra},
-    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "", &meet_under_srun},
-    {"a launcher for PyTorch", "RANK", "WORLD_SIZE", "", &meet_under_torchrun},
+     &configure_for_mpirun},
+    {"an MPI other than Open MPI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", &configure_for_hydra},
+    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "", &configure_for_srun},
+    {"a launcher for PyTorch", "RANK", "WORLD_SIZE", "", &configure_for_torchrun},
     {"an MPI other than Open MPI", "PMI_RANK", "PMI_SIZE", ""},
     {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ""},
     {"horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE", ""},
@@ -96,24 +96,26 @@ const Launcher* find_launcher(const Environment& environment) {
   const auto has_several = [&](const Launcher& launcher) {
     return environment.find(launcher.size) && environment.text(launcher.size) != "1";
   };
-  const Launcher* alone = nullptr;
+  const Launcher* single_process = nullptr;
   for (const Launcher& launcher : kLaunchers) {
     if (!environment.find(launcher.rank) || !environment.find(launcher.size)) continue;
-    if (!launcher.mark.empty() && !environment.find(launcher.mark)) continue;
-    // One that has started a single process may have started another launcher. That is never srun,
-    // whose tasks often are launchers.
-    if (has_several(launcher) && (alone == nullptr || launcher.name != "srun")) return &launcher;
-    if (alone == nullptr && !launcher.mark.empty()) alone = &launcher;
+    if (!launcher.marker.empty() && !environment.find(launcher.marker)) continue;
+    // A launcher with a single process may have started another launcher, which then takes
+    // precedence. srun does not, because it is usually the outer one.
+    if (has_several(launcher) && (single_process == nullptr || launcher.name != "srun")) {
+      return &launcher;
+    }
+    if (single_process == nullptr && !launcher.marker.empty()) single_process = &launcher;
   }
-  if (alone != nullptr) return alone;
-  // With a size but no rank, it is this launcher's variables that are refused.
+  if (single_process != nullptr) return single_process;
+  // If a size is set without its rank, return that launcher so that the error names its variable.
   const auto* const found = std::ranges::find_if(kLaunchers, has_several);
   return found != kLaunchers.end() ? found : nullptr;
 }
 
 MpiLauncher find_mpi(const Environment& environment, const Launcher& launcher) {
   if (launcher.rank == "PMI_RANK") return MpiLauncher::other;
-  // An MPI around this launcher would number other processes.
+  // If MPI's numbers differ, MPI belongs to an outer launcher and counts other processes.
   const auto agrees = [&](std::string_view theirs, std::string_view ours) {
     return environment.text(theirs) == environment.text(ours);
   };
@@ -122,7 +124,7 @@ MpiLauncher find_mpi(const Environment& environment, const Launcher& launcher) {
   return has_mpi ? MpiLauncher::open_mpi : MpiLauncher::none;
 }
 
-Error nowhere_to_meet(const Launcher& launcher, Rank size) {
+Error no_rendezvous_error(const Launcher& launcher, Rank size) {
   return invalid_argument(launcher.size, " is ", size, ", so this process seems to come from ",
                           launcher.name,
                           ", which does not say where the ranks can meet. Start the ",
@@ -154,11 +156,11 @@ LaunchInfo LaunchInfo::from(const Environment& environment) {
   if (const auto address = environment.find(kAddressVariable)) {
     launch_info.address = address->value;
     launch_info.token = required(environment, kTokenVariable).value;
-  } else if (launcher->meet != nullptr) {
-    launcher->meet(environment, launch_info);
+  } else if (launcher->configure != nullptr) {
+    launcher->configure(environment, launch_info);
   }
   if (launch_info.address.empty() && size > 1 && launch_info.mpi != MpiLauncher::open_mpi) {
-    throw nowhere_to_meet(*launcher, launch_info.size);
+    throw no_rendezvous_error(*launcher, launch_info.size);
   }
   return launch_info;
 }
@@ -171,19 +173,19 @@ LaunchInfo LaunchInfo::narrowed(const std::vector<Rank>& members) const {
     throw invalid_argument("a job cannot be made of the ranks ", bracketed(members),
                            ": they must differ, be below ", size, ", and include this one, ", rank);
   }
-  LaunchInfo part = *this;
-  part.rank = static_cast<Rank>(std::ranges::find(members, rank) - members.begin());
-  part.size = static_cast<Rank>(members.size());
-  part.launcher_ranks = members;
+  LaunchInfo subset = *this;
+  subset.rank = static_cast<Rank>(std::ranges::find(members, rank) - members.begin());
+  subset.size = static_cast<Rank>(members.size());
+  subset.launcher_ranks = members;
   if (address.starts_with('@')) {
-    part.address += concat("-", std::hash<std::string>()(bracketed(members)));
-  } else if (mpi == MpiLauncher::open_mpi || part.size == 1) {
-    part.address.clear();
+    subset.address += concat("-", std::hash<std::string>()(bracketed(members)));
+  } else if (mpi == MpiLauncher::open_mpi || subset.size == 1) {
+    subset.address.clear();
   } else {
     throw invalid_argument("on several hosts, a job of only some ranks needs Open MPI. Start it ",
                            "with `roundelrun --mpi`, or use a process set");
   }
-  return part;
+  return subset;
 }
 
 }  // namespace roundel::net

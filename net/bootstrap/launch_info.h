@@ -9,32 +9,32 @@
 
 namespace roundel::net {
 
-/// The MPI, if any, whose launcher has started a process.
+/// Which MPI's launcher, if any, started the process.
 enum class MpiLauncher : std::uint8_t { none, open_mpi, other };
 
-/// What a launcher tells a process, through its environment, about the job that it belongs to.
+/// The process's rank and its job's rendezvous, as a launcher gives them in the environment.
 struct LaunchInfo {
   Rank rank = 0;
   Rank size = 1;
   std::string host;
-  /// Where rank 0 listens: "@name" on one host, or else "host:port", with alternatives after
-  /// commas. Empty if the ranks must find that out through MPI.
+  /// Where rank 0 listens: "@name" on one host, or else a comma-separated list of "host:port"
+  /// alternatives. Empty if the ranks must exchange the address through MPI.
   std::string address;
-  /// The secret that admits a process to the job.
+  /// The secret with which the job's processes authenticate each other.
   std::string token;
   MpiLauncher mpi = MpiLauncher::none;
-  /// Where roundelrun's agent takes complaints; empty under other launchers.
+  /// Where roundelrun's agent receives peer failures. Empty under other launchers.
   std::string agent;
-  /// In an elastic job, a descriptor that turns readable if the launcher calls the meeting off.
+  /// In an elastic job, a descriptor that becomes readable if the launcher cancels the rendezvous.
   int recall = -1;
-  /// What the launcher calls each rank. It differs if the job is a part of the launcher's.
+  /// The launcher's number for each rank. The numbers differ after `narrowed`.
   std::vector<Rank> launcher_ranks;
 
-  /// Without a launcher, the process is a job of its own. Throws if a launcher has started several
-  /// processes in a way that Roundel cannot follow, since each would silently train alone.
+  /// Without a launcher, the process is a job of size 1. Throws if a launcher started several
+  /// processes but gave no rendezvous, because each would silently train alone.
   static LaunchInfo from(const Environment& environment);
 
-  /// To a job of only these ranks, numbered in this order. Throws unless this rank is among them.
+  /// Returns a job of only `members`, numbered in that order. Throws unless this rank is a member.
   [[nodiscard]] LaunchInfo narrowed(const std::vector<Rank>& members) const;
 };
 

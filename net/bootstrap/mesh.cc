@@ -14,11 +14,11 @@ namespace {
 using namespace std::chrono_literals;
 
 Credentials credentials_of(const Bootstrap& bootstrap, Rank listener) {
-  return {.token = bootstrap.launch_info().token, .door = concat("rank ", listener)};
+  return {.token = bootstrap.launch_info().token, .service = concat("rank ", listener)};
 }
 
-/// `addresses` says where each rank listens. This one calls the `peers` below it, and is called by
-/// those above.
+/// `addresses` gives each rank's listener. This rank connects to lower `peers` and accepts higher
+/// ones.
 std::map<Rank, Connection> connect(Bootstrap& bootstrap, File listener, std::span<const Rank> peers,
                                    const std::vector<std::string>& addresses) {
   const Rank me = bootstrap.launch_info().rank;
@@ -34,60 +34,63 @@ std::map<Rank, Connection> connect(Bootstrap& bootstrap, File listener, std::spa
 
   Acceptor acceptor(bootstrap.loop(), std::move(listener), credentials_of(bootstrap, me),
                     awaited.size());
-  // A caller knows more about a failure than the rank that waits for it.
+  // The connecting side has the more specific error, so it times out first.
   Waiter waiter(bootstrap.loop(), extended(bootstrap.timeout(), connectors.empty() ? 1s : 0s),
                 [&] { bootstrap.check(); });
-  std::map<Rank, Connection> lines;
+  std::map<Rank, Connection> connections;
   do {
     for (auto& [peer, connector] : connectors) {
-      if (std::optional<Connection> line = connector.advance()) {
-        lines.emplace(peer, std::move(*line)).first->second.send(to_text(me), waiter);
+      if (std::optional<Connection> connection = connector.advance()) {
+        connections.emplace(peer, std::move(*connection)).first->second.send(to_text(me), waiter);
       }
     }
     std::erase_if(connectors,
-                  [&](const auto& connector) { return lines.contains(connector.first); });
-    for (Acceptor::Guest& guest : acceptor.admit()) {
-      const Rank peer = parse_number<Rank>(guest.message).value_or(me);
-      if (awaited.erase(peer) != 0) lines.emplace(peer, std::move(guest.line));
+                  [&](const auto& connector) { return connections.contains(connector.first); });
+    for (Acceptor::Client& client : acceptor.accept()) {
+      const Rank peer = parse_number<Rank>(client.message).value_or(me);
+      if (awaited.erase(peer) != 0) connections.emplace(peer, std::move(client.connection));
     }
-    if (connectors.empty() && awaited.empty()) return lines;
+    if (connectors.empty() && awaited.empty()) return connections;
   } while (waiter.wait());
 
   const Rank peer = connectors.empty() ? *awaited.begin() : connectors.begin()->first;
-  throw Error(ErrorCode::peer,
-              concat(bootstrap.name(me), " and ", bootstrap.name(peer),
-                     " could not connect within ", bootstrap.timeout().value_or(0s),
-                     connectors.empty() ? "" : concat(" (", connectors.at(peer).account(), ")")),
-              {peer});
+  throw Error(
+      ErrorCode::peer,
+      concat(bootstrap.name(me), " and ", bootstrap.name(peer), " could not connect within ",
+             bootstrap.timeout().value_or(0s),
+             connectors.empty() ? "" : concat(" (", connectors.at(peer).describe_attempts(), ")")),
+      {peer});
 }
 
-/// Those that have worked so far come first.
+/// Addresses that the bootstrap's connections already use come first.
 std::string own_addresses(const Bootstrap& bootstrap, std::span<const std::string> interfaces,
                           std::uint16_t port) {
-  std::set<std::string> proven;
-  for (const Address& address : bootstrap.proven_addresses()) proven.insert(address.host());
+  std::set<std::string> working;
+  for (const Address& address : bootstrap.local_addresses()) working.insert(address.host());
   std::vector<Address> addresses;
   for (const Address& address : reachable_addresses(interfaces)) {
-    const auto place = proven.contains(address.host()) ? addresses.begin() : addresses.end();
+    const auto place = working.contains(address.host()) ? addresses.begin() : addresses.end();
     addresses.insert(place, address.with_port(port));
   }
   return join(addresses, ",");
 }
 
-std::map<Rank, Connection> connect_on_host(Bootstrap& bootstrap, std::span<const Rank> neighbours) {
-  if (neighbours.empty() || bootstrap.launch_info().rank != neighbours.front()) {
-    return connect(bootstrap, {}, neighbours.first(neighbours.empty() ? 0 : 1),
+std::map<Rank, Connection> connect_on_host(Bootstrap& bootstrap,
+                                           std::span<const Rank> local_ranks) {
+  if (local_ranks.empty() || bootstrap.launch_info().rank != local_ranks.front()) {
+    return connect(bootstrap, {}, local_ranks.first(local_ranks.empty() ? 0 : 1),
                    bootstrap.allgather(""));
   }
   const Address address = Address::parse("@roundel-" + random_token());
   File listener = listen_at(address);
-  return connect(bootstrap, std::move(listener), neighbours, bootstrap.allgather(to_text(address)));
+  return connect(bootstrap, std::move(listener), local_ranks,
+                 bootstrap.allgather(to_text(address)));
 }
 
-std::vector<Link> to_links(std::map<Rank, Connection> lines) {
+std::vector<Link> to_links(std::map<Rank, Connection> connections) {
   std::vector<Link> links;
-  links.reserve(lines.size());
-  for (auto& [peer, line] : lines) links.push_back({peer, line.take_socket()});
+  links.reserve(connections.size());
+  for (auto& [peer, connection] : connections) links.push_back({peer, connection.take_socket()});
   return links;
 }
 
@@ -106,24 +109,24 @@ std::vector<Link> connect_all(Bootstrap& bootstrap, std::span<const std::string>
   return to_links(connect(bootstrap, std::move(listener), everyone, addresses));
 }
 
-std::vector<Link> connect_to_first(Bootstrap& bootstrap, std::span<const Rank> neighbours) {
-  return to_links(connect_on_host(bootstrap, neighbours));
+std::vector<Link> connect_to_leader(Bootstrap& bootstrap, std::span<const Rank> local_ranks) {
+  return to_links(connect_on_host(bootstrap, local_ranks));
 }
 
-File share_with_neighbours(Bootstrap& bootstrap, std::span<const Rank> neighbours, File file) {
-  const Rank owner = neighbours.front();
-  std::map<Rank, Connection> lines = connect_on_host(bootstrap, neighbours);
+File share_file_on_host(Bootstrap& bootstrap, std::span<const Rank> local_ranks, File file) {
+  const Rank owner = local_ranks.front();
+  std::map<Rank, Connection> connections = connect_on_host(bootstrap, local_ranks);
   if (bootstrap.launch_info().rank == owner) {
     Waiter waiter(bootstrap.loop(), bootstrap.timeout(), [&] { bootstrap.check(); });
-    for (const auto& [peer, line] : lines) line.send("", waiter, file);
+    for (const auto& [peer, connection] : connections) connection.send("", waiter, file);
     return file;
   }
 
-  Connection& line = lines.at(owner);
+  Connection& connection = connections.at(owner);
   Waiter waiter(bootstrap.loop(), extended(bootstrap.timeout(), 2s), [&] { bootstrap.check(); });
   do {
     // If the owner has hung up, `Bootstrap::check` reports why.
-    if (line.read()) return line.take_attachment();
+    if (connection.read()) return connection.take_attachment();
   } while (waiter.wait());
   throw Error(ErrorCode::peer, concat(bootstrap.name(owner), " did not share its memory"), {owner});
 }

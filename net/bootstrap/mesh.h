@@ -6,18 +6,19 @@
 
 #include "net/bootstrap/bootstrap.h"
 
-// The connections that data transports and relays need. All ranks of a meeting call these together.
+// Opens the connections of the transports and relay groups. Each function is a collective over all
+// ranks of the bootstrap.
 namespace roundel::net {
 
-/// Returns a TCP connection to every other rank. Each takes the first route that works, through
-/// the named `interfaces` if there are any.
+/// Returns a TCP connection to every other rank, each over the first route that works. Only the
+/// named `interfaces` are used, if there are any.
 std::vector<Link> connect_all(Bootstrap& bootstrap, std::span<const std::string> interfaces);
 
-/// Connects the first of `neighbours`, who are on this rank's host, with each of the others. A rank
-/// that is to have no such links gives none.
-std::vector<Link> connect_to_first(Bootstrap& bootstrap, std::span<const Rank> neighbours);
+/// Connects the first of `local_ranks`, which are all on this host, to each of the others. A rank
+/// that needs no such link passes an empty list.
+std::vector<Link> connect_to_leader(Bootstrap& bootstrap, std::span<const Rank> local_ranks);
 
-/// Hands the `file` of the first of `neighbours`, the ranks of this rank's host, to the others.
-File share_with_neighbours(Bootstrap& bootstrap, std::span<const Rank> neighbours, File file);
+/// Passes `file` from the first of `local_ranks`, the ranks of this host, to the others.
+File share_file_on_host(Bootstrap& bootstrap, std::span<const Rank> local_ranks, File file);
 
 }  // namespace roundel::net

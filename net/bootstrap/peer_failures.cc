@@ -12,19 +12,24 @@
 namespace roundel::net {
 namespace {
 
-constexpr std::size_t kMostMessageBytes = 8192;
+constexpr std::size_t kMaxMessageBytes = 8192;
 
-Credentials credentials_of(const std::string& token) {
-  return {.token = token, .door = "complaints"};
+/// One datagram: an encoded `PeerFailure`, and its HMAC.
+struct SignedReport {
+  wire::Bytes body;
+  std::string proof;
+  static auto fields(auto& self) { return std::tie(self.body, self.proof); }
+};
+
+std::string sign(const wire::Bytes& body, const std::string& token) {
+  return make_proof({.token = token, .service = "complaints"}, "rank", as_text(body));
 }
 
 std::optional<PeerFailure> decode(std::span<const std::byte> datagram,
                                   const std::string& token) try {
-  wire::Reader signed_body(datagram);
-  const auto body = signed_body.read<wire::Bytes>();
-  check_proof(signed_body.read<std::string>(), prove(credentials_of(token), "rank", as_text(body)));
-  wire::Reader in(body);
-  return PeerFailure{in.read<Rank>(), in.read<Rank>(), in.read<std::string>()};
+  const auto report = wire::decode<SignedReport>(datagram);
+  check_proof(report.proof, sign(report.body, token));
+  return wire::decode<PeerFailure>(report.body);
 } catch (const Error&) {
   return std::nullopt;
 }
@@ -33,17 +38,13 @@ std::optional<PeerFailure> decode(std::span<const std::byte> datagram,
 
 void report_peer_failure(const LaunchInfo& launch_info, Rank about, std::string_view message) {
   if (launch_info.agent.empty()) return;
-  wire::Bytes body;
-  wire::Writer out(body);
-  for (const Rank rank : {launch_info.rank, about}) {
-    out.write(launch_info.launcher_ranks.at(static_cast<std::size_t>(rank)));
-  }
-  out.write(std::string(message.substr(0, kMostMessageBytes)));
-
-  wire::Bytes datagram;
-  wire::Writer signed_body(datagram);
-  signed_body.write(body, prove(credentials_of(launch_info.token), "rank", as_text(body)));
-  send_datagram(Address::parse(launch_info.agent), datagram);
+  const std::vector<Rank>& ids = launch_info.launcher_ranks;
+  const wire::Bytes body =
+      wire::encode(PeerFailure{.from = ids.at(static_cast<std::size_t>(launch_info.rank)),
+                               .about = ids.at(static_cast<std::size_t>(about)),
+                               .message = std::string(message.substr(0, kMaxMessageBytes))});
+  send_datagram(Address::parse(launch_info.agent),
+                wire::encode(SignedReport{body, sign(body, launch_info.token)}));
 }
 
 PeerFailureListener::PeerFailureListener(EventLoop& loop, std::string_view address,
@@ -52,11 +53,11 @@ PeerFailureListener::PeerFailureListener(EventLoop& loop, std::string_view addre
 
 std::optional<PeerFailure> PeerFailureListener::take() {
   socket_.watch_readable();
-  std::array<std::byte, 2 * kMostMessageBytes> datagram{};
+  std::array<std::byte, 2 * kMaxMessageBytes> datagram{};
   for (ssize_t size = 0;
        (size = ::recv(socket_.get(), datagram.data(), datagram.size(), 0)) >= 0;) {
-    if (auto complaint = decode({datagram.data(), static_cast<std::size_t>(size)}, token_)) {
-      return complaint;
+    if (auto failure = decode({datagram.data(), static_cast<std::size_t>(size)}, token_)) {
+      return failure;
     }
   }
   return std::nullopt;

@@ -2,29 +2,31 @@
 
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "net/bootstrap/launch_info.h"
 #include "net/event_loop.h"
 
-// A rank that loses a peer often exits before that peer has. So it tells the launcher whom it lost,
-// and the launcher can name the first cause rather than the first exit.
+// A rank that loses a peer often exits before that peer does. It therefore reports the lost peer,
+// so that the launcher can name the root cause and not just the first exit.
 namespace roundel::net {
 
 struct PeerFailure {
   Rank from = 0;
   Rank about = 0;
   std::string message;
+  static auto fields(auto& self) { return std::tie(self.from, self.about, self.message); }
 };
 
 /// Does nothing unless the launcher is roundelrun.
 void report_peer_failure(const LaunchInfo& launch_info, Rank about, std::string_view message);
 
-/// The agent's end.
+/// Receives the reports in the launcher's agent. It never blocks.
 class PeerFailureListener {
  public:
   PeerFailureListener(EventLoop& loop, std::string_view address, std::string token);
 
-  /// The next complaint from a rank of the job, if one is waiting.
+  /// Returns the next authenticated report, if one has arrived.
   std::optional<PeerFailure> take();
 
  private:

@@ -11,15 +11,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::string_view kRemedy =
+constexpr std::string_view kTimeoutHint =
     ". If it is only slow to start, raise ROUNDEL_START_TIMEOUT or --start-timeout";
 
 Credentials credentials_of(const LaunchInfo& launch_info) {
-  return {.token = launch_info.token, .door = "rendezvous"};
+  return {.token = launch_info.token, .service = "rendezvous"};
 }
 
-/// At the first port that is free. A host's name says nothing about the interface that callers
-/// arrive on, so only a loopback address narrows where it listens.
+/// Listens on the first free port of the list. A host name does not tell which interface clients
+/// will arrive on, so this listens on all unless the address is a literal loopback address.
 File open_listener(const std::string& address) {
   if (address.starts_with('@')) return listen_at(Address::parse(address));
   for (std::vector<std::string> left = split(address, ','); true; left.erase(left.begin())) {
@@ -43,60 +43,60 @@ std::vector<Address> resolve(const std::string& address) {
   return addresses;
 }
 
-/// Rank 0's side.
-class Host {
+/// Rank 0's side of the rendezvous.
+class RendezvousServer {
  public:
-  Host(EventLoop& loop, Attendance& attendance)
+  RendezvousServer(EventLoop& loop, RendezvousOptions& options)
       : loop_(loop),
-        attendance_(attendance),
-        job_(attendance.launch_info),
-        waiter_(loop, attendance.timeout, attendance.on_wait),
+        options_(options),
+        job_(options.launch_info),
+        waiter_(loop, options.timeout, options.on_wait),
         ranks_(static_cast<std::size_t>(job_.size)) {
-    ranks_.front() = attendance.introduction;
+    ranks_.front() = options.own_info;
   }
 
-  Assembly assemble() {
+  RendezvousResult run() {
     try {
-      if (job_.size > 1) gather();
+      if (job_.size > 1) accept_ranks();
     } catch (const Error& error) {
-      // A rank that was interrupted just leaves, which the others report in their own words.
-      if (error.code() != ErrorCode::interrupted) answer_all({.refusal = error});
+      // If interrupted, rank 0 only disconnects. The others then report that it gave up.
+      if (error.code() != ErrorCode::interrupted) send_all({.refusal = error});
       throw;
     }
-    answer_all({.ranks = ranks_, .generation = attendance_.generation});
-    return {std::move(ranks_), attendance_.generation, std::move(admitted_)};
+    send_all({.ranks = ranks_, .generation = options_.generation});
+    return {std::move(ranks_), options_.generation, std::move(connections_)};
   }
 
  private:
-  void gather() {
-    File listener = std::move(attendance_.listener);
+  void accept_ranks() {
+    File listener = std::move(options_.listener);
     Acceptor acceptor(loop_, listener ? std::move(listener) : open_listener(job_.address),
                       credentials_of(job_), ranks_.size());
-    while (admitted_.size() + 1 < ranks_.size()) {
-      if (!waiter_.wait()) throw absence();
-      for (auto& [rank, line] : admitted_) {
-        if (line.read() || line.has_hung_up()) throw departure(rank);
+    while (connections_.size() + 1 < ranks_.size()) {
+      if (!waiter_.wait()) throw timeout_error();
+      for (auto& [rank, connection] : connections_) {
+        if (connection.read() || connection.has_hung_up()) throw disconnect_error(rank);
       }
-      for (Acceptor::Guest& guest : acceptor.admit()) hear(std::move(guest));
+      for (Acceptor::Client& client : acceptor.accept()) handle_hello(std::move(client));
     }
   }
 
-  void hear(Acceptor::Guest guest) {
+  void handle_hello(Acceptor::Client client) {
     Hello hello;
     try {
-      hello = decode_hello(bytes_of(guest.message));
+      hello = decode_hello(bytes_of(client.message));
     } catch (const Error&) {
       return;
     }
-    if (const auto flaw = find_flaw(hello)) {
-      turned_away_ = concat(". A process on ", hello.introduction.host, " was refused: ", *flaw);
-      return guest.line.send(encode(Welcome{.refusal = invalid_argument(*flaw)}), waiter_);
+    if (const auto reason = refusal_reason(hello)) {
+      last_refusal_ = concat(". A process on ", hello.introduction.host, " was refused: ", *reason);
+      return client.connection.send(encode(Welcome{.refusal = invalid_argument(*reason)}), waiter_);
     }
     ranks_[static_cast<std::size_t>(hello.rank)] = std::move(hello.introduction);
-    admitted_.emplace(hello.rank, std::move(guest.line));
+    connections_.emplace(hello.rank, std::move(client.connection));
   }
 
-  [[nodiscard]] std::optional<std::string> find_flaw(const Hello& hello) const {
+  [[nodiscard]] std::optional<std::string> refusal_reason(const Hello& hello) const {
     if (hello.version != ROUNDEL_VERSION) {
       return concat("rank ", hello.rank, " (", hello.introduction.host, ") runs Roundel ",
                     hello.version, ", but rank 0 (", job_.host, ") runs " ROUNDEL_VERSION);
@@ -105,31 +105,31 @@ class Host {
       return concat("a job of ", job_.size, " has no place for rank ", hello.rank, " of ",
                     hello.size);
     }
-    if (admitted_.contains(hello.rank)) return concat("rank ", hello.rank, " is taken");
+    if (connections_.contains(hello.rank)) return concat("rank ", hello.rank, " is taken");
     return std::nullopt;
   }
 
-  void answer_all(const Welcome& welcome) {
+  void send_all(const Welcome& welcome) {
     const std::string message = encode(welcome);
-    Waiter waiter(loop_, attendance_.timeout, attendance_.on_wait);
-    for (const auto& [rank, line] : admitted_) line.send(message, waiter);
+    Waiter waiter(loop_, options_.timeout, options_.on_wait);
+    for (const auto& [rank, connection] : connections_) connection.send(message, waiter);
   }
 
-  [[nodiscard]] Error absence() const {
+  [[nodiscard]] Error timeout_error() const {
     std::vector<Rank> missing;
     for (Rank rank = 1; rank < job_.size; ++rank) {
-      if (!admitted_.contains(rank)) missing.push_back(rank);
+      if (!connections_.contains(rank)) missing.push_back(rank);
     }
     return {ErrorCode::peer,
             concat(missing.size() == 1 ? "rank " : "ranks ", join(missing, ", "),
                    job_.address.starts_with('@') ? concat(" (", job_.host, ") did not call init")
                                                  : " did not call init, or reach rank 0,",
-                   " within ", attendance_.timeout.value_or(0s),
-                   turned_away_.empty() ? kRemedy : turned_away_),
+                   " within ", options_.timeout.value_or(0s),
+                   last_refusal_.empty() ? kTimeoutHint : last_refusal_),
             missing};
   }
 
-  [[nodiscard]] Error departure(Rank rank) const {
+  [[nodiscard]] Error disconnect_error(Rank rank) const {
     return {ErrorCode::peer,
             concat("rank ", rank, " (", ranks_[static_cast<std::size_t>(rank)].host,
                    ") died or gave up while it waited for the others"),
@@ -137,65 +137,65 @@ class Host {
   }
 
   EventLoop& loop_;
-  Attendance& attendance_;
+  RendezvousOptions& options_;
   const LaunchInfo& job_;
   Waiter waiter_;
   std::vector<PeerInfo> ranks_;
-  std::map<Rank, Connection> admitted_;
-  std::string turned_away_;
+  std::map<Rank, Connection> connections_;
+  std::string last_refusal_;
 };
 
 template <typename... Words>
-Error blame_host(const LaunchInfo& job, const Words&... words) {
+Error rank0_error(const LaunchInfo& job, const Words&... words) {
   const std::string place = job.address.starts_with('@') ? job.host : "at " + job.address;
   return {ErrorCode::peer, concat("rank 0 (", place, ") ", words...), {kCoordinatorRank}};
 }
 
-Connection call_host(EventLoop& loop, const Attendance& attendance) {
-  const LaunchInfo& job = attendance.launch_info;
-  const Duration timeout = attendance.timeout.value_or(0s);
-  Waiter waiter(loop, attendance.timeout, attendance.on_wait);
+Connection connect_to_server(EventLoop& loop, const RendezvousOptions& options) {
+  const LaunchInfo& job = options.launch_info;
+  const Duration timeout = options.timeout.value_or(0s);
+  Waiter waiter(loop, options.timeout, options.on_wait);
   std::vector<Address> addresses;
-  // The name of a container may be published after its peers have started.
+  // A container's host name may appear in DNS only after its peers have started.
   while ((addresses = resolve(job.address)).empty()) {
-    if (!waiter.wait()) throw blame_host(job, "has a host name that does not resolve");
+    if (!waiter.wait()) throw rank0_error(job, "has a host name that does not resolve");
   }
   Connector connector(loop, addresses, credentials_of(job));
   do {
-    if (std::optional<Connection> line = connector.advance()) return std::move(*line);
+    if (std::optional<Connection> connection = connector.advance()) return std::move(*connection);
   } while (waiter.wait());
   if (job.address.starts_with('@')) {
-    throw blame_host(job, "did not call init within ", timeout, kRemedy);
+    throw rank0_error(job, "did not call init within ", timeout, kTimeoutHint);
   }
-  throw blame_host(job, "did not call init within ", timeout, ", or cannot be reached (",
-                   connector.account(), ")", kRemedy);
+  throw rank0_error(job, "did not call init within ", timeout, ", or cannot be reached (",
+                    connector.describe_attempts(), ")", kTimeoutHint);
 }
 
-Assembly visit_host(EventLoop& loop, const Attendance& attendance) {
-  const LaunchInfo& job = attendance.launch_info;
-  Connection host = call_host(loop, attendance);
-  // Rank 0 knows who is missing.
-  Waiter waiter(loop, extended(attendance.timeout, 2s), attendance.on_wait);
-  host.send(encode(Hello{ROUNDEL_VERSION, job.rank, job.size, attendance.introduction}), waiter);
+RendezvousResult run_client(EventLoop& loop, const RendezvousOptions& options) {
+  const LaunchInfo& job = options.launch_info;
+  Connection server = connect_to_server(loop, options);
+  // Rank 0 should time out first, because it can name the missing ranks.
+  Waiter waiter(loop, extended(options.timeout, 2s), options.on_wait);
+  server.send(encode(Hello{ROUNDEL_VERSION, job.rank, job.size, options.own_info}), waiter);
   std::optional<std::string> answer;
-  while (!(answer = host.read())) {
-    if (host.has_hung_up()) throw blame_host(job, "died or gave up");
+  while (!(answer = server.read())) {
+    if (server.has_hung_up()) throw rank0_error(job, "died or gave up");
     if (!waiter.wait()) {
-      throw blame_host(job, "did not answer within ", attendance.timeout.value_or(0s));
+      throw rank0_error(job, "did not answer within ", options.timeout.value_or(0s));
     }
   }
   Welcome welcome = decode_welcome(bytes_of(*answer));
   if (welcome.refusal) throw Error(*welcome.refusal);
-  Assembly assembly{.ranks = std::move(welcome.ranks), .generation = welcome.generation};
-  assembly.lines.emplace(kCoordinatorRank, std::move(host));
-  return assembly;
+  RendezvousResult result{.ranks = std::move(welcome.ranks), .generation = welcome.generation};
+  result.connections.emplace(kCoordinatorRank, std::move(server));
+  return result;
 }
 
 }  // namespace
 
-Assembly assemble(EventLoop& loop, Attendance& attendance) {
-  if (attendance.launch_info.rank == kCoordinatorRank) return Host(loop, attendance).assemble();
-  return visit_host(loop, attendance);
+RendezvousResult rendezvous(EventLoop& loop, RendezvousOptions& options) {
+  if (options.launch_info.rank == kCoordinatorRank) return RendezvousServer(loop, options).run();
+  return run_client(loop, options);
 }
 
 }  // namespace roundel::net

@@ -11,32 +11,30 @@
 
 namespace roundel::net {
 
-/// What one rank brings to the rendezvous.
-struct Attendance {
+struct RendezvousOptions {
   LaunchInfo launch_info;
-  PeerInfo introduction;
-  /// For each step of the way.
+  PeerInfo own_info;
+  /// Applies to each step of the bootstrap separately.
   Timeout timeout;
-  /// May throw to give up.
+  /// May throw to cancel the bootstrap.
   WaitCallback on_wait;
-  /// Rank 0's is handed to all.
+  /// All ranks adopt rank 0's value.
   std::uint32_t generation = 0;
-  /// If rank 0 has none, it opens one at the invitation's address.
+  /// Optional. Without it, rank 0 listens at `launch_info.address`.
   File listener;
 };
 
-/// What all ranks take away from it.
-struct Assembly {
+struct RendezvousResult {
   std::vector<PeerInfo> ranks;
   std::uint32_t generation = 0;
-  /// Rank 0 has one to every other rank, and the others have one to rank 0.
-  std::map<Rank, Connection> lines;
+  /// Rank 0 has a connection to every other rank, and the others have one to rank 0.
+  std::map<Rank, Connection> connections;
 };
 
-/// Returns once all ranks have connected to rank 0, or throws, naming those that have not.
+/// Returns once all ranks have connected to rank 0, or throws and names the missing ranks.
 ///
-/// Rank 0 stops listening before it answers. So a running job has nothing to connect to, and a
-/// rank that is quick to initialise again cannot reach the old job.
-Assembly assemble(EventLoop& loop, Attendance& attendance);
+/// Rank 0 stops listening before it answers. A running job therefore has no open port, and a rank
+/// that quickly calls init again cannot reach the old job.
+RendezvousResult rendezvous(EventLoop& loop, RendezvousOptions& options);
 
 }  // namespace roundel::net

@@ -14,7 +14,7 @@
 namespace roundel::net {
 namespace {
 
-/// Below the ports that Linux hands out by itself.
+/// Below Linux's range of ephemeral ports.
 constexpr std::size_t kFirstPort = 20'000;
 constexpr std::size_t kPorts = 10'000;
 constexpr std::size_t kTries = 3;
@@ -37,18 +37,18 @@ std::string first_host(std::string_view nodes) {
   return host;
 }
 
-/// All ranks may try at once. A link either makes the whole file appear, or leaves the winner's.
+/// Ranks may race here. link() is atomic, so all of them read the winner's complete file.
 void create_key(const std::filesystem::path& path) {
   const auto failure = [&] {
     return errno_error(concat("create ", path.string(), ", which ROUNDEL_JOB_TOKEN would replace"));
   };
-  const std::string draft = concat(path.string(), ".", random_token());
-  const File file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  const std::string temporary = concat(path.string(), ".", random_token());
+  const File file(::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) throw failure();
   const bool exists = write_all(file.get(), random_token()) && ::fsync(file.get()) == 0 &&
-                      (::link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
+                      (::link(temporary.c_str(), path.c_str()) == 0 || errno == EEXIST);
   const Error error = failure();
-  ::unlink(draft.c_str());
+  ::unlink(temporary.c_str());
   if (!exists) throw Error(error);
 }
 

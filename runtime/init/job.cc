@@ -14,21 +14,21 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Polling only pays if it does not keep another rank from running.
+/// Spinning helps only if every rank on this machine can have a CPU of its own.
 Duration choose_spin(const std::vector<net::PeerInfo>& ranks) {
   const std::string kernel = net::Machine::current().kernel;
   std::set<int> processors;
-  std::size_t rivals = 0;
+  std::size_t ranks_on_kernel = 0;
   for (const net::PeerInfo& rank : ranks) {
     if (rank.machine.kernel != kernel) continue;
     processors.insert(rank.processors.begin(), rank.processors.end());
-    ++rivals;
+    ++ranks_on_kernel;
   }
-  return processors.size() >= rivals ? 100us : 0us;
+  return processors.size() >= ranks_on_kernel ? 100us : 0us;
 }
 
-net::PeerInfo introduce(const net::LaunchInfo& launch_info, const Settings& settings,
-                        const InitOptions& options) {
+net::PeerInfo own_peer_info(const net::LaunchInfo& launch_info, const Settings& settings,
+                            const InitOptions& options) {
   std::vector<std::string> sets;
   for (std::vector<Rank> ranks : options.process_sets) {
     std::ranges::sort(ranks);
@@ -47,12 +47,12 @@ net::PeerInfo introduce(const net::LaunchInfo& launch_info, const Settings& sett
               {"the values of ROUNDEL_PEER_TIMEOUT", to_text(settings.peer_timeout.value_or(0s))}}};
 }
 
-/// Machines that have the same name, as containers may, become "name", "name#2" and so on.
+/// Distinct machines with the same name, such as containers, become "name", "name#2" and so on.
 Topology topology_of(const std::vector<net::PeerInfo>& ranks) {
-  std::map<std::string, std::vector<net::Machine>> namesakes;
+  std::map<std::string, std::vector<net::Machine>> machines_by_name;
   std::vector<std::string> hosts;
   for (const net::PeerInfo& rank : ranks) {
-    std::vector<net::Machine>& machines = namesakes[rank.host];
+    std::vector<net::Machine>& machines = machines_by_name[rank.host];
     const std::ptrdiff_t index = std::ranges::find(machines, rank.machine) - machines.begin();
     if (index == std::ssize(machines)) machines.push_back(rank.machine);
     hosts.push_back(index == 0 ? rank.host : concat(rank.host, "#", index + 1));
@@ -60,14 +60,16 @@ Topology topology_of(const std::vector<net::PeerInfo>& ranks) {
   return Topology(std::move(hosts));
 }
 
-void check_terms(const std::vector<net::PeerInfo>& ranks, const Topology& topology) {
-  for (const auto& [term, first_value] : ranks.front().terms) {
+void check_settings_agree(const std::vector<net::PeerInfo>& ranks, const Topology& topology) {
+  for (const auto& [setting, first_value] : ranks.front().terms) {
     std::vector<std::string> values;
     values.reserve(ranks.size());
-    for (const net::PeerInfo& rank : ranks) values.push_back(rank.terms.at(term));
+    for (const net::PeerInfo& rank : ranks) values.push_back(rank.terms.at(setting));
     if (std::ranges::count(values, first_value) == std::ssize(values)) continue;
-    auto [account, dissenters] = topology.who_gave_what(ranks_below(topology.size()), values);
-    throw Error(ErrorCode::invalid_argument, concat(term, " differ: ", account), dissenters);
+    auto [description, differing_ranks] =
+        topology.who_gave_what(ranks_below(topology.size()), values);
+    throw Error(ErrorCode::invalid_argument, concat(setting, " differ: ", description),
+                differing_ranks);
   }
 }
 
@@ -84,24 +86,25 @@ Job join_job(const Environment& environment, const InitOptions& options,
     }
   };
 
-  net::Attendance attendance{.launch_info = launch_info,
-                             .introduction = introduce(launch_info, settings, options),
-                             .timeout = settings.start_timeout,
-                             .on_wait = on_wait,
-                             .generation = process_state.generation++};
+  net::RendezvousOptions rendezvous{.launch_info = launch_info,
+                                    .own_info = own_peer_info(launch_info, settings, options),
+                                    .timeout = settings.start_timeout,
+                                    .on_wait = on_wait,
+                                    .generation = process_state.generation++};
   MpiStart mpi(environment, launch_info, settings.start_timeout, process_state.mpi);
-  if (launch_info.address.empty() && launch_info.size > 1)
-    mpi.arrange_meeting(attendance, settings);
-  net::Bootstrap bootstrap(std::move(attendance));
+  if (launch_info.address.empty() && launch_info.size > 1) {
+    mpi.set_up_rendezvous(rendezvous, settings);
+  }
+  net::Bootstrap bootstrap(std::move(rendezvous));
 
-  // Every rank checks these for itself, so all fail alike.
+  // Every rank runs these checks on the same data, so no error needs to be sent.
   Job job{.launch_info = launch_info,
           .generation = process_state.generation - 1,
           .settings = settings,
           .topology = topology_of(bootstrap.ranks()),
           .sets = SetRegistry(launch_info.size),
           .spin = choose_spin(bootstrap.ranks())};
-  check_terms(bootstrap.ranks(), job.topology);
+  check_settings_agree(bootstrap.ranks(), job.topology);
   for (const std::vector<Rank>& ranks : options.process_sets) {
     if (!job.sets.with_ranks(job.sets.normalize(ranks))) job.sets.add(ranks);
   }
@@ -111,9 +114,10 @@ Job join_job(const Environment& environment, const InitOptions& options,
     job.mpi_multithreaded = mpi.is_multithreaded();
     job.fabric = open_transports(bootstrap, job, mpi);
     job.relay_groups = form_relay_groups(job.topology, settings.relay_ranks);
-    if (!job.relay_groups.empty())
+    if (!job.relay_groups.empty()) {
       job.links =
-          net::connect_to_first(bootstrap, relay_group_of(launch_info.rank, job.relay_groups));
+          net::connect_to_leader(bootstrap, relay_group_of(launch_info.rank, job.relay_groups));
+    }
     std::ranges::move(bootstrap.finish(), std::back_inserter(job.links));
   } catch (...) {
     bootstrap.fail(current_error());

@@ -18,24 +18,24 @@ namespace mpi {
 class Library;
 }
 
-/// What a process carries from one init to the next.
+/// The state that a process keeps from one init to the next.
 struct ProcessState {
   std::uint32_t generation = 0;
-  /// Handles are never reused, so that a stale one is an error.
+  /// Operation ids are never reused, so that a stale handle is an error.
   OperationId first_id{1};
-  /// Once MPI has been loaded.
+  /// Null until MPI has been loaded.
   mpi::Library* mpi = nullptr;
 };
 
 struct InitOptions {
-  /// If not empty, the job is only these of the launcher's ranks, in this order.
+  /// If not empty, the job consists of only these ranks of the launcher, in this order.
   std::vector<Rank> members;
-  /// The ranks of the sets that exist from the start.
+  /// The ranks of each process set that exists from the start.
   std::vector<std::vector<Rank>> process_sets;
   InterruptCheck interrupted;
 };
 
-/// All that an engine needs, agreed on by all ranks.
+/// The result of init: everything that an engine needs to run.
 struct Job {
   net::LaunchInfo launch_info;
   /// How many inits this process has tried before.
@@ -44,7 +44,7 @@ struct Job {
   Topology topology;
   SetRegistry sets;
   std::vector<RelayGroup> relay_groups;
-  /// To the coordinator and within this rank's party; on rank 0, to all.
+  /// The control links to the coordinator and within this rank's relay group. Rank 0 links to all.
   std::vector<net::Link> links;
   Fabric fabric;
   /// How long a wait polls before it sleeps.
@@ -53,7 +53,7 @@ struct Job {
   std::optional<bool> mpi_multithreaded;
 };
 
-/// Meets the other ranks, checks that their settings fit, and opens the data transports.
+/// Connects to the other ranks, checks that their settings agree, and opens the transports.
 Job join_job(const Environment& environment, const InitOptions& options,
              ProcessState& process_state);
 

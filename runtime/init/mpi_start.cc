@@ -14,47 +14,49 @@ MpiStart::MpiStart(const Environment& environment, net::LaunchInfo launch_info, 
                    mpi::Library*& library)
     : launch_info_(std::move(launch_info)), timeout_(timeout), library_(library) {
   if (launch_info_.mpi != net::MpiLauncher::open_mpi) {
-    obstacle_ = launch_info_.mpi == net::MpiLauncher::other
-                    ? "the ranks come from another MPI, and Roundel's plugin is for Open MPI"
-                    : "mpirun has not started the ranks. Use `roundelrun --mpi`";
+    unavailable_reason_ =
+        launch_info_.mpi == net::MpiLauncher::other
+            ? "the ranks come from another MPI, and Roundel's plugin is for Open MPI"
+            : "mpirun has not started the ranks. Use `roundelrun --mpi`";
     return;
   }
   try {
     if (library_ == nullptr) library_ = new mpi::Library(environment);
   } catch (const Error& error) {
-    obstacle_ = concat("on ", launch_info_.host, ", ", error.what());
+    unavailable_reason_ = concat("on ", launch_info_.host, ", ", error.what());
   }
 }
 
-void MpiStart::arrange_meeting(net::Attendance& attendance, const Settings& settings) {
-  if (!obstacle_.empty() || !start_here(attendance.on_wait)) {
+void MpiStart::set_up_rendezvous(net::RendezvousOptions& rendezvous, const Settings& settings) {
+  if (!unavailable_reason_.empty() || !initialize(rendezvous.on_wait)) {
     throw Error(ErrorCode::system,
-                concat("the hosts cannot find each other without MPI: ", obstacle_));
+                concat("the hosts cannot find each other without MPI: ", unavailable_reason_));
   }
-  library_->join(launch_info_.launcher_ranks, with_deadline(attendance.on_wait));
+  library_->join(launch_info_.launcher_ranks, with_deadline(rendezvous.on_wait));
 
-  std::string notice;
+  std::string announcement;
   if (launch_info_.rank == kCoordinatorRank) {
-    attendance.listener = net::listen_at(net::any_address(0));
+    rendezvous.listener = net::listen_at(net::any_address(0));
     std::vector<net::Address> addresses = net::reachable_addresses(settings.interfaces);
-    const std::uint16_t port = net::Address::of(attendance.listener).port();
+    const std::uint16_t port = net::Address::of(rendezvous.listener).port();
     for (net::Address& address : addresses) address = address.with_port(port);
-    notice = concat(net::random_token(), " ", join(addresses, ","));
+    announcement = concat(net::random_token(), " ", join(addresses, ","));
   }
-  const auto words = split(library_->broadcast(notice, with_deadline(attendance.on_wait)), ' ');
-  attendance.launch_info.token = words.at(0);
-  attendance.launch_info.address = words.at(1);
+  const auto words =
+      split(library_->broadcast(announcement, with_deadline(rendezvous.on_wait)), ' ');
+  rendezvous.launch_info.token = words.at(0);
+  rendezvous.launch_info.address = words.at(1);
 }
 
 void MpiStart::start(net::Bootstrap& bootstrap) {
-  // MPI_Init waits for all ranks, so none begins unless all can.
-  pool_obstacles(bootstrap);
-  if (!obstacle_.empty()) return;
-  start_here([&] { bootstrap.check(); });
+  // MPI_Init waits for all ranks, so no rank calls it unless all can.
+  agree_on_availability(bootstrap);
+  if (!unavailable_reason_.empty()) return;
+  initialize([&] { bootstrap.check(); });
   if (!is_multithreaded().value_or(false)) {
-    obstacle_ = "the program has initialised MPI with less than MPI_THREAD_MULTIPLE";
+    unavailable_reason_ = "the program has initialised MPI with less than MPI_THREAD_MULTIPLE";
   }
-  pool_obstacles(bootstrap);
+  agree_on_availability(bootstrap);
 }
 
 std::optional<bool> MpiStart::is_multithreaded() const {
@@ -71,35 +73,35 @@ std::unique_ptr<Transport> MpiStart::open_transport(net::Bootstrap& bootstrap, c
 }
 
 WaitCallback MpiStart::with_deadline(const WaitCallback& on_wait) const {
-  return [on_wait, timeout = timeout_, watch = Stopwatch()]() mutable {
+  return [on_wait, timeout = timeout_, stopwatch = Stopwatch()]() mutable {
     on_wait();
-    if (!timeout || watch.elapsed() < *timeout) return;
+    if (!timeout || stopwatch.elapsed() < *timeout) return;
     throw Error(ErrorCode::system,
                 concat("MPI did not start within ", *timeout, ". It waits for every rank to call ",
                        "init, and for its hosts to reach each other"));
   };
 }
 
-bool MpiStart::start_here(const WaitCallback& on_wait) {
+bool MpiStart::initialize(const WaitCallback& on_wait) {
   const mpi::Plugin::World world = library_->start(with_deadline(on_wait));
   world_ = world;
   const Rank rank = launch_info_.launcher_ranks.at(static_cast<std::size_t>(launch_info_.rank));
   if (world.rank == rank && world.size > std::ranges::max(launch_info_.launcher_ranks)) return true;
-  obstacle_ = concat("MPI knows rank ", rank, " as rank ", world.rank, " of ", world.size,
-                     ", so its library and its launcher do not belong together");
+  unavailable_reason_ = concat("MPI knows rank ", rank, " as rank ", world.rank, " of ", world.size,
+                               ", so its library and its launcher do not belong together");
   return false;
 }
 
-void MpiStart::pool_obstacles(net::Bootstrap& bootstrap) {
-  for (const std::string& obstacle : bootstrap.allgather(std::exchange(obstacle_, ""))) {
-    if (obstacle_.empty()) obstacle_ = obstacle;
+void MpiStart::agree_on_availability(net::Bootstrap& bootstrap) {
+  for (const std::string& reason : bootstrap.allgather(std::exchange(unavailable_reason_, ""))) {
+    if (unavailable_reason_.empty()) unavailable_reason_ = reason;
   }
 }
 
 void finalize_mpi(mpi::Library& library, Timeout timeout) {
-  Stopwatch watch;
+  Stopwatch stopwatch;
   library.stop([&] {
-    if (!timeout || watch.elapsed() < *timeout) return;
+    if (!timeout || stopwatch.elapsed() < *timeout) return;
     write_all(STDERR_FILENO, concat("roundel: some ranks have not exited within ", *timeout,
                                     " of this one, so it leaves MPI without them\n"));
     throw Error(ErrorCode::timeout, "MPI_Finalize");

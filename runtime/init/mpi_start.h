@@ -10,36 +10,37 @@
 
 namespace roundel {
 
-/// MPI's part in one init.
+/// Loads and initializes MPI during one init, on the thread that calls init.
 class MpiStart {
  public:
-  /// Loads the plugin if Open MPI has started this process. `library` lasts from init to init.
+  /// Loads the plugin if Open MPI started this process. `library` is kept from one init to the
+  /// next.
   MpiStart(const Environment& environment, net::LaunchInfo launch_info, Timeout timeout,
            mpi::Library*& library);
 
-  /// Where the launcher has not said where to meet: rank 0 opens a port, and MPI tells the others.
-  void arrange_meeting(net::Attendance& attendance, const Settings& settings);
-  /// Initialises MPI if all ranks can, even if it is to carry no data, since programs expect it.
+  /// For a launcher that gives no rendezvous: rank 0 opens a port, and MPI broadcasts its address.
+  void set_up_rendezvous(net::RendezvousOptions& rendezvous, const Settings& settings);
+  /// Initializes MPI if all ranks can, even if MPI will carry no data, because programs expect it.
   void start(net::Bootstrap& bootstrap);
 
-  // These are for after `start`.
+  // The following are valid after `start`.
   /// Whether MPI allows several threads, if it is in use.
   [[nodiscard]] std::optional<bool> is_multithreaded() const;
-  /// Why MPI cannot carry the job's data; empty if it can. All ranks find the same.
-  [[nodiscard]] const std::string& obstacle() const { return obstacle_; }
+  /// Why MPI cannot carry the job's data, or empty if it can. It is the same on all ranks.
+  [[nodiscard]] const std::string& unavailable_reason() const { return unavailable_reason_; }
   std::unique_ptr<Transport> open_transport(net::Bootstrap& bootstrap, const Job& job);
 
  private:
   [[nodiscard]] WaitCallback with_deadline(const WaitCallback& on_wait) const;
-  /// Returns whether MPI knows this rank by the launcher's number.
-  bool start_here(const WaitCallback& on_wait);
-  void pool_obstacles(net::Bootstrap& bootstrap);
+  /// Returns whether MPI's rank for this process matches the launcher's.
+  bool initialize(const WaitCallback& on_wait);
+  void agree_on_availability(net::Bootstrap& bootstrap);
 
   net::LaunchInfo launch_info_;
   Timeout timeout_;
   mpi::Library*& library_;
   std::optional<mpi::Plugin::World> world_;
-  std::string obstacle_;
+  std::string unavailable_reason_;
 };
 
 /// Finalizes MPI if Roundel initialized it. That waits for every rank, so after `timeout` this

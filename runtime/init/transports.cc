@@ -9,14 +9,14 @@
 namespace roundel {
 namespace {
 
-/// If a network transport is to carry everything, each rank counts as a host of its own.
+/// If MPI or TCP is forced, each rank counts as a separate host so that shared memory is unused.
 std::vector<RankLocation> locate_ranks(const Job& job) {
-  const bool apart =
+  const bool is_network_only =
       job.settings.transport == TransportKind::mpi || job.settings.transport == TransportKind::tcp;
   std::map<std::string_view, RankLocation> next;
   std::vector<RankLocation> locations;
   for (Rank rank = 0; rank < job.topology.size(); ++rank) {
-    if (apart) next.clear();
+    if (is_network_only) next.clear();
     RankLocation& location = next.try_emplace(job.topology.host(rank), rank, 0).first->second;
     locations.push_back(location);
     ++location.local_rank;
@@ -27,15 +27,15 @@ std::vector<RankLocation> locate_ranks(const Job& job) {
 std::unique_ptr<ShmTransport> open_memory(net::Bootstrap& bootstrap, const Job& job,
                                           const std::vector<RankLocation>& locations) {
   const RankLocation mine = locations[static_cast<std::size_t>(job.launch_info.rank)];
-  std::vector<Rank> neighbours = ranks_below(job.topology.size());
-  std::erase_if(neighbours, [&](Rank rank) {
+  std::vector<Rank> local_ranks = ranks_below(job.topology.size());
+  std::erase_if(local_ranks, [&](Rank rank) {
     return locations[static_cast<std::size_t>(rank)].host != mine.host;
   });
-  const File memory = net::share_with_neighbours(
-      bootstrap, neighbours, mine.local_rank == 0 ? shm::Segment::create() : File());
+  const File memory = net::share_file_on_host(
+      bootstrap, local_ranks, mine.local_rank == 0 ? shm::Segment::create() : File());
   return std::make_unique<ShmTransport>(
       memory, ShmTransport::Options{.rank = mine.local_rank,
-                                    .ranks = static_cast<Rank>(neighbours.size()),
+                                    .ranks = static_cast<Rank>(local_ranks.size()),
                                     .job_size = job.topology.size(),
                                     .staging_bytes = job.settings.staging_bytes,
                                     .spin = job.spin});
@@ -43,20 +43,20 @@ std::unique_ptr<ShmTransport> open_memory(net::Bootstrap& bootstrap, const Job& 
 
 std::unique_ptr<Transport> open_network(net::Bootstrap& bootstrap, const Job& job, MpiStart& mpi) {
   const Log log(job.settings.log, job.launch_info.rank);
-  const TransportKind wish = job.settings.transport;
-  if (wish == TransportKind::shm) {
+  const TransportKind requested = job.settings.transport;
+  if (requested == TransportKind::shm) {
     throw invalid_argument("ROUNDEL_CPU_OPERATIONS is shm, but the job is on several hosts");
   }
-  if (wish == TransportKind::mpi && !mpi.obstacle().empty()) {
-    throw invalid_argument("ROUNDEL_CPU_OPERATIONS is mpi, but ", mpi.obstacle());
+  if (requested == TransportKind::mpi && !mpi.unavailable_reason().empty()) {
+    throw invalid_argument("ROUNDEL_CPU_OPERATIONS is mpi, but ", mpi.unavailable_reason());
   }
-  if (wish == TransportKind::mpi || wish == TransportKind::automatic) {
-    if (mpi.obstacle().empty()) {
+  if (requested == TransportKind::mpi || requested == TransportKind::automatic) {
+    if (mpi.unavailable_reason().empty()) {
       log.info("the network transport is MPI");
       return mpi.open_transport(bootstrap, job);
     }
     if (job.launch_info.mpi != net::MpiLauncher::none && job.launch_info.rank == kCoordinatorRank) {
-      log.warning(concat("data goes between hosts over TCP, not MPI: ", mpi.obstacle()));
+      log.warning(concat("data goes between hosts over TCP, not MPI: ", mpi.unavailable_reason()));
     }
   }
   log.info("the network transport is TCP");

@@ -6,7 +6,7 @@
 
 namespace roundel {
 
-/// Opens the transports that the job's hosts and settings call for. All ranks call it together.
+/// A collective: opens the transports that the job's topology and settings require.
 Fabric open_transports(net::Bootstrap& bootstrap, const Job& job, MpiStart& mpi);
 
 }  // namespace roundel

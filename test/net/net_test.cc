@@ -39,27 +39,27 @@ LaunchInfo new_job(Rank size) {
   return {.size = size, .address = "@roundel-test-" + random_token(), .token = random_token()};
 }
 
-/// Runs `body` on a rank's meeting, in a thread of its own.
+/// Bootstraps one rank on a new thread, and then runs `body` there.
 template <typename Body>
-auto attend(LaunchInfo launch_info, Rank rank, Timeout timeout, Body body) {
+auto start_rank(LaunchInfo launch_info, Rank rank, Timeout timeout, Body body) {
   launch_info.rank = rank;
   launch_info.host = concat("host", rank);
   return std::async(std::launch::async, [=] {
     Bootstrap bootstrap({.launch_info = launch_info,
-                         .introduction = {.host = launch_info.host},
+                         .own_info = {.host = launch_info.host},
                          .timeout = timeout,
                          .on_wait = [] {}});
     return body(bootstrap);
   });
 }
 
-auto attend(const LaunchInfo& launch_info, Rank rank, Timeout timeout = 60s) {
-  return attend(launch_info, rank, timeout, std::mem_fn(&Bootstrap::finish));
+auto start_rank(const LaunchInfo& launch_info, Rank rank, Timeout timeout = 60s) {
+  return start_rank(launch_info, rank, timeout, std::mem_fn(&Bootstrap::finish));
 }
 
-/// Connects to rank 0 as a stranger.
-Connection call(const LaunchInfo& job, std::span<const std::byte> header = {},
-                std::string_view text = "") {
+/// Connects to rank 0 without authenticating.
+Connection connect_raw(const LaunchInfo& job, std::span<const std::byte> header = {},
+                       std::string_view text = "") {
   while (true) try {
       File socket = begin_connect(Address::parse(job.address));
       while (!is_connected(socket)) std::this_thread::yield();
@@ -71,22 +71,22 @@ Connection call(const LaunchInfo& job, std::span<const std::byte> header = {},
 }
 
 /// Connects with the token, and sends a message.
-Connection enter(const LaunchInfo& job, const std::string& message) {
+Connection connect_authenticated(const LaunchInfo& job, const std::string& message) {
   Connector connector(test_loop(), {Address::parse(job.address)}, {job.token, "rendezvous"});
   for (Waiter waiter(test_loop(), std::nullopt); true; waiter.wait()) {
-    if (std::optional<Connection> line = connector.advance()) {
-      line->send(message, waiter);
-      return std::move(*line);
+    if (std::optional<Connection> connection = connector.advance()) {
+      connection->send(message, waiter);
+      return std::move(*connection);
     }
   }
 }
 
-/// All that the other end sends before it hangs up.
-std::string answer(Connection line) {
+/// Returns everything that the peer sends before it closes the connection.
+std::string read_until_closed(Connection connection) {
   std::string text;
-  while (!line.has_hung_up()) {
+  while (!connection.has_hung_up()) {
     test_loop().wait();
-    text += line.read().value_or("");
+    text += connection.read().value_or("");
   }
   return text;
 }
@@ -107,30 +107,33 @@ class Rendezvous : public testing::TestWithParam<const char*> {
 
 INSTANTIATE_TEST_SUITE_P(UnixAndTcp, Rendezvous, testing::Values(nullptr, "127.0.0.1:0"));
 
-TEST_P(Rendezvous, DropsStrangersWithoutDisturbingTheJob) {
-  auto host = attend(job, 0);
+TEST_P(Rendezvous, DropsUnauthenticatedClientsWithoutDisturbingTheJob) {
+  auto rank0 = start_rank(job, 0);
   std::vector<Connection> silent;
-  for (int i = 0; i < 100; ++i) silent.push_back(call(job));
-  const Connection truncated = call(job, frame_header(Channel::rendezvous, 32), "short");
-  EXPECT_EQ(answer(call(job, frame_header(Channel::rendezvous, 1U << 30U))), "");
-  EXPECT_EQ(answer(call(job, {}, "GET / HTTP/1.1\r\n\r\n")), "");
+  for (int i = 0; i < 100; ++i) silent.push_back(connect_raw(job));
+  const Connection truncated = connect_raw(job, frame_header(Channel::rendezvous, 32), "short");
+  EXPECT_EQ(read_until_closed(connect_raw(job, frame_header(Channel::rendezvous, 1U << 30U))), "");
+  EXPECT_EQ(read_until_closed(connect_raw(job, {}, "GET / HTTP/1.1\r\n\r\n")), "");
 
-  // One that knows the steps, but not the token.
+  // A client that follows the protocol, but lacks the token.
   Waiter waiter(test_loop(), 60s);
-  Connection guesser = call(job);
+  Connection wrong_token = connect_raw(job);
   const std::string hello = encode(Hello{ROUNDEL_VERSION, 1, 3});
-  for (const auto& message : {random_token(), random_token(), hello}) guesser.send(message, waiter);
-  EXPECT_THAT(answer(std::move(guesser)), testing::Not(HasSubstr(job.token)));
+  for (const auto& message : {random_token(), random_token(), hello}) {
+    wrong_token.send(message, waiter);
+  }
+  EXPECT_THAT(read_until_closed(std::move(wrong_token)), testing::Not(HasSubstr(job.token)));
 
-  EXPECT_EQ(answer(enter(job, "[1, 2]")), "");
-  EXPECT_EQ(answer(enter(job, std::string(100'000, '['))), "");
-  EXPECT_THAT(answer(enter(job, encode(Hello{"99", 1, 3}))), HasSubstr("runs Roundel 99"));
-  EXPECT_THAT(answer(enter(job, encode(Hello{ROUNDEL_VERSION, 3, 3}))),
+  EXPECT_EQ(read_until_closed(connect_authenticated(job, "[1, 2]")), "");
+  EXPECT_EQ(read_until_closed(connect_authenticated(job, std::string(100'000, '['))), "");
+  EXPECT_THAT(read_until_closed(connect_authenticated(job, encode(Hello{"99", 1, 3}))),
+              HasSubstr("runs Roundel 99"));
+  EXPECT_THAT(read_until_closed(connect_authenticated(job, encode(Hello{ROUNDEL_VERSION, 3, 3}))),
               HasSubstr("no place for rank 3"));
 
-  auto first = attend(job, 1);
-  auto second = attend(job, 2);
-  EXPECT_EQ(host.get().size(), 2U);
+  auto first = start_rank(job, 1);
+  auto second = start_rank(job, 2);
+  EXPECT_EQ(rank0.get().size(), 2U);
   EXPECT_EQ(first.get().size() + second.get().size(), 2U);
   const auto connect = [&] {
     const File socket = begin_connect(Address::parse(job.address));
@@ -139,26 +142,27 @@ TEST_P(Rendezvous, DropsStrangersWithoutDisturbingTheJob) {
   EXPECT_THAT(connect, fails_with("refused")) << "a running job must not listen";
 }
 
-TEST_P(Rendezvous, NamesWhoIsMissing) {
-  EXPECT_THAT([&] { attend(job, 0, 50ms).get(); }, fails_with("ranks 1, 2 "));
-  EXPECT_THAT([&] { attend(job, 1, 50ms).get(); }, fails_with(") did not call init within 0.05 s"));
+TEST_P(Rendezvous, NamesTheMissingRanks) {
+  EXPECT_THAT([&] { start_rank(job, 0, 50ms).get(); }, fails_with("ranks 1, 2 "));
+  EXPECT_THAT([&] { start_rank(job, 1, 50ms).get(); },
+              fails_with(") did not call init within 0.05 s"));
 }
 
 TEST_P(Rendezvous, NoticesARankThatDiesWhileItWaits) {
-  auto host = attend(job, 0);
-  enter(job, encode(Hello{ROUNDEL_VERSION, 2, 3, {.host = "gone"}}));
-  EXPECT_THAT([&] { host.get(); }, fails_with("rank 2 (gone) died"));
+  auto rank0 = start_rank(job, 0);
+  connect_authenticated(job, encode(Hello{ROUNDEL_VERSION, 2, 3, {.host = "gone"}}));
+  EXPECT_THAT([&] { rank0.get(); }, fails_with("rank 2 (gone) died"));
 }
 
-TEST_P(Rendezvous, IsCalledOffByTheLauncher) {
+TEST_P(Rendezvous, IsCancelledByTheLauncher) {
   const TestPipe recall;
   job.recall = recall.read_end.get();
-  auto host = attend(job, 0, std::nullopt);
+  auto rank0 = start_rank(job, 0, std::nullopt);
   write_all(recall.write_end.get(), "recall");
-  EXPECT_THAT([&] { host.get(); }, fails_with("the launcher has lost a rank"));
+  EXPECT_THAT([&] { rank0.get(); }, fails_with("the launcher has lost a rank"));
 }
 
-TEST_P(Rendezvous, TellsAllRanksWhyOneHasFailedOnTheWay) {
+TEST_P(Rendezvous, TellsAllRanksWhyOneFailedDuringBootstrap) {
   const auto connect = [](Bootstrap& bootstrap) {
     try {
       connect_all(bootstrap, {});
@@ -168,8 +172,8 @@ TEST_P(Rendezvous, TellsAllRanksWhyOneHasFailedOnTheWay) {
       throw;
     }
   };
-  std::array others{attend(job, 0, 60s, connect), attend(job, 1, 60s, connect)};
-  attend(job, 2, 60s, [](Bootstrap& bootstrap) {
+  std::array others{start_rank(job, 0, 60s, connect), start_rank(job, 1, 60s, connect)};
+  start_rank(job, 2, 60s, [](Bootstrap& bootstrap) {
     bootstrap.fail({ErrorCode::system, "out of memory"});
   }).get();
   for (auto& other : others) {
@@ -177,22 +181,22 @@ TEST_P(Rendezvous, TellsAllRanksWhyOneHasFailedOnTheWay) {
   }
 }
 
-TEST(Connector, PassesOverAddressesThatLeadToNobodyOrToAnotherJob) {
+TEST(Connector, SkipsClosedPortsAndOtherJobsOrServices) {
   const Address loopback = Address::parse("127.0.0.1:0");
-  const File nobody = reserve(loopback);
-  Acceptor stranger(test_loop(), listen_at(loopback), {"another token", "door"}, 1);
-  Acceptor colleague(test_loop(), listen_at(loopback), {"token", "another door"}, 1);
-  Acceptor right(test_loop(), listen_at(loopback), {"token", "door"}, 1);
+  const File not_listening = reserve(loopback);
+  Acceptor other_job(test_loop(), listen_at(loopback), {"another token", "service"}, 1);
+  Acceptor other_service(test_loop(), listen_at(loopback), {"token", "another service"}, 1);
+  Acceptor right(test_loop(), listen_at(loopback), {"token", "service"}, 1);
   Connector connector(test_loop(),
-                      {Address::of(nobody), Address::of(stranger.listener()),
-                       Address::of(colleague.listener()), Address::of(right.listener())},
-                      {"token", "door"});
-  std::optional<Connection> line;
-  while (!(line = connector.advance())) {
-    for (Acceptor* acceptor : {&stranger, &colleague, &right}) acceptor->admit();
+                      {Address::of(not_listening), Address::of(other_job.listener()),
+                       Address::of(other_service.listener()), Address::of(right.listener())},
+                      {"token", "service"});
+  std::optional<Connection> connection;
+  while (!(connection = connector.advance())) {
+    for (Acceptor* acceptor : {&other_job, &other_service, &right}) acceptor->accept();
   }
-  EXPECT_EQ(to_text(line.value().peer_address()), to_text(Address::of(right.listener())));
-  EXPECT_THAT(connector.account(), HasSubstr("Connection refused"));
+  EXPECT_EQ(to_text(connection.value().peer_address()), to_text(Address::of(right.listener())));
+  EXPECT_THAT(connector.describe_attempts(), HasSubstr("Connection refused"));
 }
 
 /// Counts the callbacks of one watch for reading, over a few short waits.
@@ -295,7 +299,7 @@ TEST(LaunchInfo, ComesFromTheInnermostLauncher) {
   EXPECT_EQ(from(values).size, 1) << "a task of srun that is roundelrun";
 }
 
-TEST(LaunchInfo, NeverTurnsAnotherLaunchersJobIntoWorldsOfOne) {
+TEST(LaunchInfo, RefusesAMultiRankLaunchWithoutARendezvous) {
   for (const Environment::Values& values : std::vector<Environment::Values>{
            {{"RANK", "1"}, {"WORLD_SIZE", "2"}},
            {{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}},
@@ -322,10 +326,10 @@ class Recorder final : public ControlLoop::Listener {
 
 TEST(ControlLoop, KeepsTheOrderOfMessagesThatDoNotFitTheSocket) {
   const LaunchInfo job = new_job(2);
-  auto host = attend(job, 0);
+  auto rank0 = start_rank(job, 0);
   Recorder recorder;
-  ControlLoop receiver(attend(job, 1).get());
-  ControlLoop sender(host.get());
+  ControlLoop receiver(start_rank(job, 1).get());
+  ControlLoop sender(rank0.get());
   receiver.listen(Channel::store, recorder);
   sender.start();
 

@@ -1,5 +1,8 @@
-"""Runs the elastic example as it is, but checks its replicas and samples, and reports as the ledger
-does. It slows down some steps after each change, so that a test has time for the next."""
+"""Runs the elastic example unchanged, with checks of its replicas and samples.
+
+It prints the same events as `elastic_counter.py`. After each change of ranks it runs a few steps
+and then slows down, so that a test has time to make the next change.
+"""
 
 import hashlib
 import pickle
@@ -10,8 +13,8 @@ import time
 import torch
 
 import roundel.torch as hvd
+from elastic_counter import flag_is_set, print_event, run_hook
 from jobs import ROOT
-from ledger import is_asked_to, pass_trap, tell
 
 STEPS_AT_FULL_SPEED = 50
 
@@ -29,7 +32,7 @@ class AuditedSampler(hvd.elastic.ElasticSampler):
             self.uses.index_add_(0, given, torch.ones_like(given, dtype=torch.uint8))
             yield indices, size
         assert (self.uses == self.epoch + 1).all()
-        tell("audit", uses=self.uses.unique().tolist())
+        print_event("audit", uses=self.uses.unique().tolist())
 
     def state_dict(self):
         return super().state_dict() | {"uses": self.uses}
@@ -47,16 +50,16 @@ class AuditedState(hvd.elastic.TorchState):
         return hashlib.sha1(pickle.dumps(parts)).hexdigest()
 
     def sync(self):
-        pass_trap("sync")
+        run_hook("sync")
         super().sync()
         self.first_step = self.step
-        tell("start", step=self.step, digest=self.digest())
+        print_event("start", step=self.step, digest=self.digest())
 
     def commit(self):
         hvd.check_replicas(self.model)
         super().commit()
-        tell("commit", step=self.step)
-        if self.step - self.first_step > STEPS_AT_FULL_SPEED and not is_asked_to("finish"):
+        print_event("commit", step=self.step)
+        if self.step - self.first_step > STEPS_AT_FULL_SPEED and not flag_is_set("finish"):
             time.sleep(1)
 
 
@@ -64,4 +67,4 @@ if __name__ == "__main__":
     hvd.elastic.ElasticSampler, hvd.elastic.TorchState = AuditedSampler, AuditedState
     sys.path.insert(0, str(ROOT / "examples"))
     runpy.run_path(str(ROOT / "examples/elastic_fashion_mnist.py"), run_name="__main__")
-    tell("end")
+    print_event("end")

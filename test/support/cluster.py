@@ -1,8 +1,8 @@
-"""Hosts on one machine: each has its own network, name, processes and sshd. It needs root.
+"""Simulates a cluster with namespaces: each host has its own network, name, pids and sshd.
 
-The hosts are as awkward as real ones. Their interfaces have different names, their own names
-resolve to loopback, all have the same address on a bridge that leads nowhere, and logins print.
-They end when the process that made them does.
+It needs root. The hosts have the quirks of real ones: their interfaces have different names, their
+own names resolve to loopback, all share one address on an unconnected bridge, and logins print a
+banner. The hosts end when the process that made them does.
 """
 
 import contextlib
@@ -13,12 +13,12 @@ from pathlib import Path
 
 SSHD = Path(__file__).parents[2] / "build/sshd/usr/sbin/sshd"
 LOGIN = "login"
-"""Runs no sshd. It also holds the switches."""
+"""The login node, which runs no sshd and holds the network's bridges."""
 SSH_PORT = 2222
 
 
-def obstacle() -> str | None:
-    """Why there can be no cluster here."""
+def unavailable_reason() -> str | None:
+    """Returns why this machine cannot run a cluster, or None if it can."""
     if os.geteuid() != 0:
         return "hosts in namespaces need root"
     if not SSHD.exists():
@@ -54,7 +54,7 @@ class Cluster:
         self._stack.close()
 
     def on(self, host: str) -> list[str]:
-        """The words that make the command after them run there, in the current folder."""
+        """Returns the prefix that runs a command on `host`, in the current folder."""
         spaces = ["--net", "--uts", "--mount", *([] if host == LOGIN else ["--pid"])]
         return ["nsenter", f"--target={self._pids[host]}", *spaces, "--wd=."]
 
@@ -65,7 +65,7 @@ class Cluster:
         return subprocess.check_output([*self.on(host), "sh", "-ec", script], text=True)
 
     def processes(self, host: str) -> list[str]:
-        """The names of those that are not part of the host itself."""
+        """Returns the names of the host's live processes, except its init and sshd."""
         found = []
         for status in Path(f"/proc/{self._pids[host]}/root/proc").glob("[0-9]*/stat"):
             with contextlib.suppress(OSError):
@@ -79,12 +79,12 @@ class Cluster:
         return int(table.partition(f"{interface}:")[2].split()[8])
 
     def cut(self, host: str, rule: str = "iifname != lo") -> None:
-        """Makes it drop the packets that come in and match, without a word."""
+        """Makes the host silently drop incoming packets that match the nftables `rule`."""
         chain = f"chain in {{ type filter hook input priority 0; {rule} drop; }}"
         self.shell(host, f"nft 'table inet cut {{ {chain}; }}'")
 
     def kill(self, host: str) -> None:
-        """Kills all its processes at once, as the end of its first one does."""
+        """Ends the host's init process, so that the kernel kills all its other processes."""
         self._hosts[host].communicate()
         self.names.remove(host)
 

@@ -1,7 +1,7 @@
-"""Strikes one elastic job again and again, at random, and checks that no commit is ever lost.
+"""Injects random faults into one elastic job, and checks that no commit is ever lost.
 
-After each blow the job must get back to its full size, with equal replicas and every sample counted
-once. In the end no process may be left.
+After each fault the job must return to its full size, with equal replicas and every sample counted
+once. No process may be left at the end.
 """
 
 import argparse
@@ -31,24 +31,24 @@ def kill_host(_, victim, __):
 
 
 def raise_error(job, victim, _):
-    job.set_trap(victim, "step", "raise OSError('a bad disk')")
+    job.set_hook(victim, "step", "raise OSError('a bad disk')")
 
 
 def kill_in_commit(job, victim, _):
-    job.set_trap(victim, "save")
+    job.set_hook(victim, "save")
 
 
 def kill_another_in_init(job, victim, other):
-    job.set_trap(other, "init")
+    job.set_hook(other, "init")
     job.signal(victim, signal.SIGKILL)
 
 
 def kill_another_in_sync(job, victim, other):
-    job.set_trap(other, "sync")
+    job.set_hook(other, "sync")
     job.signal(victim, signal.SIGKILL)
 
 
-BLOWS = (
+FAULTS = (
     kill,
     freeze,
     kill_host,
@@ -59,23 +59,23 @@ BLOWS = (
 )
 
 
-def torment(seed, failures):
-    """Returns how often each blow was dealt, and the steps that the job has committed."""
-    dice = random.Random(seed)
-    tally = collections.Counter()
+def inject_faults(seed, failures):
+    """Returns how often each fault was injected, and the number of steps committed."""
+    rng = random.Random(seed)
+    counts = collections.Counter()
     flags = f"-np {SIZE} --min-np 1 --blacklist-cooldown-range 0.05 0.2"
     with ElasticJob(flags, HOSTS, ROUNDEL_PEER_TIMEOUT=2) as job:
         members = job.wait_for_members(SIZE)
         for _ in range(failures):
-            blow, (victim, other) = dice.choice(BLOWS), dice.sample(members, 2)
-            time.sleep(dice.uniform(0, 0.05))
-            blow(job, victim, other)
-            tally[blow.__name__] += 1
+            fault, (victim, other) = rng.choice(FAULTS), rng.sample(members, 2)
+            time.sleep(rng.uniform(0, 0.05))
+            fault(job, victim, other)
+            counts[fault.__name__] += 1
             members = job.wait_for_members(SIZE, after=members)
             assert victim["worker"] not in [each["worker"] for each in members]
         job.finish()
         assert not any(state_of(each["pid"]) for each in job.events("start"))
-        return tally, job.events("end")[0]["step"]
+        return counts, job.events("end")[0]["step"]
 
 
 def main():
@@ -83,9 +83,9 @@ def main():
     parser.add_argument("--failures", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    tally, steps = torment(args.seed, args.failures)
-    for blow, count in tally.most_common():
-        print(f"{count:3} x {blow.replace('_', ' ')}")
+    counts, steps = inject_faults(args.seed, args.failures)
+    for fault, count in counts.most_common():
+        print(f"{count:3} x {fault.replace('_', ' ')}")
     print(f"{steps} steps were committed, and none was lost")
 
 

@@ -1,7 +1,8 @@
 """An elastic program whose state shows whether every sample has been counted exactly once.
 
-A test steers it through files in STEERING_FOLDER. It returns once `finish` exists. If there is a
-file PLACE.WORKER when that worker gets to that place, it takes the file away and runs its code.
+A test controls it through files in CONTROL_FOLDER. Training returns once the file `finish` exists.
+When a worker reaches a hook point and finds a file POINT.WORKER, it deletes the file and runs the
+code in it.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from roundel.common import elastic
 BATCH = 12
 
 
-def tell(event, **facts):
+def print_event(event, **facts):
     place = {
         "epoch": int(os.environ["ROUNDEL_ELASTIC_EPOCH"]),
         "worker": int(os.environ["ROUNDEL_WORKER"]),
@@ -33,54 +34,54 @@ def tell(event, **facts):
     print(json.dumps({"event": event, **place, **facts}))
 
 
-def is_asked_to(name):
-    return Path(os.environ["STEERING_FOLDER"], name).exists()
+def flag_is_set(name):
+    return Path(os.environ["CONTROL_FOLDER"], name).exists()
 
 
-def pass_trap(place):
-    trap = Path(os.environ["STEERING_FOLDER"], f"{place}.{os.environ['ROUNDEL_WORKER']}")
-    if trap.exists():
-        code = trap.read_text()
-        trap.unlink()
+def run_hook(point):
+    hook = Path(os.environ["CONTROL_FOLDER"], f"{point}.{os.environ['ROUNDEL_WORKER']}")
+    if hook.exists():
+        code = hook.read_text()
+        hook.unlink()
         exec(code)
 
 
-class Ledger(elastic.ObjectState):
-    """It is synced in two parts, so that a failure can come between them."""
+class CounterState(elastic.ObjectState):
+    """Syncs in two parts, so that a test can inject a failure between them."""
 
     def save(self):
-        pass_trap("save")
+        run_hook("save")
         super().save()
 
     def sync(self):
         self.step = hvd.broadcast_object(self.step)
-        pass_trap("sync")
+        run_hook("sync")
         super().sync()
 
 
 @elastic.run
 def count(state):
     assert state.samples == list(range(state.step * BATCH))
-    tell("start", step=state.step, digest=hashlib.sha1(state.weights).hexdigest())
-    while not hvd.allreduce(int(is_asked_to("finish")), op=hvd.Max):
+    print_event("start", step=state.step, digest=hashlib.sha1(state.weights).hexdigest())
+    while not hvd.allreduce(int(flag_is_set("finish")), op=hvd.Max):
         own = np.arange(BATCH)[hvd.rank() :: hvd.size()] + state.step * BATCH
         state.samples += sorted(hvd.allgather(own).tolist())
-        pass_trap("step")
+        run_hook("step")
         state.weights += hvd.allreduce(np.random.default_rng().random(state.weights.shape))
         state.step += 1
         state.commit()
-        tell("commit", step=state.step)
+        print_event("commit", step=state.step)
         time.sleep(0.02)
     assert state.samples == list(range(state.step * BATCH))
-    pass_trap("end")
-    tell("end", step=state.step)
+    run_hook("end")
+    print_event("end", step=state.step)
 
 
 def main():
-    meet = _native.init
-    _native.init = lambda *arguments: pass_trap("init") or meet(*arguments)
+    real_init = _native.init
+    _native.init = lambda *arguments: run_hook("init") or real_init(*arguments)
     hvd.init()
-    count(Ledger(step=0, samples=[], weights=np.random.default_rng().random(50_000)))
+    count(CounterState(step=0, samples=[], weights=np.random.default_rng().random(50_000)))
 
 
 if __name__ == "__main__":

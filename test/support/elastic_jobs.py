@@ -1,4 +1,4 @@
-"""Starts an elastic job whose hosts a test lists, and follows it by what it prints."""
+"""Starts an elastic job on hosts that a test can change, and tracks the job through its output."""
 
 import json
 import os
@@ -11,28 +11,28 @@ from pathlib import Path
 
 from jobs import PATIENCE, environment, wait_until
 
-LEDGER = Path(__file__).with_name("ledger.py")
+COUNTER = Path(__file__).with_name("elastic_counter.py")
 A, B, C, D = (f"127.0.0.{number}" for number in (2, 3, 4, 5))
 
 
 class ElasticJob:
-    """The program gets a folder through which it is steered, as `ledger.py` describes.
+    """A running elastic job, controlled through a folder as `elastic_counter.py` describes.
 
-    With `hosts`, a discovery script lists them.
+    If `hosts` is given, the job finds them through a discovery script.
     """
 
-    def __init__(self, flags, hosts=None, program=(LEDGER,), cluster=None, **variables):
+    def __init__(self, flags, hosts=None, program=(COUNTER,), cluster=None, **variables):
         self._temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self._temporary.name)
         self._cluster = cluster
         command = [*(cluster.roundelrun() if cluster else ["roundelrun"]), *flags.split()]
         if hosts is not None:
-            self.list(*hosts)
+            self.set_hosts(*hosts)
             command += ["--host-discovery-script", f". {self.folder}/script"]
         with (self.folder / "log").open("w") as log:
             self.launcher = subprocess.Popen(
                 [*command, sys.executable, *program],
-                env=environment(STEERING_FOLDER=self.folder, OMP_NUM_THREADS=1, **variables),
+                env=environment(CONTROL_FOLDER=self.folder, OMP_NUM_THREADS=1, **variables),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -52,13 +52,13 @@ class ElasticJob:
         (self.folder / "draft").write_text(text)
         (self.folder / "draft").replace(self.folder / name)
 
-    def list(self, *hosts):
+    def set_hosts(self, *hosts):
         self.write("script", "".join(f"echo {host}\n" for host in hosts))
 
-    def set_trap(self, member, place, action=signal.SIGKILL):
-        """The next time that the worker gets there, it raises that signal or runs that code."""
+    def set_hook(self, member, point, action=signal.SIGKILL):
+        """When the worker next reaches `point`, it raises the signal or runs the code `action`."""
         code = action if isinstance(action, str) else f"os.kill(os.getpid(), {action})"
-        self.write(f"{place}.{member['worker']}", code)
+        self.write(f"{point}.{member['worker']}", code)
 
     def signal(self, member, number):
         if self._cluster:
@@ -72,7 +72,7 @@ class ElasticJob:
 
     @property
     def lines(self):
-        """The launcher's own."""
+        """The lines that the launcher itself has printed."""
         return re.findall(r"^roundelrun: (.*)\n", self.output, re.MULTILINE)
 
     def events(self, kind):
@@ -92,9 +92,9 @@ class ElasticJob:
         self.wait_for(lambda: any(words in line for line in self.lines))
 
     def wait_for_members(self, size, after=None):
-        """Until an epoch of that size, later than that of the members `after`, has made a commit.
+        """Waits for a commit in an epoch of `size` ranks that is later than the epoch of `after`.
 
-        Returns what its members have said at its start, by rank.
+        Returns the members' start events, by rank.
         """
         members = []
 
@@ -115,7 +115,7 @@ class ElasticJob:
         return self.launcher.wait(PATIENCE)
 
     def finish(self):
-        """Has the program return, and checks that the job has lost nothing on its way."""
+        """Makes the program return, and checks that no commit was lost and replicas were equal."""
         self.write("finish")
         assert self.wait_for_end() == 0
         commits, starts = self.events("commit"), self.events("start")

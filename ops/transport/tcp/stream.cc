@@ -38,7 +38,7 @@ Stream::~Stream() {
 void Stream::send(std::span<std::byte> bytes) {
   if (outgoing_.empty()) {
     out_header_ = {.epoch = epoch_, .size = 0};
-    outgoing_.append(debt_.data(), debt_.size());
+    outgoing_.append(unsent_tail_.data(), unsent_tail_.size());
     outgoing_.append(&out_header_, sizeof(out_header_));
   }
   out_header_.size += static_cast<std::uint32_t>(bytes.size());
@@ -59,12 +59,12 @@ void Stream::rewind() {
   ++epoch_;
   incoming_.clear();
   if (outgoing_.empty()) return;
-  std::vector<std::byte> debt;
-  for (const iovec& piece : outgoing_.left()) {
+  std::vector<std::byte> tail;
+  for (const iovec& piece : outgoing_.remaining()) {
     const auto* const bytes = static_cast<const std::byte*>(piece.iov_base);
-    debt.insert(debt.end(), bytes, bytes + piece.iov_len);
+    tail.insert(tail.end(), bytes, bytes + piece.iov_len);
   }
-  debt_ = std::move(debt);
+  unsent_tail_ = std::move(tail);
   outgoing_.clear();
 }
 
@@ -75,7 +75,7 @@ void Stream::watch() const {
 
 Duration Stream::time_lost() const {
   if (ended_at_) return Clock::now() - *ended_at_;
-  // No probes are sent while data is unanswered, and TCP would go on trying for a quarter hour.
+  // Keepalive probes pause while data is unacknowledged, and TCP would retransmit for 15 minutes.
   tcp_info info{};
   socklen_t size = sizeof(info);
   ::getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
@@ -84,9 +84,9 @@ Duration Stream::time_lost() const {
 }
 
 void Stream::write() {
-  const msghdr message = message_of(outgoing_.left());
-  outgoing_.consume(count(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL)));
-  if (outgoing_.empty()) debt_.clear();
+  const msghdr message = message_of(outgoing_.remaining());
+  outgoing_.consume(bytes_transferred(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL)));
+  if (outgoing_.empty()) unsent_tail_.clear();
 }
 
 void Stream::read() {
@@ -98,11 +98,11 @@ void Stream::read() {
       continue;
     }
     if (in_header_.epoch == epoch_) {
-      incoming_.consume(size = read_into(incoming_.left()));
+      incoming_.consume(size = read_into(incoming_.remaining()));
     } else {
       // With this flag, TCP drops the bytes rather than copy them.
-      iovec nowhere{nullptr, in_header_.size};
-      size = read_into({&nowhere, 1}, MSG_TRUNC);
+      iovec discard{nullptr, in_header_.size};
+      size = read_into({&discard, 1}, MSG_TRUNC);
     }
     in_header_.size -= static_cast<std::uint32_t>(size);
     if (in_header_.size == 0) header_read_ = 0;
@@ -111,20 +111,20 @@ void Stream::read() {
 
 std::size_t Stream::read_into(std::span<iovec> pieces, int flags) {
   msghdr message = message_of(pieces);
-  return count(::recvmsg(socket_.get(), &message, flags));
+  return bytes_transferred(::recvmsg(socket_.get(), &message, flags));
 }
 
-std::size_t Stream::count(ssize_t result) {
+std::size_t Stream::bytes_transferred(ssize_t result) {
   if (result > 0) return static_cast<std::size_t>(result);
   if (result == 0 || (errno != EAGAIN && errno != EINTR)) ended_at_ = Clock::now();
   return 0;
 }
 
-void Stream::Pieces::append(void* data, std::size_t size) {
+void Stream::IovecQueue::append(void* data, std::size_t size) {
   if (size != 0) pieces_.push_back({.iov_base = data, .iov_len = size});
 }
 
-void Stream::Pieces::consume(std::size_t size) {
+void Stream::IovecQueue::consume(std::size_t size) {
   auto piece = pieces_.begin();
   for (; piece != pieces_.end() && size >= piece->iov_len; ++piece) size -= piece->iov_len;
   pieces_.erase(pieces_.begin(), piece);

@@ -12,29 +12,30 @@
 
 namespace roundel::tcp {
 
-/// The traffic with one peer, on a nonblocking socket that it does not own. A round's parcels
-/// travel as one frame in each direction.
+/// The data connection to one peer. A round's parcels travel as one frame in each direction. Only
+/// the thread that drives the transport uses it.
 ///
-/// An abort may come in the middle of a frame, and the connection has to outlive it. So frames are
-/// always sent whole, and carry the number of rewinds, by which stale ones are skipped.
+/// An abort may come in the middle of a frame, and the connection must survive it. Frames are
+/// therefore always sent whole, and carry an epoch, the number of rewinds, so that the receiver can
+/// skip stale ones.
 class Stream : NonMovable {
  public:
   Stream(net::EventLoop& loop, File socket, Timeout peer_timeout);
   /// Discards unread input first, because closing with it would drop the unsent output.
   ~Stream();
 
-  /// Add to this round's frames, before its first `advance`.
+  /// Both append to this round's frame, and must be called before the round's first `advance`.
   void send(std::span<std::byte> bytes);
   void receive(std::span<std::byte> into);
 
-  /// Returns whether both frames are through.
+  /// Sends and receives without blocking. Returns whether both frames are complete.
   bool advance();
-  /// Lets go of the round's memory, and disowns all frames so far.
+  /// Drops all references to the round's buffers, and starts a new epoch.
   void rewind();
   /// Makes the event loop wake when `advance` can make progress.
   void watch() const;
 
-  /// For how long the connection has been closed, or the peer's host overdue.
+  /// How long the connection has been closed, or the peer's host has been silent past the timeout.
   [[nodiscard]] Duration time_lost() const;
 
  private:
@@ -43,14 +44,14 @@ class Stream : NonMovable {
     std::uint32_t size;
   };
 
-  /// Pieces of memory that are used up from the front.
-  class Pieces {
+  /// A list of buffers that is consumed from the front.
+  class IovecQueue {
    public:
     void append(void* data, std::size_t size);
     void consume(std::size_t size);
     void clear() { pieces_.clear(); }
     [[nodiscard]] bool empty() const { return pieces_.empty(); }
-    std::span<iovec> left() { return pieces_; }
+    std::span<iovec> remaining() { return pieces_; }
 
    private:
     std::vector<iovec> pieces_;
@@ -61,9 +62,9 @@ class Stream : NonMovable {
   [[nodiscard]] bool has_ended() const { return ended_at_.has_value(); }
   void write();
   void read();
-  /// Returns how many bytes that was, which is 0 if the socket is not ready or has ended.
+  /// Both return a byte count, which is 0 if the socket is not ready or has closed.
   std::size_t read_into(std::span<iovec> pieces, int flags = 0);
-  std::size_t count(ssize_t result);
+  std::size_t bytes_transferred(ssize_t result);
 
   net::WatchedFile socket_;
   Timeout peer_timeout_;
@@ -71,13 +72,13 @@ class Stream : NonMovable {
   std::optional<Clock::time_point> ended_at_;
 
   Header out_header_{};
-  Pieces outgoing_;
-  /// The rest of a frame that a rewind has cut short, which goes ahead of the next.
-  std::vector<std::byte> debt_;
+  IovecQueue outgoing_;
+  /// The rest of a frame that a rewind interrupted. It is sent before the next frame.
+  std::vector<std::byte> unsent_tail_;
 
   Header in_header_{};
   std::size_t header_read_ = 0;
-  Pieces incoming_;
+  IovecQueue incoming_;
 };
 
 }  // namespace roundel::tcp

@@ -9,9 +9,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// When a connection ends, the peer has most likely died, and the controller is about to say so on
-/// every rank. Only if it stays silent is the connection itself to blame.
-constexpr Duration kTimeForVerdict = 3s;
+/// A closed connection usually means that the peer died, which the controller reports on every
+/// rank. The connection itself is reported only if the controller says nothing for this long.
+constexpr Duration kTimeForControllerReport = 3s;
 
 }  // namespace
 
@@ -45,10 +45,10 @@ void TcpTransport::post(std::span<const Parcel> sends, std::span<Parcel> receive
 
 void TcpTransport::await(std::span<Parcel> /*receives*/, const WaitCallback& on_wait) {
   if (spin_until(options_.spin, [this] { return advance(); })) return;
-  Stopwatch watch;
+  Stopwatch stopwatch;
   for (Duration next_callback = kWaitPeriod; !advance();) {
     throw_if_interrupted();
-    if (const Duration waited = watch.elapsed(); waited >= next_callback) {
+    if (const Duration waited = stopwatch.elapsed(); waited >= next_callback) {
       next_callback = waited + kWaitPeriod;
       on_wait();
       check_connections(waited);
@@ -79,9 +79,9 @@ bool TcpTransport::advance() {
 }
 
 void TcpTransport::check_connections(Duration waited) {
-  if (waited < kTimeForVerdict) return;
+  if (waited < kTimeForControllerReport) return;
   for (const auto& [peer, stream] : active_) {
-    if (stream->time_lost() < kTimeForVerdict) continue;
+    if (stream->time_lost() < kTimeForControllerReport) continue;
     throw Error(ErrorCode::peer, concat("it lost its TCP connection to ", topology_.name(peer)),
                 {peer});
   }

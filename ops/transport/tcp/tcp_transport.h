@@ -10,8 +10,8 @@
 
 namespace roundel {
 
-/// The transport that needs nothing but a network: a TCP connection between every two ranks, driven
-/// by the thread that uses the transport.
+/// Moves data over one TCP connection for each pair of ranks. It has no thread of its own: the
+/// thread that runs the collective does the I/O.
 class TcpTransport final : public Transport {
  public:
   struct Options {
@@ -19,11 +19,11 @@ class TcpTransport final : public Transport {
     std::size_t staging_bytes = 0;
     /// How long a wait polls before it sleeps.
     Duration spin{};
-    /// How long a peer's host may leave packets unanswered.
+    /// How long a peer's host may leave packets unacknowledged.
     Timeout peer_timeout;
   };
 
-  /// `links` lead to all other ranks.
+  /// `links` has a connection to every other rank.
   TcpTransport(std::vector<net::Link> links, Topology topology, const Options& options);
 
   std::byte* begin_round(const WaitCallback& on_wait) override;
@@ -36,13 +36,13 @@ class TcpTransport final : public Transport {
  private:
   /// Returns the stream to `peer`, and marks it as active in this round.
   tcp::Stream& activate(Rank peer);
-  /// Moves what can be moved without waiting, and returns whether the round's traffic is through.
+  /// Sends and receives without blocking. Returns whether the round is complete.
   bool advance();
   void check_connections(Duration waited);
 
   Topology topology_;
   Options options_;
-  /// The outbox, then room for what arrives.
+  /// The outbox, followed by the receive buffers.
   std::vector<std::byte> buffer_;
   net::EventLoop loop_;
   std::map<Rank, tcp::Stream> streams_;

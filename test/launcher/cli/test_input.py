@@ -17,7 +17,7 @@ def placement(*flags):
     return re.findall(r"host (\S+),", run("roundelrun", "--dry-run", *flags).stdout)
 
 
-def refusal(*flags):
+def usage_error(*flags):
     done = run("roundelrun", *flags, "echo", "started", check=False)
     assert (done.returncode, done.stdout) == (2, "")
     return done.stderr
@@ -77,7 +77,7 @@ def test_a_hostfile_means_the_same_however_it_is_saved(content, tmp_path):
 )
 def test_a_bad_line_is_named_by_its_number(line, words, tmp_path):
     (hosts := tmp_path / "hosts").write_text(f"# hosts\n{A}\n{line}\n")
-    message = refusal("-np", 1, "--hostfile", hosts)
+    message = usage_error("-np", 1, "--hostfile", hosts)
     assert message.startswith(f"roundelrun: {hosts}, line 3: ")
     assert words in message
 
@@ -101,7 +101,7 @@ logging:
 def test_a_config_file_sets_variables_and_flags_win(encoding, tmp_path):
     (tmp_path / "c.yaml").write_text(CONFIG.replace("  ", "\t"), encoding=encoding, newline="\r\n")
     flags = ["--cache-capacity", 9, "--config-file", tmp_path / "c.yaml", "--log-with-timestamp"]
-    values, said = variables(*flags, ROUNDEL_FUSION_THRESHOLD=1)
+    values, printed = variables(*flags, ROUNDEL_FUSION_THRESHOLD=1)
     expected = {
         "FUSION_THRESHOLD": "524288",
         "CACHE_CAPACITY": "9",
@@ -114,7 +114,7 @@ def test_a_config_file_sets_variables_and_flags_win(encoding, tmp_path):
     }
     for prefix in ("ROUNDEL_", "HOROVOD_"):
         assert {name: values[prefix + name] for name in expected} == expected
-    assert said == ""
+    assert printed == ""
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_a_config_file_sets_variables_and_flags_win(encoding, tmp_path):
 )
 def test_a_bad_config_file_is_refused_by_line(text, words, tmp_path):
     (config := tmp_path / "c.yaml").write_text(text)
-    assert f"{config}, {words}" in refusal("-np", 1, "--config-file", config)
+    assert f"{config}, {words}" in usage_error("-np", 1, "--config-file", config)
 
 
 def test_every_flag_of_horovodrun_is_taken():
@@ -146,18 +146,18 @@ def test_every_flag_of_horovodrun_is_taken():
         --stall-check-shutdown-time-seconds 2 --num-nccl-streams 1 --thread-affinity 0,1
         --gloo-timeout-seconds 3 --log-level error --log-hide-timestamp -x GIVEN=a=b -x EMPTY=
         --mpi-args --some-flag --binding-args=--other"""
-    values, said = variables(*flags.split())
+    values, printed = variables(*flags.split())
     names = ["ROUNDEL_STALL_CHECK_DISABLE", "HOROVOD_HIERARCHICAL_ALLGATHER", "NCCL_IB_DISABLE"]
     assert [values[name] for name in [*names, "GIVEN", "EMPTY"]] == ["0", "0", "1", "a=b", ""]
-    assert "--cycle-time-ms has no effect" in said
-    assert "--cache-capacity" not in said
+    assert "--cycle-time-ms has no effect" in printed
+    assert "--cache-capacity" not in printed
 
 
 def test_mpirun_gets_its_arguments():
     flags = ["--binding-args", "--bind-to hwthread", "--mpi-args", "-x 'MY_PATH=a $b' -x UNSET"]
-    values, said = variables("--gloo", *flags, MY_PATH="old")
+    values, printed = variables("--gloo", *flags, MY_PATH="old")
     assert values["MY_PATH"] == "a $b"
-    assert "these have no effect: --bind-to hwthread" in said
+    assert "these have no effect: --bind-to hwthread" in printed
     done = run("roundelrun", "-np", 1, *flags, "nproc")
     assert done.stdout == "[0]<stdout>:1\n"
     done = run("roundelrun", "-np", 1, "--mpi", "--mpi-args=--frobnicate", "true", check=False)
@@ -202,12 +202,12 @@ def test_mpirun_gets_its_arguments():
     ],
 )
 def test_a_bad_command_line_is_refused_by_name(flags, words):
-    assert words in refusal(*flags.split())
+    assert words in usage_error(*flags.split())
 
 
 def test_check_build():
-    said = run("roundelrun", "-cb").stdout
-    assert "Available Frameworks:\n    [X] TensorFlow\n    [X] PyTorch\n" in said
-    assert "[X] JAX" in said
-    assert "Available Controllers:\n    [X] MPI\n    [X] Gloo\n" in said
-    assert ("[X] NCCL" in said) == hvd.cuda_built()
+    printed = run("roundelrun", "-cb").stdout
+    assert "Available Frameworks:\n    [X] TensorFlow\n    [X] PyTorch\n" in printed
+    assert "[X] JAX" in printed
+    assert "Available Controllers:\n    [X] MPI\n    [X] Gloo\n" in printed
+    assert ("[X] NCCL" in printed) == hvd.cuda_built()

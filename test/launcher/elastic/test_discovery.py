@@ -1,4 +1,4 @@
-"""What a discovery script may print, and what else it may do."""
+"""The output formats and the failures of a host discovery script."""
 
 import pytest
 

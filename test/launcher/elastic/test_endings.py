@@ -85,7 +85,7 @@ def test_a_program_that_is_not_elastic_runs_as_usual():
     assert run("roundelrun", *flags, "echo", "hello").stdout.count("hello") == 3
 
 
-def test_an_elastic_program_says_once_that_its_launcher_is_not():
+def test_an_elastic_program_warns_once_if_the_job_is_not_elastic():
     done = training("print('trained')", "-np 3 --reset-limit 1")
     assert done.returncode == 0
     assert done.stdout.count("trained") == 3
@@ -117,10 +117,10 @@ def test_a_wait_names_the_worker_that_has_quit():
     assert re.search(r"for more; left: worker 0 .* exited with status 0", done.stderr)
 
 
-def test_newcomers_never_go_on_without_the_state():
+def test_new_workers_never_continue_without_the_state():
     with ElasticJob("-np 1", [A]) as job:
-        job.set_trap(job.wait_for_members(1)[0], "sync")
-        job.list(A, B)
+        job.set_hook(job.wait_for_members(1)[0], "sync")
+        job.set_hosts(A, B)
         assert job.wait_for_end() == 1
         assert job.lines[-1].startswith("no worker with the state is left")
         assert [each["worker"] for each in job.events("start")] == [0]
@@ -129,7 +129,7 @@ def test_newcomers_never_go_on_without_the_state():
 def test_a_signal_ends_workers_that_wait_too():
     with ElasticJob("-np 2", [A, B]) as job:
         members = job.wait_for_members(2)
-        job.list(A)
+        job.set_hosts(A)
         job.wait_for_line("waiting up to")
         job.launcher.terminate()
         assert job.wait_for_end() == 128 + signal.SIGTERM
@@ -157,7 +157,7 @@ def test_run_returns_the_results_of_the_last_epoch():
 
 
 @pytest.mark.parametrize("is_recognised", [True, False])
-def test_a_frameworks_own_error_and_the_rules_for_sets_and_the_store(is_recognised):
+def test_recovery_from_a_framework_error_resets_process_sets_and_the_store(is_recognised):
     def main():
         sets = [hvd.ProcessSet(ranks) for ranks in ([0], [0, 1], [1, 2])]
         hvd.init(process_sets=sets)

@@ -9,7 +9,7 @@ import roundel.jax as hvd
 
 @jax.jit
 def step(total):
-    square = jnp.ones((200, 200)) + 0 * total  # So that the step runs behind the program's back.
+    square = jnp.ones((200, 200)) + 0 * total  # Enough work to be dispatched asynchronously.
     return total + hvd.allreduce((square @ square)[0, 0] / 200, op=hvd.Sum)
 
 @hvd.elastic.run

@@ -8,14 +8,12 @@ from jobs import ROOT, environment, run
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
-def test_a_newcomer_gets_weights_optimizer_and_epoch_and_outlives_the_first_worker(
-    tmp_path, backend
-):
+def test_a_new_worker_gets_weights_optimizer_and_epoch_and_outlives_the_first(tmp_path, backend):
     hosts = tmp_path / "hosts"
     hosts.write_text("127.0.0.2\n")
     flags = ["-np", 1, "--max-np", 2, "--host-discovery-script", f"cat {hosts}"]
     program = [sys.executable, ROOT / "test/support/elastic_fit.py", hosts]
     done = run("roundelrun", *flags, *program, env=environment(KERAS_BACKEND=backend))
-    told = [json.loads(line) for line in re.findall(r"<stdout>:(\[.*)", done.stdout)]
-    # Size, epochs, batches of the next, and the optimizer's steps.
-    assert told == [[1, 0, 0, 0], [2, 1, 2, 6], [2, 1, 2, 6], [1, 2, 1, 9], [1, 3, 0, 12]]
+    states = [json.loads(line) for line in re.findall(r"<stdout>:(\[.*)", done.stdout)]
+    # Each entry is the size, finished epochs, batches of the current epoch, and optimizer steps.
+    assert states == [[1, 0, 0, 0], [2, 1, 2, 6], [2, 1, 2, 6], [1, 2, 1, 9], [1, 3, 0, 12]]

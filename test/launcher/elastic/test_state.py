@@ -72,7 +72,7 @@ def test_models_optimizers_and_schedulers_are_restored_in_place():
     assert state.scheduler is scheduler
 
 
-def test_a_handler_of_the_programs_own_and_a_value_that_is_replaced():
+def test_a_custom_handler_restores_a_value_that_was_reassigned():
     class SetHandler(handlers.StateHandler):
         def save(self):
             self.saved = set(self.value)
@@ -92,8 +92,8 @@ def test_a_handler_of_the_programs_own_and_a_value_that_is_replaced():
     assert state.seen is seen == {2}
 
 
-def test_the_sampler_deals_what_is_left(shared_job):
-    def deal():
+def test_the_sampler_shards_the_remaining_samples(shared_job):
+    def shard():
         sampler = hvd.elastic.ElasticSampler(range(11), seed=5)
         sampler.set_epoch(2)
         sampler.record_batch(0, 2)
@@ -103,7 +103,7 @@ def test_the_sampler_deals_what_is_left(shared_job):
     order = list(range(11))
     random.Random(7).shuffle(order)
     left = order[4:]
-    for rank, (length, padded, batches, saved) in enumerate(shared_job(deal)):
+    for rank, (length, padded, batches, saved) in enumerate(shared_job(shard)):
         assert (length, padded) == (4, [*left, left[0]][rank::2])
         assert batches == [(left[i : i + 3][rank::2], n) for i, n in ((0, 3), (3, 3), (6, 1))]
         assert saved == {"epoch": 2, "processed_num": 11}
@@ -150,7 +150,7 @@ def test_a_horovod_program_grows_from_one_rank_and_fails_within_backward(tmp_pat
                     os._exit(1)
                 if state.together == 2 and len(resets) == 1 and hvd.rank() == 0:
                     raised(hvd.PeerError, hvd.barrier)
-                # The first step after the one that has failed is to be taken with a newcomer.
+                # Wait for a new worker, so that it takes part in the first step after the failure.
                 while state.together == 2 and hvd.size() == 1:
                     state.check_host_updates()
                     time.sleep(0.01)

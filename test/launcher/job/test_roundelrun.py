@@ -21,7 +21,7 @@ def python(ranks, program, *flags):
 
 @pytest.fixture
 def launch():
-    """Starts a job whose ranks each print the pids that they want watched, and waits for those."""
+    """Starts a job whose ranks each print a line of pids, and returns the launcher and the pids."""
     launchers = []
 
     def start(ranks, program, *flags):
@@ -42,7 +42,7 @@ def launch():
             launcher.kill()
 
 
-def test_ranks_get_their_place_and_the_command_as_it_is():
+def test_ranks_get_their_variables_and_the_unchanged_command():
     words = ["a b", "'$HOME'", "", "-np", "--help", "--"]
     program = """
         import os, sys
@@ -87,7 +87,7 @@ def test_a_progress_bar_redraws_in_place_on_a_terminal():
 
 
 @pytest.mark.parametrize(
-    ("failure", "finding"),
+    ("failure", "cause"),
     [
         (
             "raise KeyError('boom')",
@@ -98,7 +98,7 @@ def test_a_progress_bar_redraws_in_place_on_a_terminal():
         ("os.kill(os.getpid(), 19)", "froze"),
     ],
 )
-def test_the_last_line_names_the_first_cause(failure, finding):
+def test_the_last_line_names_the_first_cause(failure, cause):
     # Rank 2 is the first to exit, but only because it has lost rank 1. Rank 0 never notices.
     program = f"""
         import atexit, os, sys, time
@@ -117,7 +117,7 @@ def test_the_last_line_names_the_first_cause(failure, finding):
     assert "[2]<stderr>:roundel.common.exceptions.PeerError" in done.stderr
     last = done.stderr.splitlines()[-1]
     assert last.startswith("roundelrun: ")
-    assert f"rank 1 ({HOST}) {finding}" in last
+    assert f"rank 1 ({HOST}) {cause}" in last
     assert not any(state_of(int(line.split(":")[1])) for line in done.stdout.splitlines())
 
 

@@ -23,7 +23,7 @@ def test_results_come_back_by_rank():
     assert results == [(0, 2, 60), (1, 2, 60), (2, 1, 60)]
 
 
-def test_functions_that_were_imported_by_name_travel_along():
+def test_functions_imported_by_name_can_be_pickled():
     from roundel.numpy import allgather, allreduce_async_, recv, send, synchronize
 
     def use():

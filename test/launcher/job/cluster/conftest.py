@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from cluster import Cluster, obstacle
+from cluster import Cluster, unavailable_reason
 
 
 def new_cluster(count=3):
-    if (reason := obstacle()) is not None:
+    if (reason := unavailable_reason()) is not None:
         (pytest.fail if os.environ.get("REQUIRE_CLUSTER") else pytest.skip)(reason)
     return Cluster(count)
 
@@ -19,7 +19,7 @@ def cluster():
 
 @pytest.fixture
 def own_cluster():
-    """For a test that harms it."""
+    """A cluster that is not shared, for a test that damages it."""
     with new_cluster() as hosts:
         yield hosts
 

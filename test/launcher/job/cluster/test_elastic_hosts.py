@@ -24,21 +24,21 @@ def test_fashion_mnist_is_learnt_while_hosts_come_and_go(own_large_cluster):
     example = [sys.executable, ROOT / "examples/elastic_fashion_mnist.py", "--epochs", 2]
     with (
         ElasticJob("-np 3 --min-np 1", hosts[:3], program, cluster, ROUNDEL_PEER_TIMEOUT=2) as job,
-        ThreadPoolExecutor() as meanwhile,
+        ThreadPoolExecutor() as executor,
     ):
         members = job.wait_for_members(3)
         cluster.kill(members[0]["host"])
         job.wait_for_members(2)
 
-        job.list(*hosts)
+        job.set_hosts(*hosts)
         members = job.wait_for_members(4)
         # The processors are idle while the job waits for its timeouts.
-        alone = meanwhile.submit(run, *example, env=environment(OMP_NUM_THREADS=1))
+        alone = executor.submit(run, *example, env=environment(OMP_NUM_THREADS=1))
         job.signal(members[1], signal.SIGSTOP)
         members = job.wait_for_members(3, after=members)
 
-        # Rank 0 is cut off, and the next in line dies as it is about to hand out the state.
-        job.set_trap(members[1], "sync")
+        # Rank 0 is cut off, and its successor dies just before it broadcasts the state.
+        job.set_hook(members[1], "sync")
         cluster.cut(members[0]["host"])
         assert hosts_of(job.wait_for_members(1)) == hosts_of(members[2:])
         job.finish()

@@ -66,7 +66,7 @@ def test_uneven_slots(cluster, network):
         numbers = hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()
         return os.uname().nodename, *numbers, total(), total(3_000_001)
 
-    # Not in the order of their names, and the launcher's own host is not the first.
+    # The hosts are not in the order of their names, and the launcher's host is not the first.
     with job_on(cluster, "node3:1,node1:2,node2:3", network, where="node1") as job:
         assert job.run(place) == [
             ("node3", 0, 1, 0, 3, 21, 21),
@@ -81,16 +81,18 @@ def test_uneven_slots(cluster, network):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "least"), [("node1:2,node2:2", 1), ("node1:1,node2:2,node3:1", 4 / 3)]
+    ("hosts", "min_ratio"), [("node1:2,node2:2", 1), ("node1:1,node2:2,node3:1", 4 / 3)]
 )
-def test_a_sum_takes_the_chosen_link_with_the_fewest_bytes(cluster, network, hosts, least):
+def test_an_allreduce_uses_the_chosen_interface_and_sends_the_fewest_bytes(
+    cluster, network, hosts, min_ratio
+):
     with job_on(cluster, hosts, network, "--network-interfaces", "ib0,ib7") as job:
         before = cluster.bytes_sent("node2", "ib0")
         assert job.run(total, 16 * MIB // 4) == [10] * 4
-        assert 1 <= (cluster.bytes_sent("node2", "ib0") - before) / (least * 16 * MIB) <= 1.1
+        assert 1 <= (cluster.bytes_sent("node2", "ib0") - before) / (min_ratio * 16 * MIB) <= 1.1
 
 
-def test_ipv6_alone_will_do(own_cluster):
+def test_a_job_runs_with_only_ipv6(own_cluster):
     for host in own_cluster.names:
         own_cluster.shell(host, "ip -4 address flush scope global")
     with job_on(own_cluster, "[fd00::1]:1,[fd00::2]:2") as job:
@@ -103,7 +105,7 @@ def test_one_machine_by_name_and_by_address_is_one_host(cluster):
         assert job.run(lambda: (hvd.local_rank(), total())) == [(0, 10), (1, 10), (2, 10), (0, 10)]
 
 
-def test_words_and_variables_arrive_unchanged(cluster, network, tmp_path):
+def test_arguments_and_variables_arrive_unchanged(cluster, network, tmp_path):
     words = ["a b", "'\"", "$HOME", "$(touch x)", "`id`", "*", ":", "", "-np", "\n", "é\udcff"]
     values = {
         "BASH_FUNC_greet%%": '() {  echo "$1"\n}',
@@ -143,24 +145,24 @@ def reduce_until_it_fails():
 
 
 @pytest.mark.parametrize("victim", ["node1", "node2"])
-@pytest.mark.parametrize("blow", ["cut", "kill"])
-def test_a_lost_host_is_named_and_leaves_nothing(own_cluster, network, blow, victim):
+@pytest.mark.parametrize("fault", ["cut", "kill"])
+def test_a_lost_host_is_named_and_leaves_nothing(own_cluster, network, fault, victim):
     lost, others = ([0, 1], [2, 3]) if victim == "node1" else ([2, 3], [0, 1])
     with job_on(own_cluster, "node1:2,node2:2", network, ROUNDEL_PEER_TIMEOUT=2) as job:
         job.start(reduce_until_it_fails)
         time.sleep(0.2)
-        getattr(own_cluster, blow)(victim)
+        getattr(own_cluster, fault)(victim)
         for error in job.results(others):
             assert set(error.ranks) <= set(lost)
             assert f"({victim}) " in str(error)
-        if blow == "cut":
+        if fault == "cut":
             assert all(set(error.ranks) <= set(others) for error in job.results(lost))
         assert job.launcher.wait(60) == 1
         assert f"host {victim} is lost" in job.output.splitlines()[-1]
         assert_nothing_is_left(own_cluster)
 
 
-def test_a_link_that_only_data_takes_is_missed_too(own_cluster):
+def test_the_loss_of_a_data_only_link_is_detected(own_cluster):
     with job_on(own_cluster, "node1:1,node2:1,node3:1", "--gloo", ROUNDEL_PEER_TIMEOUT=2) as job:
         own_cluster.cut("node2", "ip saddr 10.1.0.3")
         for error in job.run(reduce_until_it_fails):
@@ -168,7 +170,7 @@ def test_a_link_that_only_data_takes_is_missed_too(own_cluster):
 
 
 @pytest.mark.parametrize(
-    ("harm", "words"),
+    ("damage", "words"),
     [
         (
             "ip address flush dev eth2; ip address add 10.1.0.2/32 dev eth2",
@@ -190,14 +192,14 @@ def test_a_link_that_only_data_takes_is_missed_too(own_cluster):
         ),
     ],
 )
-def test_a_host_that_cannot_take_part_is_named(own_cluster, harm, words, tmp_path):
+def test_a_host_that_cannot_take_part_is_named(own_cluster, damage, words, tmp_path):
     old = own_cluster.folder / "old"
     old.write_text("#!/bin/sh\nprintf '\\nroundel-agent 0.0.1\\n'; cat")
     old.chmod(0o755)
     (here := tmp_path / "here").mkdir()
     installed = os.path.dirname(shutil.which("roundelrun", path=environment()["PATH"]))  # noqa: PTH120
     own_cluster.shell(
-        "node2", harm.format(key=own_cluster.folder / "key", bin=installed, old=old, here=here)
+        "node2", damage.format(key=own_cluster.folder / "key", bin=installed, old=old, here=here)
     )
     flags = ["-np", 2, "-H", "node1,node2", "--start-timeout", 2]
     done = run(*own_cluster.roundelrun(), *flags, "yes", check=False, cwd=here)
@@ -207,7 +209,7 @@ def test_a_host_that_cannot_take_part_is_named(own_cluster, harm, words, tmp_pat
     assert_nothing_is_left(own_cluster)
 
 
-def test_another_mpi_gets_a_message_and_tcp(cluster, tmp_path):
+def test_an_unsupported_mpi_is_reported_and_falls_back_to_tcp(cluster, tmp_path):
     (tmp_path / "mpirun").write_text("#!/bin/sh\necho 'HYDRA build details:'")
     (tmp_path / "mpirun").chmod(0o755)
     path = f"{tmp_path}:{environment()['PATH']}"
@@ -243,8 +245,8 @@ def test_open_mpi_5(cluster):
 def test_run_needs_no_shared_files(own_cluster):
     program = f"""if True:
         import os, roundel
-        def work(ballast):
-            return os.uname().nodename, len(ballast), b"x" * 3_000_000
+        def work(payload):
+            return os.uname().nodename, len(payload), b"x" * 3_000_000
         results = roundel.run(work, [b"y" * 5_000_000], num_proc=2, hosts="node1:1,node2:1",
                               ssh_port={SSH_PORT}, ssh_identity_file="{own_cluster.folder}/key")
         print([(host, given, len(made)) for host, given, made in results])
