@@ -39,17 +39,21 @@ plugins:
             show_source: false
 
 nav:
+  - index.md
+  - Getting started:
+      - getting-started/installation.md
+      - getting-started/tutorial.md
   - Guides:
-      - guides/collectives.md
+      - guides/migrating.md
       - guides/training.md
       - guides/distributed.md
       - guides/tensorflow.md
       - guides/jax.md
-      - guides/running.md
-      - guides/clusters.md
+      - guides/collectives.md
       - guides/elastic.md
       - guides/gpu.md
-      - guides/migrating.md
+      - guides/running.md
+      - guides/clusters.md
       - guides/timeline.md
       - guides/troubleshooting.md
   - Reference:
@@ -62,6 +66,11 @@ nav:
           - reference/api/jax.md
           - reference/api/numpy.md
       - reference/c.md
+      - reference/launcher.md
+      - reference/settings.md
+      - reference/errors.md
+      - reference/limits.md
+      - reference/formats.md
       - reference/performance.md
       - reference/security.md
   - Internals:
