@@ -1,2 +1,1 @@
-roundel_framework_library(roundel_tensorflow
-  call.cc definitions.cc interrupt.cc kernels.cc pending_ops.cc tf_api.cc)
+roundel_framework_library(roundel_tensorflow api.cc call.cc definitions.cc kernels.cc pending_ops.cc)

@@ -18,11 +18,11 @@ std::span<const Element> elements_of(const Owned<Tensor>& tensor) {
           static_cast<std::size_t>(api().elements(tensor.get()))};
 }
 
-/// The data of an input that must have `count` elements.
+/// Returns the data of an input, after checking that it has `count` elements.
 const void* fixed_input(Context* context, int index, std::int64_t count) {
   const Owned<Tensor> tensor = input_of(context, index);
   if (api().elements(tensor.get()) == count) return api().data(tensor.get());
-  throw Failure(Code::invalid_argument,
+  throw OpError(Code::invalid_argument,
                 "name, timeout, prescale_factor and postscale_factor must be scalars");
 }
 
@@ -33,8 +33,7 @@ std::string read_key(Context* context) {
 
 void* allocate_output(Context* context, int index, std::span<const std::int64_t> shape) {
   const DataType type = api().output_type(context, index);
-  std::size_t bytes = roundel_dtype_size(to_dtype(type));
-  for (const std::int64_t extent : shape) bytes *= static_cast<std::size_t>(extent);
+  const std::size_t bytes = dense_bytes(to_dtype(type), shape);
   const Owned<Tensor> tensor(checked(api().allocate_output, context, index, type, shape.data(),
                                      static_cast<int>(shape.size()), bytes));
   return api().data(tensor.get());
@@ -50,14 +49,6 @@ void write_number(Context* context, int index, std::int32_t value) {
   *static_cast<std::int32_t*>(allocate_output(context, index, {})) = value;
 }
 
-std::vector<std::int32_t> ranks_of(std::int32_t process_set) {
-  std::size_t count = 0;
-  check(roundel_process_set_ranks(process_set, nullptr, 0, &count));
-  std::vector<std::int32_t> ranks(count);
-  check(roundel_process_set_ranks(process_set, ranks.data(), ranks.size(), &count));
-  return ranks;
-}
-
 Call::Call(const Node& node, Context* context)
     : context_(context), name_(read_key(context)), timeout_(read_number(context, kTimeoutInput)) {
   if (name_.empty()) name_ = node.default_name;
@@ -66,48 +57,34 @@ Call::Call(const Node& node, Context* context)
   request_.name = name_.c_str();
   request_.op = node.op;
   request_.root = node.root;
-  request_.context = this;
-  request_.allocate = [](void* self, std::size_t index, const roundel_tensor* output) -> void* {
-    try {
-      return allocate_output(static_cast<Call*>(self)->context_, static_cast<int>(index),
-                             {output->shape, static_cast<std::size_t>(output->ndim)});
-    } catch (const std::exception&) {
-      return nullptr;  // For which the runtime has an error that names the operation.
-    }
-  };
+  set_allocator<&Call::allocate>(request_, *this);
 
   const int first = first_tensor_input(node.collective);
-  read_tensors(first);
+  const std::span<const roundel_tensor> inputs = read_inputs(first);
   switch (node.collective) {
     case ROUNDEL_ALLREDUCE: read_factors(); [[fallthrough]];
     case ROUNDEL_BROADCAST:
-    case ROUNDEL_RECV: reuse_inputs(first); break;
+    case ROUNDEL_RECV: forward_inputs(inputs, first); break;
     case ROUNDEL_REDUCESCATTER:
       read_factors();
-      allocate_shares();
+      allocate_shards(inputs);
       break;
     case ROUNDEL_ALLTOALL: read_splits(); break;
     default: break;
   }
-  request_.count = inputs_.size();
-  request_.inputs = inputs_.data();
-  request_.outputs = outputs_.data();
+  request_.count = inputs.size();
+  request_.inputs = inputs.data();
+  request_.outputs = outputs_.finish().data();
 }
 
-void Call::read_tensors(int first) {
+std::span<const roundel_tensor> Call::read_inputs(int first) {
   for (int index = first; index < api().count_inputs(context_); ++index) {
-    const Owned<Tensor> tensor = input_of(context_, index);
-    roundel_tensor input = ROUNDEL_TENSOR_INIT;
-    input.data = api().data(tensor.get());
-    input.dtype = to_dtype(api().type(tensor.get()));
-    input.ndim = api().dimensions(tensor.get());
-    std::vector<std::int64_t>& shape = shapes_.emplace_back();
-    for (int axis = 0; axis < input.ndim; ++axis) {
-      shape.push_back(api().dimension(tensor.get(), axis));
-    }
-    input.shape = shape.data();
-    inputs_.push_back(input);
+    const Owned<Tensor> input = input_of(context_, index);
+    inputs_.add(api().data(input.get()), to_dtype(api().type(input.get())),
+                api().dimensions(input.get()),
+                [&](int axis) { return api().dimension(input.get(), axis); });
   }
+  return inputs_.finish();
 }
 
 void Call::read_factors() {
@@ -122,39 +99,38 @@ void Call::read_splits() {
     request_.splits = splits.data();
     request_.split_count = splits.size();
   }
-  const auto members = static_cast<std::int64_t>(ranks_of(request_.process_set).size());
+  const auto members = static_cast<std::int64_t>(process_set_size(request_.process_set));
   request_.received_splits =
       static_cast<std::int64_t*>(allocate_output(context_, 1, {&members, 1}));
 }
 
-/// An input that nothing else refers to, as most gradients are, becomes the output.
-void Call::reuse_inputs(int first) {
-  for (const roundel_tensor& input : inputs_) {
-    const auto index = static_cast<int>(outputs_.size());
+/// TensorFlow reuses an input as the output if nothing else refers to it, as with most gradients.
+void Call::forward_inputs(std::span<const roundel_tensor> inputs, int first) {
+  for (int index = 0; const roundel_tensor& input : inputs) {
     const int candidate = first + index;
     const Owned<Tensor> output(checked(api().forward_or_allocate_output, context_, &candidate, 1,
-                                       index, input.shape, input.ndim, nullptr));
-    add_output(input, api().data(output.get()));
+                                       index++, input.shape, input.ndim, nullptr));
+    outputs_.add(api().data(output.get()), input.dtype, input.ndim,
+                 [&](int axis) { return input.shape[axis]; });
   }
 }
 
-void Call::allocate_shares() {
-  const std::vector<std::int32_t> ranks = ranks_of(request_.process_set);
+/// Allocates this rank's part of each result of a reducescatter.
+void Call::allocate_shards(std::span<const roundel_tensor> inputs) {
+  const std::vector<std::int32_t> ranks = process_set_ranks(request_.process_set);
   const auto members = static_cast<std::int64_t>(ranks.size());
-  const std::int64_t place = std::ranges::find(ranks, roundel_rank()) - ranks.begin();
-  for (const roundel_tensor& input : inputs_) {
-    auto& shape = shapes_.emplace_back(input.shape, input.shape + input.ndim);
-    // The runtime refuses a scalar, and a rank that is no member.
-    if (!shape.empty()) shape[0] = shape[0] / members + (place < shape[0] % members ? 1 : 0);
-    void* const data = allocate_output(context_, static_cast<int>(outputs_.size()), shape);
-    add_output(input, data).shape = shape.data();
+  const std::int64_t member = std::ranges::find(ranks, roundel_rank()) - ranks.begin();
+  for (int index = 0; const roundel_tensor& input : inputs) {
+    std::vector<std::int64_t> shape(input.shape, input.shape + input.ndim);
+    // A scalar, or a rank outside the set, is left for the runtime to reject.
+    if (!shape.empty()) shape[0] = shape[0] / members + (member < shape[0] % members ? 1 : 0);
+    outputs_.add(allocate_output(context_, index++, shape), input.dtype, input.ndim,
+                 [&](int axis) { return shape[static_cast<std::size_t>(axis)]; });
   }
 }
 
-roundel_tensor& Call::add_output(const roundel_tensor& input, void* data) {
-  roundel_tensor& output = outputs_.emplace_back(input);
-  output.data = data;
-  return output;
+void* Call::allocate(std::size_t index, const roundel_tensor& output) {
+  return allocate_output(context_, static_cast<int>(index), shape_of(output));
 }
 
 }  // namespace roundel::tf

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
-#include "third_party/tf_api.h"
+#include "bindings/common/request.h"
+#include "bindings/tensorflow/api.h"
 
 namespace roundel::tf {
 
-/// Every collective op takes a key, a timeout, and the details that it has, then its tensors.
+/// The inputs of a collective op: the operation's name (the key), the timeout, the scale factors or
+/// splits (the details) if the collective has any, and then the tensors.
 inline constexpr int kKeyInput = 0;
 inline constexpr int kTimeoutInput = 1;
 inline constexpr int kDetailsInput = 2;
@@ -18,25 +19,25 @@ constexpr int first_tensor_input(roundel_collective collective) {
   return has_details ? kDetailsInput + 1 : kDetailsInput;
 }
 
-/// What is the same each time that a node runs.
+/// A graph node's attributes, which are the same in every run.
 struct Node {
   roundel_collective collective = ROUNDEL_BARRIER;
   std::int32_t process_set = ROUNDEL_GLOBAL_PROCESS_SET;
   roundel_op op = ROUNDEL_AVERAGE;
   std::int32_t root = 0;
-  /// Whether the kernel keeps its thread until it is done.
+  /// Whether the kernel blocks its thread until the operation is done.
   bool blocking = false;
   /// The operation's name if the key is empty.
   std::string default_name;
 };
 
-/// An input that is one float64.
+/// Reads a float64 scalar input.
 double read_number(Context* context, int index);
-/// Allocates an output that is one int32, and sets it.
+/// Allocates and sets an int32 scalar output.
 void write_number(Context* context, int index, std::int32_t value);
 
-/// One run of a collective's node, as a request of the C API. It points into the node's inputs and
-/// outputs, which TensorFlow keeps until the kernel is done.
+/// The `roundel_request` for one run of a collective node. It points into the node's inputs and
+/// outputs, which TensorFlow keeps alive until the kernel is done. Not thread-safe.
 class Call {
  public:
   /// Allocates the outputs whose shapes are known.
@@ -44,28 +45,24 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  /// Its `context` is this call.
+  /// The request's `context` points to this object.
   [[nodiscard]] const roundel_request& request() const { return request_; }
   [[nodiscard]] double timeout() const { return timeout_; }
 
  private:
-  void read_tensors(int first);
+  std::span<const roundel_tensor> read_inputs(int first);
   void read_factors();
   void read_splits();
-  void reuse_inputs(int first);
-  void allocate_shares();
-  roundel_tensor& add_output(const roundel_tensor& input, void* data);
+  void forward_inputs(std::span<const roundel_tensor> inputs, int first);
+  void allocate_shards(std::span<const roundel_tensor> inputs);
+  void* allocate(std::size_t index, const roundel_tensor& output);
 
   Context* context_;
   std::string name_;
   double timeout_;
   roundel_request request_ = ROUNDEL_REQUEST_INIT;
-  std::vector<std::vector<std::int64_t>> shapes_;
-  std::vector<roundel_tensor> inputs_;
-  std::vector<roundel_tensor> outputs_;
+  TensorList inputs_;
+  TensorList outputs_;
 };
-
-/// In order.
-std::vector<std::int32_t> ranks_of(std::int32_t process_set);
 
 }  // namespace roundel::tf

@@ -45,8 +45,8 @@ void infer_shapes(ShapeContext* context, Status* status) try {
     checked(api().set_output_shape, context, 1, any_vector(context).get());
   }
 } catch (...) {
-  const Failure failure = Failure::current();
-  api().set_status(status, failure.code(), failure.what());
+  const OpError error = OpError::current();
+  api().set_status(status, error.code(), error.what());
 }
 
 template <int kOutputs>
@@ -70,15 +70,15 @@ void define(const char* name, const Signature& signature, ShapeFunction* shapes,
   for (const std::string& each : signature.outputs) api().add_output(op, each.c_str());
   for (const std::string& each : signature.attributes) api().add_attribute(op, each.c_str());
   api().add_attribute(op, "process_set: int");
-  // Or it would be folded, merged with its like, or pruned, and perhaps on some ranks only.
+  // TensorFlow may fold, deduplicate or prune a stateless op, and perhaps on only some ranks.
   api().set_stateful(op, true);
   api().set_shape_function(op, shapes);
   checked(api().register_op, op);
   checked(api().register_kernel, name, kernel);
 }
 
-/// Key, timeout and factors are inputs because eager mode keeps a kernel for each combination of
-/// attributes, and because an attribute has no float64.
+/// The key, timeout and factors are inputs rather than attributes, because eager mode caches a
+/// kernel for each combination of attributes, and because attributes cannot be float64.
 template <roundel_collective kCollective>
 void define_collective(const char* name, Signature signature) {
   signature.inputs.insert(signature.inputs.begin(), {"key: string", "timeout: double"});
@@ -113,11 +113,12 @@ void define_all() {
   define("RoundelPlace",
          {.outputs = {"rank: int32", "local_rank: int32", "local_size: int32", "size: int32",
                       "included: int32"}},
-         infer_scalars<5>, place_kernel("RoundelPlace"));
+         infer_scalars<5>, rank_info_kernel("RoundelPlace"));
 }
 
-/// `tf.load_op_library` makes Python functions only for the ops that appear during the load.
-const std::string registration_problem = []() -> std::string {
+/// Registration runs in a static initializer, because `tf.load_op_library` wraps only the ops that
+/// are registered while the library loads.
+const std::string registration_error = []() -> std::string {
   try {
     define_all();
     return {};
@@ -129,7 +130,7 @@ const std::string registration_problem = []() -> std::string {
 }  // namespace
 }  // namespace roundel::tf
 
-/// Why the ops are not registered; empty if they are.
+/// Returns why the ops could not be registered, or an empty string.
 extern "C" ROUNDEL_API const char* roundel_tensorflow_problem() {
-  return roundel::tf::registration_problem.c_str();
+  return roundel::tf::registration_error.c_str();
 }

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <thread>
+#include <utility>
 
-#include "bindings/tensorflow/interrupt.h"
+#include "bindings/common/interrupt.h"
 #include "bindings/tensorflow/pending_ops.h"
 
 namespace roundel::tf {
@@ -12,8 +13,12 @@ namespace {
 
 constexpr const char* kDevice = "CPU";
 
-/// When TensorFlow inlines a function it adds a part such as "_12/" to the names, with a number
-/// that depends on the rest of the graph. That may differ from rank to rank.
+/// The exception of the signal handler that last ended a wait on this thread. It is a plain pointer
+/// because a destructor would run without the GIL.
+thread_local PyObject* saved_interrupt = nullptr;
+
+/// When TensorFlow inlines a function, it adds a part such as "_12/" to the node names. The number
+/// depends on the rest of the graph and may differ between ranks, so this removes such parts.
 std::string without_counters(std::string_view path) {
   std::string name;
   for (std::size_t slash = 0; (slash = path.find('/')) != std::string_view::npos;
@@ -37,12 +42,12 @@ bool bool_attribute(Construction* construction, const char* name) {
   return value != 0;
 }
 
-Node read_place(Construction* construction) {
+Node read_process_set(Construction* construction) {
   return {.process_set = int_attribute(construction, "process_set")};
 }
 
 Node read_join(Construction* construction) {
-  Node node = read_place(construction);
+  Node node = read_process_set(construction);
   node.blocking = bool_attribute(construction, "blocking");
   return node;
 }
@@ -69,7 +74,7 @@ template <Node (*kRead)(Construction*)>
 void* create(Construction* construction) try {
   return new Node(kRead(construction));
 } catch (...) {
-  api().fail_construction(construction, Failure::current().status().get());
+  api().fail_construction(construction, OpError::current().status().get());
   return nullptr;
 }
 
@@ -77,63 +82,69 @@ void destroy(void* node) {
   delete static_cast<Node*>(node);
 }
 
+/// Runs `body`, and reports any exception as the error of the op.
 template <typename Body>
-void run_here(Context* context, Body body) try {
+void run_guarded(Context* context, Body body) try {
   body();
 } catch (...) {
-  const Failure failure = Failure::current();
-  if (failure.code() == Code::cancelled) save_interrupt();
-  api().fail(context, failure.status().get());
+  const OpError error = OpError::current();
+  if (error.code() == Code::cancelled) {
+    const GilLock gil;
+    Py_DecRef(std::exchange(saved_interrupt, take_exception()));
+  }
+  api().fail(context, error.status().get());
 }
 
-/// `done` points at a `std::function` that is gone once the kernel's function returns, so the C API
-/// gives no way to finish later. The Python side makes every op blocking on a version of TensorFlow
-/// where this layout has not been tested.
-std::function<void()> keep(DoneCallback* done) {
+/// `done` points to a `std::function` that is destroyed when the compute function returns, so the C
+/// API cannot finish a kernel later. Copying it relies on that undocumented layout, so
+/// roundel.tensorflow makes every op blocking on versions of TensorFlow that have not been tested.
+std::function<void()> copy_callback(DoneCallback* done) {
   return *reinterpret_cast<const std::function<void()>*>(done);
 }
 
 void compute_collective(void* kernel, Context* context, DoneCallback* done) {
   const Node& node = *static_cast<const Node*>(kernel);
   if (node.blocking) {
-    run_here(context, [&] {
+    run_guarded(context, [&] {
       const Call call(node, context);
-      check(roundel_run(&call.request(), call.timeout()));
+      throw_if_failed(roundel_run(&call.request(), call.timeout()));
     });
     return api().run_done(done);
   }
-  PendingOps::instance().start(node, context, [context, done = keep(done)](const Failure* failure) {
-    if (failure != nullptr) api().fail(context, failure->status().get());
+  const Finish finish = [context, done = copy_callback(done)](const OpError* error) {
+    if (error != nullptr) api().fail(context, error->status().get());
     done();
-  });
+  };
+  PendingOps::instance().start(node, context, finish);
 }
 
 void compute_join(void* kernel, Context* context, DoneCallback* done) {
   const Node& node = *static_cast<const Node*>(kernel);
   const auto join = [context, process_set = node.process_set] {
-    run_here(context, [&] {
+    run_guarded(context, [&] {
       std::int32_t last = 0;
-      check(roundel_join(process_set, read_number(context, 0), &last));
+      throw_if_failed(roundel_join(process_set, read_number(context, 0), &last));
       write_number(context, 0, last);
     });
   };
-  bool left_to_thread = false;
-  run_here(context, [&] {
+  bool is_deferred = false;
+  run_guarded(context, [&] {
     if (node.blocking) return join();
-    std::thread([join, done = keep(done)] {
+    std::thread([join, done = copy_callback(done)] {
       join();
       done();
     }).detach();
-    left_to_thread = true;
+    is_deferred = true;
   });
-  if (!left_to_thread) api().run_done(done);
+  if (!is_deferred) api().run_done(done);
 }
 
-void compute_place(void* kernel, Context* context) {
-  run_here(context, [&] {
+void compute_rank_info(void* kernel, Context* context) {
+  run_guarded(context, [&] {
     roundel_info info = ROUNDEL_INFO_INIT;
-    check(roundel_get_info(&info));
-    const std::vector<std::int32_t> ranks = ranks_of(static_cast<const Node*>(kernel)->process_set);
+    throw_if_failed(roundel_get_info(&info));
+    const std::vector<std::int32_t> ranks =
+        process_set_ranks(static_cast<const Node*>(kernel)->process_set);
     const std::int32_t included = std::ranges::binary_search(ranks, info.rank) ? 1 : 0;
     int index = 0;
     for (const std::int32_t value : {info.rank, info.local_rank, info.local_size,
@@ -159,8 +170,14 @@ KernelBuilder* join_kernel(const char* op) {
   return api().new_async_kernel(op, kDevice, create<read_join>, compute_join, destroy);
 }
 
-KernelBuilder* place_kernel(const char* op) {
-  return api().new_kernel(op, kDevice, create<read_place>, compute_place, destroy);
+KernelBuilder* rank_info_kernel(const char* op) {
+  return api().new_kernel(op, kDevice, create<read_process_set>, compute_rank_info, destroy);
 }
 
 }  // namespace roundel::tf
+
+/// Raises this thread's saved exception, if any. Python calls it, with the GIL, after an op has
+/// failed with CancelledError.
+extern "C" ROUNDEL_API void roundel_tensorflow_raise_interrupt() {
+  roundel::restore_exception(std::exchange(roundel::tf::saved_interrupt, nullptr));
+}

@@ -4,10 +4,10 @@
 
 namespace roundel::tf {
 
-/// Each makes a kernel for the CPU, for the op with that name.
+/// Each function builds the CPU kernel for the op named `op`.
 KernelBuilder* collective_kernel(const char* op, roundel_collective collective);
 KernelBuilder* join_kernel(const char* op);
-/// Its outputs are rank, local rank, local size, the set's size, and whether this rank is in it.
-KernelBuilder* place_kernel(const char* op);
+/// Outputs the rank, local rank, local size, process set size, and whether this rank is a member.
+KernelBuilder* rank_info_kernel(const char* op);
 
 }  // namespace roundel::tf

@@ -11,27 +11,27 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kReviewPeriod = 200ms;
-/// TensorFlow does not tell whether a graph can still go on, so a process that uses less than this
-/// much processor time in a period counts as stopped.
+constexpr auto kMonitorPeriod = 200ms;
+/// TensorFlow does not report whether a graph can still make progress, so the process counts as
+/// idle if it uses less CPU time than this in one period.
 constexpr std::clock_t kIdleTicks = CLOCKS_PER_SEC / 100;
-/// For a process whose other threads never rest.
-constexpr auto kLongestHold = 10s;
+/// Limits how long an error is deferred in a process that is never idle.
+constexpr auto kMaxErrorDelay = 10s;
 
-/// Whether the other operations of this rank may still succeed.
-bool spares_the_rest(roundel_status status) {
+/// Whether this rank's other operations may still succeed after such an error.
+bool is_per_operation(roundel_status status) {
   return status == ROUNDEL_INVALID_ARGUMENT || status == ROUNDEL_MISMATCH ||
          status == ROUNDEL_DEADLOCK || status == ROUNDEL_TIMEOUT;
 }
 
 }  // namespace
 
-struct PendingOps::Flight : Call {
-  Flight(const Node& node, Context* context, Finish finish_kernel)
+struct PendingOps::Op : Call {
+  Op(const Node& node, Context* context, Finish finish_kernel)
       : Call(node, context), step_id(api().step_id(context)), finish(std::move(finish_kernel)) {}
-  Flight(const Flight&) = delete;
-  Flight& operator=(const Flight&) = delete;
-  ~Flight() {
+  Op(const Op&) = delete;
+  Op& operator=(const Op&) = delete;
+  ~Op() {
     if (handle && !awaited) roundel_release(*handle);
   }
 
@@ -39,11 +39,11 @@ struct PendingOps::Flight : Call {
   Finish finish;
 
   // Guarded by the mutex of `PendingOps`.
-  FlightList::iterator place;
+  OpList::iterator position;
   std::optional<roundel_handle> handle;
-  std::unique_ptr<Failure> failure;
+  std::unique_ptr<OpError> error;
   bool awaited = false;
-  bool withdrawn = false;
+  bool cancelled = false;
 };
 
 PendingOps& PendingOps::instance() {
@@ -52,100 +52,100 @@ PendingOps& PendingOps::instance() {
 }
 
 void PendingOps::start(const Node& node, Context* context, const Finish& finish) {
-  std::shared_ptr<Flight> flight;
+  std::shared_ptr<Op> op;
   try {
-    flight = std::make_shared<Flight>(node, context, finish);
+    op = std::make_shared<Op>(node, context, finish);
     const std::scoped_lock lock(mutex_);
-    if (!watching_) std::thread([this] { watch(); }).detach();
-    watching_ = true;
-    Step& step = steps_[flight->step_id];
-    flight->place = step.pending.insert(step.pending.end(), flight);
+    if (!has_monitor_) std::thread([this] { monitor(); }).detach();
+    has_monitor_ = true;
+    Step& step = steps_[op->step_id];
+    op->position = step.pending.insert(step.pending.end(), op);
     step.last_change = Clock::now();
   } catch (...) {
-    const Failure failure = Failure::current();
-    return finish(&failure);
+    const OpError error = OpError::current();
+    return finish(&error);
   }
   has_steps_.notify_one();
-  submit(flight);
+  submit(op);
 }
 
-void PendingOps::submit(const std::shared_ptr<Flight>& flight) {
-  roundel_request request = flight->request();
+void PendingOps::submit(const std::shared_ptr<Op>& op) {
+  roundel_request request = op->request();
   request.on_done = [](void* call, const roundel_error* error) {
-    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): only flights have callbacks.
-    instance().land(static_cast<Flight&>(*static_cast<Call*>(call)), error);
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): only an `Op` sets `on_done`.
+    instance().on_done(static_cast<Op&>(*static_cast<Call*>(call)), error);
   };
   roundel_handle handle = 0;
-  if (roundel_submit(&request, &handle) != ROUNDEL_OK) return land(*flight, roundel_last_error());
+  if (roundel_submit(&request, &handle) != ROUNDEL_OK) return on_done(*op, roundel_last_error());
 
   const std::scoped_lock lock(mutex_);
-  flight->handle = handle;
-  if (flight->timeout() != ROUNDEL_NO_TIMEOUT) wait_for(flight, flight->timeout());
+  op->handle = handle;
+  if (op->timeout() != ROUNDEL_NO_TIMEOUT) start_wait(op, op->timeout());
 }
 
-void PendingOps::land(Flight& flight, const roundel_error* error) {
-  FlightList landed;
+void PendingOps::on_done(Op& op, const roundel_error* error) {
+  OpList finished;
   {
     const std::scoped_lock lock(mutex_);
-    const auto found = steps_.find(flight.step_id);
+    const auto found = steps_.find(op.step_id);
     Step& step = found->second;
     step.last_change = Clock::now();
-    if (error != nullptr) flight.failure = std::make_unique<Failure>(*error);
-    if (error != nullptr && spares_the_rest(error->status)) {
-      step.hopeless |= error->status == ROUNDEL_DEADLOCK || error->status == ROUNDEL_TIMEOUT;
-      return step.failed.splice(step.failed.end(), step.pending, flight.place);
+    if (error != nullptr) op.error = std::make_unique<OpError>(Failure(*error));
+    if (error != nullptr && is_per_operation(error->status)) {
+      step.must_cancel |= error->status == ROUNDEL_DEADLOCK || error->status == ROUNDEL_TIMEOUT;
+      return step.failed.splice(step.failed.end(), step.pending, op.position);
     }
-    landed.splice(landed.end(), step.pending, flight.place);
+    finished.splice(finished.end(), step.pending, op.position);
     if (step.pending.empty() && step.failed.empty()) steps_.erase(found);
   }
-  flight.finish(flight.failure.get());
+  op.finish(op.error.get());
 }
 
-void PendingOps::watch() {
+void PendingOps::monitor() {
   std::unique_lock lock(mutex_);
   while (true) {
     has_steps_.wait(lock, [this] { return !steps_.empty(); });
     lock.unlock();
     const Clock::time_point since = Clock::now();
     const std::clock_t ticks = std::clock();
-    std::this_thread::sleep_for(kReviewPeriod);
-    const bool idle = std::clock() - ticks < kIdleTicks;
+    std::this_thread::sleep_for(kMonitorPeriod);
+    const bool is_process_idle = std::clock() - ticks < kIdleTicks;
 
-    FlightList failed;
+    OpList failed;
     lock.lock();
     for (auto each = steps_.begin(); each != steps_.end();) {
       Step& step = each->second;
-      const bool stopped = idle && step.last_change < since;
-      if (stopped || since - step.last_change > kLongestHold) review(step, stopped, failed);
+      const bool is_idle = is_process_idle && step.last_change < since;
+      if (is_idle || since - step.last_change > kMaxErrorDelay) handle_stall(step, is_idle, failed);
       each = step.pending.empty() && step.failed.empty() ? steps_.erase(each) : std::next(each);
     }
     lock.unlock();
-    for (const auto& flight : std::exchange(failed, {})) flight->finish(flight->failure.get());
+    for (const auto& op : std::exchange(failed, {})) op->finish(op->error.get());
     lock.lock();
   }
 }
 
-void PendingOps::review(Step& step, bool stopped, FlightList& to_report) {
+void PendingOps::handle_stall(Step& step, bool is_idle, OpList& to_report) {
   if (step.pending.empty()) return to_report.splice(to_report.end(), step.failed);
-  if (step.hopeless) {
-    for (const auto& flight : step.pending) {
-      if (!flight->withdrawn) flight->withdrawn = wait_for(flight, 0);
+  if (step.must_cancel) {
+    for (const auto& op : step.pending) {
+      if (!op->cancelled) op->cancelled = start_wait(op, 0);
     }
-  } else if (stopped && !step.pending.front()->awaited) {
-    // A rank that computes may yet make the call that others wait for, and is not blocked.
-    wait_for(step.pending.front(), ROUNDEL_NO_TIMEOUT);
+  } else if (is_idle && !step.pending.front()->awaited) {
+    // Only an idle rank counts as blocked: a busy one may still submit what others wait for.
+    start_wait(step.pending.front(), ROUNDEL_NO_TIMEOUT);
   }
 }
 
-bool PendingOps::wait_for(const std::shared_ptr<Flight>& flight, double timeout) try {
-  const std::optional<roundel_handle> handle = flight->handle;
+bool PendingOps::start_wait(const std::shared_ptr<Op>& op, double timeout) try {
+  const std::optional<roundel_handle> handle = op->handle;
   if (!handle) return false;
-  // The outcome goes to the callback.
+  // `on_done` receives the result, so the status is not needed.
   std::thread(roundel_wait, *handle, timeout).detach();
-  flight->awaited = true;
+  op->awaited = true;
   return true;
 } catch (const std::system_error&) {
-  return false;  // Which leaves the operation to the stall deadline.
+  return false;  // The stall deadline still ends the operation.
 }
 
 }  // namespace roundel::tf

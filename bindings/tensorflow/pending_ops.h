@@ -12,17 +12,18 @@
 
 namespace roundel::tf {
 
-/// Ends a kernel's run. It gets null on success.
-using Finish = std::function<void(const Failure*)>;
+/// Completes an asynchronous kernel. The argument is null on success.
+using Finish = std::function<void(const OpError*)>;
 
-/// The collectives that graphs have started and that no thread of the program waits for. It does in
-/// their place what a waiting thread would: keeps timeouts, and says when the rank is blocked.
+/// Tracks the collectives of asynchronous kernels. No thread of the program waits for those, so
+/// this class enforces their timeouts and tells the runtime when the rank is blocked, which
+/// deadlock detection needs.
 ///
-/// It also holds a failure back until the rest of that run of the graph has come to a stop, since
-/// TensorFlow starts no node once one has failed. Otherwise ranks would get different distances,
-/// and a collective that only some had reached would pair with the next run's on the others.
+/// It also defers an op's error until the rest of the step has is_idle, because TensorFlow starts
+/// no node after one has failed. Otherwise ranks would stop at different nodes, and a collective
+/// that only some ranks had reached would pair with the other ranks' next step.
 ///
-/// Thread-safe. It has a thread, which sleeps while there is nothing in flight.
+/// Thread-safe. Its monitor thread sleeps while no operation is pending.
 class PendingOps {
  public:
   /// Never destroyed, since the runtime may call back until the process ends.
@@ -33,33 +34,34 @@ class PendingOps {
 
  private:
   using Clock = std::chrono::steady_clock;
-  struct Flight;
-  using FlightList = std::list<std::shared_ptr<Flight>>;
+  struct Op;
+  using OpList = std::list<std::shared_ptr<Op>>;
 
   /// One run of a graph.
   struct Step {
-    /// The oldest first.
-    FlightList pending;
-    FlightList failed;
+    /// In order of submission.
+    OpList pending;
+    /// The operations whose errors are deferred.
+    OpList failed;
     Clock::time_point last_change;
-    /// Whether other ranks may never submit what is pending.
-    bool hopeless = false;
+    /// Set after a deadlock or timeout, when other ranks may never submit the pending operations.
+    bool must_cancel = false;
   };
 
   PendingOps() = default;
 
-  void submit(const std::shared_ptr<Flight>& flight);
-  void land(Flight& flight, const roundel_error* error);
-  void watch();
-  /// For a step in which nothing has happened for a while.
-  static void review(Step& step, bool stopped, FlightList& to_report);
-  /// On a thread of its own. Returns whether that has begun.
-  static bool wait_for(const std::shared_ptr<Flight>& flight, double timeout);
+  void submit(const std::shared_ptr<Op>& op);
+  void on_done(Op& op, const roundel_error* error);
+  void monitor();
+  /// Handles a step without recent progress: reports its deferred errors, or starts waits.
+  static void handle_stall(Step& step, bool is_idle, OpList& to_report);
+  /// Calls `roundel_wait` on a new thread. Returns whether the thread has started.
+  static bool start_wait(const std::shared_ptr<Op>& op, double timeout);
 
   std::mutex mutex_;
   std::condition_variable has_steps_;
   std::map<std::int64_t, Step> steps_;
-  bool watching_ = false;
+  bool has_monitor_ = false;
 };
 
 }  // namespace roundel::tf

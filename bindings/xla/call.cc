@@ -3,12 +3,10 @@
 #include <span>
 #include <string_view>
 
-#include "bindings/xla/failure.h"
-
 namespace roundel::xla {
 namespace {
 
-[[noreturn]] void refuse(const std::string& problem) {
+[[noreturn]] void reject(const std::string& problem) {
   throw Failure(ROUNDEL_INVALID_ARGUMENT, "a compiled collective has " + problem);
 }
 
@@ -29,23 +27,18 @@ roundel_dtype to_dtype(DataType type) {
     case DataType::float64: return ROUNDEL_FLOAT64;
     case DataType::complex64: return ROUNDEL_COMPLEX64;
     case DataType::complex128: return ROUNDEL_COMPLEX128;
-    default: refuse("an array of XLA's type " + std::to_string(static_cast<int>(type)));
+    default: reject("an array of XLA's type " + std::to_string(static_cast<int>(type)));
   }
 }
 
-/// Leaves out the token, which only gives the call its place in the program's order.
-std::vector<roundel_tensor> tensors_of(const Buffers& list) {
-  std::vector<roundel_tensor> tensors;
+/// Skips the token, which only orders the call within the program.
+std::span<const roundel_tensor> read_buffers(const Buffers& list, TensorList& tensors) {
   for (const Buffer* buffer : std::span(list.buffers, static_cast<std::size_t>(list.count))) {
     if (buffer->type == DataType::token) continue;
-    roundel_tensor tensor = ROUNDEL_TENSOR_INIT;
-    tensor.data = buffer->data;
-    tensor.dtype = to_dtype(buffer->type);
-    tensor.ndim = static_cast<std::int32_t>(buffer->rank);
-    tensor.shape = buffer->shape;
-    tensors.push_back(tensor);
+    tensors.add(buffer->data, to_dtype(buffer->type), static_cast<std::int32_t>(buffer->rank),
+                [&](int axis) { return buffer->shape[axis]; });
   }
-  return tensors;
+  return tensors.finish();
 }
 
 const void* attribute(const Frame& frame, std::string_view name, AttributeKind kind) {
@@ -55,7 +48,7 @@ const void* attribute(const Frame& frame, std::string_view name, AttributeKind k
       return all.values[i];
     }
   }
-  refuse("no attribute " + std::string(name));
+  reject("no attribute " + std::string(name));
 }
 
 std::string text(const Frame& frame, std::string_view name) {
@@ -66,7 +59,7 @@ std::string text(const Frame& frame, std::string_view name) {
 template <typename Number, DataType kType>
 Number scalar(const Frame& frame, std::string_view name) {
   const auto& found = *static_cast<const Scalar*>(attribute(frame, name, AttributeKind::scalar));
-  if (found.type != kType) refuse("the wrong type of attribute " + std::string(name));
+  if (found.type != kType) reject("the wrong type of attribute " + std::string(name));
   return *static_cast<const Number*>(found.value);
 }
 
@@ -75,11 +68,11 @@ constexpr auto kReal = scalar<double, DataType::float64>;
 
 }  // namespace
 
-Call::Call(const Frame& frame)
-    : name_(text(frame, "name")),
-      timeout_(kReal(frame, "timeout")),
-      inputs_(tensors_of(frame.arguments)),
-      outputs_(tensors_of(frame.results)) {
+Call::Call(const Frame& frame) : name_(text(frame, "name")), timeout_(kReal(frame, "timeout")) {
+  const std::span<const roundel_tensor> inputs = read_buffers(frame.arguments, inputs_);
+  request_.count = inputs.size();
+  request_.inputs = inputs.data();
+  request_.outputs = read_buffers(frame.results, outputs_).data();
   request_.collective = kInteger(frame, "collective");
   request_.process_set = kInteger(frame, "process_set");
   request_.name = name_.c_str();
@@ -87,37 +80,31 @@ Call::Call(const Frame& frame)
   request_.prescale = kReal(frame, "prescale");
   request_.postscale = kReal(frame, "postscale");
   request_.root = kInteger(frame, "peer");
-  request_.count = inputs_.size();
-  request_.inputs = inputs_.data();
-  request_.outputs = outputs_.data();
-  request_.context = this;
-  request_.allocate = [](void* self, std::size_t index, const roundel_tensor* output) {
-    return static_cast<Call*>(self)->memory_for(index, *output);
-  };
+  set_allocator<&Call::output_buffer>(request_, *this);
 }
 
 void Call::run() {
   const roundel_status status = roundel_run(&request_, timeout_);
-  // Also after a success, since the runtime needs no memory for an output without rows.
-  if (misfit_ && status != ROUNDEL_INTERRUPTED) {
-    throw Failure(ROUNDEL_MISMATCH, describe(*misfit_), name_);
+  // Check even after a success: the runtime accepts a null buffer for an empty output.
+  if (mismatch_ && status != ROUNDEL_INTERRUPTED) {
+    throw Failure(ROUNDEL_MISMATCH, describe(*mismatch_), name_);
   }
-  if (status != ROUNDEL_OK) throw Failure(*roundel_last_error());
+  throw_if_failed(status);
 }
 
-/// XLA fixed the shapes when it compiled, before the other ranks had said how many rows they give.
-void* Call::memory_for(std::size_t index, const roundel_tensor& output) {
-  const roundel_tensor& compiled = outputs_[index];
+/// XLA fixes output shapes at compile time, so the rows that the other ranks send may not fit.
+void* Call::output_buffer(std::size_t index, const roundel_tensor& output) {
+  const roundel_tensor& compiled = request_.outputs[index];
   if (compiled.shape[0] == output.shape[0]) return compiled.data;
-  misfit_ = {.compiled = compiled.shape[0], .given = output.shape[0]};
+  mismatch_ = {.compiled = compiled.shape[0], .received = output.shape[0]};
   return nullptr;
 }
 
-std::string Call::describe(Rows misfit) const {
+std::string Call::describe(RowMismatch mismatch) const {
   std::string message = request_.collective == ROUNDEL_ALLGATHER ? "allgather" : "alltoall";
   if (!name_.empty()) message += " \"" + name_ + '"';
   return message + ": rank " + std::to_string(roundel_rank()) + " has compiled it for " +
-         std::to_string(misfit.compiled) + " rows, but " + std::to_string(misfit.given) +
+         std::to_string(mismatch.compiled) + " rows, but " + std::to_string(mismatch.received) +
          " came. Under jit, all ranks must give the same number of rows";
 }
 

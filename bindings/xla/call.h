@@ -1,41 +1,39 @@
 #pragma once
 
-#include <roundel.h>
-
 #include <optional>
 #include <string>
-#include <vector>
 
+#include "bindings/common/request.h"
 #include "third_party/xla_api.h"
 
 namespace roundel::xla {
 
-/// One run of a collective in a compiled program, as a request of the C API. It points into the
-/// frame, and belongs to the thread that XLA has called. Its functions throw `Failure`.
+/// The `roundel_request` for one run of a collective in a compiled program. It points into the call
+/// frame, so only the thread on which XLA called the handler may use it. Throws `Failure`.
 class Call {
  public:
   explicit Call(const Frame& frame);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  /// Returns once the results are written.
+  /// Blocks until the results are written.
   void run();
 
  private:
-  struct Rows {
+  struct RowMismatch {
     std::int64_t compiled;
-    std::int64_t given;
+    std::int64_t received;
   };
 
-  void* memory_for(std::size_t index, const roundel_tensor& output);
-  [[nodiscard]] std::string describe(Rows misfit) const;
+  void* output_buffer(std::size_t index, const roundel_tensor& output);
+  [[nodiscard]] std::string describe(RowMismatch mismatch) const;
 
   std::string name_;
   double timeout_;
-  std::vector<roundel_tensor> inputs_;
-  std::vector<roundel_tensor> outputs_;
+  TensorList inputs_;
+  TensorList outputs_;
   roundel_request request_ = ROUNDEL_REQUEST_INIT;
-  std::optional<Rows> misfit_;
+  std::optional<RowMismatch> mismatch_;
 };
 
 }  // namespace roundel::xla

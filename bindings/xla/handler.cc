@@ -1,36 +1,53 @@
-// The one function that XLA calls, for every collective in a compiled program.
+// The FFI handler that XLA calls for every collective in a compiled program.
 
+#include <mutex>
+
+#include "bindings/common/interrupt.h"
 #include "bindings/xla/call.h"
-#include "bindings/xla/failure.h"
 
 namespace roundel::xla {
 namespace {
 
-Code code_of(roundel_status status) {
-  switch (status) {
-    case ROUNDEL_INVALID_ARGUMENT: return Code::invalid_argument;
-    case ROUNDEL_TIMEOUT: return Code::deadline_exceeded;
-    case ROUNDEL_ABORTED: return Code::aborted;
-    case ROUNDEL_PEER_LOST: return Code::unavailable;
-    case ROUNDEL_INTERRUPTED: return Code::cancelled;
-    default: return Code::failed_precondition;
-  }
+/// XLA passes only an error's message on to Python, which fetches the other fields from here.
+std::optional<Failure> latest_failure;
+std::mutex latest_failure_mutex;
+
+std::optional<Failure> copy_latest_failure() {
+  const std::scoped_lock lock(latest_failure_mutex);
+  return latest_failure;
+}
+
+/// XLA runs small programs on the calling thread, where a signal handler can end the wait. This has
+/// the interpreter raise the handler's exception once it is back in Python code.
+void defer_interrupt() {
+  const auto raise = [](void* exception) {
+    restore_exception(static_cast<PyObject*>(exception));
+    return -1;
+  };
+  const GilLock gil;
+  PyObject* const exception = take_exception();
+  if (exception != nullptr && Py_AddPendingCall(raise, exception) != 0) Py_DecRef(exception);
 }
 
 Error* report(const Api& api, const Failure& failure) {
-  tell_python(failure);
+  if (failure.status == ROUNDEL_INTERRUPTED) defer_interrupt();
+  {
+    const std::scoped_lock lock(latest_failure_mutex);
+    latest_failure = failure;
+  }
   ErrorArguments arguments{.struct_size = sizeof(ErrorArguments),
                            .extensions = nullptr,
                            .message = failure.what(),
-                           .code = code_of(failure.status)};
+                           .code = to_absl_code<Code>(failure.status)};
   return api.create_error(&arguments);
 }
 
 void check_version(const Frame& frame) {
-  const Version& theirs = frame.api->version;
-  if (theirs.major == kMajorVersion && frame.struct_size >= sizeof(Frame)) return;
-  throw Failure(ROUNDEL_SYSTEM_ERROR, "Roundel cannot use version " + std::to_string(theirs.major) +
-                                          "." + std::to_string(theirs.minor) + " of XLA's FFI");
+  const Version& version = frame.api->version;
+  if (version.major == kMajorVersion && frame.struct_size >= sizeof(Frame)) return;
+  throw Failure(ROUNDEL_SYSTEM_ERROR, "Roundel cannot use version " +
+                                          std::to_string(version.major) + "." +
+                                          std::to_string(version.minor) + " of XLA's FFI");
 }
 
 void describe_handler(Metadata& metadata) {
@@ -60,4 +77,14 @@ Error* handle(const Frame& frame) try {
 
 extern "C" ROUNDEL_API roundel::xla::Error* roundel_jax_handler(const roundel::xla::Frame* frame) {
   return roundel::xla::handle(*frame);
+}
+
+/// Passes the handler's latest failure to `take`, if there has been one.
+extern "C" ROUNDEL_API void roundel_jax_latest_failure(
+    void (*take)(roundel_status, const char* message, const char* name, const std::int32_t* ranks,
+                 std::size_t rank_count)) {
+  if (const auto failure = roundel::xla::copy_latest_failure()) {
+    take(failure->status, failure->what(), failure->name.c_str(), failure->ranks.data(),
+         failure->ranks.size());
+  }
 }

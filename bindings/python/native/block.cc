@@ -2,10 +2,12 @@
 
 #include <array>
 
+#include "bindings/common/request.h"
+
 namespace roundel::python {
 namespace {
 
-/// As frameworks align their own tensors.
+/// The alignment that frameworks give their own tensors.
 constexpr std::size_t kAlignment = 64;
 
 struct Buffer {
@@ -33,10 +35,8 @@ void destroy(PyObject* self) {
 Block::Block(const roundel_tensor& like)
     : dtype_(like.dtype),
       shape_(like.shape, like.shape + like.ndim),
-      size_(roundel_dtype_size(like.dtype)) {
-  for (const std::int64_t extent : shape_) size_ *= static_cast<std::size_t>(extent);
-  memory_.reset(std::aligned_alloc(kAlignment, (size_ / kAlignment + 1) * kAlignment));
-}
+      size_(dense_bytes(dtype_, shape_)),
+      memory_(std::aligned_alloc(kAlignment, (size_ / kAlignment + 1) * kAlignment)) {}
 
 Ref Block::make_type() {
   std::array slots{PyType_Slot{Py_bf_getbuffer, reinterpret_cast<void*>(&get_buffer)},

@@ -9,18 +9,19 @@
 
 namespace roundel::python {
 
-/// Memory for a tensor that the runtime produces. It is made without the GIL, so the runtime's
-/// threads never wait for the interpreter, and is handed to Python without a copy.
+/// Host memory for an output whose shape only the runtime knows. Any thread can allocate one
+/// without the GIL, so the runtime never waits for the interpreter. Python takes it over without a
+/// copy.
 class Block {
  public:
   Block() = default;
-  /// Has no data if there is no memory. Does not look at the tensor's own data.
+  /// Uses only the dtype and shape of `like`. `data()` is null if the allocation fails.
   explicit Block(const roundel_tensor& like);
 
   [[nodiscard]] void* data() const { return memory_.get(); }
   [[nodiscard]] std::size_t size() const { return size_; }
 
-  /// The Python type for `into_python`.
+  /// Creates the Python type that `into_python` takes.
   static Ref make_type();
   /// Returns `(writable buffer, dtype, shape)`.
   Ref into_python(PyObject* type) &&;

@@ -1,15 +1,15 @@
 #include <algorithm>
-#include <new>
 #include <optional>
 #include <utility>
 
+#include "bindings/common/interrupt.h"
 #include "bindings/python/native/framework.h"
 #include "bindings/python/native/functions.h"
 
 namespace roundel::python {
 namespace {
 
-/// The arguments of `run` and `submit`.
+/// The positions of the arguments of `run` and `submit`, which differ only in the last one.
 enum Argument : std::uint8_t {
   kFramework,
   kCollective,
@@ -21,45 +21,41 @@ enum Argument : std::uint8_t {
   kLast,
 };
 
-void* allocate(void* context, std::size_t index, const roundel_tensor* output) noexcept try {
-  Block& block = static_cast<Flight*>(context)->blocks[index];
-  block = Block(*output);
-  return block.data();
-} catch (const std::bad_alloc&) {
-  return nullptr;
+void* allocate_on_host(PendingOp& op, std::size_t index, const roundel_tensor& output) {
+  op.blocks[index] = Block(output);
+  return op.blocks[index].data();
 }
 
-/// Only the framework can hand out memory that it will know how to reuse, and it needs the GIL.
-void* allocate_on_gpu(void* context, std::size_t index, const roundel_tensor* output) noexcept {
+/// GPU outputs must come from the framework's caching allocator, so this needs the GIL.
+void* allocate_on_gpu(PendingOp& op, std::size_t index, const roundel_tensor& output) noexcept {
   if (Py_IsInitialized() == 0) return nullptr;
-  const PyGILState_STATE state = PyGILState_Ensure();
-  Flight& flight = *static_cast<Flight*>(context);
+  const GilLock gil;
+  // The runtime may call this on a waiting thread that has a signal handler's exception set.
+  PyObject* const interrupt = take_exception();
   void* memory = nullptr;
-  // This may be a waiting thread, on which a signal handler has raised.
-  SavedException pending = SavedException::take();
   try {
-    const Framework& framework = Framework::from_python(flight.framework.get());
-    flight.made[index] = framework.empty_on(flight.stream, *output);
+    const Framework& framework = Framework::from_python(op.framework.get());
+    op.gpu_outputs[index] = framework.empty_on(op.stream, output);
     Tensors described;
-    framework.describe(flight.made[index].get(), /*to_be_overwritten=*/true, described);
+    framework.describe(op.gpu_outputs[index].get(), /*to_be_overwritten=*/true, described);
     memory = described.finish().front().data;
   } catch (...) {
     if (PyErr_Occurred() == nullptr) PyErr_NoMemory();
-    flight.failure = SavedException::take();
+    op.allocation_error.reset(take_exception());
   }
-  pending.restore();
-  PyGILState_Release(state);
+  restore_exception(interrupt);
   return memory;
 }
 
-/// A `roundel_request` with all that it points to, other than what its `Flight` holds.
+/// Builds a `roundel_request` from Python's arguments. It owns the data that the runtime copies at
+/// submission, and puts whatever must live longer in the `PendingOp`.
 class Request {
  public:
-  Request(Arguments arguments, Flight& flight) {
+  Request(Arguments arguments, PendingOp& op) {
     request_.collective = to_int32(arguments[kCollective], "the collective");
     request_.name = to_text(arguments[kName], "name");
     request_.process_set = to_int32(arguments[kProcessSet], "a process set's id");
-    flight.framework = share(arguments[kFramework]);
+    op.framework = share(arguments[kFramework]);
     PyObject* const inputs = arguments[kInputs];
     request_.count = static_cast<std::size_t>(length(inputs));
 
@@ -70,67 +66,70 @@ class Request {
         request_.op = to_int32(item(details, 0), "op");
         request_.prescale = to_double(item(details, 1), "prescale_factor");
         request_.postscale = to_double(item(details, 2), "postscale_factor");
-        read_tensors(inputs, arguments[kOutputs], flight);
+        read_tensors(inputs, arguments[kOutputs], op);
         break;
       case ROUNDEL_BROADCAST:
         request_.root = to_int32(details, "root_rank");
-        read_tensors(inputs, arguments[kOutputs], flight);
+        read_tensors(inputs, arguments[kOutputs], op);
         break;
       case ROUNDEL_SEND:
         request_.root = to_int32(details, "dst");
-        read_tensors(inputs, nullptr, flight);
+        read_tensors(inputs, nullptr, op);
         break;
       case ROUNDEL_RECV:
         request_.root = to_int32(details, "src");
-        read_tensors(inputs, arguments[kOutputs], flight);
+        read_tensors(inputs, arguments[kOutputs], op);
         break;
-      case ROUNDEL_ALLTOALL: read_splits(details, flight); [[fallthrough]];
+      case ROUNDEL_ALLTOALL: read_splits(details, op); [[fallthrough]];
       default:
-        read_tensors(inputs, nullptr, flight);
-        flight.gpu ? flight.made.resize(request_.count) : flight.blocks.resize(request_.count);
-        request_.allocate = flight.gpu ? &allocate_on_gpu : &allocate;
-        request_.context = &flight;
+        read_tensors(inputs, nullptr, op);
+        if (op.gpu) {
+          op.gpu_outputs.resize(request_.count);
+          set_allocator<&allocate_on_gpu>(request_, op);
+        } else {
+          op.blocks.resize(request_.count);
+          set_allocator<&allocate_on_host>(request_, op);
+        }
         break;
     }
   }
 
-  /// The flight has moved here.
-  void follow(Flight& flight) { request_.context = &flight; }
+  /// Call this after moving the `PendingOp` to a new address.
+  void set_context(PendingOp& op) { request_.context = &op; }
   [[nodiscard]] const roundel_request* get() const { return &request_; }
 
  private:
-  /// `outputs` is None for in place, and null if there are none or the runtime is to make them.
-  void read_tensors(PyObject* inputs, PyObject* outputs, Flight& flight) {
-    const Framework& framework = Framework::from_python(flight.framework.get());
+  /// `outputs` is None for in place, and null if the caller provides no outputs.
+  void read_tensors(PyObject* inputs, PyObject* outputs, PendingOp& op) {
+    const Framework& framework = Framework::from_python(op.framework.get());
     const auto add_all = [&](PyObject* tuple, bool to_be_overwritten) {
       for (Py_ssize_t i = 0, count = length(tuple); i < count; ++i) {
-        flight.tensors.push_back(share(item(tuple, i)));
-        framework.describe(flight.tensors.back().get(), to_be_overwritten, tensors_);
-        flight.memory.push_back(framework.memory_of(flight.tensors.back().get()));
+        op.tensors.push_back(share(item(tuple, i)));
+        framework.describe(op.tensors.back().get(), to_be_overwritten, tensors_);
+        op.memory.push_back(framework.memory_of(op.tensors.back().get()));
       }
     };
-    flight.in_place = outputs == Py_None;
-    add_all(inputs, flight.in_place);
-    if (outputs != nullptr && !flight.in_place) add_all(outputs, true);
+    op.in_place = outputs == Py_None;
+    add_all(inputs, op.in_place);
+    if (outputs != nullptr && !op.in_place) add_all(outputs, true);
     const auto all = tensors_.finish();
     request_.inputs = all.data();
     if (all.size() == 2 * request_.count) request_.outputs = all.data() + request_.count;
 
-    flight.gpu = tensors_.gpu();
-    if (!flight.gpu) return;
-    flight.stream = framework.current_stream(*flight.gpu);
+    op.gpu = tensors_.gpu();
+    if (!op.gpu) return;
+    op.stream = framework.current_stream(*op.gpu);
     request_.device = ROUNDEL_CUDA;
-    request_.device_index = *flight.gpu;
-    request_.stream = flight.stream.handle;
+    request_.device_index = *op.gpu;
+    request_.stream = op.stream.handle;
   }
 
-  void read_splits(PyObject* splits, Flight& flight) {
-    std::size_t members = 0;
-    check(roundel_process_set_ranks(request_.process_set, nullptr, 0, &members));
-    flight.received_splits.resize(members);
-    request_.received_splits = flight.received_splits.data();
+  void read_splits(PyObject* splits, PendingOp& op) {
+    const std::size_t members = process_set_size(request_.process_set);
+    op.received_splits.resize(members);
+    request_.received_splits = op.received_splits.data();
     if (splits == Py_None) return;
-    splits_.reserve(members);  // So that even an empty list is not null.
+    splits_.reserve(members);  // An empty list must not become null, which means equal parts.
     for (Py_ssize_t i = 0; i < length(splits); ++i) {
       splits_.push_back(to_int64(item(splits, i), "each entry of splits"));
     }
@@ -143,21 +142,21 @@ class Request {
   std::vector<std::int64_t> splits_;
 };
 
-/// The tuple of an operation's outputs, once it is done.
-Ref take_outputs(Module& module, Flight& flight) {
-  const Framework& framework = Framework::from_python(flight.framework.get());
-  const std::size_t made = flight.blocks.size() + flight.made.size();
-  if (made == 0) {
-    const std::size_t first = flight.in_place ? 0 : flight.tensors.size() / 2;
-    Ref outputs = make_tuple(flight.tensors.size() - first,
-                             [&](std::size_t i) { return std::move(flight.tensors[first + i]); });
-    if (flight.in_place) framework.note_overwritten(outputs.get());
+/// Returns the tuple of a finished operation's outputs.
+Ref take_outputs(Module& module, PendingOp& op) {
+  const Framework& framework = Framework::from_python(op.framework.get());
+  const std::size_t allocated = op.blocks.size() + op.gpu_outputs.size();
+  if (allocated == 0) {
+    const std::size_t first = op.in_place ? 0 : op.tensors.size() / 2;
+    Ref outputs = make_tuple(op.tensors.size() - first,
+                             [&](std::size_t i) { return std::move(op.tensors[first + i]); });
+    if (op.in_place) framework.mark_overwritten(outputs.get());
     return outputs;
   }
-  return make_tuple(made + (flight.received_splits.empty() ? 0 : 1), [&](std::size_t i) {
-    if (i == made) return framework.tensor_from(flight.received_splits);
-    if (flight.gpu) return std::move(flight.made[i]);
-    return framework.tensor_from(std::move(flight.blocks[i]), module.buffer_type.get());
+  return make_tuple(allocated + (op.received_splits.empty() ? 0 : 1), [&](std::size_t i) {
+    if (i == allocated) return framework.tensor_from(op.received_splits);
+    if (op.gpu) return std::move(op.gpu_outputs[i]);
+    return framework.tensor_from(std::move(op.blocks[i]), module.buffer_type.get());
   });
 }
 
@@ -165,39 +164,42 @@ roundel_handle to_handle(PyObject* object) {
   return static_cast<roundel_handle>(to_int64(object, "handle"));
 }
 
-/// What the framework has raised says more than that there was no memory.
-void check_outcome(roundel_status status, Flight* flight) {
-  if (flight != nullptr && PyErr_Occurred() == nullptr) flight->failure.restore();
+/// Like `check`, but prefers the framework's allocation error to the runtime's generic one.
+void check_operation(roundel_status status, PendingOp* op) {
+  if (op != nullptr && PyErr_Occurred() == nullptr) {
+    restore_exception(op->allocation_error.release());
+  }
   check(status);
 }
 
-/// An empty flight, at the address that it will have in the table.
-PendingOps::node_type new_flight(Module& module) {
-  if (module.spare_flights.empty()) {
-    PendingOps maker;
-    return maker.extract(maker.try_emplace(0).first);
+/// Returns an empty `PendingOp` in a map node, so that inserting it does not change its address.
+PendingOps::node_type new_node(Module& module) {
+  if (module.free_nodes.empty()) {
+    PendingOps scratch;
+    return scratch.extract(scratch.try_emplace(0).first);
   }
-  PendingOps::node_type node = std::move(module.spare_flights.back());
-  module.spare_flights.pop_back();
+  PendingOps::node_type node = std::move(module.free_nodes.back());
+  module.free_nodes.pop_back();
   return node;
 }
 
 void recycle(Module& module, PendingOps::node_type node) {
-  constexpr std::size_t kMostSpare = 4096;
+  constexpr std::size_t kMaxFreeNodes = 4096;
   node.mapped() = {};
-  if (module.spare_flights.size() < kMostSpare) module.spare_flights.push_back(std::move(node));
+  if (module.free_nodes.size() < kMaxFreeNodes) module.free_nodes.push_back(std::move(node));
 }
 
-roundel_handle start(Module& module, const Request& request, PendingOps::node_type flight) {
+roundel_handle start(Module& module, const Request& request, PendingOps::node_type node) {
   roundel_handle handle = 0;
   check(roundel_submit(request.get(), &handle));
-  flight.key() = handle;
-  module.pending_ops.insert(std::move(flight));
+  node.key() = handle;
+  module.pending_ops.insert(std::move(node));
   module.last_submitted = handle;
   return handle;
 }
 
-/// The stream that is to wait in the caller's place. A timeout is for the host to watch.
+/// Returns the CUDA stream that waits instead of the calling thread, if any. Only a thread can
+/// enforce a timeout.
 std::optional<Framework::Stream> stream_to_wait(Module& module, roundel_handle handle,
                                                 double timeout) {
   const auto found = module.pending_ops.find(handle);
@@ -208,8 +210,8 @@ std::optional<Framework::Stream> stream_to_wait(Module& module, roundel_handle h
   return Framework::from_python(framework.get()).current_stream(*gpu);
 }
 
-/// A framework reuses memory in the order of its streams. So once they wait for the operation, its
-/// tensors can be let go of.
+/// Waits for an operation and returns its result. GPU tensors can be released as soon as the
+/// streams wait for the operation, because frameworks reuse memory in stream order.
 Ref finish(Module& module, roundel_handle handle, double timeout) {
   const std::optional<Framework::Stream> stream = stream_to_wait(module, handle, timeout);
   if (std::ranges::count(module.awaited, handle) != 0) {
@@ -217,7 +219,7 @@ Ref finish(Module& module, roundel_handle handle, double timeout) {
     throw PythonError();
   }
   auto node = module.pending_ops.extract(handle);
-  // For a handle from before a shutdown, the runtime has the right error.
+  // An unknown handle gives None, but one from before a shutdown gets the runtime's error.
   if (node.empty() && (handle == 0 || handle > module.last_stale)) return share(Py_None);
   module.awaited.push_back(handle);
   const roundel_status status = without_gil([&] {
@@ -226,20 +228,20 @@ Ref finish(Module& module, roundel_handle handle, double timeout) {
   });
   std::erase(module.awaited, handle);
   try {
-    check_outcome(status, node.empty() ? nullptr : &node.mapped());
-  } catch (const PythonError&) {
-    // If it was the wait that was refused, the operation is still using its tensors.
+    check_operation(status, node.empty() ? nullptr : &node.mapped());
+  } catch (...) {
+    // If the runtime rejected the wait itself, the operation is still using its tensors.
     int done = 0;
     if (roundel_poll(handle, &done) == ROUNDEL_OK) module.pending_ops.insert(std::move(node));
     throw;
   }
   if (node.empty()) return share(Py_None);
   Ref outputs = take_outputs(module, node.mapped());
-  const Ref present = std::move(node.mapped().present);
+  const Ref make_result = std::move(node.mapped().make_result);
   recycle(module, std::move(node));
-  if (!present) return outputs;
-  if (present.get() == Py_None) return share(item(outputs.get(), 0));
-  return own(PyObject_CallFunctionObjArgs(present.get(), outputs.get(), nullptr));
+  if (!make_result) return outputs;
+  if (make_result.get() == Py_None) return share(item(outputs.get(), 0));
+  return own(PyObject_CallFunctionObjArgs(make_result.get(), outputs.get(), nullptr));
 }
 
 }  // namespace
@@ -258,23 +260,23 @@ Ref address(Module& /*module*/, Arguments arguments) {
 }
 
 Ref run(Module& module, Arguments arguments) {
-  Flight flight;
-  Request request(arguments, flight);
+  PendingOp op;
+  Request request(arguments, op);
   const double timeout = to_timeout(arguments[kLast]);
-  if (flight.gpu) {
-    PendingOps::node_type lasting = new_flight(module);
-    request.follow(lasting.mapped() = std::move(flight));
-    return finish(module, start(module, request, std::move(lasting)), timeout);
+  if (op.gpu) {
+    PendingOps::node_type node = new_node(module);
+    request.set_context(node.mapped() = std::move(op));
+    return finish(module, start(module, request, std::move(node)), timeout);
   }
   check(without_gil([&] { return roundel_run(request.get(), timeout); }));
-  return take_outputs(module, flight);
+  return take_outputs(module, op);
 }
 
 Ref submit(Module& module, Arguments arguments) {
-  PendingOps::node_type flight = new_flight(module);
-  flight.mapped().present = share(arguments[kLast]);
-  const Request request(arguments, flight.mapped());
-  return own(PyLong_FromUnsignedLongLong(start(module, request, std::move(flight))));
+  PendingOps::node_type node = new_node(module);
+  node.mapped().make_result = share(arguments[kLast]);
+  const Request request(arguments, node.mapped());
+  return own(PyLong_FromUnsignedLongLong(start(module, request, std::move(node))));
 }
 
 Ref wait(Module& module, Arguments arguments) {

@@ -1,8 +1,7 @@
-// A callable that stands in for one of the Python functions that programs call thousands of times a
-// step. It takes the usual calls straight to the runtime, and leaves all others to the function
-// itself.
+// A native wrapper for the Python functions that programs call thousands of times per step. It
+// sends common calls straight to the runtime, and forwards all other calls to the wrapped function.
 
-// clang-format off: the second needs the first.
+// clang-format off: structmember.h needs Python.h.
 #include <Python.h>
 #include <structmember.h>
 // clang-format on
@@ -16,45 +15,45 @@
 namespace roundel::python {
 namespace {
 
-/// Python has had this since 3.8, but names it in the stable ABI only from 3.12 on.
+/// Vectorcall flags. Python has had them since 3.8, but the stable ABI names them only from 3.12.
 constexpr unsigned int kHasVectorcall = 1U << 11;
 constexpr std::size_t kOffsetFlag = std::size_t{1} << 63;
-constexpr std::size_t kMostParameters = 8;
+constexpr std::size_t kMaxParameters = 8;
 
-/// A value for each parameter of the function. Null if there is none.
-using Bound = std::array<PyObject*, kMostParameters>;
+/// One entry for each parameter of the wrapped function, or null where a value is missing.
+using ParameterValues = std::array<PyObject*, kMaxParameters>;
 
-struct Shortcut {
+struct FastPath {
   PyObject header;
   PyObject* (*vectorcall)(PyObject*, PyObject* const*, std::size_t, PyObject*);
-  /// Owns the function, its framework, its parameters' names and their defaults.
-  PyObject* parts;
+  /// A tuple that keeps `function`, `framework`, `names` and `defaults` alive.
+  PyObject* owned;
   PyObject* attributes;
   PyObject* weak_references;
 
-  /// Returns null if the call is not a usual one.
-  Ref (*way)(const Shortcut&, const Bound&);
+  /// Returns null if the call needs the wrapped function.
+  Ref (*handler)(const FastPath&, const ParameterValues&);
   Module* module;
   PyObject* function;
   PyObject* framework;
   std::size_t parameters;
-  Bound names;
-  Bound defaults;
+  ParameterValues names;
+  ParameterValues defaults;
 };
 
-Shortcut& shortcut_of(PyObject* object) {
-  return *reinterpret_cast<Shortcut*>(object);
+FastPath& fast_path_of(PyObject* object) {
+  return *reinterpret_cast<FastPath*>(object);
 }
 
 Ref integer(std::int32_t value) {
   return own(PyLong_FromLong(value));
 }
 
-/// On the global set. `timeout` is null for the asynchronous form, which has no such parameter.
-Ref in_place(const Shortcut& self, std::int32_t collective, PyObject* tensor, PyObject* name,
+/// Runs an in-place collective on the global set. A null `timeout` selects the asynchronous form.
+Ref in_place(const FastPath& self, std::int32_t collective, PyObject* tensor, PyObject* name,
              PyObject* details, PyObject* timeout) {
   const Ref code = integer(collective);
-  const Ref set = integer(0);
+  const Ref set = integer(ROUNDEL_GLOBAL_PROCESS_SET);
   const Ref inputs = own(PyTuple_Pack(1, tensor));
   std::array arguments{self.framework, code.get(), name,    set.get(),
                        inputs.get(),   Py_None,    details, timeout};
@@ -63,7 +62,7 @@ Ref in_place(const Shortcut& self, std::int32_t collective, PyObject* tensor, Py
   return submit(*self.module, arguments);
 }
 
-Ref allreduce_in_place(const Shortcut& self, const Bound& bound) {
+Ref allreduce_in_place(const FastPath& self, const ParameterValues& bound) {
   const auto [tensor, average, name, op, prescale, postscale, set, timeout] = bound;
   constexpr std::size_t kSet = 6;
   if (average != Py_None || set != self.defaults[kSet]) return nullptr;
@@ -72,34 +71,35 @@ Ref allreduce_in_place(const Shortcut& self, const Bound& bound) {
   return in_place(self, ROUNDEL_ALLREDUCE, tensor, name, details.get(), timeout);
 }
 
-Ref broadcast_in_place(const Shortcut& self, const Bound& bound) {
+Ref broadcast_in_place(const FastPath& self, const ParameterValues& bound) {
   enum : std::uint8_t { kTensor, kRoot, kName, kSet, kTimeout };
   if (bound[kSet] != self.defaults[kSet]) return nullptr;
   return in_place(self, ROUNDEL_BROADCAST, bound[kTensor], bound[kName], bound[kRoot],
                   bound[kTimeout]);
 }
 
-Ref synchronize(const Shortcut& self, const Bound& bound) {
+Ref synchronize(const FastPath& self, const ParameterValues& bound) {
   return wait(*self.module, std::span(bound).first(2));
 }
 
-/// Returns false for a call that Python would refuse, or whose keywords are not interned.
-bool bind(const Shortcut& self, PyObject* const* values, std::size_t positional, PyObject* keywords,
-          Bound& bound) {
+/// Matches arguments to parameters. Returns false if Python would reject the call, or if a keyword
+/// is not interned, since names are compared by address.
+bool bind(const FastPath& self, PyObject* const* values, std::size_t positional, PyObject* keywords,
+          ParameterValues& bound) {
   if (positional > self.parameters) return false;
   bound = self.defaults;
   std::copy_n(values, positional, bound.begin());
-  const auto open = std::span(self.names).subspan(positional);
+  const auto remaining = std::span(self.names).subspan(positional);
   for (Py_ssize_t i = 0, count = keywords == nullptr ? 0 : length(keywords); i < count; ++i) {
-    const auto found = std::ranges::find(open, item(keywords, i));
-    if (found == open.end()) return false;
-    bound.at(positional + static_cast<std::size_t>(found - open.begin())) =
+    const auto found = std::ranges::find(remaining, item(keywords, i));
+    if (found == remaining.end()) return false;
+    bound.at(positional + static_cast<std::size_t>(found - remaining.begin())) =
         values[positional + static_cast<std::size_t>(i)];
   }
   return std::ranges::count(std::span(bound).first(self.parameters), nullptr) == 0;
 }
 
-Ref call_function(const Shortcut& self, PyObject* const* values, std::size_t positional,
+Ref call_function(const FastPath& self, PyObject* const* values, std::size_t positional,
                   PyObject* keywords) {
   const Ref arguments = make_tuple(positional, [&](std::size_t i) { return share(values[i]); });
   const Ref named = own(PyDict_New());
@@ -113,31 +113,32 @@ Ref call_function(const Shortcut& self, PyObject* const* values, std::size_t pos
 PyObject* vectorcall(PyObject* object, PyObject* const* values, std::size_t count,
                      PyObject* keywords) {
   return translated([&] {
-    const Shortcut& self = shortcut_of(object);
+    const FastPath& self = fast_path_of(object);
     const std::size_t positional = count & ~kOffsetFlag;
-    Bound bound;
-    Ref result = bind(self, values, positional, keywords, bound) ? self.way(self, bound) : nullptr;
+    ParameterValues bound;
+    Ref result =
+        bind(self, values, positional, keywords, bound) ? self.handler(self, bound) : nullptr;
     return result ? std::move(result) : call_function(self, values, positional, keywords);
   });
 }
 
 PyObject* call_with_tuple(PyObject* self, PyObject* arguments, PyObject* keywords) {
-  return PyObject_Call(shortcut_of(self).function, arguments, keywords);
+  return PyObject_Call(fast_path_of(self).function, arguments, keywords);
 }
 
 PyObject* represent(PyObject* self) {
-  return PyObject_Repr(shortcut_of(self).function);
+  return PyObject_Repr(fast_path_of(self).function);
 }
 
-/// With this, `inspect` and `help` take it for a function.
+/// Having `__get__` makes `inspect` and `help` treat the wrapper as a function.
 PyObject* as_attribute(PyObject* self, PyObject* /*instance*/, PyObject* /*owner*/) {
   return Py_NewRef(self);
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  Py_VISIT(shortcut_of(self).parts);
-  Py_VISIT(shortcut_of(self).attributes);
+  Py_VISIT(fast_path_of(self).owned);
+  Py_VISIT(fast_path_of(self).attributes);
   return 0;
 }
 
@@ -145,12 +146,12 @@ void deallocate(PyObject* self) {
   PyObject_GC_UnTrack(self);
   PyObject_ClearWeakRefs(self);
   const Ref type(reinterpret_cast<PyObject*>(Py_TYPE(self)));
-  const Ref parts(shortcut_of(self).parts);
-  const Ref attributes(shortcut_of(self).attributes);
+  const Ref owned(fast_path_of(self).owned);
+  const Ref attributes(fast_path_of(self).attributes);
   PyObject_GC_Del(self);
 }
 
-auto way_for(PyObject* collective) {
+auto handler_for(PyObject* collective) {
   if (collective == Py_None) return &synchronize;
   const bool reduces = to_int32(collective, "the collective") == ROUNDEL_ALLREDUCE;
   return reduces ? &allreduce_in_place : &broadcast_in_place;
@@ -158,11 +159,11 @@ auto way_for(PyObject* collective) {
 
 }  // namespace
 
-Ref make_shortcut_type() {
+Ref make_fast_path_type() {
   static std::array members{
-      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(Shortcut, vectorcall), READONLY},
-      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(Shortcut, attributes), READONLY},
-      PyMemberDef{"__weaklistoffset__", T_PYSSIZET, offsetof(Shortcut, weak_references), READONLY},
+      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(FastPath, vectorcall), READONLY},
+      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(FastPath, attributes), READONLY},
+      PyMemberDef{"__weaklistoffset__", T_PYSSIZET, offsetof(FastPath, weak_references), READONLY},
       PyMemberDef{}};
   static std::array properties{
       PyGetSetDef{"__dict__", &PyObject_GenericGetDict, &PyObject_GenericSetDict}, PyGetSetDef{}};
@@ -174,8 +175,8 @@ Ref make_shortcut_type() {
                    PyType_Slot{Py_tp_members, members.data()},
                    PyType_Slot{Py_tp_getset, properties.data()},
                    PyType_Slot{}};
-  PyType_Spec spec{.name = "roundel._native.Shortcut",
-                   .basicsize = sizeof(Shortcut),
+  PyType_Spec spec{.name = "roundel._native.FastPath",
+                   .basicsize = sizeof(FastPath),
                    .itemsize = 0,
                    .flags = Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE |
                             Py_TPFLAGS_HAVE_GC | kHasVectorcall,
@@ -183,18 +184,18 @@ Ref make_shortcut_type() {
   return own(PyType_FromSpec(&spec));
 }
 
-Ref shortcut(Module& module, Arguments arguments) {
+Ref fast_path(Module& module, Arguments arguments) {
   enum : std::uint8_t { kFunction, kFramework, kCollective, kNames, kDefaults };
-  auto* const type = reinterpret_cast<PyTypeObject*>(module.shortcut_type.get());
+  auto* const type = reinterpret_cast<PyTypeObject*>(module.fast_path_type.get());
   Ref object = own(PyType_GenericAlloc(type, 0));
-  Shortcut& self = shortcut_of(object.get());
+  FastPath& self = fast_path_of(object.get());
   self.vectorcall = &vectorcall;
-  self.parts =
+  self.owned =
       make_tuple(arguments.size(), [&](std::size_t i) { return share(arguments[i]); }).release();
   self.module = &module;
   self.function = arguments[kFunction];
   self.framework = arguments[kFramework];
-  self.way = way_for(arguments[kCollective]);
+  self.handler = handler_for(arguments[kCollective]);
 
   const Py_ssize_t parameters = length(arguments[kNames]);
   const Py_ssize_t required = parameters - length(arguments[kDefaults]);

@@ -27,7 +27,7 @@ dlpack::Describe find_describe(PyObject* type) {
   return table->describe;
 }
 
-/// The dtypes of training. The rest are left to the adapter.
+/// Converts only the dtypes that are usual in training. The adapter handles the others.
 std::optional<roundel_dtype> common_dtype(const dlpack::Tensor& tensor) {
   using enum dlpack::TypeCode;
   const auto is = [&](dlpack::TypeCode code, int bits) {
@@ -73,13 +73,13 @@ const Framework& Framework::from_python(PyObject* object) {
 }
 
 void Framework::describe(PyObject* tensor, bool to_be_overwritten, Tensors& into) const {
-  if (describe_quickly(tensor, into)) return;
+  if (describe_by_dlpack(tensor, into)) return;
   into.add(call(view_, tensor, to_be_overwritten ? Py_True : Py_False).get());
 }
 
-/// Asking a tensor for its attributes from Python costs more than the rest of a submission. This
-/// takes the ordinary cases, and leaves all others, with their error messages, to the adapter.
-bool Framework::describe_quickly(PyObject* tensor, Tensors& into) const {
+/// Reading a tensor's attributes through Python costs more than the rest of a submission, so
+/// ordinary tensors go through DLPack. Returns false for the others, including invalid ones.
+bool Framework::describe_by_dlpack(PyObject* tensor, Tensors& into) const {
   if (describe_ == nullptr) return false;
   auto* const type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
   if (PySequence_Contains(plain_types_.get(), type) != 1) return false;
@@ -90,9 +90,9 @@ bool Framework::describe_quickly(PyObject* tensor, Tensors& into) const {
     return false;
   }
   const auto dtype = common_dtype(described);
-  const bool is_reachable =
+  const bool is_supported_device =
       described.device_type == dlpack::kCpu || described.device_type == dlpack::kCuda;
-  if (!dtype || !is_reachable || described.strides == nullptr) return false;
+  if (!dtype || !is_supported_device || described.strides == nullptr) return false;
   into.add(described, *dtype);
   return true;
 }
@@ -101,7 +101,7 @@ Ref Framework::memory_of(PyObject* tensor) const {
   return call(memory_of_, tensor);
 }
 
-void Framework::note_overwritten(PyObject* tensors) const {
+void Framework::mark_overwritten(PyObject* tensors) const {
   call(overwritten_, tensors);
 }
 
@@ -122,7 +122,7 @@ Framework::Stream Framework::current_stream(std::int32_t gpu) const {
 }
 
 Ref Framework::empty_on(const Stream& stream, const roundel_tensor& like) const {
-  const Ref shape = integer_tuple(std::span(like.shape, static_cast<std::size_t>(like.ndim)));
+  const Ref shape = integer_tuple(shape_of(like));
   return call(empty_on_, stream.object.get(), own(PyLong_FromLong(like.dtype)).get(), shape.get());
 }
 

@@ -8,18 +8,19 @@
 
 namespace roundel::python {
 
-/// A Python `Adapter`, as `roundel/_adapter.py` defines it, with its methods looked up once.
+/// Calls a Python `Adapter` (see `roundel/_adapter.py`), whose methods it looks up only once. All
+/// methods need the GIL.
 class Framework {
  public:
   explicit Framework(PyObject* adapter);
 
-  /// The Python object that owns one of these, and back.
+  /// Wrap a `Framework` in a capsule that owns it, and unwrap it again.
   static Ref into_python(std::unique_ptr<Framework> framework);
   static const Framework& from_python(PyObject* object);
 
   void describe(PyObject* tensor, bool to_be_overwritten, Tensors& into) const;
   [[nodiscard]] Ref memory_of(PyObject* tensor) const;
-  void note_overwritten(PyObject* tensors) const;
+  void mark_overwritten(PyObject* tensors) const;
   [[nodiscard]] Ref tensor_from(Block block, PyObject* buffer_type) const;
   [[nodiscard]] Ref tensor_from(std::span<const std::int64_t> splits) const;
 
@@ -28,11 +29,11 @@ class Framework {
     void* handle = nullptr;
   };
   [[nodiscard]] Stream current_stream(std::int32_t gpu) const;
-  /// A new tensor like this one, for use on the stream.
+  /// Allocates a GPU tensor with the dtype and shape of `like`, for use on `stream`.
   [[nodiscard]] Ref empty_on(const Stream& stream, const roundel_tensor& like) const;
 
  private:
-  bool describe_quickly(PyObject* tensor, Tensors& into) const;
+  bool describe_by_dlpack(PyObject* tensor, Tensors& into) const;
 
   Ref view_;
   Ref memory_of_;
@@ -42,7 +43,7 @@ class Framework {
   Ref current_stream_;
   Ref empty_on_;
 
-  /// If the framework's types have DLPack's table.
+  /// Null unless the framework's tensor type supports DLPack's C exchange API.
   dlpack::Describe describe_ = nullptr;
   Ref plain_types_;
   Ref is_lazy_;

@@ -13,42 +13,45 @@
 // The module's functions. `roundel/_native.pyi` documents them.
 namespace roundel::python {
 
-/// What the runtime uses or fills in until an operation is done, or left to a stream.
-struct Flight {
+/// Keeps alive what the runtime reads or writes, until the operation is done or a stream waits for
+/// it.
+struct PendingOp {
   Ref framework;
-  /// The inputs, then the outputs unless those are the inputs or the blocks. Keeping their tuples
-  /// instead would make Python's garbage collector run.
+  /// The inputs, followed by the caller's outputs if the operation is not in place. Holding their
+  /// tuples instead would trigger Python's garbage collector.
   boost::container::small_vector<Ref, 2> tensors;
-  /// Their memory, which a program can take from a tensor by assigning to its `data`.
+  /// The tensors' storage, which a program can detach by assigning to `tensor.data`.
   boost::container::small_vector<Ref, 2> memory;
   bool in_place = false;
+  /// The outputs of an allgather or alltoall in host memory.
   std::vector<Block> blocks;
   std::vector<std::int64_t> received_splits;
-  /// Makes the user's result out of the outputs. If None, that is the first. If null, it is all.
-  Ref present;
+  /// The callable that makes the result of `wait` from the outputs. None selects the first output,
+  /// and null selects the whole tuple.
+  Ref make_result;
 
   std::optional<std::int32_t> gpu;
   Framework::Stream stream;
-  /// On a GPU, these take the place of the blocks.
-  std::vector<Ref> made;
-  /// What making one has raised.
-  SavedException failure;
+  /// The outputs of an allgather or alltoall on a GPU.
+  std::vector<Ref> gpu_outputs;
+  /// The exception that the framework raised while allocating one of `gpu_outputs`.
+  Ref allocation_error;
 };
 
-using PendingOps = std::unordered_map<roundel_handle, Flight>;
+using PendingOps = std::unordered_map<roundel_handle, PendingOp>;
 
-Ref make_shortcut_type();
+Ref make_fast_path_type();
 
 /// The module's state, guarded by the GIL.
 struct Module {
   Ref buffer_type = Block::make_type();
-  Ref shortcut_type = make_shortcut_type();
-  /// Kept here, not in Python, where a KeyboardInterrupt could come between a submission and the
-  /// line that keeps its tensors alive.
+  Ref fast_path_type = make_fast_path_type();
+  /// Kept in C++, because in Python a KeyboardInterrupt could arrive between a submission and the
+  /// statement that keeps its tensors alive.
   PendingOps pending_ops;
-  /// Empty flights, since a burst's worth is more than `malloc` keeps at hand.
-  std::vector<PendingOps::node_type> spare_flights;
-  /// The handles whose flights some thread has taken out to wait for.
+  /// Nodes for reuse, because a burst of operations needs more of them than `malloc` caches.
+  std::vector<PendingOps::node_type> free_nodes;
+  /// The handles that a thread has removed from `pending_ops` and is waiting for.
   std::vector<roundel_handle> awaited;
   /// Handles up to this one are from before a shutdown.
   roundel_handle last_stale = 0;
@@ -60,11 +63,11 @@ using Function = Ref(Module&, Arguments);
 
 // job.cc
 Function version, mpi_built, nccl_built, init, shutdown, is_initialized, info, abort, reset, join;
-Function add_process_set, remove_process_set, switch_timeline, report;
+Function add_process_set, remove_process_set, switch_timeline, report, machine_id, reserve_port;
 // collectives.cc
 Function framework, address, run, submit, wait, poll;
-// shortcut.cc
-Function shortcut;
+// fast_path.cc
+Function fast_path;
 // store.cc
 Function store_set, store_get, store_delete, store_add, store_compare_set;
 

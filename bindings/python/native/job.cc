@@ -1,18 +1,18 @@
 #include <utility>
 
+#include "bindings/common/interrupt.h"
 #include "bindings/python/native/functions.h"
 
 namespace roundel::python {
 namespace {
 
-/// Runs Python's signal handlers, which leave their exception for `check` to find.
+/// The runtime's `interrupted` callback. A signal handler's exception stays set for `check` to
+/// find.
 int run_signal_handlers(void* context) {
   const auto& module = *static_cast<const Module*>(context);
   if (PyThread_get_thread_ident() != module.main_thread || Py_IsInitialized() == 0) return 0;
-  const PyGILState_STATE state = PyGILState_Ensure();
-  const bool raised = PyErr_CheckSignals() != 0;
-  PyGILState_Release(state);
-  return raised ? 1 : 0;
+  const GilLock gil;
+  return PyErr_CheckSignals() != 0 ? 1 : 0;
 }
 
 std::vector<std::int32_t> to_ranks(PyObject* tuple) {
@@ -61,7 +61,7 @@ Ref shutdown(Module& module, Arguments arguments) {
       without_gil([=] { return retires ? roundel_retire() : roundel_shutdown(); });
   if (status == ROUNDEL_OK) {
     module.last_stale = module.last_submitted;
-    // Dropping a tensor may run Python code, which must find the table in order.
+    // Releasing a tensor may run Python code that uses the table, so empty the table first.
     const auto ended = std::exchange(module.pending_ops, {});
   }
   check(status);
@@ -118,6 +118,18 @@ Ref switch_timeline(Module& /*module*/, Arguments arguments) {
   const char* const path = to_text(arguments[0], "file_path");
   check(without_gil([=] { return roundel_switch_timeline(path); }));
   return share(Py_None);
+}
+
+Ref machine_id(Module& /*module*/, Arguments /*arguments*/) {
+  const char* id = nullptr;
+  check(roundel_machine_id(&id));
+  return own(PyUnicode_FromString(id));
+}
+
+Ref reserve_port(Module& /*module*/, Arguments /*arguments*/) {
+  std::uint16_t port = 0;
+  check(roundel_reserve_port(&port));
+  return own(PyLong_FromLong(port));
 }
 
 Ref report(Module& /*module*/, Arguments /*arguments*/) {

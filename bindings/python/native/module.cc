@@ -1,9 +1,34 @@
 #include <array>
+#include <utility>
 
 #include "bindings/python/native/functions.h"
 
 namespace roundel::python {
 namespace {
+
+using Constant = std::pair<const char*, std::int32_t>;
+
+// clang-format off
+constexpr auto kConstants = std::to_array<Constant>({
+    {"ALLREDUCE", ROUNDEL_ALLREDUCE}, {"ALLGATHER", ROUNDEL_ALLGATHER},
+    {"BROADCAST", ROUNDEL_BROADCAST}, {"ALLTOALL", ROUNDEL_ALLTOALL},
+    {"REDUCESCATTER", ROUNDEL_REDUCESCATTER}, {"BARRIER", ROUNDEL_BARRIER},
+    {"SEND", ROUNDEL_SEND}, {"RECV", ROUNDEL_RECV},
+    {"Average", ROUNDEL_AVERAGE}, {"Sum", ROUNDEL_SUM}, {"Adasum", ROUNDEL_ADASUM},
+    {"Min", ROUNDEL_MIN}, {"Max", ROUNDEL_MAX}, {"Product", ROUNDEL_PRODUCT},
+    {"UINT8", ROUNDEL_UINT8}, {"INT64", ROUNDEL_INT64}, {"VALUE_INTEGER", ROUNDEL_VALUE_INTEGER},
+    {"VALUE_BYTES", ROUNDEL_VALUE_BYTES}, {"VALUE_TEXT", ROUNDEL_VALUE_TEXT},
+    {"VALUE_ARRAY", ROUNDEL_VALUE_ARRAY},
+});
+constexpr auto kDtypes = std::to_array<Constant>({
+    {"bool", ROUNDEL_BOOL}, {"int8", ROUNDEL_INT8}, {"uint8", ROUNDEL_UINT8},
+    {"int16", ROUNDEL_INT16}, {"uint16", ROUNDEL_UINT16}, {"int32", ROUNDEL_INT32},
+    {"uint32", ROUNDEL_UINT32}, {"int64", ROUNDEL_INT64}, {"uint64", ROUNDEL_UINT64},
+    {"float16", ROUNDEL_FLOAT16}, {"bfloat16", ROUNDEL_BFLOAT16}, {"float32", ROUNDEL_FLOAT32},
+    {"float64", ROUNDEL_FLOAT64}, {"complex64", ROUNDEL_COMPLEX64},
+    {"complex128", ROUNDEL_COMPLEX128},
+});
+// clang-format on
 
 Module*& state_of(PyObject* module) {
   return *static_cast<Module**>(PyModule_GetState(module));
@@ -21,10 +46,23 @@ PyMethodDef method(const char* name) {
   return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
 }
 
+void add_constants(PyObject* module) {
+  for (const auto& [name, value] : kConstants) {
+    if (PyModule_AddIntConstant(module, name, value) != 0) throw PythonError();
+  }
+  const Ref names = own(PyTuple_New(kDtypes.size()));
+  for (const auto& [name, dtype] : kDtypes) {
+    PyObject* const text = own(PyUnicode_FromString(name)).release();
+    if (PyTuple_SetItem(names.get(), dtype, text) != 0) throw PythonError();
+  }
+  if (PyModule_AddObjectRef(module, "DTYPE_NAMES", names.get()) != 0) throw PythonError();
+}
+
 int fill_module(PyObject* module) {
-  // Never freed: the runtime may use what it holds until after the interpreter has gone.
   const Ref result(translated([&] {
+    // Never freed, because the runtime may use the tensors in it after the interpreter exits.
     state_of(module) = new Module();
+    add_constants(module);
     return share(Py_None);
   }));
   return result ? 0 : -1;
@@ -45,13 +83,15 @@ PyObject* define_module() {
                             method<remove_process_set, 1>("remove_process_set"),
                             method<switch_timeline, 1>("switch_timeline"),
                             method<report, 0>("report"),
+                            method<machine_id, 0>("machine_id"),
+                            method<reserve_port, 0>("reserve_port"),
                             method<address, 1>("address"),
                             method<framework, 1>("framework"),
                             method<run, 8>("run"),
                             method<submit, 8>("submit"),
                             method<wait, 2>("wait"),
                             method<poll, 1>("poll"),
-                            method<shortcut, 5>("shortcut"),
+                            method<fast_path, 5>("fast_path"),
                             method<store_set, 2>("store_set"),
                             method<store_get, 2>("store_get"),
                             method<store_delete, 1>("store_delete"),
@@ -72,7 +112,7 @@ PyObject* define_module() {
 }  // namespace
 }  // namespace roundel::python
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): Python's choice.
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): Python's name.
 PyMODINIT_FUNC PyInit__native() {
   return roundel::python::define_module();
 }

@@ -7,7 +7,7 @@
 namespace roundel::python {
 namespace {
 
-[[noreturn]] void refuse(PyObject* type, const char* argument, const char* expected,
+[[noreturn]] void reject(PyObject* type, const char* argument, const char* expected,
                          PyObject* given) {
   PyErr_Clear();
   PyErr_Format(type, "%s must be %s, not %.200R", argument, expected, given);
@@ -29,37 +29,23 @@ Ref share(PyObject* object) {
   return Ref(Py_NewRef(object));
 }
 
-SavedException SavedException::take() {
-  PyObject* type = nullptr;
-  PyObject* value = nullptr;
-  PyObject* traceback = nullptr;
-  PyErr_Fetch(&type, &value, &traceback);
-  SavedException saved;
-  saved.type_.reset(type);
-  saved.value_.reset(value);
-  saved.traceback_.reset(traceback);
-  return saved;
-}
-
-bool SavedException::restore() {
-  if (!type_) return false;
-  PyErr_Restore(type_.release(), value_.release(), traceback_.release());
-  return true;
+PyObject* set_exception(const Failure& failure) try {
+  const Ref message = decode(failure.what());
+  const Ref name = decode(failure.name.c_str());
+  const Ref ranks = integer_tuple<std::int32_t>(failure.ranks);
+  const Ref errors = own(PyImport_ImportModule("roundel._errors"));
+  const Ref exception = own(PyObject_CallMethod(errors.get(), "from_status", "iOOO", failure.status,
+                                                message.get(), name.get(), ranks.get()));
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());
+  return nullptr;
+} catch (const PythonError&) {
+  return nullptr;
 }
 
 void check(roundel_status status) {
-  // A signal handler that ran during the wait has raised, which outranks any result.
+  // A signal handler's exception takes precedence over any result.
   if (PyErr_Occurred() != nullptr) throw PythonError();
-  if (status == ROUNDEL_OK) return;
-  const roundel_error& error = *roundel_last_error();
-  const Ref message = decode(error.message);
-  const Ref name = decode(error.name);
-  const Ref ranks = integer_tuple(std::span(error.ranks, error.rank_count));
-  const Ref errors = own(PyImport_ImportModule("roundel._errors"));
-  const Ref exception = own(PyObject_CallMethod(errors.get(), "from_status", "iOOO", status,
-                                                message.get(), name.get(), ranks.get()));
-  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());
-  throw PythonError();
+  throw_if_failed(status);
 }
 
 roundel_status without_gil(roundel_status (*call)(void*), void* context) {
@@ -68,8 +54,8 @@ roundel_status without_gil(roundel_status (*call)(void*), void* context) {
   try {
     PyEval_RestoreThread(thread);
   } catch (...) {
-    // Before 3.14, an exiting interpreter ends a daemon thread here by unwinding it, which would
-    // drop our callers' references without the GIL.
+    // Before Python 3.14, an exiting interpreter ends a daemon thread here by unwinding its stack.
+    // That would drop the callers' references without the GIL, so block the thread instead.
     while (true) ::pause();
   }
   return status;
@@ -79,33 +65,33 @@ std::int64_t to_int64(PyObject* object, const char* argument) {
   const std::int64_t value = PyLong_AsLongLong(object);
   if (value != -1 || PyErr_Occurred() == nullptr) return value;
   if (PyErr_ExceptionMatches(PyExc_OverflowError) != 0) {
-    refuse(PyExc_ValueError, argument, "within 64 bits", object);
+    reject(PyExc_ValueError, argument, "within 64 bits", object);
   }
-  refuse(PyExc_TypeError, argument, "an int", object);
+  reject(PyExc_TypeError, argument, "an int", object);
 }
 
 std::int32_t to_int32(PyObject* object, const char* argument) {
   const std::int64_t value = to_int64(object, argument);
   const auto narrow = static_cast<std::int32_t>(value);
-  if (narrow != value) refuse(PyExc_ValueError, argument, "within 32 bits", object);
+  if (narrow != value) reject(PyExc_ValueError, argument, "within 32 bits", object);
   return narrow;
 }
 
 double to_double(PyObject* object, const char* argument) {
   const double value = PyFloat_AsDouble(object);
   if (value == -1 && PyErr_Occurred() != nullptr) {
-    refuse(PyExc_TypeError, argument, "a number", object);
+    reject(PyExc_TypeError, argument, "a number", object);
   }
   return value;
 }
 
 const char* to_text(PyObject* object, const char* argument) {
   if (object == Py_None) return nullptr;
-  if (PyUnicode_Check(object) == 0) refuse(PyExc_TypeError, argument, "a str", object);
+  if (PyUnicode_Check(object) == 0) reject(PyExc_TypeError, argument, "a str", object);
   Py_ssize_t size = 0;
   const char* const text = PyUnicode_AsUTF8AndSize(object, &size);
   if (text == nullptr || std::strlen(text) != static_cast<std::size_t>(size)) {
-    refuse(PyExc_ValueError, argument, "valid Unicode without NUL", object);
+    reject(PyExc_ValueError, argument, "valid Unicode without NUL", object);
   }
   return text;
 }
@@ -114,7 +100,7 @@ double to_timeout(PyObject* object) {
   if (object == Py_None) return ROUNDEL_NO_TIMEOUT;
   const double seconds = to_double(object, "timeout");
   if (seconds >= 0) return seconds;
-  refuse(PyExc_ValueError, "timeout", "None or a number of seconds, 0 or more", object);
+  reject(PyExc_ValueError, "timeout", "None or a number of seconds, 0 or more", object);
 }
 
 PyObject* item(PyObject* tuple, Py_ssize_t index) {

@@ -1,7 +1,7 @@
 #pragma once
 
-// The extension uses CPython's stable ABI directly, because that is the only way for one wheel to
-// serve Python 3.11 and all later versions. These are the few tools that it needs on top.
+// Helpers over CPython's stable ABI. The extension uses that ABI directly, so that one wheel serves
+// Python 3.11 and all later versions.
 
 #include <Python.h>
 #include <roundel.h>
@@ -10,6 +10,8 @@
 #include <memory>
 #include <new>
 #include <span>
+
+#include "bindings/common/error.h"
 
 namespace roundel::python {
 
@@ -24,38 +26,29 @@ using Ref = std::unique_ptr<PyObject, Decref>;
 
 using Arguments = std::span<PyObject* const>;
 
-/// Owns what a Python function returned, or throws if that failed.
+/// Takes over a new reference. Throws `PythonError` for null, which is how CPython signals errors.
 Ref own(PyObject* result);
 Ref share(PyObject* object);
 
-/// Turns exceptions into Python's way of failing.
+/// Sets the Python exception that `roundel._errors` chooses for the failure, and returns null.
+PyObject* set_exception(const Failure& failure);
+
+/// Wraps every entry point: turns a C++ exception into a Python exception and a null result.
 template <typename Body>
 PyObject* translated(Body body) try {
   return body().release();
 } catch (const PythonError&) {
   return nullptr;
+} catch (const Failure& failure) {
+  return set_exception(failure);
 } catch (const std::bad_alloc&) {
   return PyErr_NoMemory();
 }
 
-/// An exception that has been taken off its thread.
-class SavedException {
- public:
-  /// Takes the one that is set, if any.
-  static SavedException take();
-  /// Sets it again, and returns whether there was one.
-  bool restore();
-
- private:
-  Ref type_;
-  Ref value_;
-  Ref traceback_;
-};
-
-/// Raises the C API's last error as the package's exception for it.
+/// Throws if the status is an error, or if a signal handler raised an exception during the call.
 void check(roundel_status status);
 
-/// Runs `call`, which must not throw, while other Python threads run.
+/// Runs `call`, which must not throw, with the GIL released.
 roundel_status without_gil(roundel_status (*call)(void*), void* context);
 
 template <typename Call>
@@ -63,19 +56,19 @@ roundel_status without_gil(Call call) {
   return without_gil([](void* context) { return (*static_cast<Call*>(context))(); }, &call);
 }
 
-// Each raises a TypeError or ValueError that names `argument`.
+// For a bad value, these conversions raise a TypeError or ValueError that names `argument`.
 std::int64_t to_int64(PyObject* object, const char* argument);
 std::int32_t to_int32(PyObject* object, const char* argument);
 double to_double(PyObject* object, const char* argument);
-/// Null for None. Lives as long as `object`.
+/// Returns null for None. The text lives as long as `object`.
 const char* to_text(PyObject* object, const char* argument);
 double to_timeout(PyObject* object);
 
-/// Borrowed. Raises if `tuple` is none or is too short.
+/// Returns a borrowed reference. Raises if `tuple` is not a tuple or is too short.
 PyObject* item(PyObject* tuple, Py_ssize_t index);
 Py_ssize_t length(PyObject* tuple);
 
-/// A tuple of what `make(0)`, `make(1)`, ... return.
+/// Returns the tuple `(make(0), ..., make(size - 1))`.
 template <typename Make>
 Ref make_tuple(std::size_t size, Make make) {
   Ref tuple = own(PyTuple_New(static_cast<Py_ssize_t>(size)));

@@ -7,7 +7,7 @@
 namespace roundel::python {
 namespace {
 
-/// A `roundel_value`, from Python's `(kind, view)` or None.
+/// Builds a `roundel_value` from Python's `(kind, view)`. None becomes null.
 class Value {
  public:
   explicit Value(PyObject* tuple) : is_none_(tuple == Py_None) {
@@ -28,7 +28,7 @@ class Value {
   roundel_value value_{};
 };
 
-/// Runs a call that gives a value, and returns `(kind, (buffer, dtype, shape))`.
+/// Runs a call that produces a value, and returns a copy as `(kind, (buffer, dtype, shape))`.
 template <typename Call>
 Ref fetch(Module& module, Call call) {
   roundel_value* result = nullptr;
@@ -38,8 +38,8 @@ Ref fetch(Module& module, Call call) {
   Block block(value->tensor);
   if (block.data() == nullptr) throw std::bad_alloc();
   if (block.size() != 0) std::memcpy(block.data(), value->tensor.data, block.size());
-  const Ref product = std::move(block).into_python(module.buffer_type.get());
-  return own(Py_BuildValue("iO", value->kind, product.get()));
+  const Ref tensor = std::move(block).into_python(module.buffer_type.get());
+  return own(Py_BuildValue("iO", value->kind, tensor.get()));
 }
 
 }  // namespace

@@ -1,33 +1,30 @@
 #pragma once
 
-#include <boost/container/small_vector.hpp>
 #include <cstdint>
 #include <optional>
 #include <span>
 
+#include "bindings/common/request.h"
 #include "bindings/python/native/python.h"
 #include "third_party/dlpack.h"
 
 namespace roundel::python {
 
-/// Tensors as the C API takes them, with their shapes and strides. All are on one device.
+/// A `TensorList` of Python tensors, which must all be on one device. Needs the GIL.
 class Tensors {
  public:
-  /// From Python's `(address, dtype, shape, strides in bytes)`, to which a GPU adds its ordinal.
+  /// Takes a `View`, as `roundel/_native.pyi` defines it.
   void add(PyObject* view);
   void add(const dlpack::Tensor& tensor, roundel_dtype dtype);
-  /// Call it after the last `add`.
-  std::span<const roundel_tensor> finish();
-  /// Nothing for the CPU.
+  std::span<const roundel_tensor> finish() { return list_.finish(); }
+  /// The GPU's ordinal, or nothing for host memory.
   [[nodiscard]] std::optional<std::int32_t> gpu() const { return gpu_; }
 
  private:
-  void note_device(std::optional<std::int32_t> gpu);
+  void check_device(std::optional<std::int32_t> gpu);
 
   std::optional<std::int32_t> gpu_;
-  boost::container::small_vector<roundel_tensor, 2> tensors_;
-  /// Each tensor's shape, then its strides.
-  boost::container::small_vector<std::int64_t, 16> numbers_;
+  TensorList list_;
 };
 
 }  // namespace roundel::python

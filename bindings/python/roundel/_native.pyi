@@ -1,4 +1,4 @@
-"""The C API, with tuples for its structs. `roundel.h` says what each function does."""
+"""The extension module: the C API, with tuples for its structs. `roundel.h` documents it."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,9 +11,31 @@ View: TypeAlias = (
     tuple[int, int, tuple[int, ...], tuple[int, ...]]
     | tuple[int, int, tuple[int, ...], tuple[int, ...], int]
 )
-# A tensor that the runtime has made: a writable buffer, dtype and shape.
+# An output that the runtime has allocated: a writable buffer, dtype and shape.
 Block: TypeAlias = tuple[Any, int, tuple[int, ...]]
 Value: TypeAlias = tuple[int, View]
+
+ALLREDUCE: int
+ALLGATHER: int
+BROADCAST: int
+ALLTOALL: int
+REDUCESCATTER: int
+BARRIER: int
+SEND: int
+RECV: int
+Average: int
+Sum: int
+Adasum: int
+Min: int
+Max: int
+Product: int
+UINT8: int
+INT64: int
+VALUE_INTEGER: int
+VALUE_BYTES: int
+VALUE_TEXT: int
+VALUE_ARRAY: int
+DTYPE_NAMES: tuple[str, ...]  # Indexed by dtype.
 
 class Framework: ...
 
@@ -33,13 +55,15 @@ def add_process_set(ranks: tuple[int, ...], /) -> int: ...
 def remove_process_set(process_set_id: int, /) -> None: ...
 def switch_timeline(path: str | None, /) -> None: ...
 def report() -> str: ...
+def machine_id() -> str: ...
+def reserve_port() -> int: ...
 def address(buffer: object, /) -> int: ...
 def framework(adapter: Adapter[Any], /) -> Framework: ...
 
-# Without `outputs`, an allreduce or broadcast is in place. `details` is (op, prescale, postscale),
-# the root, the splits or None. Returns the outputs; an alltoall's second is the received splits.
-# For tensors on a GPU, this and `wait` leave the waiting to the current stream if there is no
-# timeout.
+# Runs one operation and returns its outputs; an alltoall's second output is the received splits.
+# Without `outputs`, an allreduce or broadcast is in place. `details` is (op, prescale, postscale)
+# for a reduction, the root or peer, an alltoall's splits, or None. For GPU tensors and no timeout,
+# `run` and `wait` return once the current stream waits for the operation.
 def run(
     framework: Framework,
     collective: int,
@@ -52,8 +76,8 @@ def run(
     /,
 ) -> tuple[Any, ...]: ...
 
-# Keeps the tensors alive until `wait`, which gives `present(outputs)`, or None if it has before.
-# Without `present`, it gives the first output.
+# Starts an operation and keeps its tensors alive until `wait`. That returns `make_result(outputs)`,
+# or the first output if `make_result` is None. A second `wait` for the handle returns None.
 def submit(
     framework: Framework,
     collective: int,
@@ -62,12 +86,12 @@ def submit(
     inputs: tuple[Any, ...],
     outputs: tuple[Any, ...] | None,
     details: Any,
-    present: Callable[[tuple[Any, ...]], Any] | None,
+    make_result: Callable[[tuple[Any, ...]], Any] | None,
     /,
 ) -> int: ...
 def wait(handle: int, timeout: float | None, /) -> Any: ...
 def poll(handle: int, /) -> bool: ...
-def shortcut(
+def fast_path(
     function: Callable[..., Any],
     framework: Framework | None,
     collective: int | None,

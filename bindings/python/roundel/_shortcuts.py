@@ -1,4 +1,4 @@
-"""Native stand-ins for the functions that a program may call thousands of times a step."""
+"""Native fast paths for the functions that a program may call thousands of times per step."""
 
 import copyreg
 import functools
@@ -14,17 +14,18 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def with_shortcut(
     function: _Function, framework: "_native.Framework | None" = None, collective: int | None = None
 ) -> _Function:
-    """For `synchronize`, or else for an in-place form of the allreduce or broadcast given.
+    """Wraps `function` so that common calls skip Python and go straight to the runtime.
 
-    `native/shortcut.cc` relies on the order of their parameters.
+    `function` is `synchronize` if `collective` is None, and otherwise an in-place allreduce or
+    broadcast. `native/fast_path.cc` relies on the order of their parameters.
     """
     names = tuple(inspect.signature(function).parameters)
     defaults = function.__defaults__ or ()
-    shortcut = _native.shortcut(function, framework, collective, names, defaults)
-    copyreg.pickle(type(shortcut), _reduce)
-    return cast(_Function, functools.update_wrapper(shortcut, function))
+    wrapper = _native.fast_path(function, framework, collective, names, defaults)
+    copyreg.pickle(type(wrapper), _reduce)
+    return cast(_Function, functools.update_wrapper(wrapper, function))
 
 
-def _reduce(shortcut: Any) -> Any:
-    function = shortcut.__wrapped__
+def _reduce(wrapper: Any) -> Any:
+    function = wrapper.__wrapped__
     return function.__reduce__() if inspect.ismethod(function) else function.__name__

@@ -1,4 +1,4 @@
-"""The native stand-ins must not be told from the Python functions that they wrap."""
+"""The native fast paths must behave exactly like the Python functions that they wrap."""
 
 import inspect
 import pickle
@@ -10,7 +10,7 @@ import pytest
 
 import roundel.numpy as hvd
 
-# As native/shortcut.cc has them.
+# native/fast_path.cc relies on the order of these parameters.
 ALLREDUCE = "tensor average name op prescale_factor postscale_factor process_set"
 PARAMETERS = {
     "allreduce_": f"{ALLREDUCE} timeout",
@@ -22,11 +22,11 @@ PARAMETERS = {
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
-def test_they_keep_name_signature_and_help(name):
-    shortcut = getattr(hvd, name)
-    for function in (shortcut, pickle.loads(pickle.dumps(shortcut))):
+def test_fast_paths_keep_name_signature_and_help(name):
+    fast_path = getattr(hvd, name)
+    for function in (fast_path, pickle.loads(pickle.dumps(fast_path))):
         assert function.__name__ == name
-        assert function.__doc__ == shortcut.__wrapped__.__doc__
+        assert function.__doc__ == fast_path.__wrapped__.__doc__
         assert list(inspect.signature(function).parameters) == PARAMETERS[name].split()
         assert inspect.isroutine(function)
         assert weakref.ref(function)() is function
@@ -86,9 +86,9 @@ def test_wrong_calls_raise_what_the_python_function_does(shared_job):
             ("broadcast_async_", (array, 0), {"process_set": None}),
             ("synchronize", ("handle",), {}),
         ]:
-            shortcut = getattr(hvd, name)
+            fast_path = getattr(hvd, name)
             errors = []
-            for function in (shortcut, shortcut.__wrapped__):
+            for function in (fast_path, fast_path.__wrapped__):
                 with pytest.raises((TypeError, ValueError)) as caught:
                     function(*arguments, **keywords)
                 errors.append(repr(caught.value))
@@ -97,7 +97,7 @@ def test_wrong_calls_raise_what_the_python_function_does(shared_job):
     shared_job(use)
 
 
-def test_they_enter_no_python_function_of_their_own_and_keep_no_reference(shared_job):
+def test_fast_paths_skip_the_python_function_and_keep_no_reference(shared_job):
     def use():
         array, entered = np.ones(1), set()
         references = sys.getrefcount(array)

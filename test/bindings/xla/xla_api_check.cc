@@ -1,4 +1,4 @@
-// test_jax.py compiles this against jaxlib's own header. It holds if it compiles.
+// Checks third_party/xla_api.h against jaxlib's header. test_jax.py passes if this file compiles.
 
 #include <xla/ffi/api/c_api.h>
 
