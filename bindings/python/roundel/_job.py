@@ -6,28 +6,37 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
-from roundel import _membership, _mpi4py, _native, _process_sets, _torchrun
+from roundel import _membership, _mpi4py, _native, _process_sets, _rendezvous
 from roundel._process_sets import ProcessSet
 
 epoch = 0
-"""Changes when ranks begin afresh: at an init, after a join, and at a reset after an abort."""
+"""Increases when per-step state becomes stale: at init, after a join, and on undoing an abort."""
 
-after_leaving: list[Callable[[], None]] = []
+shutdown_callbacks: list[Callable[[], None]] = []
 
 _is_used_by_program = False
 _is_used_by_backend = False
-"""The program and torch.distributed share one job, which the last of them to finish leaves."""
+"""The program and torch.distributed share one job. The rank leaves it when both are done."""
 
 
 def init(
     comm: Any = None,
     process_sets: Iterable[ProcessSet | Sequence[int]] | Literal["dynamic"] | None = None,
 ) -> None:
-    """Joins the job, and returns once all ranks have. Calling it again does nothing.
+    """Joins the job, and returns once all ranks have joined.
 
-    `comm` makes a job of only some of the launcher's ranks: a list of them, or an mpi4py
-    communicator. `process_sets` must be the same on all ranks; they get the ids 1, 2, and so on.
-    Sets can always be added later, so "dynamic" changes nothing.
+    Call it before any other function that communicates. Calling it again does nothing. A process
+    that no launcher has started becomes a job of one rank.
+
+    Args:
+        comm: Makes a job of only some of the launcher's ranks: a list of ranks, or an mpi4py
+            communicator. They are renumbered in that order. The default is all ranks.
+        process_sets: Process sets to register, which get the ids 1, 2, and so on. All ranks must
+            give the same list. Sets can always be added later, so `"dynamic"` has no effect.
+
+    Raises:
+        ValueError: An argument or a setting in the environment is invalid.
+        PeerError: Another rank did not join before the start timeout.
     """
     global _is_used_by_program
     if isinstance(process_sets, str):
@@ -36,15 +45,15 @@ def init(
         process_sets = None
     sets = [_process_sets.as_process_set(ranks) for ranks in process_sets or ()]
     if not _native.is_initialized():
-        _enter(comm, sets)
+        _join(comm, sets)
     else:
-        _native.init((), (), _main_thread())  # Which raises in the child of a fork.
+        _native.init((), (), _main_thread())  # Raises in the child of a fork.
         if _is_used_by_backend and not _is_used_by_program:
-            _share(comm, sets)
+            _attach_to_backend_job(comm, sets)
     _is_used_by_program = True
 
 
-def _share(comm: Any, sets: list[ProcessSet]) -> None:
+def _attach_to_backend_job(comm: Any, sets: list[ProcessSet]) -> None:
     if _members_of(comm) not in ((), tuple(_process_sets.global_process_set.ranks)):
         raise ValueError("comm must have all ranks, since torch.distributed has begun the job")
     for each in sets:
@@ -55,23 +64,23 @@ def _main_thread() -> int:
     return threading.main_thread().ident or 0
 
 
-def _enter(comm: Any, sets: list[ProcessSet]) -> None:
+def _join(comm: Any, sets: list[ProcessSet]) -> None:
     members = _members_of(comm)
-    _mpi4py.warn_if_apart()
+    _mpi4py.warn_if_singleton()
 
-    def meet(sets: list[ProcessSet]) -> None:
+    def init_runtime(sets: list[ProcessSet]) -> None:
         distinct = _process_sets.prepare_for_init(sets, comm)
-        _torchrun.arrange_meeting()
+        _rendezvous.configure_for_torchrun()
         _native.init(tuple(tuple(each.ranks) for each in distinct), members, _main_thread())
         begin_epoch()
         _process_sets.after_init(distinct, sets)
 
     if not _membership.is_elastic():
-        meet(sets)
+        init_runtime(sets)
     elif members:
         raise ValueError("an elastic job cannot be given a comm, since its ranks change")
     else:
-        _membership.entrance.enter(meet, sets)
+        _membership.rendezvous.join(init_runtime, sets)
 
 
 def _members_of(comm: Any) -> tuple[int, ...]:
@@ -84,9 +93,10 @@ def _members_of(comm: Any) -> tuple[int, ...]:
 
 
 def shutdown() -> None:
-    """Leaves the job, which fails the operations that need this rank. Runs at exit by itself.
+    """Leaves the job. Pending operations that need this rank fail on the other ranks.
 
-    While torch.distributed has a group in the job, the rank stays until that is destroyed.
+    It runs automatically at exit, and `init` may be called again afterwards. If `torch.distributed`
+    has a group in the job, the rank stays in the job until that group is destroyed.
     """
     global _is_used_by_program
     _is_used_by_program = False
@@ -99,17 +109,18 @@ def shutdown() -> None:
 def init_for_backend() -> None:
     global _is_used_by_backend
     if not _native.is_initialized():
-        _enter(None, [])
+        _join(None, [])
     _is_used_by_backend = True
 
 
-def shutdown_for_backend(may_others_go_on: Callable[[], bool]) -> None:
+def shutdown_for_backend(may_others_continue: Callable[[], bool]) -> None:
+    """If the callback returns True, rank 0 keeps coordinating until the other ranks have left."""
     global _is_used_by_backend
     _is_used_by_backend = False
     if not _is_used_by_program:
         retire = False
         try:
-            retire = may_others_go_on()
+            retire = may_others_continue()
         finally:
             _leave(retire)
 
@@ -120,17 +131,30 @@ def _leave(retire: bool = False) -> None:
     finally:
         if not _native.is_initialized():
             _process_sets.after_shutdown()
-            for callback in after_leaving:
+            for callback in shutdown_callbacks:
                 callback()
 
 
 def abort(reason: object) -> None:
-    """Makes all pending and later collectives on all ranks raise `AbortedError`, until `reset`."""
+    """Makes all pending and later collectives on all ranks raise `AbortedError`, until `reset`.
+
+    Any rank may call it, from any thread. It does not wait for the other ranks.
+
+    Args:
+        reason: Converted with `str`, and included in the error's message on every rank.
+    """
     _native.abort(str(reason).encode(errors="backslashreplace").decode().replace("\0", " "))
 
 
 def reset(timeout: float | None = None) -> None:
-    """Undoes an abort, and has calls pair afresh after a timeout. All ranks must call it."""
+    """Undoes an abort, and makes calls pair up again after a timeout. All ranks must call it.
+
+    Args:
+        timeout: How many seconds to wait for the other ranks. None sets no limit.
+
+    Raises:
+        CollectiveTimeoutError: Some ranks did not call `reset` in time.
+    """
     if _native.reset(timeout):
         begin_epoch()
 
@@ -140,5 +164,5 @@ def begin_epoch() -> None:
     epoch += 1
 
 
-# Registered this early so that it runs after the program's own handlers, which may communicate.
+# Registered at import, so that it runs after the program's exit handlers, which may communicate.
 atexit.register(_leave)

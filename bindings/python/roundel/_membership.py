@@ -1,6 +1,6 @@
-"""A worker's line to an elastic launcher, which gives it a place in each epoch.
+"""A worker's connection to an elastic launcher, which assigns it a rank in each epoch.
 
-launcher/elastic/notes.h says what the two tell each other.
+An epoch is a period with a fixed set of workers. launcher/elastic defines the JSON messages.
 """
 
 import functools
@@ -15,94 +15,96 @@ from roundel._process_sets import ProcessSet
 from roundel.common.exceptions import HorovodInternalError, PeerError
 
 _HEADER = struct.Struct("<Ix")
-"""That of a frame: the size of what follows, and a channel that means nothing here."""
+"""A frame's header: the payload's size, and a channel number that is unused here."""
 _RECALL_VARIABLE = "ROUNDEL_RECALL"
+"""Gives `init` the connection's descriptor, so that the launcher can cancel a rendezvous."""
 
 
 def is_elastic() -> bool:
-    """Whether the launcher can take the job on after it has lost or gained a worker."""
+    """Whether the launcher continues the job after it loses or gains a worker."""
     return bool(os.environ.get("ROUNDEL_LOBBY"))
 
 
 def report(kind: str, **details: object) -> None:
-    _send(_line(), json.dumps({"kind": kind, **details}))
+    _send(_connection(), json.dumps({"kind": kind, **details}))
 
 
 def poll(kind: str) -> dict[str, Any] | None:
-    """The next note of this kind, if it has arrived. Those before it are dropped."""
+    """Returns the next message of this kind if it has arrived, and drops all earlier messages."""
     while _has_arrived():
-        if (note := _receive())["kind"] == kind:
-            return note
+        if (message := _receive())["kind"] == kind:
+            return message
     return None
 
 
 def wait_for(*kinds: str) -> dict[str, Any]:
-    """The next note of one of these kinds. Raises if the launcher has no more use for a worker."""
-    while (note := _receive())["kind"] not in kinds:
-        if note["kind"] == "leave":
+    """Waits for a message of these kinds. Raises if the worker is dismissed or the job fails."""
+    while (message := _receive())["kind"] not in kinds:
+        if message["kind"] == "leave":
             raise SystemExit(0)
-        if note["kind"] == "end":
-            raise PeerError(f"the job cannot go on: {note['reason']}")
-    return note
+        if message["kind"] == "end":
+            raise PeerError(f"the job cannot go on: {message['reason']}")
+    return message
 
 
-class _Entrance:
-    """Remembers how the program has called `init`, since every epoch calls it that way."""
+class _ElasticRendezvous:
+    """Joins each epoch of an elastic job with the arguments of the program's call to `init`."""
 
-    _meet: Callable[[list[ProcessSet]], None]
+    _init: Callable[[list[ProcessSet]], None]
     _sets: Sequence[ProcessSet]
 
-    def enter(self, meet: Callable[[list[ProcessSet]], None], sets: Sequence[ProcessSet]) -> None:
-        """`meet` joins the job that the environment describes, with those of `sets` that fit."""
-        self._meet, self._sets = meet, sets
-        self._persist(PeerError)
+    def join(self, init: Callable[[list[ProcessSet]], None], sets: Sequence[ProcessSet]) -> None:
+        """Joins the first epoch. `init` joins the job that the environment describes."""
+        self._init, self._sets = init, sets
+        self._join_with_retries(PeerError)
 
-    def enter_again(self) -> None:
-        """If a newcomer's settings differ, all ranks are refused, but only it gives up."""
-        self._persist(HorovodInternalError, ValueError)
+    def rejoin(self) -> None:
+        """If a new worker's settings differ, all ranks get a ValueError, and the old ones retry."""
+        self._join_with_retries(HorovodInternalError, ValueError)
 
-    def _persist(self, *borne: type[Exception]) -> None:
-        """Returns once this worker is in an epoch, however many fail while their ranks meet."""
+    def _join_with_retries(self, *retried: type[Exception]) -> None:
+        """Asks the launcher for a rank until a rendezvous succeeds."""
         while True:
             report("waiting")
             os.environ.update(wait_for("place")["variables"])
-            os.environ[_RECALL_VARIABLE] = str(_line().fileno())
+            os.environ[_RECALL_VARIABLE] = str(_connection().fileno())
             try:
-                return self._meet_as(int(os.environ["ROUNDEL_SIZE"]))
-            except borne as error:
+                return self._init_with_size(int(os.environ["ROUNDEL_SIZE"]))
+            except retried as error:
                 suspects = error.ranks if isinstance(error, PeerError) else []
                 report("leaving", error=f"{type(error).__name__}: {error}", suspects=suspects)
             finally:
                 del os.environ[_RECALL_VARIABLE]
 
-    def _meet_as(self, size: int) -> None:
-        everyone = list(range(size))
+    def _init_with_size(self, size: int) -> None:
+        """Leaves out the process sets that have a rank beyond the new size."""
+        all_ranks = list(range(size))
         for each in self._sets:
-            each.process_set_id = 0 if each.ranks == everyone else None
+            each.process_set_id = 0 if each.ranks == all_ranks else None
         fitting = [each for each in self._sets if all(rank < size for rank in each.ranks)]
-        self._meet([each for each in fitting if each.ranks != everyone])
+        self._init([each for each in fitting if each.ranks != all_ranks])
 
 
-entrance = _Entrance()
+rendezvous = _ElasticRendezvous()
 
 
 @functools.cache
-def _line() -> socket.socket:
-    line = socket.socket(socket.AF_UNIX)
-    line.settimeout(None)
-    line.connect(os.environ["ROUNDEL_LOBBY"].replace("@", "\0", 1))
-    _send(line, os.environ["ROUNDEL_WORKER"])
-    return line
+def _connection() -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(None)
+    connection.connect(os.environ["ROUNDEL_LOBBY"].replace("@", "\0", 1))
+    _send(connection, os.environ["ROUNDEL_WORKER"])
+    return connection
 
 
-def _send(line: socket.socket, text: str) -> None:
+def _send(connection: socket.socket, text: str) -> None:
     payload = text.encode()
-    line.sendall(_HEADER.pack(len(payload)) + payload)
+    connection.sendall(_HEADER.pack(len(payload)) + payload)
 
 
 def _has_arrived() -> bool:
     try:
-        _line().recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        _connection().recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
     except BlockingIOError:
         return False
     return True
@@ -110,15 +112,15 @@ def _has_arrived() -> bool:
 
 def _receive() -> dict[str, Any]:
     (size,) = _HEADER.unpack(_read(_HEADER.size))
-    note: dict[str, Any] = json.loads(_read(size))
-    return note
+    message: dict[str, Any] = json.loads(_read(size))
+    return message
 
 
 def _read(size: int) -> bytes:
-    """Never past a note, since `init` takes anything that is left on the line for a recall."""
+    """Reads without buffering, because `init` must see any later message on the socket."""
     data = b""
     while len(data) < size:
-        if not (part := _line().recv(size - len(data))):
+        if not (part := _connection().recv(size - len(data))):
             raise ConnectionError("roundelrun's agent on this host has gone")
         data += part
     return data

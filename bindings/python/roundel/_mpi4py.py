@@ -1,4 +1,4 @@
-"""mpi4py's communicators, which the runtime only ever sees as lists of ranks."""
+"""Converts mpi4py's communicators to lists of ranks, which are all that the runtime takes."""
 
 import os
 import sys
@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 _SIZE_VARIABLES = ("ROUNDEL_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_APART = (
+_SINGLETON_MESSAGE = (
     "mpi4py takes this process for a job of one, since MPI has not started it. "
     "Start the job with `roundelrun --mpi` or with mpirun"
 )
 
 
 def _mpi() -> Any:
-    """None unless the program has imported it, since importing initialises MPI."""
+    """Returns `mpi4py.MPI` if the program has imported it. Importing it would initialise MPI."""
     return sys.modules.get("mpi4py.MPI")
 
 
@@ -22,7 +22,8 @@ def is_communicator(value: object) -> bool:
     return _mpi() is not None and isinstance(value, _mpi().Comm)
 
 
-def _is_apart() -> bool:
+def _is_singleton() -> bool:
+    """Whether MPI sees a single process, although the launcher has started several."""
     mpi = _mpi()
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized() or mpi.COMM_WORLD.size > 1:
         return False
@@ -30,13 +31,13 @@ def _is_apart() -> bool:
     return next(sizes, "1") != "1"
 
 
-def warn_if_apart() -> None:
-    if _is_apart():
-        warnings.warn(_APART, RuntimeWarning, stacklevel=3)
+def warn_if_singleton() -> None:
+    if _is_singleton():
+        warnings.warn(_SINGLETON_MESSAGE, RuntimeWarning, stacklevel=3)
 
 
 def ranks_within(part: Any, whole: Any) -> list[int]:
-    """What `whole` calls the ranks of `part`, in the order of `part`."""
+    """Translates each rank of the communicator `part` to its rank in `whole`."""
     groups = part.Get_group(), whole.Get_group()
     ranks: list[int] = _mpi().Group.Translate_ranks(groups[0], range(part.size), groups[1])
     for group in groups:
@@ -47,14 +48,14 @@ def ranks_within(part: Any, whole: Any) -> list[int]:
 
 
 def world_ranks(comm: Any) -> list[int]:
-    if _is_apart():
-        raise ValueError(_APART)
+    if _is_singleton():
+        raise ValueError(_SINGLETON_MESSAGE)
     if not comm:
         raise ValueError("comm is MPI.COMM_NULL, so this process is in no job")
     return ranks_within(comm, _mpi().COMM_WORLD)
 
 
 def gather_sets(comm: Any, own: Sequence[list[int]]) -> list[list[int]]:
-    """Every distinct set that some rank has given, in the same order on all ranks."""
+    """Returns the distinct sets that any rank has passed, in the same order on all ranks."""
     given = (tuple(ranks) for sets in comm.allgather(own) for ranks in sets)
     return [list(ranks) for ranks in dict.fromkeys(given)]

@@ -1,4 +1,4 @@
-"""The loop that takes a program's training from one epoch of an elastic job to the next."""
+"""Commits and the recovery loop, which carry training from one elastic epoch to the next."""
 
 import enum
 import functools
@@ -22,9 +22,9 @@ from roundel.common.exceptions import (
 
 Result = TypeVar("Result")
 
-_BUGS = (MismatchError, DeadlockError)
-"""The ranks' programs differ, and would again after any recovery."""
-_LONGEST_ERROR = 2000
+_PROGRAM_ERRORS = (MismatchError, DeadlockError)
+"""These errors mean that the ranks' programs differ, so they would recur after a recovery."""
+_MAX_ERROR_LENGTH = 2000
 
 
 class Recoverable(Protocol):
@@ -41,17 +41,18 @@ class _Change(enum.IntEnum):
 
 
 _commits = 0
-"""That this process has seen through in this epoch."""
+"""The number of commits that this process has completed in this epoch."""
 
 
 def commit(state: Recoverable) -> None:
+    """Saves the state, and raises `HostsUpdatedInterrupt` if the workers are about to change."""
     global _commits
     if not _membership.is_elastic():
         state.save()
         return
-    _confirm_results()
+    _check_gpu_results()
     state.save()
-    # No rank gets past this before all have saved, so whichever survives has the commit.
+    # This allreduce returns only after all ranks have saved, so any survivor has the commit.
     change = _agree_on_change()
     _commits += 1
     if change:
@@ -60,64 +61,66 @@ def commit(state: Recoverable) -> None:
 
 def check_for_change() -> None:
     if _membership.is_elastic() and (change := _agree_on_change()):
-        _confirm_results()
+        _check_gpu_results()
         raise change
 
 
-def _confirm_results() -> None:
-    """A reduction that fails on a GPU leaves garbage, and only raises at a later call."""
+def _check_gpu_results() -> None:
+    """Surfaces any failed GPU reduction, which leaves garbage and raises only at a later call."""
     barrier()
 
 
 def _agree_on_change() -> HostsUpdatedInterrupt | None:
     own = _Change.NONE
-    if note := _membership.poll("change"):
-        own = _Change.ARRIVALS if note["has_arrivals"] else _Change.REMOVALS
-    change = _highest(own, "elastic commit")
+    if message := _membership.poll("change"):
+        own = _Change.ARRIVALS if message["has_arrivals"] else _Change.REMOVALS
+    change = _max_over_ranks(own, "elastic commit")
     return HostsUpdatedInterrupt(skip_sync=change == _Change.REMOVALS) if change else None
 
 
 def persevere(
     train: Callable[[], Result], state: Recoverable, is_recoverable: Callable[[Exception], bool]
 ) -> Result:
+    """Calls `train` until it returns on all ranks, and recovers when the workers change or fail."""
     if not _membership.is_elastic():
         if _place.rank() == 0 and _place.size() > 1:
-            _warn_of_launcher()
+            _warn_not_elastic()
         state.sync()
         state.save()
         return train()
 
-    # The program may have changed the state since it made it, as by loading a checkpoint.
+    # The program may have changed the state since creating it, for example by loading a checkpoint.
     state.save()
-    ending: Exception | None = None
+    last_error: Exception | None = None
     for attempt in itertools.count():
         try:
-            _begin(state, ending, is_reset=attempt > 0)
+            _start_epoch(state, last_error, is_reset=attempt > 0)
             result = train()
             if _all_have_finished():
                 break
-            ending = None
+            last_error = None
         except BaseException as error:
-            if not isinstance(error, Exception) or not (_is_ours(error) or is_recoverable(error)):
-                _membership.report("raised", is_bug=isinstance(error, _BUGS), commits=_commits)
+            if not isinstance(error, Exception) or not (_can_retry(error) or is_recoverable(error)):
+                is_bug = isinstance(error, _PROGRAM_ERRORS)
+                _membership.report("raised", is_bug=is_bug, commits=_commits)
                 raise
-            # Its frames would keep a step's tensors alive.
-            ending = error.with_traceback(None)
-        _regroup(state, ending)
+            # The traceback's frames would keep a step's tensors alive.
+            last_error = error.with_traceback(None)
+        _rejoin(state, last_error)
     return result
 
 
-def _begin(state: Recoverable, ending: Exception | None, *, is_reset: bool) -> None:
+def _start_epoch(state: Recoverable, last_error: Exception | None, *, is_reset: bool) -> None:
     if is_reset:
         state.on_reset()
-    # One rank may have been interrupted by a commit that failed on another.
-    may_skip = isinstance(ending, HostsUpdatedInterrupt) and ending.skip_sync
+    # The ranks must agree on syncing, because a commit can interrupt one rank and fail on another.
+    may_skip = isinstance(last_error, HostsUpdatedInterrupt) and last_error.skip_sync
     try:
-        must_sync = _highest(not may_skip, "elastic start")
+        must_sync = _max_over_ranks(not may_skip, "elastic start")
     except DeadlockError as error:
         if not is_reset:
             raise
-        # A newcomer communicates before its elastic function. It fails, but the state need not.
+        # A new worker communicated before its elastic function. The old workers can recover.
         raise HorovodInternalError(*error.args) from error
     if must_sync:
         state.sync()
@@ -126,45 +129,45 @@ def _begin(state: Recoverable, ending: Exception | None, *, is_reset: bool) -> N
 
 
 def _all_have_finished() -> bool:
-    """Rank 0 may still be writing the model, and if it is lost now, another has to.
+    """Waits for all ranks, so that another can write the model if rank 0 is lost while doing so.
 
-    The launcher has the last word, since a barrier can succeed on one rank and fail on another.
+    The launcher decides, because a barrier can succeed on one rank and fail on another.
     """
-    _confirm_results()
+    _check_gpu_results()
     _membership.report("finished")
     return bool(_membership.wait_for("done", "again")["kind"] == "done")
 
 
-def _regroup(state: Recoverable, ending: Exception | None) -> None:
+def _rejoin(state: Recoverable, last_error: Exception | None) -> None:
     global _commits
-    is_planned = isinstance(ending, HostsUpdatedInterrupt)
-    fault = None if is_planned else ending
-    # Ahead of the shutdown, for which the other ranks will blame this one.
+    is_planned = isinstance(last_error, HostsUpdatedInterrupt)
+    fault = None if is_planned else last_error
+    # Report before the shutdown, which makes the other ranks blame this one.
     _membership.report(
         "leaving",
-        error=f"{type(fault).__name__}: {fault}"[:_LONGEST_ERROR] if fault else "",
+        error=f"{type(fault).__name__}: {fault}"[:_MAX_ERROR_LENGTH] if fault else "",
         suspects=_suspects(fault) if fault else [],
         commits=_commits,
     )
     _commits = 0
     _job.shutdown()
     try:
-        _membership.entrance.enter_again()
+        _membership.rendezvous.rejoin()
     finally:
-        # Also if the job is over, so that the program can still write its last commit to disk.
+        # Restore even if the job has failed, so that the program can save its last commit.
         if not is_planned:
             state.restore()
 
 
-def _is_ours(error: Exception) -> bool:
+def _can_retry(error: Exception) -> bool:
     is_fault = isinstance(error, HorovodInternalError | HostsUpdatedInterrupt)
-    return is_fault and not isinstance(error, (*_BUGS, ValueError))
+    return is_fault and not isinstance(error, (*_PROGRAM_ERRORS, ValueError))
 
 
 def _suspects(error: Exception) -> list[int]:
     if isinstance(error, HorovodInternalError):
         return error.ranks if isinstance(error, PeerError | CollectiveTimeoutError) else []
-    # A framework's own error names no rank, but a job that has lost one does so at every call.
+    # A framework's error names no rank. If one is lost, any collective fails and names it.
     try:
         arrays.allreduce(0, name="elastic inquiry", timeout=0)
     except HorovodInternalError as cause:
@@ -172,12 +175,12 @@ def _suspects(error: Exception) -> list[int]:
     return []
 
 
-def _highest(value: int, name: str) -> int:
+def _max_over_ranks(value: int, name: str) -> int:
     return int(arrays.allreduce(int(value), name=name, op=Max))
 
 
 @functools.cache
-def _warn_of_launcher() -> None:
+def _warn_not_elastic() -> None:
     warnings.warn(
         "this job is not elastic, so it ends if it loses a rank. To have it recover, start it with "
         "roundelrun and --min-np or --host-discovery-script",

@@ -1,4 +1,4 @@
-"""`roundel.run`: roundelrun for a Python function."""
+"""`roundel.run`, which starts a job for a Python function through roundelrun."""
 
 import importlib.metadata
 import json
@@ -51,11 +51,49 @@ def run(
     timeout: float | None = None,
     elastic_timeout: float | None = None,
 ) -> list[Result]:
-    """Calls `func(*args, **kwargs)` on each of `num_proc` ranks, and returns their results by rank.
+    """Starts a job that calls `func(*args, **kwargs)` on every rank, and waits for the results.
 
-    The other arguments are roundelrun's options. If a rank fails, it raises RuntimeError with the
-    first cause and that rank's traceback. Hosts need share no files: all travels through ssh.
-    An elastic job returns the results of the first `min_num_proc` ranks of its last epoch.
+    The function, its arguments and its results are pickled with cloudpickle and sent through ssh,
+    so the hosts need no shared file system. Options that are None keep roundelrun's defaults.
+
+    Args:
+        func: The function to run. It should call `init`.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        num_proc: The number of ranks to start.
+        min_num_proc: Makes the job elastic, and lets it train with as few workers as this.
+        max_num_proc: The most workers that an elastic job takes.
+        slots: The slots of a host for which the discovery script gives no number.
+        reset_limit: An elastic job fails rather than change its workers more often than this.
+        cooldown_range: The shortest and longest wait, in seconds, before retrying a failed host.
+        hosts: The hosts and their slots, as in `"node1:4,node2:4"`. The default is this host.
+        hostfile: A file with lines such as `node1 slots=4`, instead of `hosts`.
+        host_discovery_script: Makes the job elastic: a command that prints `HOST[:SLOTS]` lines.
+        start_timeout: How many seconds to wait for the hosts, and for the ranks in `init`.
+        ssh_port: The port of the hosts' ssh servers.
+        ssh_identity_file: The private key for ssh.
+        disable_cache: Has no effect.
+        output_filename: A folder that gets each rank's output and the job's summary.
+        verbose: Whether the launcher reports what it does.
+        use_gloo: Whether to use Roundel's TCP transport between hosts.
+        use_mpi: Whether to use Open MPI between hosts.
+        mpi_args: More arguments for mpirun.
+        network_interface: Deprecated name of `network_interfaces`.
+        network_interfaces: The only network interfaces to use.
+        executable: The Python interpreter of the ranks. The default is `sys.executable`.
+        np: Deprecated name of `num_proc`.
+        min_np: Deprecated name of `min_num_proc`.
+        max_np: Deprecated name of `max_num_proc`.
+        timeout: Ends the job after this many seconds.
+        elastic_timeout: How many seconds an elastic job waits for enough workers.
+
+    Returns:
+        The results in rank order. An elastic job returns those of the first `min_num_proc` ranks
+            of its last epoch.
+
+    Raises:
+        ValueError: An option is invalid.
+        RuntimeError: The job failed. The message has the first cause and that rank's traceback.
     """
     if any(value is not None for value in (np, min_np, max_np, network_interface)):
         message = (
@@ -64,7 +102,7 @@ def run(
         )
         warnings.warn(message, DeprecationWarning, stacklevel=2)
     size = num_proc if np is None else np
-    fewest = min_num_proc if min_np is None else min_np
+    min_size = min_num_proc if min_np is None else min_np
     if cooldown_range is not None and len(cooldown_range) != 2:
         raise ValueError(f"cooldown_range must be two numbers of seconds, not {cooldown_range!r}")
     interfaces = network_interfaces or network_interface or ""
@@ -72,7 +110,7 @@ def run(
     toggles = {"gloo": use_gloo, "mpi": use_mpi, "verbose": verbose, "disable-cache": disable_cache}
     values = {
         "num-proc": size,
-        "min-np": fewest,
+        "min-np": min_size,
         "max-np": max_num_proc if max_np is None else max_np,
         "host-discovery-script": host_discovery_script,
         "slots-per-host": slots,
@@ -102,11 +140,11 @@ def run(
         task = cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
         (folder / "task").write_bytes(pickle.dumps(sys.path) + task)
         command += [f"--task-folder={folder}", executable or sys.executable, "-m", "roundel._task"]
-        return _collect(folder, _attend(command), fewest or size)
+        return _read_results(folder, _run_launcher(command), min_size or size)
 
 
 def find_launcher() -> str:
-    """The one that was installed with this package, whether or not it is in PATH."""
+    """Returns the path of this package's roundelrun, even if that is not in PATH."""
     for file in importlib.metadata.files("roundel") or ():
         if file.name == "roundelrun" and Path(file.locate()).exists():
             return str(Path(file.locate()).resolve())
@@ -119,18 +157,18 @@ def _check_options(command: list[str]) -> None:
         raise ValueError(trial.stderr.splitlines()[0].removeprefix("roundelrun: "))
 
 
-def _attend(command: list[str]) -> int:
+def _run_launcher(command: list[str]) -> int:
     with subprocess.Popen(command) as launcher:
         try:
             return launcher.wait()
         except BaseException:
-            # After Ctrl-C at a terminal it is stopping already, and this changes nothing.
+            # Harmless after Ctrl-C at a terminal, when the launcher is already stopping.
             launcher.terminate()
             launcher.wait()
             raise
 
 
-def _collect(folder: Path, status: int, count: int) -> list[Any]:
+def _read_results(folder: Path, status: int, count: int) -> list[Any]:
     if not (folder / "summary.json").exists():
         raise RuntimeError(f"roundelrun ended with status {status}; its output says why")
     summary = json.loads((folder / "summary.json").read_text())

@@ -1,4 +1,4 @@
-"""What each rank of `roundel.run` runs. The agent gives it the two descriptors."""
+"""The program that `roundel.run` starts on each rank. The agent opens both descriptors for it."""
 
 import mmap
 import os
@@ -16,7 +16,7 @@ def main() -> None:
     os.set_inheritable(_RESULT_DESCRIPTOR, False)
     with os.fdopen(_RESULT_DESCRIPTOR, "wb") as result:
         try:
-            # The ranks of a host share the file's position, but not that of a mapping.
+            # Map the file instead of reading it, because the ranks of a host share its offset.
             with mmap.mmap(_TASK_DESCRIPTOR, 0, access=mmap.ACCESS_READ) as task:
                 os.close(_TASK_DESCRIPTOR)
                 sys.path[:0] = [folder for folder in pickle.load(task) if folder not in sys.path]

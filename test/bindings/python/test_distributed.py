@@ -14,13 +14,13 @@ import roundel.torch as hvd
 from jobs import Job, kept, raised, wait_until
 
 SIZE = 3
-both_ways = pytest.mark.parametrize("async_op", [False, True])
+sync_and_async = pytest.mark.parametrize("async_op", [False, True])
 
 
 @pytest.fixture(scope="module")
 def job():
     with Job(SIZE, init=False, ROUNDEL_DEADLOCK_TIMEOUT=1, GLOO_SOCKET_IFNAME="lo") as job:
-        # Or else a rank might reach the last test's store just as rank 0's collector closes it.
+        # Keep the store open, or a rank might connect just as rank 0 garbage-collects it.
         job.run(lambda: kept.update(store=next(dist.rendezvous("env://"))))
         yield job
         assert job.finish() == 0, job.output
@@ -28,7 +28,7 @@ def job():
 
 @pytest.fixture
 def ranks(job):
-    """Runs a function of the rank, with a default group that is this test's own."""
+    """Runs `function(rank)` on every rank, with a new default group for each test."""
     job.run(lambda: dist.init_process_group("roundel"))
     yield lambda function: job.run(lambda: function(dist.get_rank()))
     job.run(lambda: dist.is_initialized() and dist.destroy_process_group())
@@ -41,13 +41,13 @@ def call(collective, *arguments, async_op, **keywords):
         work.wait()
 
 
-def own(rank):
-    """A strided view with other values on each rank."""
+def input_of(rank):
+    """A strided view whose values differ from rank to rank."""
     return (torch.arange(12.0).view(3, 4) + 100 * rank).t()[::2]
 
 
-def everyones():
-    return torch.stack([own(rank) for rank in range(SIZE)])
+def all_inputs():
+    return torch.stack([input_of(rank) for rank in range(SIZE)])
 
 
 def summed(value, group=None):
@@ -56,10 +56,10 @@ def summed(value, group=None):
     return tensor.item()
 
 
-@both_ways
+@sync_and_async
 def test_reductions(ranks, async_op):
     def check(rank):
-        whole = everyones()
+        whole = all_inputs()
         for op, expected in [
             (ReduceOp.SUM, whole.sum(0)),
             (ReduceOp.AVG, whole.mean(0)),
@@ -68,14 +68,14 @@ def test_reductions(ranks, async_op):
             (ReduceOp.PRODUCT, whole.prod(0)),
             (ReduceOp.PREMUL_SUM(0.5), whole.sum(0) / 2),
         ]:
-            call(dist.all_reduce, tensor := own(rank), op, async_op=async_op)
+            call(dist.all_reduce, tensor := input_of(rank), op, async_op=async_op)
             torch.testing.assert_close(tensor, expected)
-            assert torch.equal(tensor._base[:, 1::2], own(rank)._base[:, 1::2])
-            call(dist.reduce, tensor := own(rank), 1, op, async_op=async_op)
-            torch.testing.assert_close(tensor, expected if rank == 1 else own(rank))
+            assert torch.equal(tensor._base[:, 1::2], input_of(rank)._base[:, 1::2])
+            call(dist.reduce, tensor := input_of(rank), 1, op, async_op=async_op)
+            torch.testing.assert_close(tensor, expected if rank == 1 else input_of(rank))
 
             output = torch.empty(3, 2).t()
-            parts = [own(rank) for _ in range(SIZE)]
+            parts = [input_of(rank) for _ in range(SIZE)]
             parts[1] = torch.zeros(2, 3)
             call(dist.reduce_scatter, output, parts, op, async_op=async_op)
             torch.testing.assert_close(output, expected * (rank != 1))
@@ -91,28 +91,28 @@ def test_reductions(ranks, async_op):
     ranks(check)
 
 
-@both_ways
+@sync_and_async
 def test_transfers(ranks, async_op):
     def check(rank):
         def empties():
             return [torch.empty(3, 2).t() for _ in range(SIZE)]
 
-        call(dist.broadcast, tensor := own(rank), 2, async_op=async_op)
-        assert torch.equal(tensor, own(2))
-        call(dist.all_gather, parts := empties(), own(rank), async_op=async_op)
-        assert torch.equal(torch.stack(parts), everyones())
-        call(dist.all_gather_single, whole := torch.empty(6, 3), own(rank), async_op=async_op)
-        assert torch.equal(whole, everyones().flatten(0, 1))
+        call(dist.broadcast, tensor := input_of(rank), 2, async_op=async_op)
+        assert torch.equal(tensor, input_of(2))
+        call(dist.all_gather, parts := empties(), input_of(rank), async_op=async_op)
+        assert torch.equal(torch.stack(parts), all_inputs())
+        call(dist.all_gather_single, whole := torch.empty(6, 3), input_of(rank), async_op=async_op)
+        assert torch.equal(whole, all_inputs().flatten(0, 1))
 
         parts, whole = (empties(), torch.empty(3, 2, 3)) if rank == 1 else (None, None)
-        call(dist.gather, own(rank), parts, 1, async_op=async_op)
-        call(dist.gather_single, own(rank), whole, 1, async_op=async_op)
-        assert rank != 1 or torch.equal(torch.stack(parts), everyones())
-        assert rank != 1 or torch.equal(whole, everyones())
+        call(dist.gather, input_of(rank), parts, 1, async_op=async_op)
+        call(dist.gather_single, input_of(rank), whole, 1, async_op=async_op)
+        assert rank != 1 or torch.equal(torch.stack(parts), all_inputs())
+        assert rank != 1 or torch.equal(whole, all_inputs())
         call(dist.scatter, tensor := empties()[0], parts, 1, async_op=async_op)
-        assert torch.equal(tensor, own(rank))
+        assert torch.equal(tensor, input_of(rank))
 
-        # Each rank sends rank m that many elements.
+        # Each rank sends m elements to rank m.
         given = [torch.full((m,), 10 * rank + m) for m in range(SIZE)]
         expected = [[10 * sender + rank] * rank for sender in range(SIZE)]
         parts = [torch.empty(rank, dtype=torch.int64) for _ in range(SIZE)]
@@ -121,8 +121,13 @@ def test_transfers(ranks, async_op):
         whole, splits = torch.empty(SIZE * rank, dtype=torch.int64), ([rank] * SIZE, [0, 1, 2])
         call(dist.all_to_all_single, whole, torch.cat(given), *splits, async_op=async_op)
         assert whole.view(SIZE, rank).tolist() == expected
-        call(dist.all_to_all_single, whole := torch.empty(3, 2), own(rank).t(), async_op=async_op)
-        assert torch.equal(whole, everyones()[:, :, rank])
+        call(
+            dist.all_to_all_single,
+            whole := torch.empty(3, 2),
+            input_of(rank).t(),
+            async_op=async_op,
+        )
+        assert torch.equal(whole, all_inputs()[:, :, rank])
         call(dist.barrier, async_op=async_op)
 
     ranks(check)
@@ -131,10 +136,10 @@ def test_transfers(ranks, async_op):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_coalesced_forms(ranks):
     def check(rank):
-        given = [own(rank), torch.tensor([float(rank)])]
+        given = [input_of(rank), torch.tensor([float(rank)])]
         gathered = [[torch.empty_like(each) for each in given] for _ in range(SIZE)]
         dist.all_gather_coalesced(gathered, given)
-        assert torch.equal(gathered[2][0], own(2))
+        assert torch.equal(gathered[2][0], input_of(2))
         assert gathered[1][1] == 1
         wholes = [torch.empty(6, 3), torch.empty(3)]
         with dist._coalescing_manager():
@@ -144,7 +149,7 @@ def test_coalesced_forms(ranks):
         with dist._coalescing_manager():
             for whole, tensor in zip(wholes, given, strict=True):
                 dist.reduce_scatter_single(tensor, whole)
-        assert torch.equal(given[0], SIZE * own(rank))
+        assert torch.equal(given[0], SIZE * input_of(rank))
         dist.all_reduce_coalesced(given, async_op=True).wait()
         assert given[1] == 9
 
@@ -169,10 +174,10 @@ def test_point_to_point(ranks):
     def check(rank):
         left, right = (rank - 1) % SIZE, (rank + 1) % SIZE
         tensor = torch.empty(3, 2).t()
-        ring = [dist.P2POp(dist.isend, own(rank), right), dist.P2POp(dist.irecv, tensor, left)]
+        ring = [dist.P2POp(dist.isend, input_of(rank), right), dist.P2POp(dist.irecv, tensor, left)]
         for work in dist.batch_isend_irecv(ring):
             work.wait()
-        assert torch.equal(tensor, own(left))
+        assert torch.equal(tensor, input_of(left))
 
         tags = [7, 0, 7, 0, 8]
         if rank == 1:
@@ -196,10 +201,10 @@ def test_groups(ranks):
         if rank < 2:
             assert summed(rank + 1, low) == 3
             dist.destroy_process_group(low)
-            raised(ValueError, low.allreduce, own(rank), match="has been destroyed")
+            raised(ValueError, low.allreduce, input_of(rank), match="has been destroyed")
         if rank > 0:
-            dist.broadcast(tensor := own(rank), 2, high)
-            assert torch.equal(tensor, own(2))
+            dist.broadcast(tensor := input_of(rank), 2, high)
+            assert torch.equal(tensor, input_of(2))
             # Groups are independent, so their calls may come in either order.
             tensors = {high: torch.tensor(1), twin: torch.tensor(10)}
             order = list(tensors)[:: 1 if rank == 1 else -1]
@@ -211,7 +216,7 @@ def test_groups(ranks):
     ranks(check)
 
 
-def test_ranks_go_on_after_rank_0_has_finished(ranks):
+def test_ranks_continue_after_rank_0_has_finished(ranks):
     def check(rank):
         group = dist.new_group([1, 2])
         if rank > 0:
@@ -237,7 +242,7 @@ def test_a_failing_rank_leaves_at_once(ranks):
 
 def test_an_abort_reaches_the_other_ranks(ranks):
     def check(rank):
-        hvd.init()  # So that the rank stays, and its departure is not what the others hear of.
+        hvd.init()  # Keeps the rank in the job, so the others see the abort and not a lost peer.
         if rank == 1:
             dist.group.WORLD.abort()
         else:
@@ -282,7 +287,7 @@ def test_autograd_does_not_notice_a_write(ranks):
 
 
 @pytest.mark.parametrize(
-    ("odd", "message"),
+    ("mismatched", "message"),
     [
         (lambda t: dist.all_reduce(t, ReduceOp.MAX), "ops differ: ranks 0-1 .*Sum, rank 2 .*Max"),
         (lambda t: dist.all_reduce(t.int()), "dtypes differ: .*float32, rank 2 .*int32"),
@@ -291,7 +296,7 @@ def test_autograd_does_not_notice_a_write(ranks):
     ],
     ids=["op", "dtype", "shape", "collective"],
 )
-def test_a_mismatch_is_named(ranks, odd, message):
+def test_a_mismatch_is_named(ranks, mismatched, message):
     def check(rank):
         def later(tensor):
             dist.all_reduce(tensor, async_op=True).wait()
@@ -303,7 +308,7 @@ def test_a_mismatch_is_named(ranks, odd, message):
             wait_until(dist.all_reduce(tensor, async_op=True).is_completed)
 
         for usual in (dist.all_reduce, later, by_future, by_polling):
-            form = odd if rank == 2 else usual
+            form = mismatched if rank == 2 else usual
             assert raised(hvd.MismatchError, form, torch.ones(2, 3), match=message).ranks == [2]
         assert summed(1) == SIZE
 
@@ -325,12 +330,12 @@ def test_other_disagreements(ranks):
 
 def test_tags_pair_again_after_a_deadlock(ranks):
     def check(rank):
-        tensor = own(rank)
+        tensor = input_of(rank)
         if rank < 2:
             transfer = (dist.send, dist.recv)[rank]
             raised(hvd.DeadlockError, transfer, tensor, 1 - rank, None, 7 + rank, match="isend")
             transfer(tensor, 1 - rank, tag=7)
-            assert torch.equal(tensor, own(0))
+            assert torch.equal(tensor, input_of(0))
 
     ranks(check)
 
@@ -365,7 +370,7 @@ def test_timeouts_name_the_late_rank(ranks):
     ranks(check)
 
 
-def test_refusals_name_their_cause(ranks):
+def test_rejected_calls_name_their_cause(ranks):
     def check(rank):
         one, everyone = torch.ones(1), list(range(SIZE))
         for message, function, *arguments in [
@@ -425,13 +430,13 @@ def test_beside_another_back_end(job):
     job.run(check)
 
 
-def test_ranks_on_several_hosts_meet_through_the_store(job):
+def test_ranks_on_several_hosts_rendezvous_through_the_store(job):
     def check():
         rank = int(os.environ["RANK"])
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("ROUNDEL_RENDEZVOUS")
-            patch.setattr("roundel.torch._distributed._meeting._machine", lambda: rank)
-            # In another order than the launcher's, which must then be ignored.
+            patch.setattr("roundel._native.machine_id", lambda: f"machine {rank}")
+            # The ranks are renumbered, so the launcher's numbering must be ignored.
             dist.init_process_group("roundel", rank=-rank % SIZE, world_size=SIZE)
             assert "ROUNDEL_RENDEZVOUS" not in os.environ
         dist.broadcast(tensor := torch.tensor(rank), 1)

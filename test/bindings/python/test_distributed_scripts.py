@@ -1,4 +1,4 @@
-"""A stock DDP script, with Roundel as its back end, under each way to start it."""
+"""A stock DDP script, with Roundel as its back end, under each launcher."""
 
 import re
 import sys
@@ -25,8 +25,8 @@ def under_torchrun(tmp_path_factory):
 
 
 def assert_equals_gloo(folder, reference):
-    ours, gloos = results(folder, "roundel"), results(reference, "gloo")
-    torch.testing.assert_close(ours, gloos, rtol=0, atol=1e-6)
+    ours, expected = results(folder, "roundel"), results(reference, "gloo")
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-6)
 
 
 def test_torchrun(under_torchrun):
@@ -49,16 +49,16 @@ def run_lines(size, *lines):
     return run("roundelrun", "-np", size, sys.executable, "-c", program, check=False)
 
 
-@pytest.mark.parametrize("quitter", [0, 1])
-def test_a_rank_that_exits_is_the_one_to_be_blamed(quitter):
-    done = run_lines(2, f"if rank == {quitter}: sys.exit(3)", "dist.all_reduce(one)")
-    assert re.search(rf"roundelrun: rank {quitter} .* exited with status 3", done.stderr), (
+@pytest.mark.parametrize("exiting_rank", [0, 1])
+def test_a_rank_that_exits_is_blamed(exiting_rank):
+    done = run_lines(2, f"if rank == {exiting_rank}: sys.exit(3)", "dist.all_reduce(one)")
+    assert re.search(rf"roundelrun: rank {exiting_rank} .* exited with status 3", done.stderr), (
         done.stderr
     )
     assert "deadlock" not in done.stderr
 
 
-def test_ranks_go_on_after_others_have_finished():
+def test_ranks_continue_after_others_have_finished():
     done = run_lines(
         4,
         "pair = dist.new_group([1, 2])",

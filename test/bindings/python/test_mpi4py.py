@@ -35,7 +35,7 @@ def test_communicators_make_jobs_and_sets(launcher):
 
     with Job(4, "auto", launcher=launcher, init=False) as job:
         assert job.run(use) == [(2, 4, False), (4, 4, False)] * 2
-        # It would fail if Roundel had finalized MPI before mpi4py does.
+        # The job would fail if Roundel finalized MPI before mpi4py does.
         assert job.finish() == 0
         assert "<stderr>" not in job.output
 
@@ -61,7 +61,7 @@ def test_a_list_of_ranks_makes_a_job(transport):
         ]
 
 
-def test_mpi4py_is_not_silently_left_alone():
+def test_mpi4py_without_an_mpi_launcher_is_reported():
     def use():
         from mpi4py import MPI
 

@@ -1,7 +1,7 @@
-"""The back end of `torch.distributed`. docs/distributed.md is the reference.
+"""The "roundel" back end of `torch.distributed`.
 
-PyTorch finds `register` through an entry point. `_groups` joins the job and makes a `_backend` for
-each group, which turns a call into one operation with `_plans`, and into a `_work` if it is async.
+PyTorch finds `register` through an entry point. `_groups` joins the job and creates a `Backend` for
+each group. The back end describes each call as an `Operation`, and returns a `Work` if it is async.
 """
 
 import importlib
@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 NAME = "roundel"
 _OLDEST_TORCH = "2.14"
-"""The first that lets Python subclass a back end, and the first that has the entry point."""
+"""The first version that supports back ends written in Python, and loads the entry point."""
 
 
 def register() -> None:
@@ -20,7 +20,7 @@ def register() -> None:
 
 
 def register_if_too_old() -> None:
-    """Such a PyTorch would only say that it does not know the name."""
+    """Makes an older PyTorch report its version as the problem, not an unknown back end."""
     if _is_too_old() and dist.is_available() and not hasattr(dist.Backend, NAME.upper()):
         register()
 

@@ -1,4 +1,4 @@
-"""Threads that wait in the program's place, so that futures complete by themselves."""
+"""Threads that wait for operations, so that futures complete even if the program never waits."""
 
 import threading
 from collections import deque
@@ -10,8 +10,8 @@ _threads: list[threading.Thread] = []
 
 
 def enqueue(queue: Hashable, task: Callable[[], None]) -> None:
-    """The tasks of a queue run in order, on a thread that lasts for as long as there are any."""
-    # A callback may itself wait for a future, which must then not be behind it in its own queue.
+    """Runs each queue's tasks in order, on a thread that exits when the queue is empty."""
+    # Each calling thread gets its own queue, or a callback that waits for a future would deadlock.
     key = (queue, threading.current_thread())
     with _lock:
         if key not in _queues:
@@ -35,7 +35,7 @@ def _drain(key: Hashable) -> None:
 
 
 def join_all() -> None:
-    """For when the job is left. A thread that is in PyTorch at the exit would crash the process."""
+    """Runs at shutdown, because a thread that is inside PyTorch at exit crashes the process."""
     for thread in list(_threads):
         if thread is not threading.current_thread():
             thread.join()

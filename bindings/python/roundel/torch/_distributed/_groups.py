@@ -1,4 +1,4 @@
-"""PyTorch's groups as process sets of one job, from the first group's start to the last's end."""
+"""Maps PyTorch's groups to process sets. The first group joins the job and the last leaves it."""
 
 import atexit
 import os
@@ -7,14 +7,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from roundel import _codes, _job, _native, _process_sets
+from roundel import _codes, _job, _membership, _native, _place, _process_sets, _rendezvous
 from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalError
-from roundel.torch._distributed import NAME, _meeting, _patches, _watchers, _work
+from roundel.torch._distributed import NAME, _completion_threads, _patches, _work
 from roundel.torch._distributed._backend import FRAMEWORK, Backend
 
-_open: list[Backend] = []
+_backends: list[Backend] = []
 _sets_in_use: set[int] = set()
-"""Those that have had a group, whose calls are the set's unnamed operations."""
+"""The process sets that have had a group. Only a set's first group uses unnamed operations."""
 _is_exiting = False
 
 
@@ -23,14 +23,14 @@ def create(group: Any) -> Backend:
     ranks = tuple(group.global_ranks_in_group or range(group.group_size))
     if ranks != tuple(sorted(ranks)):
         raise NotImplementedError(f"{NAME} does not support sort_ranks=False, as in {list(ranks)}")
-    if _open and not group.global_ranks_in_group:
+    if _backends and not group.global_ranks_in_group:
         raise NotImplementedError(f"{NAME} does not support a second world in one process")
-    if not _open:
+    if not _backends:
         if dist.is_initialized() and len(ranks) < dist.get_world_size():
             raise NotImplementedError(
                 f"the first group with the back end {NAME} must have all ranks, not {list(ranks)}"
             )
-        _meeting.join_job(group.store, group.group_rank, group.group_size)
+        _join_job(group.store, group.group_rank, group.group_size)
     if _process_sets.find_id(ranks) is None:
         raise NotImplementedError(
             f"{NAME} does not support use_local_synchronization=True for ranks that have had no "
@@ -40,26 +40,41 @@ def create(group: Any) -> Backend:
     # Groups with the same ranks are independent, so all but one must pair their calls by name.
     label = f"group {group.group_id}" if set_id in _sets_in_use else ""
     _sets_in_use.add(set_id)
-    _open.append(Backend(ranks, group.group_rank, set_id, label, group.timeout, _close))
-    return _open[-1]
+    _backends.append(Backend(ranks, group.group_rank, set_id, label, group.timeout, _close))
+    return _backends[-1]
+
+
+def _join_job(store: Any, rank: int, size: int) -> None:
+    if _membership.is_elastic():
+        raise NotImplementedError("torch.distributed cannot be used in an elastic roundelrun job")
+    if not _native.is_initialized():
+        with _rendezvous.configured_from(store, rank, size):
+            _job.init_for_backend()
+    elif (_place.rank(), _place.size()) == (rank, size):
+        _job.init_for_backend()
+    else:
+        raise ValueError(
+            f"this process is rank {rank} of {size} to torch.distributed, but rank "
+            f"{_place.rank()} of {_place.size()} in the job that Roundel's init() has joined"
+        )
 
 
 def _close(backend: Backend) -> None:
-    if backend not in _open:
+    if backend not in _backends:
         return
-    _open.remove(backend)
-    if _open:
+    _backends.remove(backend)
+    if _backends:
         return
     _sets_in_use.clear()
-    _job.shutdown_for_backend(lambda: _may_others_go_on(backend.timeout))
+    _job.shutdown_for_backend(lambda: _may_others_continue(backend.timeout))
 
 
-def _may_others_go_on(timeout: float) -> bool:
-    """They may still be busy with each other, for which they need rank 0's process to stay."""
+def _may_others_continue(timeout: float) -> bool:
+    """Whether the other ranks may keep communicating, which needs rank 0's coordinator."""
     if sys.exception() or hasattr(sys, "last_value"):
-        return False  # They are to hear of a failure at once.
+        return False  # This rank has failed, and the others should find out at once.
     if _is_exiting:
-        return True  # A `sys.exit(1)` cannot be seen here, and a barrier would hide it from them.
+        return True  # The exit status is unknown here, and a barrier would hide a failure.
     try:
         _native.run(FRAMEWORK, _codes.BARRIER, "destroy_process_group", 0, (), None, None, timeout)
     except HorovodInternalError as error:
@@ -71,17 +86,17 @@ def _may_others_go_on(timeout: float) -> bool:
 def _close_all() -> None:
     global _is_exiting
     _is_exiting = True
-    while _open:
-        _open[-1].shutdown()
+    while _backends:
+        _backends[-1].shutdown()
 
 
 def _add_set(ranks: tuple[int, ...]) -> None:
-    """Members or not, all ranks must add a set."""
-    if _open:
+    """Runs on all ranks, because adding a process set is collective over the whole job."""
+    if _backends:
         _process_sets.pin(ranks)
 
 
 _patches.on_new_group(_add_set)
-_patches.leave_out_flight_recorder()
-_job.after_leaving += [_watchers.join_all, _work.forget_all]
-os.register_at_fork(after_in_child=_open.clear)
+_patches.disable_flight_recorder()
+_job.shutdown_callbacks += [_completion_threads.join_all, _work.clear_pending]
+os.register_at_fork(after_in_child=_backends.clear)

@@ -1,28 +1,30 @@
-"""The names by which the calls of a group pair."""
+"""Operation names, by which a group's calls are matched across ranks."""
 
 from collections import Counter
 from collections.abc import Hashable
 
 
-class Names:
-    """Calls pair in order. Those with a name must count, since one in flight is refused."""
+class OperationNames:
+    """Numbers named calls, because the runtime rejects a name that is still in flight.
 
-    def __init__(self, label: str) -> None:
-        """If there is a `label`, it is in all names."""
-        self._label = label
+    Calls without a label stay unnamed, and the runtime matches them by their order.
+    """
+
+    def __init__(self, group_label: str) -> None:
+        self._group_label = group_label
         self._calls: Counter[tuple[str, Hashable]] = Counter()
 
-    def next(self, purpose: str, channel: Hashable = None) -> str | None:
-        if not purpose and not self._label:
+    def next(self, label: str, channel: Hashable = None) -> str | None:
+        if not label and not self._group_label:
             return None
-        self._calls[purpose, channel] += 1
-        return self._latest(purpose, channel)
+        self._calls[label, channel] += 1
+        return self._latest(label, channel)
 
-    def take_back(self, name: str | None, purpose: str, channel: Hashable = None) -> None:
-        """For a call in a deadlock, which the ranks that it waited for have not counted."""
-        if name == self._latest(purpose, channel):
-            self._calls[purpose, channel] -= 1
+    def release(self, name: str | None, label: str, channel: Hashable = None) -> None:
+        """Takes back a deadlocked call's number, because the other ranks never made that call."""
+        if name == self._latest(label, channel):
+            self._calls[label, channel] -= 1
 
-    def _latest(self, purpose: str, channel: Hashable) -> str:
-        call = f"call {self._calls[purpose, channel]}"
-        return ", ".join(filter(None, (self._label, purpose, call)))
+    def _latest(self, label: str, channel: Hashable) -> str:
+        call = f"call {self._calls[label, channel]}"
+        return ", ".join(filter(None, (self._group_label, label, call)))

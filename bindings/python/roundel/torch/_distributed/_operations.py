@@ -1,6 +1,6 @@
-"""Each call of `torch.distributed` as one of the runtime's operations.
+"""Expresses each call of `torch.distributed` as one operation of the runtime.
 
-Tensors keep their shapes on the way, so that the runtime can compare them between the ranks.
+Tensors keep their shapes where possible, so that the runtime can compare them across ranks.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,15 +15,17 @@ from roundel._arguments import Reduction
 from roundel.common.exceptions import MismatchError
 
 
-class Plan(NamedTuple):
+class Operation(NamedTuple):
+    """The arguments for `_native.run` or `_native.submit`, and how to deliver the result."""
+
     collective: int
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...] | None
     details: Any
     results: list[Tensor]
-    """The caller's tensors, which hold the result in the end."""
+    """The caller's tensors that receive the result."""
     finish: Callable[[tuple[Tensor, ...]], object] = len
-    """Takes the result there from the runtime's outputs, if they are others."""
+    """Copies the runtime's outputs into `results` if they differ. `len` is a fast no-op."""
 
 
 _SUM: Any = ReduceOp.SUM
@@ -39,7 +41,7 @@ _BOOL_OPS = _OPS | {ReduceOp.SUM: _codes.Max, ReduceOp.BOR: _codes.Max, ReduceOp
 
 def reduction(op: ReduceOp, tensors: Sequence[Tensor]) -> Reduction:
     dtype = tensors[0].dtype if tensors else None
-    if op == _SUM and dtype is not torch.bool:  # Which is several times as quick as the table.
+    if op == _SUM and dtype is not torch.bool:  # Several times faster than the lookup.
         return (_codes.Sum, 1.0, 1.0)
     kind = op.op
     if (code := (_BOOL_OPS if dtype is torch.bool else _OPS).get(kind)) is not None:
@@ -49,120 +51,137 @@ def reduction(op: ReduceOp, tensors: Sequence[Tensor]) -> Reduction:
     raise NotImplementedError(f"roundel does not support ReduceOp.{kind.name} on {dtype}")
 
 
-def in_place(collective: int, tensors: list[Tensor], details: Any) -> Plan:
-    return Plan(collective, tuple(tensors), None, details, tensors)
+def in_place(collective: int, tensors: list[Tensor], details: Any) -> Operation:
+    return Operation(collective, tuple(tensors), None, details, tensors)
 
 
-def reduce(tensor: Tensor, op: ReduceOp, is_root: bool) -> Plan:
+def reduce(tensor: Tensor, op: ReduceOp, is_root: bool) -> Operation:
     outputs = None if is_root else (torch.empty_like(tensor),)
-    return Plan(_codes.ALLREDUCE, (tensor,), outputs, reduction(op, [tensor]), [tensor])
+    return Operation(_codes.ALLREDUCE, (tensor,), outputs, reduction(op, [tensor]), [tensor])
 
 
-def send(tensor: Tensor, peer: int) -> Plan:
-    return Plan(_codes.SEND, (_readable(tensor),), None, peer, [tensor])
+def send(tensor: Tensor, peer: int) -> Operation:
+    return Operation(_codes.SEND, (_readable(tensor),), None, peer, [tensor])
 
 
-def all_gather(outputs: list[list[Tensor]], inputs: list[Tensor], size: int) -> Plan:
+def all_gather(outputs: list[list[Tensor]], inputs: list[Tensor], size: int) -> Operation:
     """`outputs[i][m]` gets member m's `inputs[i]`."""
     for parts, tensor in zip(outputs, inputs, strict=True):
         _check_parts("all_gather", parts, tensor, size)
     results = [part for parts in outputs for part in parts]
 
     def finish(gathered: tuple[Tensor, ...]) -> None:
-        _fill(results, [row for stack in gathered for row in stack])
+        _copy_into(results, [row for stack in gathered for row in stack])
 
-    return Plan(_codes.ALLGATHER, tuple(map(_as_row, inputs)), None, None, results, finish)
+    return Operation(_codes.ALLGATHER, tuple(map(_as_row, inputs)), None, None, results, finish)
 
 
-def all_gather_single(outputs: list[Tensor], inputs: list[Tensor], size: int) -> Plan:
+def all_gather_single(outputs: list[Tensor], inputs: list[Tensor], size: int) -> Operation:
     for output, tensor in zip(outputs, inputs, strict=True):
         _check_whole("all_gather", output, tensor, size)
     rows = tuple(map(_as_row, inputs))
-    return Plan(_codes.ALLGATHER, rows, None, None, outputs, lambda got: _fill(outputs, got))
+    return Operation(
+        _codes.ALLGATHER, rows, None, None, outputs, lambda received: _copy_into(outputs, received)
+    )
 
 
-def gather(parts: list[Tensor], tensor: Tensor, root: int, rank: int, size: int) -> Plan:
+def gather(parts: list[Tensor], tensor: Tensor, root: int, rank: int, size: int) -> Operation:
     if rank == root:
         _check_parts("gather", parts, tensor, size)
-    return _to_root(tensor, root, size, parts, lambda got: _fill(parts, got[0].unbind()))
+    return _to_root(
+        tensor, root, size, parts, lambda received: _copy_into(parts, received[0].unbind())
+    )
 
 
-def gather_single(output: Tensor, tensor: Tensor, root: int, rank: int, size: int) -> Plan:
+def gather_single(output: Tensor, tensor: Tensor, root: int, rank: int, size: int) -> Operation:
     if rank != root:
         return _to_root(tensor, root, size, [], len)
     _check_whole("gather", output, tensor, size)
-    return _to_root(tensor, root, size, [output], lambda got: _fill([output], got[:1]))
+    return _to_root(
+        tensor, root, size, [output], lambda received: _copy_into([output], received[:1])
+    )
 
 
-def _to_root(tensor: Tensor, root: int, size: int, results: list[Tensor], finish: Any) -> Plan:
+def _to_root(tensor: Tensor, root: int, size: int, results: list[Tensor], finish: Any) -> Operation:
     splits = tuple(int(member == root) for member in range(size))
-    return Plan(_codes.ALLTOALL, (_as_row(tensor),), None, splits, results, finish)
+    return Operation(_codes.ALLTOALL, (_as_row(tensor),), None, splits, results, finish)
 
 
-def scatter(output: Tensor, parts: list[Tensor], root: int, rank: int, size: int) -> Plan:
+def scatter(output: Tensor, parts: list[Tensor], root: int, rank: int, size: int) -> Operation:
     if rank == root:
         _check_parts("scatter", parts, output, size)
     rows = _stack(parts) if rank == root else output.new_empty((0, *output.shape))
     splits = (int(rank == root),) * size
-    return Plan(
-        _codes.ALLTOALL, (rows,), None, splits, [output], lambda got: _fill([output], got[:1])
+    return Operation(
+        _codes.ALLTOALL,
+        (rows,),
+        None,
+        splits,
+        [output],
+        lambda received: _copy_into([output], received[:1]),
     )
 
 
-def reduce_scatter(output: Tensor, parts: list[Tensor], op: ReduceOp, rank: int, size: int) -> Plan:
+def reduce_scatter(
+    output: Tensor, parts: list[Tensor], op: ReduceOp, rank: int, size: int
+) -> Operation:
     _check_parts("reduce_scatter", parts, output, size)
     return reduce_scatter_single([output], [_stack(parts)], op, rank, size)
 
 
 def reduce_scatter_single(
     outputs: list[Tensor], inputs: list[Tensor], op: ReduceOp, rank: int, size: int
-) -> Plan:
+) -> Operation:
     stacks = []
     for output, tensor in zip(outputs, inputs, strict=True):
         _check_whole("reduce_scatter", tensor, output, size)
         stacks.append(_readable(tensor).reshape(size, *output.shape))
     details = reduction(op, inputs)
-    # The runtime scatters only sums, and never into its input.
+    # The runtime's reducescatter supports only Sum and Average, and cannot work in place.
     is_sum = details[0] in (_codes.Sum, _codes.Average)
     if is_sum and not any(map(_share_memory, outputs, inputs)):
         rows = tuple(output.detach()[None] for output in outputs)
-        return Plan(_codes.REDUCESCATTER, tuple(stacks), rows, details, outputs)
+        return Operation(_codes.REDUCESCATTER, tuple(stacks), rows, details, outputs)
     scratch = tuple(torch.empty_like(stack[:1] if is_sum else stack) for stack in stacks)
 
     def finish(reduced: tuple[Tensor, ...]) -> None:
-        _fill(outputs, [stack[0 if is_sum else rank] for stack in reduced])
+        _copy_into(outputs, [stack[0 if is_sum else rank] for stack in reduced])
 
     collective = _codes.REDUCESCATTER if is_sum else _codes.ALLREDUCE
-    return Plan(collective, tuple(stacks), scratch, details, outputs, finish)
+    return Operation(collective, tuple(stacks), scratch, details, outputs, finish)
 
 
-def all_to_all(outputs: list[Tensor], inputs: list[Tensor], ranks: Sequence[int]) -> Plan:
+def all_to_all(outputs: list[Tensor], inputs: list[Tensor], ranks: Sequence[int]) -> Operation:
     for tensors in (outputs, inputs):
         _check_count("all_to_all", tensors, len(ranks))
     flat = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
     expected = [output.numel() for output in outputs]
 
-    def finish(got: tuple[Tensor, ...]) -> None:
-        _check_received(got[1].tolist(), expected, ranks)
-        _fill(outputs, got[0].split(expected))
+    def finish(received: tuple[Tensor, ...]) -> None:
+        _check_received(received[1].tolist(), expected, ranks)
+        _copy_into(outputs, received[0].split(expected))
 
     splits = tuple(tensor.numel() for tensor in inputs)
-    return Plan(_codes.ALLTOALL, (flat,), None, splits, outputs, finish)
+    return Operation(_codes.ALLTOALL, (flat,), None, splits, outputs, finish)
 
 
 def all_to_all_single(
-    output: Tensor, tensor: Tensor, wanted: list[int], given: list[int], ranks: Sequence[int]
-) -> Plan:
-    splits = _rows_for_each("input", tensor, given, len(ranks))
-    wanted = _rows_for_each("output", output, wanted, len(ranks))
-    expected = [rows * output.shape[1:].numel() for rows in wanted]
+    output: Tensor,
+    tensor: Tensor,
+    out_splits: list[int],
+    in_splits: list[int],
+    ranks: Sequence[int],
+) -> Operation:
+    splits = _split_rows("input", tensor, in_splits, len(ranks))
+    output_rows = _split_rows("output", output, out_splits, len(ranks))
+    expected = [rows * output.shape[1:].numel() for rows in output_rows]
     row = tensor.shape[1:].numel()
 
-    def finish(got: tuple[Tensor, ...]) -> None:
-        _check_received([rows * row for rows in got[1].tolist()], expected, ranks)
-        _fill([output], got[:1])
+    def finish(received: tuple[Tensor, ...]) -> None:
+        _check_received([rows * row for rows in received[1].tolist()], expected, ranks)
+        _copy_into([output], received[:1])
 
-    return Plan(_codes.ALLTOALL, (_readable(tensor),), None, tuple(splits), [output], finish)
+    return Operation(_codes.ALLTOALL, (_readable(tensor),), None, tuple(splits), [output], finish)
 
 
 def _readable(tensor: Tensor) -> Tensor:
@@ -181,8 +200,8 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Like the runtime's own writes, unseen by autograd, and whatever mode this thread is in."""
+def _copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies without autograd noticing, as the runtime does, in any grad or inference mode."""
     with torch.inference_mode():
         for target, source in zip(targets, sources, strict=True):
             target.data.copy_(source.view(target.shape))
@@ -200,7 +219,7 @@ def _check_count(call: str, parts: list[Tensor], size: int) -> None:
 def _check_parts(call: str, parts: list[Tensor], own: Tensor, size: int) -> None:
     _check_count(call, parts, size)
     for index, part in enumerate(parts):
-        # Gloo, too, takes a scalar for a tensor of one element.
+        # Like Gloo, treat a scalar as a tensor of shape [1].
         if part.dtype != own.dtype or (part.shape or (1,)) != (own.shape or (1,)):
             raise ValueError(
                 f"{call}: tensor {index} of the list is {_describe(part)}, but this rank's own is "
@@ -213,7 +232,7 @@ def _check_whole(call: str, whole: Tensor, part: Tensor, size: int) -> None:
         raise ValueError(f"{call}: {_describe(whole)} is not {size} times {_describe(part)}")
 
 
-def _rows_for_each(side: str, tensor: Tensor, splits: list[int], size: int) -> list[int]:
+def _split_rows(side: str, tensor: Tensor, splits: list[int], size: int) -> list[int]:
     rows = splits or [len(tensor) // size] * size
     if len(rows) != size or sum(rows) != len(tensor):
         how = f"as {splits}" if splits else "equally"
@@ -224,7 +243,9 @@ def _rows_for_each(side: str, tensor: Tensor, splits: list[int], size: int) -> l
 
 
 def _check_received(received: list[int], expected: list[int], ranks: Sequence[int]) -> None:
-    for rank, count, room in zip(ranks, received, expected, strict=True):
-        if count != room:
-            message = f"all_to_all: rank {rank} sent {count} elements, where {room} were expected"
+    for rank, count, capacity in zip(ranks, received, expected, strict=True):
+        if count != capacity:
+            message = (
+                f"all_to_all: rank {rank} sent {count} elements, where {capacity} were expected"
+            )
             raise MismatchError(message, ranks=[rank])

@@ -1,4 +1,4 @@
-"""Operations in flight, as PyTorch's `Work`."""
+"""PyTorch's `Work` interface for asynchronous operations."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -10,19 +10,19 @@ import torch.distributed as dist
 
 from roundel import _native
 from roundel.common.exceptions import CollectiveTimeoutError, DeadlockError, HorovodInternalError
-from roundel.torch._distributed import _watchers
+from roundel.torch._distributed import _completion_threads
 
-_FEWEST_TO_SWEEP = 64
+_MIN_SWEEP_SIZE = 64
 _CAN_SET_EXCEPTION = hasattr(torch._C.Future, "_set_exception")
-"""Before PyTorch 2.16, DDP crashes on a future's error, unless a callback has raised it."""
+"""Before PyTorch 2.16, DDP crashes on a failed future unless a callback raised the error."""
 
-_unsettled: dict["Work", None] = {}
-_sweep_at = _FEWEST_TO_SWEEP
-_making_future = threading.Lock()
+_pending: dict["Work", None] = {}
+_sweep_at = _MIN_SWEEP_SIZE
+_future_lock = threading.Lock()
 
 
 class Work(dist.Work):
-    """Any thread may call it. The first to wait takes the runtime's handle and ends the plan."""
+    """Thread-safe. The first thread to wait consumes the handle and runs `Operation.finish`."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Work(dist.Work):
         source: int | None,
         on_deadlock: Callable[[], None],
     ) -> None:
-        """Works with the same `queue` end in the order of their calls."""
+        """The futures of works with the same `queue` complete in order, on one thread."""
         super().__init__()
         self._handle = handle
         self._results = results
@@ -41,14 +41,14 @@ class Work(dist.Work):
         self.queue = queue
         self._source = source
         self._on_deadlock = on_deadlock
-        self._waiting = threading.Lock()
+        self._wait_lock = threading.Lock()
         self._error: Exception | None = None
         self._future: torch.futures.Future[Any] | None = None
-        self._is_settled = False
-        _remember(self)
+        self._is_done = False
+        _track(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self.settle(timeout.total_seconds() if timeout else None)
+        self.complete(timeout.total_seconds() if timeout else None)
         if self._error is not None:
             raise self._error
         return True
@@ -57,8 +57,8 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        """Raises if it has failed, since PyTorch's `is_success` never asks a Python subclass."""
-        return self.try_to_settle() and self.wait()
+        """Raises the operation's error, because `is_success` never calls a Python subclass."""
+        return self.try_complete() and self.wait()
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -70,49 +70,49 @@ class Work(dist.Work):
         return self._source
 
     def get_future(self) -> torch.futures.Future[Any]:
-        with _making_future:
+        with _future_lock:
             if self._future is None:
                 gpus = {each.device for each in self._results if each.is_cuda}
                 future = torch.futures.Future[Any](devices=list(gpus))
                 self._future = (
                     future if _CAN_SET_EXCEPTION else future.then(lambda _: self.result())
                 )
-                _watchers.enqueue(self.queue, lambda: self._complete(future))
+                _completion_threads.enqueue(self.queue, lambda: self._complete_future(future))
         return self._future
 
-    def settle(self, timeout: float | None = None) -> None:
-        """Waits, and keeps the operation's error for whoever asks."""
-        if not self._waiting.acquire(timeout=-1 if timeout is None else timeout):
+    def complete(self, timeout: float | None = None) -> None:
+        """Waits for the operation, and stores its error instead of raising it."""
+        if not self._wait_lock.acquire(timeout=-1 if timeout is None else timeout):
             raise CollectiveTimeoutError(f"the operation has not ended within {timeout} s")
         try:
-            if not self._is_settled:
-                self._take(self._timeout if timeout is None else timeout)
+            if not self._is_done:
+                self._wait_for_handle(self._timeout if timeout is None else timeout)
         finally:
-            self._waiting.release()
+            self._wait_lock.release()
 
-    def try_to_settle(self) -> bool:
-        if not self._is_settled and self._waiting.acquire(blocking=False):
+    def try_complete(self) -> bool:
+        if not self._is_done and self._wait_lock.acquire(blocking=False):
             try:
-                if not self._is_settled and self._would_not_wait():
-                    self._take(self._timeout)
+                if not self._is_done and self._is_ready():
+                    self._wait_for_handle(self._timeout)
             finally:
-                self._waiting.release()
-        return self._is_settled
+                self._wait_lock.release()
+        return self._is_done
 
-    def _complete(self, future: torch.futures.Future[Any]) -> None:
-        self.settle()
+    def _complete_future(self, future: torch.futures.Future[Any]) -> None:
+        self.complete()
         if self._error is None or not _CAN_SET_EXCEPTION:
             future.set_result(self._results)
         else:
             future.set_exception(self._error)
 
-    def _would_not_wait(self) -> bool:
+    def _is_ready(self) -> bool:
         try:
             return _native.poll(self._handle)
-        except (HorovodInternalError, ValueError):  # The job is over, as the wait will say.
+        except (HorovodInternalError, ValueError):  # The job has ended; the wait reports why.
             return True
 
-    def _take(self, timeout: float) -> None:
+    def _wait_for_handle(self, timeout: float) -> None:
         try:
             _native.wait(self._handle, timeout)
         except Exception as error:  # noqa: BLE001 - raised by `wait`, or through the future.
@@ -123,21 +123,21 @@ class Work(dist.Work):
             self._error = HorovodInternalError("the wait for this operation was interrupted")
             raise
         finally:
-            self._is_settled = True
-            _unsettled.pop(self, None)
+            self._is_done = True
+            _pending.pop(self, None)
 
 
-def unsettled(queue: Hashable) -> list[Work]:
-    return [work for work in list(_unsettled) if work.queue == queue]
+def pending_works(queue: Hashable) -> list[Work]:
+    return [work for work in list(_pending) if work.queue == queue]
 
 
-def forget_all() -> None:
-    _unsettled.clear()
+def clear_pending() -> None:
+    _pending.clear()
 
 
-def _remember(work: Work) -> None:
-    """A work that nobody waits for keeps its tensors alive until it is settled here."""
+def _track(work: Work) -> None:
+    """Tracks a work, and completes finished ones at times, so that unawaited tensors are freed."""
     global _sweep_at
-    if len(_unsettled) >= _sweep_at:
-        _sweep_at = max(_FEWEST_TO_SWEEP, 2 * sum(not w.try_to_settle() for w in list(_unsettled)))
-    _unsettled[work] = None
+    if len(_pending) >= _sweep_at:
+        _sweep_at = max(_MIN_SWEEP_SIZE, 2 * sum(not w.try_complete() for w in list(_pending)))
+    _pending[work] = None
