@@ -23,8 +23,7 @@ void print(std::string_view lines) {
   write_all(STDERR_FILENO, concat("roundelrun: ", replaced(lines, "\n", "\nroundelrun: "), "\n"));
 }
 
-/// Variables that describe this host, this login or an enclosing job are not forwarded. A local
-/// agent still inherits them.
+/// Variables of this host, this login or an enclosing job reach only local ranks, by inheritance.
 bool is_host_specific(std::string_view name) {
   return name == "HOSTNAME" || name == "OLDPWD" || name == "HOROVOD_SECRET_KEY" ||
          name.starts_with("SSH_") || name.starts_with("OMPI_COMM_WORLD_") ||

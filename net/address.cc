@@ -141,4 +141,10 @@ std::string to_text(const Endpoint& endpoint) {
   return concat(is_ipv6 ? "[" : "", endpoint.host, is_ipv6 ? "]:" : ":", endpoint.port);
 }
 
+std::vector<std::string> preferring(std::string_view host, std::vector<std::string> endpoints) {
+  std::ranges::stable_partition(endpoints,
+                                [&](auto& each) { return Endpoint::parse(each).host == host; });
+  return endpoints;
+}
+
 }  // namespace roundel::net

@@ -57,5 +57,7 @@ struct Endpoint {
 };
 
 std::string to_text(const Endpoint& endpoint);
+/// Moves the "host:port" entries of `host` to the front, where a `Connector` tries them first.
+std::vector<std::string> preferring(std::string_view host, std::vector<std::string> endpoints);
 
 }  // namespace roundel::net

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "base/limits.h"
-#include "net/socket.h"
 
 namespace roundel::net {
 namespace {
@@ -119,6 +118,12 @@ std::optional<Connection> Connector::advance() {
     }
   }
   return std::nullopt;
+}
+
+std::optional<Connection> Connector::connect(Waiter& waiter) {
+  std::optional<Connection> connection = advance();
+  while (!connection && waiter.wait()) connection = advance();
+  return connection;
 }
 
 bool Connector::advance(Attempt& attempt) const {

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "net/address.h"
 #include "net/connection.h"
 
 // Every connection starts with this handshake, in which both ends prove that they know the job's
@@ -66,15 +65,16 @@ class Acceptor {
   std::list<PendingClient> pending_;
 };
 
-/// The client side of the handshake: retries all addresses of one server, and keeps the first
-/// connection that authenticates. Earlier addresses start sooner. It never blocks, and runs on its
-/// event loop's thread.
+/// The client side of the handshake, on its event loop's thread: retries all addresses of a server,
+/// starting the earlier ones sooner, and keeps the first connection that authenticates.
 class Connector {
  public:
   Connector(EventLoop& loop, const std::vector<Address>& addresses, Credentials credentials);
 
   /// Returns the connection once it is ready for the first message.
   std::optional<Connection> advance();
+  /// The blocking form of `advance`. Returns nothing if `waiter` times out.
+  std::optional<Connection> connect(Waiter& waiter);
   /// Lists the last error of each address.
   [[nodiscard]] std::string describe_attempts() const;
 

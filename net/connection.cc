@@ -1,7 +1,5 @@
 #include "net/connection.h"
 
-#include "net/socket.h"
-
 namespace roundel::net {
 
 void Connection::send(std::string_view message, Waiter& waiter, const File& attachment) const {
@@ -32,6 +30,12 @@ std::optional<std::string> Connection::read() {
     reader_.filled(*size);
     if (const auto frame = reader_.next()) return std::string(as_text(frame->payload));
   }
+}
+
+std::vector<Link> to_links(Connections connections) {
+  std::vector<Link> links;
+  for (auto& [peer, connection] : connections) links.push_back({peer, connection.take_socket()});
+  return links;
 }
 
 }  // namespace roundel::net

@@ -1,13 +1,14 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include "net/address.h"
 #include "net/event_loop.h"
 #include "net/frames.h"
+#include "net/socket.h"
 
 namespace roundel::net {
 
@@ -42,5 +43,9 @@ class Connection {
   File attachment_;
   bool hung_up_ = false;
 };
+
+using Connections = std::map<Rank, Connection>;
+
+std::vector<Link> to_links(Connections connections);
 
 }  // namespace roundel::net

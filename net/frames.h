@@ -23,8 +23,8 @@ struct Frame {
   std::span<const std::byte> payload;
 };
 
-/// Splits a byte stream into frames. The buffer grows with the bytes received, not with the size
-/// that a header claims.
+/// Splits a byte stream into frames. Memory grows with the bytes received, not with a header's
+/// size.
 class FrameReader {
  public:
   explicit FrameReader(std::size_t max_payload) : max_payload_(max_payload) {}

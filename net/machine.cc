@@ -50,16 +50,16 @@ std::vector<Interface> interfaces() {
   return found;
 }
 
-std::vector<Address> reachable_addresses(std::span<const std::string> names) {
-  std::vector<Address> addresses;
+std::vector<std::string> local_endpoints(std::span<const std::string> names, std::uint16_t port) {
+  std::vector<std::string> endpoints;
   std::set<std::string> present;
   for (const auto& [name, address] : interfaces()) {
     present.insert(name);
     if (names.empty() ? !address.is_loopback() : std::ranges::count(names, name) != 0) {
-      addresses.push_back(address);
+      endpoints.push_back(to_text(address.with_port(port)));
     }
   }
-  if (!addresses.empty()) return addresses;
+  if (!endpoints.empty()) return endpoints;
   if (names.empty()) throw Error(ErrorCode::system, "it has no network interface but loopback");
   throw invalid_argument("it has none of the network interfaces ", join(names, ", "),
                          ". Those that are up and have an address are ", join(present, ", "));

@@ -2,6 +2,7 @@
 
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "net/address.h"
@@ -18,6 +19,7 @@ struct Machine {
   std::string network;
 
   static Machine current();
+  static auto fields(auto& self) { return std::tie(self.kernel, self.network); }
   bool operator==(const Machine&) const = default;
 };
 
@@ -30,8 +32,8 @@ struct Interface {
 /// addresses are left out, because other hosts cannot use them.
 std::vector<Interface> interfaces();
 
-/// Returns the addresses of the named interfaces, or all non-loopback addresses if `names` is
-/// empty. Throws if there are none.
-std::vector<Address> reachable_addresses(std::span<const std::string> names);
+/// Returns "address:port" for the named interfaces, or for all but loopback if `names` is empty.
+/// Throws if there are none.
+std::vector<std::string> local_endpoints(std::span<const std::string> names, std::uint16_t port);
 
 }  // namespace roundel::net

@@ -17,8 +17,6 @@
 #include "launcher/common/channel.h"
 #include "launcher/common/processes.h"
 #include "launcher/common/protocol.h"
-#include "net/bootstrap/peer_failures.h"
-#include "net/machine.h"
 
 namespace roundel::launcher {
 namespace {
@@ -77,9 +75,7 @@ class Agent : NonMovable {
       throw Error(ErrorCode::system, concat("its agent got ", signal_name(*signal)));
     }
 
-    if (route_finder_) {
-      if (const auto route = route_finder_->advance()) report(*route);
-    }
+    if (const auto route = route_finder_ ? route_finder_->advance() : std::nullopt) report(*route);
     if (mpi_) advance_mpi(*mpi_);
     if (!throttled_ && channel_.backlog() < kMaxBacklog) {
       for (Child& child : children_) relay(child);
@@ -115,10 +111,8 @@ class Agent : NonMovable {
     route_finder_.emplace(loop_, spec.token, settings_);
     peer_failures_.emplace(loop_, address_, spec.token);
 
-    const net::Machine machine = net::Machine::current();
     HostInfo info{.host_name = net::host_name(),
-                  .kernel = machine.kernel,
-                  .network = machine.network,
+                  .machine = net::Machine::current(),
                   .processors = static_cast<int>(allowed_processors().size())};
     if (spec.is_elastic) {
       spec_.environment[std::string(kRelayVariable)] = message_relay_.emplace(loop_).address();
@@ -233,9 +227,8 @@ class Agent : NonMovable {
     if (message_relay_) {
       for (WorkerMessage& message : message_relay_->take()) report(std::move(message));
     }
-    while (const auto failure = peer_failures_ ? peer_failures_->take() : std::nullopt) {
+    while (const auto failure = peer_failures_ ? peer_failures_->take() : std::nullopt)
       report(*failure);
-    }
   }
 
   /// A rank's messages and output are sent before its exit status.

@@ -5,11 +5,8 @@
 namespace roundel::launcher {
 
 /// Runs one host's agent, which starts the host's ranks and reports their output and exit status.
-/// Its only decision is to kill all its processes when `requests` closes, which ends the job even
-/// if the launcher gets SIGKILL.
-///
-/// A local agent gives its standard input to rank 0. A remote agent also quits if the launcher's
-/// heartbeats stop.
+/// When `requests` closes, as it does even if the launcher gets SIGKILL, the agent kills its
+/// processes. A remote agent does so too if heartbeats stop. A local one gives rank 0 its stdin.
 int run_agent(File requests, File events, bool is_local);
 
 }  // namespace roundel::launcher

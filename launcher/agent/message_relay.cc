@@ -1,7 +1,6 @@
 #include "launcher/agent/message_relay.h"
 
 #include "net/authentication.h"
-#include "net/socket.h"
 
 namespace roundel::launcher {
 namespace {
@@ -17,8 +16,7 @@ MessageRelay::MessageRelay(net::EventLoop& loop)
 
 std::vector<WorkerMessage> MessageRelay::take() {
   while (File socket = net::accept_from(listener_.file())) {
-    clients_.push_back(
-        {.connection = net::Connection(loop_, std::move(socket), kMaxWorkerMessageBytes)});
+    clients_.push_back({net::Connection(loop_, std::move(socket), kMaxWorkerMessageBytes)});
   }
   listener_.watch_readable();
   std::vector<WorkerMessage> messages;

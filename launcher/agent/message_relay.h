@@ -14,9 +14,9 @@ namespace roundel::launcher {
 inline constexpr std::string_view kRelayVariable = "ROUNDEL_LOBBY";
 inline constexpr std::string_view kWorkerVariable = "ROUNDEL_WORKER";
 
-/// Forwards messages between the launcher and this host's elastic workers, without parsing them. It
-/// uses a Unix socket because wrappers such as `conda run` close inherited pipes. A worker's first
-/// message is its id. It never blocks.
+/// Forwards messages between the launcher and this host's elastic workers, without blocking.
+/// Workers connect to a Unix socket and send their id, since wrappers like `conda run` close
+/// inherited pipes.
 class MessageRelay {
  public:
   explicit MessageRelay(net::EventLoop& loop);

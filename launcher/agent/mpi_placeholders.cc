@@ -5,7 +5,6 @@
 #include "launcher/common/protocol.h"
 #include "net/authentication.h"
 #include "net/bootstrap/launch_info.h"
-#include "net/machine.h"
 
 namespace roundel::launcher {
 namespace {
@@ -14,18 +13,13 @@ namespace {
 bool send_to_agent(const Environment& environment, const std::string& service,
                    const PlaceholderMessage& message) {
   net::EventLoop loop;
-  net::Connector connector(loop,
-                           {net::Address::parse(environment.text(kSocketsVariable) + service)},
-                           {environment.text(net::kTokenVariable), service});
+  const auto address = net::Address::parse(environment.text(kSocketsVariable) + service);
+  net::Connector connector(loop, {address}, {environment.text(net::kTokenVariable), service});
   net::Waiter waiter(loop, std::chrono::seconds(5));
-  std::optional<net::Connection> connection;
-  while (!(connection = connector.advance())) {
-    if (!waiter.wait()) return false;
-  }
-  connection->send(encode(message), waiter);
-  for (connection->read(); !connection->has_hung_up(); connection->read()) {
-    loop.wait(std::chrono::hours(1));
-  }
+  std::optional<net::Connection> agent = connector.connect(waiter);
+  if (!agent) return false;
+  agent->send(encode(message), waiter);
+  for (agent->read(); !agent->has_hung_up(); agent->read()) loop.wait(std::chrono::hours(1));
   return true;
 }
 
@@ -43,10 +37,8 @@ int run_rank_placeholder() {
   const Environment environment = Environment::current();
   const Variable number{"OMPI_COMM_WORLD_RANK", environment.text("OMPI_COMM_WORLD_RANK")};
   const auto rank = static_cast<Rank>(number.integer(0, limits::kRanks));
-  if (send_to_agent(environment, rank_service(rank),
-                    MpiSlot{environment.values(), allowed_processors()})) {
-    return 0;
-  }
+  const MpiSlot slot{environment.values(), allowed_processors()};
+  if (send_to_agent(environment, rank_service(rank), slot)) return 0;
   throw invalid_argument("mpirun has put rank ", rank, " on ", net::host_name(),
                          ", where it does not belong. --mpi-args cannot change the placement");
 }

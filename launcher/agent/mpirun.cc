@@ -14,8 +14,6 @@
 #include "launcher/agent/mpi_placeholders.h"
 #include "launcher/common/processes.h"
 #include "net/bootstrap/launch_info.h"
-#include "net/machine.h"
-#include "net/socket.h"
 
 namespace roundel::launcher {
 namespace {
@@ -158,19 +156,14 @@ std::vector<Event> Mpirun::advance() {
     }
     ++index;
   }
-  MpiOutput output{.bytes = drain(output_),
-                   .exit_description = std::exchange(exit_description_, "")};
-  if (!output.bytes.empty() || !output.exit_description.empty()) {
-    events.emplace_back(std::move(output));
-  }
+  MpiOutput last{drain(output_), std::exchange(exit_description_, "")};
+  if (!last.bytes.empty() || !last.exit_description.empty()) events.emplace_back(std::move(last));
   return events;
 }
 
 std::optional<std::vector<MpiSlot>> Mpirun::take_slots() {
-  if (placeholders_.size() < slots_.size() || std::exchange(are_slots_taken_, true)) {
-    return std::nullopt;
-  }
-  return slots_;
+  if (placeholders_.size() < slots_.size()) return std::nullopt;
+  return std::exchange(are_slots_taken_, true) ? std::nullopt : std::optional(slots_);
 }
 
 void Mpirun::record_exit(pid_t pid, int wait_status) {

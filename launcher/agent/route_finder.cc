@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "base/limits.h"
-#include "net/machine.h"
 #include "net/socket.h"
 
 namespace roundel::launcher {
@@ -15,22 +14,18 @@ RouteFinder::RouteFinder(net::EventLoop& loop, const std::string& token, Setting
     : loop_(loop),
       credentials_{.token = token, .service = "probe"},
       settings_(std::move(settings)) {
-  if (!settings_.interfaces.empty()) net::reachable_addresses(settings_.interfaces);
+  if (!settings_.interfaces.empty()) net::local_endpoints(settings_.interfaces, 0);
 }
 
 Listening RouteFinder::listen(bool on_loopback) {
   const net::Address where = on_loopback ? net::Address::parse("127.0.0.1:0") : net::any_address(0);
   rendezvous_port_ = net::reserve(where);
-  const net::Acceptor& acceptor =
-      acceptor_.emplace(loop_, net::listen_at(where), credentials_, limits::kRanks);
-  const std::uint16_t port = net::Address::of(acceptor.listener()).port();
-
-  Listening listening{.port = net::Address::of(rendezvous_port_).port()};
-  for (const net::Address& address :
-       on_loopback ? std::vector{where} : net::reachable_addresses(settings_.interfaces)) {
-    listening.addresses.push_back(to_text(address.with_port(port)));
-  }
-  return listening;
+  File listener = net::listen_at(where);
+  const net::Address bound = net::Address::of(listener);
+  acceptor_.emplace(loop_, std::move(listener), credentials_, limits::kRanks);
+  return {.addresses = on_loopback ? std::vector{to_text(bound)}
+                                   : net::local_endpoints(settings_.interfaces, bound.port()),
+          .port = net::Address::of(rendezvous_port_).port()};
 }
 
 std::vector<std::string> RouteFinder::reserve_rendezvous_port() {
@@ -38,11 +33,7 @@ std::vector<std::string> RouteFinder::reserve_rendezvous_port() {
   // A machine without a network can still run a single-host job.
   if (std::ranges::none_of(net::interfaces(), is_external)) return {};
   rendezvous_port_ = net::reserve(net::any_address(0));
-  std::vector<std::string> addresses;
-  for (const net::Address& address : net::reachable_addresses(settings_.interfaces)) {
-    addresses.push_back(to_text(address.with_port(net::Address::of(rendezvous_port_).port())));
-  }
-  return addresses;
+  return net::local_endpoints(settings_.interfaces, net::Address::of(rendezvous_port_).port());
 }
 
 std::uint16_t RouteFinder::reserve_store_port() {

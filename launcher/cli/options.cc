@@ -44,9 +44,8 @@ void refuse_unsupported(const std::string& flag) {
   if (flag == "--jsrun") throw invalid_argument(flag, ": Roundel does not support LSF");
 }
 
-/// Removes and returns the launcher's arguments, and leaves the command untouched in `words`. The
-/// command starts at the first word that is neither a flag nor its value. A value may start with a
-/// dash.
+/// Removes and returns the launcher's arguments. The command, which stays in `words`, starts at the
+/// first word that is neither a flag nor its value. A value may start with a dash.
 std::vector<std::string> take_own_arguments(const CLI::App& app, std::vector<std::string>& words) {
   std::vector<std::string> own;
   auto word = words.begin();

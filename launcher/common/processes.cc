@@ -142,8 +142,7 @@ pid_t fork_session(int kept, const std::function<int()>& body) {
   const pid_t pid = ::fork();
   if (pid < 0) throw errno_error("start a process");
   if (pid > 0) return pid;
-  // In a separate session, ranks get the terminal's signals only once, through the launcher, and
-  // can still read from the terminal.
+  // Ranks then get the terminal's signals only through the launcher, and can still read from it.
   ::setsid();
   std::vector<int> open;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {

@@ -54,8 +54,7 @@ std::string own_program();
 void become_subreaper();
 /// Reaps exited children, and stops at the first one for which `will_reap` is true.
 void reap_orphans(const std::function<bool(pid_t)>& will_reap);
-/// Kills a process group only if it holds a child of this process, since its id may have been
-/// reused.
+/// Kills a group only if a child of this process is in it, since the id may have been reused.
 void kill_group(pid_t group);
 /// Kills and reaps all children, and then the orphans that this process inherits from them.
 void kill_descendants();

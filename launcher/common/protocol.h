@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
 #include <tuple>
 #include <variant>
@@ -11,6 +10,7 @@
 #include "base/time.h"
 #include "base/wire.h"
 #include "net/bootstrap/peer_failures.h"
+#include "net/machine.h"
 
 // The messages between the launcher and its agents, one on each host.
 namespace roundel::launcher {
@@ -110,8 +110,7 @@ using Request = std::variant<Heartbeat, JobSpec, Listen, Probe, Start, StartDaem
 
 struct HostInfo {
   std::string host_name;
-  std::string kernel;
-  std::string network;
+  net::Machine machine;
   int processors = 0;
   /// Open MPI's version, or else why MPI cannot be used.
   std::string mpi_version;
@@ -125,9 +124,8 @@ struct HostInfo {
   std::uint16_t store_port = 0;
 
   static auto fields(auto& self) {
-    return std::tie(self.host_name, self.kernel, self.network, self.processors, self.mpi_version,
-                    self.mpi_error, self.ssh_client, self.ssh_server, self.rendezvous,
-                    self.store_port);
+    return std::tie(self.host_name, self.machine, self.processors, self.mpi_version, self.mpi_error,
+                    self.ssh_client, self.ssh_server, self.rendezvous, self.store_port);
   }
 };
 

@@ -12,8 +12,7 @@
 
 namespace roundel::launcher {
 
-/// Runs the host discovery script once a second, and parses its output. It never waits for the
-/// script.
+/// Runs the host discovery script once a second and parses its output, without blocking.
 class Discovery : NonMovable {
  public:
   /// The result of one run: a list of hosts, which may be empty, or an error.

@@ -116,8 +116,7 @@ class Driver : NonMovable {
     }
   }
 
-  /// Starts workers in free slots, and removes the agents of unneeded hosts. Returns whether any
-  /// needed host has yet to answer.
+  /// Starts workers, and removes unneeded agents. Returns whether a needed host has yet to answer.
   bool fill_slots() {
     free_ended_slots();
     Rank capacity = std::max(limits_.max_workers - choose_wanted(), 0);
@@ -154,8 +153,7 @@ class Driver : NonMovable {
     });
   }
 
-  /// Marks the oldest workers whose slots are still listed as wanted, up to --max-np. Returns the
-  /// number of slots in use.
+  /// Marks the oldest workers with listed slots as wanted, up to --max-np. Returns the slots used.
   Rank choose_wanted() {
     auto count = static_cast<Rank>(succeeded_.size());
     for (const auto& [id, node] : node_of_) {
@@ -290,7 +288,7 @@ class Driver : NonMovable {
     const Topology topology(std::move(hosts));
     const HostInfo first = info_of(members.front());
     const bool is_one_machine = std::ranges::all_of(
-        members, [&](WorkerId id) { return is_same_machine(info_of(id), first); });
+        members, [&](WorkerId id) { return info_of(id).machine == first.machine; });
 
     for (Rank rank = 0; const WorkerId id : members) {
       Environment::Values variables = place_variables(topology, rank++);
@@ -308,9 +306,10 @@ class Driver : NonMovable {
     return node_of_.at(id)->info.value_or(HostInfo());
   }
 
+  /// The address that ssh used is the most likely to work.
   static std::string addresses(const HostInfo& server, const HostInfo& client) {
     const std::string& ssh = server.ssh_server.empty() ? client.ssh_client : server.ssh_server;
-    return join(preferring(ssh, server.rendezvous), ",");
+    return join(net::preferring(ssh, server.rendezvous), ",");
   }
 
   const JobContext& context_;

@@ -1,6 +1,7 @@
 #include "launcher/elastic/membership.h"
 
 #include <algorithm>
+#include <set>
 #include <tuple>
 
 namespace roundel::launcher {

@@ -56,15 +56,15 @@ AgentPool::~AgentPool() {
     agent.is_gone = agent.is_gone || agent.preamble;
   }
   const auto has_closed = [](Agent& agent) {
+    agent.channel.input().watch_readable();
     std::array<char, 65'536> discarded{};
     const ssize_t size = ::read(agent.channel.input().get(), discarded.data(), discarded.size());
     return agent.is_gone || size == 0 || (size < 0 && errno != EAGAIN);
   };
-  for (net::Waiter waiter(loop_, kCleanupTimeout); true;) {
+  net::Waiter waiter(loop_, kCleanupTimeout);
+  do {
     std::erase_if(agents_, has_closed);
-    for (const Agent& agent : agents_) agent.channel.input().watch_readable();
-    if (agents_.empty() || !waiter.wait()) break;
-  }
+  } while (!agents_.empty() && waiter.wait());
   kill_descendants();
 }
 
@@ -160,9 +160,8 @@ void AgentPool::receive_greeting(Agent& agent, std::string& preamble) {
 
 void AgentPool::receive(std::size_t index, std::vector<AgentEvent>& events) {
   Agent& agent = agents_[index];
-  agent.ssh_error_tail += drain(agent.ssh_errors);
-  agent.ssh_error_tail.erase(
-      0, agent.ssh_error_tail.size() - std::min(agent.ssh_error_tail.size(), kMaxSshErrorBytes));
+  std::string& tail = agent.ssh_error_tail += drain(agent.ssh_errors);
+  tail.erase(0, tail.size() - std::min(tail.size(), kMaxSshErrorBytes));
   if (agent.preamble) receive_greeting(agent, *agent.preamble);
   if (agent.preamble) {
     agent.channel.input().watch_readable();

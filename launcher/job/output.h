@@ -10,9 +10,8 @@
 
 namespace roundel::launcher {
 
-/// Queues output for the launcher's stdout and stderr. It never blocks, so a stalled reader cannot
-/// keep the launcher from ending the job. Both streams share one queue, because they are often the
-/// same pipe.
+/// Queues output for stdout and stderr, in one queue because they are often the same pipe. It never
+/// blocks, so a stalled reader cannot keep the launcher from ending the job.
 class OutputQueue {
  public:
   explicit OutputQueue(net::EventLoop& loop) : loop_(loop) {}

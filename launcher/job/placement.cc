@@ -1,7 +1,5 @@
 #include "launcher/job/placement.h"
 
-#include <algorithm>
-
 #include "net/bootstrap/launch_info.h"
 
 namespace roundel::launcher {
@@ -36,12 +34,6 @@ Environment::Values torch_variables(const Topology& topology, Rank rank, const n
   if (inherited.contains(std::string(net::kAgentVariable))) return values;
   std::erase_if(values, [&](const auto& entry) { return inherited.contains(entry.first); });
   return values;
-}
-
-std::vector<std::string> preferring(std::string_view host, std::vector<std::string> addresses) {
-  std::ranges::stable_partition(
-      addresses, [&](const std::string& each) { return net::Endpoint::parse(each).host == host; });
-  return addresses;
 }
 
 }  // namespace roundel::launcher

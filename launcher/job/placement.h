@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/common/protocol.h"
+#include "base/environment.h"
 #include "net/address.h"
 #include "process_sets/topology.h"
 
@@ -13,14 +13,5 @@ Environment::Values place_variables(const Topology& topology, Rank rank);
 /// those in `inherited`, because a name such as RANK may mean something else to the program.
 Environment::Values torch_variables(const Topology& topology, Rank rank, const net::Endpoint& store,
                                     const Environment::Values& inherited);
-
-/// Moves the "host:port" entries of `host` to the front. Callers pass the address that ssh used,
-/// which is the most likely to work.
-std::vector<std::string> preferring(std::string_view host, std::vector<std::string> addresses);
-
-/// Whether processes on the two hosts can reach each other by loopback and Unix sockets.
-inline bool is_same_machine(const HostInfo& left, const HostInfo& right) {
-  return left.kernel == right.kernel && left.network == right.network;
-}
 
 }  // namespace roundel::launcher

@@ -1,12 +1,10 @@
 #include "launcher/job/probe_hosts.h"
 
 #include <algorithm>
-#include <set>
 #include <span>
 
 #include "launcher/agent/mpi_placeholders.h"
 #include "launcher/job/placement.h"
-#include "net/address.h"
 #include "net/bootstrap/launch_info.h"
 
 namespace roundel::launcher {
@@ -94,7 +92,7 @@ class HostProber {
     for (HostPlan& node : listed) {
       node.info = answers[node.agent];
       const auto duplicate = std::ranges::find_if(hosts_, [&](const HostPlan& other) {
-        return is_same_machine(other.info, node.info) && !other.host.is_simulated() &&
+        return other.info.machine == node.info.machine && !other.host.is_simulated() &&
                other.info.host_name == node.info.host_name;
       });
       if (duplicate == hosts_.end() || node.host.is_simulated()) {
@@ -107,9 +105,8 @@ class HostProber {
   }
 
   [[nodiscard]] bool is_one_machine() const {
-    return std::ranges::all_of(hosts_, [&](const HostPlan& node) {
-      return is_same_machine(node.info, hosts_.front().info);
-    });
+    const net::Machine& first = hosts_.front().info.machine;
+    return std::ranges::all_of(hosts_, [&](auto& node) { return node.info.machine == first; });
   }
 
   void find_routes() {
@@ -118,8 +115,9 @@ class HostProber {
     agents_.send(first.agent, Listen{.on_loopback = is_one_machine()});
     const auto listening = collect<Listening>({&first, 1}, settings_.start_timeout).front();
     for (const HostPlan& node : others) {
+      // The address that ssh used is the most likely to work.
       const std::string& ssh = first.host.is_local ? node.info.ssh_client : first.info.ssh_server;
-      agents_.send(node.agent, Probe{preferring(ssh, listening.addresses)});
+      agents_.send(node.agent, Probe{net::preferring(ssh, listening.addresses)});
     }
 
     // The agents should time out first, because their errors list the addresses that they tried.
@@ -144,7 +142,7 @@ class HostProber {
                       " has ", node.info.mpi_version);
       }
       const HostPlan& same_name = *by_name.emplace(node.info.host_name, &node).first->second;
-      if (!is_same_machine(same_name.info, node.info)) {
+      if (same_name.info.machine != node.info.machine) {
         return concat(same_name.host.name(), " and ", name, " both call themselves ",
                       node.info.host_name, ", which Open MPI cannot tell apart");
       }
@@ -154,13 +152,10 @@ class HostProber {
   }
 
   void place_ranks() {
-    Hosts hosts;
     std::map<std::string, Rank> ranks_on_kernel;
-    for (const HostPlan& node : hosts_) {
-      hosts.push_back(node.host);
-      ranks_on_kernel[node.info.kernel] += node.host.slots;
-    }
-    const Topology topology(host_of_each_rank(hosts));
+    for (const HostPlan& node : hosts_)
+      ranks_on_kernel[node.info.machine.kernel] += node.host.slots;
+    const Topology topology = topology_of(hosts_);
     Rank rank = 0;
     for (std::size_t index = 0; index < hosts_.size(); ++index) {
       HostPlan& node = hosts_[index];
@@ -168,7 +163,7 @@ class HostProber {
                                  {std::string(net::kTokenVariable), spec_.token}};
       // By default, every rank would start a compute thread for every core.
       if (topology.size() > 1 && !spec_.environment.contains("OMP_NUM_THREADS")) {
-        const int share = node.info.processors / ranks_on_kernel[node.info.kernel];
+        const int share = node.info.processors / ranks_on_kernel[node.info.machine.kernel];
         shared.emplace("OMP_NUM_THREADS", to_text(std::max(share, 1)));
       }
       const net::Endpoint store{
@@ -240,6 +235,12 @@ class HostProber {
 };
 
 }  // namespace
+
+Topology topology_of(const std::vector<HostPlan>& plans) {
+  Hosts hosts;
+  for (const HostPlan& node : plans) hosts.push_back(node.host);
+  return Topology(host_of_each_rank(hosts));
+}
 
 bool may_use_mpi(const Options& options, const Settings& settings) {
   const bool is_default = settings.transport == TransportKind::automatic &&

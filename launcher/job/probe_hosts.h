@@ -6,6 +6,7 @@
 #include "base/settings.h"
 #include "launcher/common/processes.h"
 #include "launcher/job/agent_pool.h"
+#include "process_sets/topology.h"
 
 namespace roundel::launcher {
 
@@ -16,6 +17,8 @@ struct HostPlan {
   HostInfo info;
   Start start;
 };
+
+Topology topology_of(const std::vector<HostPlan>& plans);
 
 struct Plan {
   std::vector<HostPlan> hosts;

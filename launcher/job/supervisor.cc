@@ -3,21 +3,13 @@
 #include <algorithm>
 #include <set>
 
-#include "process_sets/topology.h"
-
 namespace roundel::launcher {
 namespace {
-
-Topology topology_of(const Plan& plan) {
-  Hosts hosts;
-  for (const HostPlan& node : plan.hosts) hosts.push_back(node.host);
-  return Topology(host_of_each_rank(hosts));
-}
 
 class Supervisor : NonMovable {
  public:
   Supervisor(const JobContext& context, const Plan& plan)
-      : context_(context), plan_(plan), topology_(topology_of(plan)), workers_(context) {
+      : context_(context), plan_(plan), topology_(topology_of(plan.hosts)), workers_(context) {
     for (const HostPlan& node : plan.hosts) {
       const std::string host = node.host.name();
       unstarted_.insert(node.agent);
@@ -108,8 +100,7 @@ class Supervisor : NonMovable {
     for (const std::size_t agent : unstarted_) workers_.mark_lost(agent);
   }
 
-  /// Before init or after shutdown, a rank cannot detect a stopped peer, and may wait for that peer
-  /// inside MPI.
+  /// A rank that waits in MPI before init or after shutdown cannot detect a stopped peer itself.
   void check_for_frozen() {
     for (const Rank rank : workers_.frozen()) {
       workers_.stop({concat(topology_.name(rank), " froze: it has been stopped for ",

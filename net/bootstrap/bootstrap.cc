@@ -37,12 +37,11 @@ std::string Bootstrap::name(Rank rank) const {
   return concat("rank ", rank, " (", ranks().at(static_cast<std::size_t>(rank)).host, ")");
 }
 
-std::vector<Address> Bootstrap::local_addresses() const {
-  std::vector<Address> addresses;
+std::vector<std::string> Bootstrap::working_first(std::vector<std::string> endpoints) const {
   for (const auto& [rank, connection] : result_.connections) {
-    addresses.push_back(connection.local_address());
+    endpoints = preferring(connection.local_address().host(), std::move(endpoints));
   }
-  return addresses;
+  return endpoints;
 }
 
 std::vector<std::string> Bootstrap::allgather(const std::string& own) {
@@ -76,11 +75,7 @@ void Bootstrap::fail(const Error& error) {
 
 std::vector<Link> Bootstrap::finish() {
   allgather("");
-  std::vector<Link> links;
-  for (auto& [rank, connection] : std::exchange(result_.connections, {})) {
-    links.push_back({rank, connection.take_socket()});
-  }
-  return links;
+  return to_links(std::move(result_.connections));
 }
 
 void Bootstrap::receive(Rank rank, Connection& connection) {
@@ -95,8 +90,8 @@ void Bootstrap::receive(Rank rank, Connection& connection) {
 }
 
 void Bootstrap::receive_all() {
-  // The most specific error should come first: that of a stuck rank, then that of rank 0, which
-  // knows who is stuck.
+  // A stuck rank has the most specific error and times out first. Rank 0, which can name it, is
+  // next.
   const Duration extra = launch_info().rank == kCoordinatorRank ? 2s : 4s;
   Waiter waiter(loop_, extended(timeout(), extra));
   for (check(); received_.size() < result_.connections.size(); check()) {

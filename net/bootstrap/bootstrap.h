@@ -6,13 +6,11 @@
 #include <vector>
 
 #include "net/bootstrap/rendezvous.h"
-#include "net/socket.h"
 
 namespace roundel::net {
 
-/// Connects the ranks through rank 0, from the rendezvous until all are ready to run. If a rank
-/// fails or dies meanwhile, the others promptly throw an error that gives the cause. Only the
-/// thread that calls init uses it.
+/// Connects the ranks through rank 0 during init, on the calling thread. If a rank fails or dies
+/// before all are ready to run, the others promptly throw an error that gives the cause.
 class Bootstrap : NonMovable {
  public:
   explicit Bootstrap(RendezvousOptions options);
@@ -24,13 +22,17 @@ class Bootstrap : NonMovable {
   [[nodiscard]] std::uint32_t generation() const { return result_.generation; }
   /// "rank 3 (node7)"
   [[nodiscard]] std::string name(Rank rank) const;
-  /// The local addresses of this rank's bootstrap connections, which peers are known to reach.
-  [[nodiscard]] std::vector<Address> local_addresses() const;
+  /// Sorts this rank's `endpoints` so that addresses which peers have already reached come first.
+  [[nodiscard]] std::vector<std::string> working_first(std::vector<std::string> endpoints) const;
 
   /// A collective: returns every rank's string, by rank.
   std::vector<std::string> allgather(const std::string& own);
   /// Calls the wait callback, and throws if another rank has failed. Call it during any other wait.
   void check();
+  /// Returns a waiter that calls `check`, and whose timeout is `extra` longer than `timeout()`.
+  Waiter waiter(Duration extra) {
+    return {loop_, extended(timeout(), extra), [this] { check(); }};
+  }
   /// Sends `error` to the other ranks, which then throw it.
   void fail(const Error& error);
   /// A barrier that returns the control links: rank 0's to all other ranks, and theirs to rank 0.

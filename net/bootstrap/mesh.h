@@ -6,8 +6,7 @@
 
 #include "net/bootstrap/bootstrap.h"
 
-// Opens the connections of the transports and relay groups. Each function is a collective over all
-// ranks of the bootstrap.
+// Collectives over all ranks, which open the connections of the transports and relay groups.
 namespace roundel::net {
 
 /// Returns a TCP connection to every other rank, each over the first route that works. Only the

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "net/authentication.h"
-#include "net/socket.h"
 
 namespace roundel::net {
 namespace {
@@ -141,7 +140,7 @@ class RendezvousServer {
   const LaunchInfo& job_;
   Waiter waiter_;
   std::vector<PeerInfo> ranks_;
-  std::map<Rank, Connection> connections_;
+  Connections connections_;
   std::string last_refusal_;
 };
 
@@ -161,9 +160,8 @@ Connection connect_to_server(EventLoop& loop, const RendezvousOptions& options) 
     if (!waiter.wait()) throw rank0_error(job, "has a host name that does not resolve");
   }
   Connector connector(loop, addresses, credentials_of(job));
-  do {
-    if (std::optional<Connection> connection = connector.advance()) return std::move(*connection);
-  } while (waiter.wait());
+  if (std::optional<Connection> connection = connector.connect(waiter))
+    return *std::move(connection);
   if (job.address.starts_with('@')) {
     throw rank0_error(job, "did not call init within ", timeout, kTimeoutHint);
   }

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <vector>
 
-#include "base/time.h"
 #include "net/bootstrap/handshake.h"
 #include "net/bootstrap/launch_info.h"
 #include "net/connection.h"
@@ -28,7 +26,7 @@ struct RendezvousResult {
   std::vector<PeerInfo> ranks;
   std::uint32_t generation = 0;
   /// Rank 0 has a connection to every other rank, and the others have one to rank 0.
-  std::map<Rank, Connection> connections;
+  Connections connections;
 };
 
 /// Returns once all ranks have connected to rank 0, or throws and names the missing ranks.

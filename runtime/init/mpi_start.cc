@@ -1,8 +1,8 @@
 #include "runtime/init/mpi_start.h"
 
-#include <utility>
-
 #include <unistd.h>
+
+#include <utility>
 
 #include "net/authentication.h"
 #include "net/machine.h"
@@ -37,9 +37,8 @@ void MpiStart::set_up_rendezvous(net::RendezvousOptions& rendezvous, const Setti
   std::string announcement;
   if (launch_info_.rank == kCoordinatorRank) {
     rendezvous.listener = net::listen_at(net::any_address(0));
-    std::vector<net::Address> addresses = net::reachable_addresses(settings.interfaces);
     const std::uint16_t port = net::Address::of(rendezvous.listener).port();
-    for (net::Address& address : addresses) address = address.with_port(port);
+    const auto addresses = net::local_endpoints(settings.interfaces, port);
     announcement = concat(net::random_token(), " ", join(addresses, ","));
   }
   const auto words =

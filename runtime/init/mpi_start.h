@@ -13,8 +13,7 @@ namespace roundel {
 /// Loads and initializes MPI during one init, on the thread that calls init.
 class MpiStart {
  public:
-  /// Loads the plugin if Open MPI started this process. `library` is kept from one init to the
-  /// next.
+  /// Loads the plugin if Open MPI started this process. `library` outlives each init.
   MpiStart(const Environment& environment, net::LaunchInfo launch_info, Timeout timeout,
            mpi::Library*& library);
 

@@ -73,12 +73,10 @@ Connection connect_raw(const LaunchInfo& job, std::span<const std::byte> header 
 /// Connects with the token, and sends a message.
 Connection connect_authenticated(const LaunchInfo& job, const std::string& message) {
   Connector connector(test_loop(), {Address::parse(job.address)}, {job.token, "rendezvous"});
-  for (Waiter waiter(test_loop(), std::nullopt); true; waiter.wait()) {
-    if (std::optional<Connection> connection = connector.advance()) {
-      connection->send(message, waiter);
-      return std::move(*connection);
-    }
-  }
+  Waiter waiter(test_loop(), std::nullopt);
+  Connection connection = connector.connect(waiter).value();
+  connection.send(message, waiter);
+  return connection;
 }
 
 /// Returns everything that the peer sends before it closes the connection.
