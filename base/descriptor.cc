@@ -26,8 +26,9 @@ std::size_t bytes_of(DType dtype, std::span<const std::int64_t> extents) {
 }
 
 Kind pairing_kind(const Descriptor& descriptor) {
-  return descriptor.name.empty() && descriptor.kind < Kind::barrier ? Kind::allreduce
-                                                                    : descriptor.kind;
+  const Kind kind = descriptor.kind;
+  return descriptor.name.empty() && is_collective(kind) && moves_data(kind) ? Kind::allreduce
+                                                                            : kind;
 }
 
 /// Sender and receiver; the same for all that has none.
@@ -54,12 +55,12 @@ std::string to_text(Device device) {
 void TensorType::check() const {
   if (shape.size() > limits::kDimensions) throw invalid_argument("too many dimensions");
   // Leaves room for a gather from every rank, also of an empty tensor's rows.
-  constexpr std::size_t kMostBytes = (std::size_t{1} << 62) / limits::kRanks;
+  constexpr std::size_t kMaxBytes = (std::size_t{1} << 62) / limits::kRanks;
   std::size_t bytes = size_of(dtype);
   for (const std::int64_t extent : shape) {
     if (extent < 0) throw invalid_argument("shape ", bracketed(shape), " is negative");
     if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(extent, 1), &bytes) ||
-        bytes > kMostBytes) {
+        bytes > kMaxBytes) {
       throw invalid_argument("shape ", bracketed(shape), " is too large");
     }
   }

@@ -13,7 +13,6 @@
 
 namespace roundel {
 
-/// Up to `send_recv`, the values are those of `roundel_collective`.
 enum class Kind : std::uint8_t {
   allreduce,
   allgather,
@@ -40,10 +39,6 @@ std::string to_text(Kind kind);
 std::string to_text(ReduceOp op);
 std::string to_text(Device device);
 
-inline bool moves_data(Kind kind) {
-  return kind < Kind::barrier || kind == Kind::send_recv;
-}
-
 /// Whether the root's tensors are copied to the others.
 inline bool has_root(Kind kind) {
   return kind == Kind::broadcast || kind == Kind::send_recv;
@@ -56,6 +51,15 @@ inline bool reduces(Kind kind) {
 /// Whether the members' tensors may differ in their first dimension.
 inline bool has_uneven_rows(Kind kind) {
   return kind == Kind::allgather || kind == Kind::alltoall;
+}
+
+inline bool moves_data(Kind kind) {
+  return reduces(kind) || has_uneven_rows(kind) || has_root(kind);
+}
+
+/// Whether all members of the set take part, as opposed to a send or a change to the job.
+inline bool is_collective(Kind kind) {
+  return kind == Kind::barrier || (moves_data(kind) && kind != Kind::send_recv);
 }
 
 using Shape = std::vector<std::int64_t>;

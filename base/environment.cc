@@ -15,10 +15,10 @@ Error refusal(const Variable& variable, std::string_view expected) {
 
 }  // namespace
 
-std::int64_t Variable::integer(std::int64_t least, std::int64_t most) const {
+std::int64_t Variable::integer(std::int64_t min, std::int64_t max) const {
   const auto number = parse_number<std::int64_t>(value);
-  if (number && *number >= least && *number <= most) return *number;
-  throw refusal(*this, concat("a whole number from ", least, " to ", most));
+  if (number && *number >= min && *number <= max) return *number;
+  throw refusal(*this, concat("a whole number from ", min, " to ", max));
 }
 
 double Variable::number() const {

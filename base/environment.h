@@ -15,7 +15,7 @@ struct Variable {
   std::string name;
   std::string value;
 
-  [[nodiscard]] std::int64_t integer(std::int64_t least, std::int64_t most) const;
+  [[nodiscard]] std::int64_t integer(std::int64_t min, std::int64_t max) const;
   /// 0 or more.
   [[nodiscard]] double number() const;
   /// On if above 0.

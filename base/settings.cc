@@ -25,9 +25,9 @@ LogLevel read_log_level(const Variable& variable) {
 }
 
 Settings Settings::from(const Environment& environment) {
-  const auto read_size = [&](std::string_view name, std::size_t most, std::size_t& field) {
+  const auto read_size = [&](std::string_view name, std::size_t max, std::size_t& field) {
     if (const auto variable = environment.setting(name)) {
-      field = static_cast<std::size_t>(variable->integer(0, static_cast<std::int64_t>(most)));
+      field = static_cast<std::size_t>(variable->integer(0, static_cast<std::int64_t>(max)));
     }
   };
   const auto read_timeout = [&](std::string_view name, Timeout& field) {

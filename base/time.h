@@ -33,17 +33,17 @@ using InterruptCheck = std::function<bool()>;
 /// that is suspended and resumed as a whole misses no deadline.
 class Stopwatch {
  public:
-  explicit Stopwatch(Duration period = kWaitPeriod) : longest_gap_(3 * period) {}
+  explicit Stopwatch(Duration period = kWaitPeriod) : max_gap_(3 * period) {}
 
   Duration elapsed() {
     const Clock::time_point now = Clock::now();
-    elapsed_ += std::min(now - last_read_, longest_gap_);
+    elapsed_ += std::min(now - last_read_, max_gap_);
     last_read_ = now;
     return elapsed_;
   }
 
  private:
-  Duration longest_gap_;
+  Duration max_gap_;
   Clock::time_point last_read_ = Clock::now();
   Duration elapsed_{};
 };

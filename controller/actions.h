@@ -28,7 +28,7 @@ struct Interrupt {
 };
 
 /// Asks for a call of `ControllerClient::drained` once all earlier actions are done.
-enum class Drain : std::uint8_t { after_abort, after_dismissal };
+enum class Drain : std::uint8_t { after_abort, after_shutdown };
 
 /// To be carried out in order. Each submitted ticket is in exactly one `Batch`, `Finish` or `Fail`.
 using Action = std::variant<Batch, Finish, Fail, Interrupt, Drain>;

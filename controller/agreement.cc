@@ -28,16 +28,16 @@ class Comparison {
 
   template <typename Same, typename Show>
   void compare(std::string_view aspects, Same same, Show show, std::string_view note = "") {
-    const auto agrees = [&](const Entry::Seat& seat) {
-      return seat.joined || same(*entry_.descriptor(), *seat.request.descriptor);
+    const auto agrees = [&](const Entry::Slot& slot) {
+      return slot.joined || same(*entry_.descriptor(), *slot.request.descriptor);
     };
-    if (mismatch || std::ranges::all_of(entry_.seats, agrees)) return;
+    if (mismatch || std::ranges::all_of(entry_.slots, agrees)) return;
     std::vector<std::string> values;
     std::vector<Rank> present;
-    for (std::size_t member = 0; member < entry_.seats.size(); ++member) {
-      if (entry_.seats[member].joined) continue;
+    for (std::size_t member = 0; member < entry_.slots.size(); ++member) {
+      if (entry_.slots[member].joined) continue;
       present.push_back(entry_.set->ranks[member]);
-      values.push_back(show(*entry_.seats[member].request.descriptor));
+      values.push_back(show(*entry_.slots[member].request.descriptor));
     }
     auto [account, ranks] = topology_.who_gave_what(present, values);
     mismatch.emplace(ErrorCode::mismatch, concat(subject, aspects, " differ: ", account, note),
@@ -77,11 +77,11 @@ std::optional<Error> find_mismatch(const Entry& entry, const Topology& topology)
   }
   // The ranks behind a relay share one copy.
   const Descriptor* checked = &first;
-  const auto identical = [&](const Entry::Seat& seat) {
-    const Descriptor* const own = seat.request.descriptor.get();
-    return seat.joined || own == std::exchange(checked, own) || *own == first;
+  const auto identical = [&](const Entry::Slot& slot) {
+    const Descriptor* const own = slot.request.descriptor.get();
+    return slot.joined || own == std::exchange(checked, own) || *own == first;
   };
-  if (std::ranges::all_of(entry.seats, identical)) return std::nullopt;
+  if (std::ranges::all_of(entry.slots, identical)) return std::nullopt;
 
   Comparison comparison(entry, topology);
   comparison.compare(

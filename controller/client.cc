@@ -25,19 +25,19 @@ ControllerClient::ControllerClient(Topology topology, SetRegistry sets, Timeout 
 void ControllerClient::submit(Request request) {
   // A rank that has left since the abort has most likely left because of it.
   if (abort_ && !halted_ && request.descriptor->kind != Kind::reset) throw Error(*abort_);
-  if (closure_) throw Error(*closure_);
+  if (close_reason_) throw Error(*close_reason_);
   const Kind kind = request.descriptor->kind;
   if (kind == Kind::add_set || kind == Kind::remove_set) set_changes_.push_back(request.id);
-  unanswered_.insert(request.id);
+  pending_.insert(request.id);
   send(std::move(request));
 }
 
 void ControllerClient::blocked(OperationId id) {
-  if (is_unanswered(id)) send(Blocked{id});
+  if (is_pending(id)) send(Blocked{id});
 }
 
-void ControllerClient::withdraw(OperationId id, std::string reason) {
-  if (is_unanswered(id)) send(Cancel{id, std::move(reason)});
+void ControllerClient::cancel(OperationId id, std::string reason) {
+  if (is_pending(id)) send(Cancel{id, std::move(reason)});
 }
 
 bool ControllerClient::abort(const Error& error) {
@@ -45,94 +45,94 @@ bool ControllerClient::abort(const Error& error) {
   if (finished_) return true;
   send(Abort{error});
   // A change of sets may be on its way, and must then succeed here as it does everywhere else.
-  std::erase_if(set_changes_, [&](OperationId id) { return unanswered_.erase(id) == 0; });
+  std::erase_if(set_changes_, [&](OperationId id) { return pending_.erase(id) == 0; });
   enter_abort(error);
-  unanswered_.insert(set_changes_.begin(), set_changes_.end());
+  pending_.insert(set_changes_.begin(), set_changes_.end());
   return true;
 }
 
 void ControllerClient::fail(OperationId id, const Error& error) {
   std::erase(set_changes_, id);
-  if (unanswered_.erase(id) != 0) actions_.emplace_back(Fail{{id}, error});
+  if (pending_.erase(id) != 0) actions_.emplace_back(Fail{{id}, error});
 }
 
 void ControllerClient::leave() {
-  if (closure_) return;
-  closure_ = errors::shut_down();
+  if (close_reason_) return;
+  close_reason_ = errors::shut_down();
   send(ShutdownRequest{});
 }
 
 void ControllerClient::halt(const Error& error) {
   if (finished_) return;
-  reports_.emplace_back(Halt{error});
+  messages_.emplace_back(Halt{error});
   enter_halt(error);
 }
 
 void ControllerClient::drained(Drain drain) {
   if (finished_) return;
-  if (drain == Drain::after_dismissal) {
-    reports_.emplace_back(ShutdownAck{});
+  if (drain == Drain::after_shutdown) {
+    messages_.emplace_back(ShutdownAck{});
     finished_ = true;
   } else if (held_) {
-    reports_.emplace_back(AbortAck{});
-    std::ranges::move(*held_, std::back_inserter(reports_));
+    messages_.emplace_back(AbortAck{});
+    std::ranges::move(*held_, std::back_inserter(messages_));
     held_.reset();
   }
 }
 
 std::vector<Request> ControllerClient::propose() {
-  const auto is_votable = [](const RankMessage& report) {
-    const auto* const request = std::get_if<Request>(&report);
+  const auto is_votable = [](const RankMessage& message) {
+    const auto* const request = std::get_if<Request>(&message);
     return request != nullptr && may_be_voted_on(*request->descriptor);
   };
-  if (!is_in_good_standing() || proposal_ || reports_.empty() ||
-      reports_.size() != unanswered_.size() || !std::ranges::all_of(reports_, is_votable)) {
+  if (!accepts_requests() || proposal_ || messages_.empty() ||
+      messages_.size() != pending_.size() || !std::ranges::all_of(messages_, is_votable)) {
     return {};
   }
   std::vector<Request> requests;
-  requests.reserve(reports_.size());
-  for (const RankMessage& report : reports_) requests.push_back(std::get<Request>(report));
-  proposal_ = {.reports = take_reports(), .requests = requests.size()};
+  requests.reserve(messages_.size());
+  for (const RankMessage& message : messages_) requests.push_back(std::get<Request>(message));
+  proposal_ = {.messages = take_messages(), .requests = requests.size()};
   return requests;
 }
 
-void ControllerClient::conclude(std::vector<Batch> batches, Duration waited) {
+void ControllerClient::finish_vote(std::vector<Batch> batches, Duration waited) {
   // An abort or a halt has not waited for the outcome.
   if (!proposal_) return;
-  auto [reports, requests, dismissal] = std::move(*proposal_);
+  auto [messages, requests, notice] = std::move(*proposal_);
   proposal_.reset();
-  for (RankMessage& report : std::span(reports).first(requests))
-    std::get<Request>(report).age += waited;
-  std::ranges::move(std::span(reports).subspan(batches.empty() ? 0 : requests),
-                    std::back_inserter(reports_));
+  for (RankMessage& message : std::span(messages).first(requests))
+    std::get<Request>(message).age += waited;
+  std::ranges::move(std::span(messages).subspan(batches.empty() ? 0 : requests),
+                    std::back_inserter(messages_));
   for (Batch& batch : batches) commit(std::move(batch));
-  if (dismissal) dismiss(*dismissal);
+  if (notice) begin_shutdown(*notice);
 }
 
-void ControllerClient::receive(CoordinatorMessage decision, Duration now) {
+void ControllerClient::receive(CoordinatorMessage message, Duration now) {
   if (finished_) return;
   last_heard_ = now;
   std::visit(
       Overloaded{[&](Batch& batch) { commit(std::move(batch)); },
                  [&](const Rejection& rejection) { fail(rejection.id, rejection.error); },
                  [&](const SetChange& change) { change_sets(change); },
-                 [&](const Abort& message) {
-                   enter_abort(message.error);
+                 [&](const Abort& event) {
+                   enter_abort(event.error);
                    for (const OperationId id : std::exchange(set_changes_, {}))
-                     fail(id, message.error);
+                     fail(id, event.error);
                  },
                  [&](const ResetResponse& response) {
                    // An abort that has overtaken this reset stands.
-                   const bool undoes = abort_ && is_unanswered(response.id);
+                   const bool undoes = abort_ && is_pending(response.id);
                    if (undoes) abort_.reset();
                    finish(response.id, undoes ? 1 : 0);
                  },
                  [&](const JoinResponse& response) { finish(response.id, response.last); },
-                 [&](const ShutdownNotice& dismissal) { dismiss(dismissal); },
-                 [&](const Halt& message) { enter_halt(message.error); },
+                 [&](const ShutdownNotice& notice) { begin_shutdown(notice); },
+                 [&](const Halt& event) { enter_halt(event.error); },
                  [&](CoordinatorHeartbeat& heartbeat) { silent_ = std::move(heartbeat.silent); },
                  [](RelayAck) { throw no_relay(); }, [](Bypass) { throw no_relay(); }},
-      decision);
+      message);
 }
 
 void ControllerClient::lost(Rank peer, std::string_view reason) {
@@ -141,36 +141,36 @@ void ControllerClient::lost(Rank peer, std::string_view reason) {
 
 void ControllerClient::tick(Duration now) {
   if (finished_) return;
-  reports_.emplace_back(Heartbeat{});
+  messages_.emplace_back(Heartbeat{});
   if (now - last_heard_ > kSilence) silent_ = {kCoordinatorRank};
   if (peer_timeout_ && now - last_heard_ > *peer_timeout_) {
     halt(errors::froze(topology_, kCoordinatorRank, *peer_timeout_));
   }
 }
 
-void ControllerClient::send(RankMessage report) {
-  if (proposal_) return proposal_->reports.push_back(std::move(report));
-  (held_ ? *held_ : reports_).push_back(std::move(report));
+void ControllerClient::send(RankMessage message) {
+  if (proposal_) return proposal_->messages.push_back(std::move(message));
+  (held_ ? *held_ : messages_).push_back(std::move(message));
 }
 
-void ControllerClient::dismiss(const ShutdownNotice& dismissal) {
-  if (!closure_) closure_ = dismissal.error;
+void ControllerClient::begin_shutdown(const ShutdownNotice& notice) {
+  if (!close_reason_) close_reason_ = notice.error;
   if (proposal_) {
-    proposal_->dismissal = dismissal;
+    proposal_->notice = notice;
     return;
   }
-  fail_unanswered(dismissal.error);
-  actions_.emplace_back(Drain::after_dismissal);
+  fail_pending(notice.error);
+  actions_.emplace_back(Drain::after_shutdown);
 }
 
 void ControllerClient::commit(Batch batch) {
   // The commit crossed this rank's abort, which has failed its operations and will stop the others.
   if (abort_) return;
-  const auto is_known = [&](OperationId id) { return is_unanswered(id); };
+  const auto is_known = [&](OperationId id) { return is_pending(id); };
   if (batch.ids.empty() || !std::ranges::all_of(batch.ids, is_known)) {
     throw wire::malformed("a commit names an unknown operation");
   }
-  for (const OperationId id : batch.ids) unanswered_.erase(id);
+  for (const OperationId id : batch.ids) pending_.erase(id);
   actions_.emplace_back(std::move(batch));
 }
 
@@ -182,33 +182,33 @@ void ControllerClient::change_sets(const SetChange& change) {
 }
 
 void ControllerClient::finish(OperationId id, std::int32_t value) {
-  if (unanswered_.erase(id) != 0) actions_.emplace_back(Finish{id, value});
+  if (pending_.erase(id) != 0) actions_.emplace_back(Finish{id, value});
 }
 
-void ControllerClient::fail_unanswered(const Error& error) {
-  if (unanswered_.empty()) return;
-  std::vector<OperationId> ids(unanswered_.begin(), unanswered_.end());
+void ControllerClient::fail_pending(const Error& error) {
+  if (pending_.empty()) return;
+  std::vector<OperationId> ids(pending_.begin(), pending_.end());
   std::ranges::sort(ids);
-  unanswered_.clear();
+  pending_.clear();
   actions_.emplace_back(Fail{std::move(ids), error});
 }
 
 void ControllerClient::enter_abort(const Error& error) {
   if (abort_) return;
-  conclude({});
+  finish_vote({});
   abort_ = error;
   held_.emplace();
   actions_.emplace_back(Interrupt{error});
-  fail_unanswered(error);
+  fail_pending(error);
   actions_.emplace_back(Drain::after_abort);
 }
 
 void ControllerClient::enter_halt(const Error& error) {
-  closure_ = error;
+  close_reason_ = error;
   proposal_.reset();
   finished_ = halted_ = true;
   actions_.emplace_back(Interrupt{error});
-  fail_unanswered(error);
+  fail_pending(error);
 }
 
 }  // namespace roundel

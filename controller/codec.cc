@@ -9,7 +9,7 @@
 namespace roundel {
 namespace {
 
-constexpr Duration kOldestRequest = std::chrono::hours(1);
+constexpr Duration kMaxRequestAge = std::chrono::hours(1);
 
 enum class Form : std::uint8_t { whole, whole_into_slot, slot, last = slot };
 
@@ -72,11 +72,11 @@ SharedDescriptor RankMessageDecoder::decode_descriptor(wire::Reader& in) {
 }
 
 void encode_age(Duration age, wire::Writer& out) {
-  out.write(std::min(age, kOldestRequest).count());
+  out.write(std::min(age, kMaxRequestAge).count());
 }
 
 Duration decode_age(wire::Reader& in) {
-  return Duration(in.read_at_most(kOldestRequest.count()));
+  return Duration(in.read_at_most(kMaxRequestAge.count()));
 }
 
 }  // namespace roundel

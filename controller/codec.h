@@ -18,7 +18,7 @@ class RankMessageEncoder {
  public:
   explicit RankMessageEncoder(std::size_t cache_capacity) : capacity_(cache_capacity) {}
 
-  void encode(const RankMessage& report, wire::Writer& out);
+  void encode(const RankMessage& message, wire::Writer& out);
 
  private:
   struct WholeDescriptor {

@@ -38,41 +38,41 @@ Coordinator::Coordinator(Topology topology, SetRegistry sets, Settings settings,
       observer_(std::move(observer)),
       peers_(static_cast<std::size_t>(topology_.size())) {}
 
-void Coordinator::receive(Rank from, RankMessage report, Duration now) {
+void Coordinator::receive(Rank from, RankMessage message, Duration now) {
   Peer& sender = peer(from);
-  if (sender.presence == Presence::gone) return;
+  if (sender.state == State::gone) return;
   sender.last_heard = now;
   std::visit(
       Overloaded{[&](Request& request) { accept(from, std::move(request), now); },
                  [&](const Blocked& blocked) {
                    if (Entry* entry = requests_.find(from, blocked.id)) {
-                     entry->seats[entry->set->index_of(from)].blocked = true;
+                     entry->slots[entry->set->index_of(from)].blocked = true;
                      sender.last_active = now;
                    }
                  },
                  [&](const Cancel& cancel) {
                    if (Entry* entry = requests_.find(from, cancel.id)) {
-                     entry->fail(errors::withdrawn(topology_, *entry, from, cancel.reason), out_);
+                     entry->fail(errors::cancelled(topology_, *entry, from, cancel.reason), out_);
                    }
                  },
-                 [&](const Abort& message) { abort(message.error); },
+                 [&](const Abort& event) { abort(event.error); },
                  [&](AbortAck) { sender.stale = false; }, [&](ShutdownRequest) { leave(from); },
-                 [&](ShutdownAck) { sender.presence = Presence::gone; },
-                 [&](const Halt& message) { halt(message.error); }, [](Heartbeat) {},
+                 [&](ShutdownAck) { sender.state = State::gone; },
+                 [&](const Halt& event) { halt(event.error); }, [](Heartbeat) {},
                  [](RelayAck) { throw wire::malformed("a receipt has come through a relay"); },
                  [](RelayLinkLost) { throw wire::malformed("a cut has got past the routes"); }},
-      report);
+      message);
 }
 
 void Coordinator::lost(Rank rank, std::string_view reason) {
-  if (peer(rank).presence != Presence::gone) halt(errors::died(topology_, rank, reason));
+  if (peer(rank).state != State::gone) halt(errors::died(topology_, rank, reason));
 }
 
 std::optional<std::string> Coordinator::tick(Duration now) {
   CoordinatorHeartbeat heartbeat;
   for (Rank rank = 0; rank < topology_.size(); ++rank) {
     const bool is_silent = now - peer(rank).last_heard > kSilence;
-    if (peer(rank).presence != Presence::gone && is_silent) heartbeat.silent.push_back(rank);
+    if (peer(rank).state != State::gone && is_silent) heartbeat.silent.push_back(rank);
   }
   broadcast(heartbeat);
   check_heartbeats(now);
@@ -81,7 +81,7 @@ std::optional<std::string> Coordinator::tick(Duration now) {
   return check_stalls(now);
 }
 
-std::vector<Envelope> Coordinator::take_decisions() {
+std::vector<Envelope> Coordinator::take_messages() {
   commit_agreed();
   return std::exchange(out_, {});
 }
@@ -91,13 +91,13 @@ bool Coordinator::is_idle() const {
 }
 
 bool Coordinator::finished() const {
-  return std::ranges::all_of(peers_, [](const Peer& p) { return p.presence == Presence::gone; });
+  return std::ranges::all_of(peers_, [](const Peer& p) { return p.state == State::gone; });
 }
 
 void Coordinator::accept(Rank from, Request request, Duration now) {
   Peer& sender = peer(from);
   // The member fails these itself when the abort or the dismissal reaches it.
-  if (sender.stale || sender.presence != Presence::active) return;
+  if (sender.stale || sender.state != State::active) return;
   sender.last_active = now;
 
   const auto reject = [&](const Error& error) {
@@ -117,30 +117,30 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
   requests_.add(set, from, std::move(request), now, complete_, out_);
   for (Entry& entry : complete_) {
     if (observer_) observer_(entry, now);
-    settle(std::move(entry));
+    resolve(std::move(entry));
   }
   complete_.clear();
 }
 
-void Coordinator::settle(Entry entry) {
+void Coordinator::resolve(Entry entry) {
   if (const auto mismatch = find_mismatch(entry, topology_)) return entry.fail(*mismatch, out_);
   const Kind kind = entry.descriptor()->kind;
   if (moves_data(kind) || kind == Kind::barrier) return agreed_.push_back(std::move(entry));
 
   commit_agreed();
   if (kind == Kind::join) {
-    for (std::size_t member = 0; member < entry.seats.size(); ++member) {
-      const Entry::Seat& seat = entry.seats[member];
-      if (!seat.joined)
-        out_.push_back({entry.set->ranks[member], JoinResponse{seat.request.id, entry.latest}});
+    for (std::size_t member = 0; member < entry.slots.size(); ++member) {
+      const Entry::Slot& slot = entry.slots[member];
+      if (!slot.joined)
+        out_.push_back({entry.set->ranks[member], JoinResponse{slot.request.id, entry.latest}});
     }
     return;
   }
   if (kind == Kind::reset) {
     aborted_ = false;
     requests_.forget_failures();
-    for (std::size_t member = 0; member < entry.seats.size(); ++member) {
-      out_.push_back({entry.set->ranks[member], ResetResponse{entry.seats[member].request.id}});
+    for (std::size_t member = 0; member < entry.slots.size(); ++member) {
+      out_.push_back({entry.set->ranks[member], ResetResponse{entry.slots[member].request.id}});
     }
     return;
   }
@@ -159,9 +159,9 @@ void Coordinator::change_sets(const Entry& entry) {
     const SetId removed = sets_.remove(change.members)->id;
     requests_.close([=](const ProcessSet& set) { return set.id == removed; }, set_removed(), out_);
   }
-  for (std::size_t member = 0; member < entry.seats.size(); ++member) {
+  for (std::size_t member = 0; member < entry.slots.size(); ++member) {
     out_.push_back({entry.set->ranks[member],
-                    SetChange{entry.seats[member].request.id, change.kind, change.members}});
+                    SetChange{entry.slots[member].request.id, change.kind, change.members}});
   }
 }
 
@@ -169,7 +169,7 @@ void Coordinator::commit_agreed() {
   for (const Fused& entries : fuse(agreed_, settings_.fusion_threshold)) {
     const ProcessSet& set = *entries.front()->set;
     for (std::size_t member = 0; member < set.size(); ++member) {
-      if (entries.front()->seats[member].joined) continue;
+      if (entries.front()->slots[member].joined) continue;
       out_.push_back({set.ranks[member], make_batch(entries, member, next_batch_)});
     }
     ++next_batch_;
@@ -186,22 +186,22 @@ void Coordinator::abort(const Error& error) {
 }
 
 void Coordinator::leave(Rank rank) {
-  if (peer(rank).presence != Presence::active) return;
+  if (peer(rank).state != State::active) return;
   commit_agreed();
-  const auto dismiss = [&](Rank whom, const Error& error) {
-    if (peer(whom).presence != Presence::active) return;
-    peer(whom).presence = Presence::dismissed;
+  const auto shut_down_rank = [&](Rank whom, const Error& error) {
+    if (peer(whom).state != State::active) return;
+    peer(whom).state = State::shutting_down;
     out_.push_back({whom, ShutdownNotice{error}});
   };
-  dismiss(rank, errors::shut_down());
+  shut_down_rank(rank, errors::shut_down());
   departed_.push_back(rank);
   requests_.close([=](const ProcessSet& set) { return set.contains(rank); },
                   errors::left(topology_, rank), out_);
-  if (rank != kCoordinatorRank || outlasts_own_rank_) return;
+  if (rank != kCoordinatorRank || outlives_own_rank_) return;
 
   // If another rank left first, that is most likely why the coordinator's rank did.
   const Error cause = errors::left(topology_, departed_.front());
-  for (Rank other = 0; other < topology_.size(); ++other) dismiss(other, cause);
+  for (Rank other = 0; other < topology_.size(); ++other) shut_down_rank(other, cause);
   requests_.clear();
 }
 
@@ -210,19 +210,19 @@ void Coordinator::halt(const Error& error) {
   agreed_.clear();
   requests_.clear();
   broadcast(Halt{error});
-  for (Peer& each : peers_) each.presence = Presence::gone;
+  for (Peer& each : peers_) each.state = State::gone;
 }
 
-void Coordinator::broadcast(const CoordinatorMessage& decision) {
+void Coordinator::broadcast(const CoordinatorMessage& message) {
   for (Rank rank = 0; rank < topology_.size(); ++rank) {
-    if (peer(rank).presence != Presence::gone) out_.push_back({rank, decision});
+    if (peer(rank).state != State::gone) out_.push_back({rank, message});
   }
 }
 
 void Coordinator::check_heartbeats(Duration now) {
   const Timeout limit = settings_.peer_timeout;
   for (Rank rank = 0; limit && rank < topology_.size(); ++rank) {
-    if (peer(rank).presence != Presence::gone && now - peer(rank).last_heard > *limit) {
+    if (peer(rank).state != State::gone && now - peer(rank).last_heard > *limit) {
       return halt(errors::froze(topology_, rank, *limit));
     }
   }

@@ -30,16 +30,16 @@ class Coordinator {
   Coordinator(Topology topology, SetRegistry sets, Settings settings, Observer observer = {});
 
   /// Throws if the report is one that no member would send.
-  void receive(Rank from, RankMessage report, Duration now);
+  void receive(Rank from, RankMessage message, Duration now);
   /// The link to `rank` has ended.
   void lost(Rank rank, std::string_view reason);
   /// From now on, the departure of its own rank is like any other, and does not end the job.
-  void outlast_own_rank() { outlasts_own_rank_ = true; }
+  void outlive_own_rank() { outlives_own_rank_ = true; }
   /// Sends heartbeats and checks the deadlines. Returns a warning if there are new stalls.
   std::optional<std::string> tick(Duration now);
 
   /// Fuses what has been agreed since the last call, and returns all there is to send, in order.
-  std::vector<Envelope> take_decisions();
+  std::vector<Envelope> take_messages();
 
   /// Whether all ranks are in good standing, and no request or error is waiting for any of them.
   [[nodiscard]] bool is_idle() const;
@@ -47,10 +47,10 @@ class Coordinator {
   [[nodiscard]] bool finished() const;
 
  private:
-  enum class Presence : std::uint8_t { active, dismissed, gone };
+  enum class State : std::uint8_t { active, shutting_down, gone };
 
   struct Peer {
-    Presence presence = Presence::active;
+    State state = State::active;
     /// From an abort until this rank's `AbortAck`, its requests are left over from before the
     /// abort.
     bool stale = false;
@@ -60,13 +60,13 @@ class Coordinator {
   };
 
   void accept(Rank from, Request request, Duration now);
-  void settle(Entry entry);
+  void resolve(Entry entry);
   void change_sets(const Entry& entry);
   void commit_agreed();
   void abort(const Error& error);
   void leave(Rank rank);
   void halt(const Error& error);
-  void broadcast(const CoordinatorMessage& decision);
+  void broadcast(const CoordinatorMessage& message);
 
   void check_heartbeats(Duration now);
   void check_deadlock(Duration now);
@@ -81,7 +81,7 @@ class Coordinator {
   std::vector<Peer> peers_;
   /// In the order in which they left, so that the first is blamed.
   std::vector<Rank> departed_;
-  bool outlasts_own_rank_ = false;
+  bool outlives_own_rank_ = false;
   bool aborted_ = false;
   bool halted_ = false;
 

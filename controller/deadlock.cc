@@ -65,17 +65,18 @@ std::optional<Deadlock> find_deadlock(std::span<Entry* const> open_entries,
   std::set<Rank> caught = stuck_ranks(waits, [](Rank) { return true; });
   std::erase_if(waits, [&](const Wait& wait) { return !overlap(wait.blocked, caught); });
   std::vector<SharedDescriptor> operations;
-  std::vector<std::string> accounts;
+  std::vector<std::string> descriptions;
   for (const auto& [entry, blocked, missing] : waits) {
     operations.push_back(entry->descriptor());
-    accounts.push_back(concat(topology.name(blocked), blocked.size() == 1 ? " waits" : " wait",
-                              " in ", operations.back()->label(), " for ", topology.name(missing)));
+    descriptions.push_back(concat(topology.name(blocked), blocked.size() == 1 ? " waits" : " wait",
+                                  " in ", operations.back()->label(), " for ",
+                                  topology.name(missing)));
     caught.insert(blocked.begin(), blocked.end());
   }
   const char* const remedy = remedy_for(operations);
   return Deadlock{.operations = std::move(operations),
                   .error = {ErrorCode::deadlock,
-                            concat("deadlock: ", join(accounts, "; "), ". ", remedy),
+                            concat("deadlock: ", join(descriptions, "; "), ". ", remedy),
                             {caught.begin(), caught.end()}}};
 }
 

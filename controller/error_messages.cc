@@ -32,7 +32,7 @@ Error shut_down() {
   return {ErrorCode::not_initialized, "Roundel was shut down on this rank"};
 }
 
-Error withdrawn(const Topology& topology, const Entry& entry, Rank by, std::string_view reason) {
+Error cancelled(const Topology& topology, const Entry& entry, Rank by, std::string_view reason) {
   std::vector<Rank> missing = entry.missing();
   return {ErrorCode::timeout,
           concat(topology.name(missing), " had not called it when ", topology.name(by),
@@ -50,20 +50,20 @@ Error stalled(const Topology& topology, const Entry& entry, Duration deadline) {
 
 std::string stall_warning(const Topology& topology, std::span<const Entry* const> entries,
                           Duration age) {
-  constexpr std::size_t kMostNames = 8;
+  constexpr std::size_t kMaxNames = 8;
   std::map<std::vector<Rank>, std::vector<std::string>> labels_by_missing;
   for (const Entry* entry : entries) {
     labels_by_missing[entry->missing()].push_back(entry->descriptor()->label());
   }
-  std::vector<std::string> accounts;
+  std::vector<std::string> descriptions;
   for (const auto& [missing, labels] : labels_by_missing) {
-    const auto shown = std::span(labels).first(std::min(labels.size(), kMostNames));
+    const auto shown = std::span(labels).first(std::min(labels.size(), kMaxNames));
     const std::size_t more = labels.size() - shown.size();
-    accounts.push_back(concat(topology.name(missing), missing.size() == 1 ? " has" : " have",
-                              " not called ", join(shown, ", "),
-                              more == 0 ? "" : concat(" and ", more, " more")));
+    descriptions.push_back(concat(topology.name(missing), missing.size() == 1 ? " has" : " have",
+                                  " not called ", join(shown, ", "),
+                                  more == 0 ? "" : concat(" and ", more, " more")));
   }
-  return concat("stalled for ", age, ": ", join(accounts, "; "));
+  return concat("stalled for ", age, ": ", join(descriptions, "; "));
 }
 
 }  // namespace roundel::errors

@@ -17,7 +17,7 @@ Error left(const Topology& topology, Rank rank);
 /// What a rank's own operations fail with when it shuts down.
 Error shut_down();
 
-Error withdrawn(const Topology& topology, const Entry& entry, Rank by, std::string_view reason);
+Error cancelled(const Topology& topology, const Entry& entry, Rank by, std::string_view reason);
 Error stalled(const Topology& topology, const Entry& entry, Duration deadline);
 std::string stall_warning(const Topology& topology, std::span<const Entry* const> entries,
                           Duration age);

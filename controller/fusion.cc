@@ -9,7 +9,7 @@ namespace roundel {
 namespace {
 
 /// Keeps a commit small when the tensors are tiny or empty.
-constexpr std::size_t kMostEntries = 4096;
+constexpr std::size_t kMaxEntries = 4096;
 
 /// Deals operations out to batches, which it numbers in the order of their first ones.
 class FusionPlanner {
@@ -23,7 +23,7 @@ class FusionPlanner {
                            postscale, descriptor.root, descriptor.members, std::move(joined)});
     Open& open = found->second;
     const bool joins = !is_first && moves_data(descriptor.kind) && threshold_ > 0 &&
-                       open.bytes + bytes <= threshold_ && open.entries < kMostEntries;
+                       open.bytes + bytes <= threshold_ && open.entries < kMaxEntries;
     if (!joins) open = {.number = batches_++};
     ++open.entries;
     open.bytes += bytes;
@@ -46,11 +46,11 @@ class FusionPlanner {
 
 std::size_t largest_input(const Entry& entry) {
   if (!has_uneven_rows(entry.descriptor()->kind)) return entry.descriptor()->bytes();
-  std::size_t most = 0;
-  for (const Entry::Seat& seat : entry.seats) {
-    if (!seat.joined) most = std::max(most, seat.request.descriptor->bytes());
+  std::size_t max = 0;
+  for (const Entry::Slot& slot : entry.slots) {
+    if (!slot.joined) max = std::max(max, slot.request.descriptor->bytes());
   }
-  return most;
+  return max;
 }
 
 std::int64_t rows_from(const Descriptor& sent, std::size_t tensor, std::size_t receiver) {
@@ -74,11 +74,11 @@ Batch make_batch(const Fused& entries, std::size_t member, std::uint64_t number)
   Batch batch{.number = number, .joined = entries.front()->joined()};
   batch.ids.reserve(entries.size());
   for (const Entry* entry : entries) {
-    const SharedDescriptor& own = entry->seats[member].request.descriptor;
-    batch.ids.push_back(entry->seats[member].request.id);
+    const SharedDescriptor& own = entry->slots[member].request.descriptor;
+    batch.ids.push_back(entry->slots[member].request.id);
     if (!has_uneven_rows(own->kind)) continue;
     for (std::size_t tensor = 0; tensor < own->tensors.size(); ++tensor) {
-      for (const Entry::Seat& sender : entry->seats) {
+      for (const Entry::Slot& sender : entry->slots) {
         batch.rows.push_back(sender.joined ? 0
                                            : rows_from(*sender.request.descriptor, tensor, member));
       }

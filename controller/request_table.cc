@@ -10,46 +10,46 @@ namespace {
 template <typename Predicate>
 std::vector<Rank> ranks_where(const Entry& entry, Predicate chosen) {
   std::vector<Rank> ranks;
-  for (std::size_t member = 0; member < entry.seats.size(); ++member) {
-    if (chosen(entry.seats[member])) ranks.push_back(entry.set->ranks[member]);
+  for (std::size_t member = 0; member < entry.slots.size(); ++member) {
+    if (chosen(entry.slots[member])) ranks.push_back(entry.set->ranks[member]);
   }
   return ranks;
 }
 
-void take_seat(Entry& entry, std::size_t member) {
-  entry.seats[member].taken = true;
-  ++entry.seats_taken;
+void take_slot(Entry& entry, std::size_t member) {
+  entry.slots[member].taken = true;
+  ++entry.slots_taken;
 }
 
 bool is_full(const Entry& entry) {
-  return entry.seats_taken == entry.seats.size();
+  return entry.slots_taken == entry.slots.size();
 }
 
 }  // namespace
 
 const SharedDescriptor& Entry::descriptor() const {
-  const auto has_asked = [](const Seat& seat) { return seat.request.descriptor != nullptr; };
-  return std::ranges::find_if(seats, has_asked)->request.descriptor;
+  const auto has_requested = [](const Slot& slot) { return slot.request.descriptor != nullptr; };
+  return std::ranges::find_if(slots, has_requested)->request.descriptor;
 }
 
 std::vector<Rank> Entry::missing() const {
-  return ranks_where(*this, [](const Seat& seat) { return !seat.taken && !seat.joined; });
+  return ranks_where(*this, [](const Slot& slot) { return !slot.taken && !slot.joined; });
 }
 
 std::vector<Rank> Entry::blocked() const {
-  return ranks_where(*this, [](const Seat& seat) { return seat.blocked; });
+  return ranks_where(*this, [](const Slot& slot) { return slot.blocked; });
 }
 
 std::vector<Rank> Entry::joined() const {
-  if (seats_joined == 0) return {};
-  return ranks_where(*this, [](const Seat& seat) { return seat.joined; });
+  if (slots_joined == 0) return {};
+  return ranks_where(*this, [](const Slot& slot) { return slot.joined; });
 }
 
 void Entry::fail(const Error& error, std::vector<Envelope>& out) {
   if (failure) return;
   failure = error;
-  for (std::size_t member = 0; member < seats.size(); ++member) {
-    const Request& request = seats[member].request;
+  for (std::size_t member = 0; member < slots.size(); ++member) {
+    const Request& request = slots[member].request;
     if (request.descriptor) out.push_back({set->ranks[member], Rejection{request.id, error}});
   }
 }
@@ -76,19 +76,19 @@ void RequestTable::add(const SharedSet& set, Rank from, Request request, Duratio
   Queue& queue = queues_[key];
   const std::span<Entry> waiting = queue.entries();
   const auto first_free = std::ranges::partition_point(
-      waiting, [member](const Entry& earlier) { return earlier.seats[member].taken; });
+      waiting, [member](const Entry& earlier) { return earlier.slots[member].taken; });
   Entry& entry = first_free != waiting.end()
                      ? *first_free
                      : queue.push({.set = set,
-                                   .seats = std::vector<Entry::Seat>(set->size()),
+                                   .slots = std::vector<Entry::Slot>(set->size()),
                                    .number = opened_++,
                                    .since = now});
   if (entry.failure) out.push_back({from, Rejection{request.id, *entry.failure}});
-  entry.seats[member].asked_at = now - request.age;
-  entry.seats[member].request = std::move(request);
-  take_seat(entry, member);
+  entry.slots[member].requested_at = now - request.age;
+  entry.slots[member].request = std::move(request);
+  take_slot(entry, member);
   entry.latest = from;
-  if (entry.deadlock) excuse_from_deadlock(entry, from);
+  if (entry.deadlock) skip_rest_of_deadlock(entry, from);
 
   if (key->kind == Kind::join) {
     joins_.try_emplace(set->id, key);
@@ -120,21 +120,21 @@ Entry* RequestTable::find_join(SetId set) {
 }
 
 void RequestTable::mark_joined(Entry& entry) {
-  if (joins_.empty() && entry.seats_joined == 0) return;
+  if (joins_.empty() && entry.slots_joined == 0) return;
   // A send, and what concerns the whole job, need every rank's own word.
   const Kind kind = entry.descriptor()->kind;
-  const bool is_collective = kind <= Kind::barrier;
-  const bool may_skip = is_collective || (kind == Kind::join && entry.set->id != SetId::world);
+  const bool may_skip =
+      is_collective(kind) || (kind == Kind::join && entry.set->id != SetId::world);
   const std::array joins{may_skip ? find_join(SetId::world) : nullptr,
-                         is_collective ? find_join(entry.set->id) : nullptr};
-  entry.seats_joined = 0;
-  for (std::size_t member = 0; member < entry.seats.size(); ++member) {
+                         is_collective(kind) ? find_join(entry.set->id) : nullptr};
+  entry.slots_joined = 0;
+  for (std::size_t member = 0; member < entry.slots.size(); ++member) {
     const auto waits_in = [rank = entry.set->ranks[member]](const Entry* join) {
-      return join != nullptr && join->seats[join->set->index_of(rank)].taken;
+      return join != nullptr && join->slots[join->set->index_of(rank)].taken;
     };
-    Entry::Seat& seat = entry.seats[member];
-    seat.joined = !seat.taken && std::ranges::any_of(joins, waits_in);
-    entry.seats_joined += seat.joined ? 1 : 0;
+    Entry::Slot& slot = entry.slots[member];
+    slot.joined = !slot.taken && std::ranges::any_of(joins, waits_in);
+    entry.slots_joined += slot.joined ? 1 : 0;
   }
 }
 
@@ -146,7 +146,7 @@ void RequestTable::take_complete(const SharedDescriptor& key, Duration now,
   while (!queue.empty()) {
     Entry& front = queue.entries().front();
     mark_joined(front);
-    if (front.seats_taken + front.seats_joined < front.seats.size()) return;
+    if (front.slots_taken + front.slots_joined < front.slots.size()) return;
     // A join is no stall for as long as the other ranks make progress.
     for (const SetId set : {SetId::world, front.set->id}) {
       if (Entry* join = find_join(set)) join->since = now;
@@ -175,7 +175,7 @@ Entry* RequestTable::find(Rank rank, OperationId id) {
     if (!set.contains(rank)) continue;
     const std::size_t member = set.index_of(rank);
     for (Entry& entry : queue.entries()) {
-      const Request& request = entry.seats[member].request;
+      const Request& request = entry.slots[member].request;
       if (!request.descriptor || request.id != id || entry.failure) continue;
       mark_joined(entry);
       return &entry;
@@ -205,7 +205,7 @@ void RequestTable::break_deadlock(std::vector<SharedDescriptor> keys, const Erro
         if (!std::ranges::binary_search(error.ranks(), rank)) continue;
         if (!entry.failure) entry.deadlock = deadlock;
         entry.fail(error, out);
-        take_seat(entry, entry.set->index_of(rank));
+        take_slot(entry, entry.set->index_of(rank));
       }
     }
   }
@@ -218,16 +218,16 @@ void RequestTable::forget_failures() {
 }
 
 /// The deadlock's other entries would otherwise swallow this rank's next, valid calls.
-void RequestTable::excuse_from_deadlock(const Entry& collected, Rank rank) {
+void RequestTable::skip_rest_of_deadlock(const Entry& collected, Rank rank) {
   for (const SharedDescriptor& key : *collected.deadlock) {
     const auto place = queues_.find(key);
     if (place == queues_.end() || PairingKey()(key, collected.descriptor())) continue;
     for (Entry& entry : place->second.entries()) {
       if (!entry.set->contains(rank)) break;
       const std::size_t member = entry.set->index_of(rank);
-      if (entry.seats[member].taken) continue;
+      if (entry.slots[member].taken) continue;
       if (entry.deadlock != collected.deadlock) break;
-      take_seat(entry, member);
+      take_slot(entry, member);
     }
     drop_full(key);
   }

@@ -15,7 +15,7 @@ namespace roundel {
 
 /// One operation, while the coordinator collects its members' requests.
 struct Entry {
-  struct Seat {
+  struct Slot {
     /// Whether this member has had its turn: it has asked, or been excused.
     bool taken = false;
     /// Whether a thread of this member is waiting for the operation.
@@ -24,14 +24,14 @@ struct Entry {
     bool joined = false;
     /// Has no descriptor unless the member has asked.
     Request request;
-    Duration asked_at{};
+    Duration requested_at{};
   };
 
   SharedSet set;
   /// By member index.
-  std::vector<Seat> seats;
-  std::size_t seats_taken = 0;
-  std::size_t seats_joined = 0;
+  std::vector<Slot> slots;
+  std::size_t slots_taken = 0;
+  std::size_t slots_joined = 0;
   /// The member that has asked last.
   Rank latest = 0;
   /// Entries are numbered in the order in which they were opened.
@@ -105,7 +105,7 @@ class RequestTable {
   Entry* find_join(SetId set);
   void mark_joined(Entry& entry);
   void take_complete(const SharedDescriptor& key, Duration now, std::vector<Entry>& complete);
-  void excuse_from_deadlock(const Entry& collected, Rank rank);
+  void skip_rest_of_deadlock(const Entry& collected, Rank rank);
   void drop_full(const SharedDescriptor& key);
 
   std::unordered_map<SharedDescriptor, Queue, PairingKey, PairingKey> queues_;

@@ -25,17 +25,17 @@ namespace roundel {
 ///  3. The coordinator bars the lane while it has anything on its books. Votes would be in vain,
 ///     and would let a late rank pass by an error that it has yet to collect.
 struct VoteState {
-  enum class Fate : std::uint8_t { open, sealed, closed };
+  enum class Result : std::uint8_t { open, completed, closed };
 
   std::uint32_t round = 0;
   std::uint16_t votes = 0;
   /// Changes at each seal, which needs every rank's vote. So no rank can miss a change.
   std::uint8_t parity = 0;
-  bool barred = false;
+  bool disabled = false;
 
   /// Nothing if the round that the voter has seen is over.
   [[nodiscard]] std::optional<VoteState> with_vote(const VoteState& seen, Rank ranks) const {
-    if (barred || round != seen.round) return std::nullopt;
+    if (disabled || round != seen.round) return std::nullopt;
     VoteState next = *this;
     if (++next.votes < ranks) return next;
     next.parity ^= 1U;
@@ -43,19 +43,19 @@ struct VoteState {
   }
 
   [[nodiscard]] VoteState closed() const {
-    return {.round = round + 1, .votes = 0, .parity = parity, .barred = barred};
+    return {.round = round + 1, .votes = 0, .parity = parity, .disabled = disabled};
   }
 
   /// What has become of the round in which a rank has voted.
-  [[nodiscard]] Fate fate_of(const VoteState& seen) const {
-    if (parity != seen.parity) return Fate::sealed;
-    return round == seen.round ? Fate::open : Fate::closed;
+  [[nodiscard]] Result result_of(const VoteState& seen) const {
+    if (parity != seen.parity) return Result::completed;
+    return round == seen.round ? Result::open : Result::closed;
   }
 
   /// As the coordinator leaves it, just before it sends its decisions, if it has any.
-  [[nodiscard]] VoteState ruled(bool has_decisions, bool is_idle) const {
-    VoteState next = has_decisions || (!is_idle && !barred) ? closed() : *this;
-    next.barred = !is_idle;
+  [[nodiscard]] VoteState after_coordinator(bool has_messages, bool is_idle) const {
+    VoteState next = has_messages || (!is_idle && !disabled) ? closed() : *this;
+    next.disabled = !is_idle;
     return next;
   }
 
@@ -64,7 +64,7 @@ struct VoteState {
 
 inline bool may_be_voted_on(const Descriptor& descriptor) {
   return descriptor.set == SetId::world && descriptor.device == Device::cpu &&
-         descriptor.kind <= Kind::barrier;
+         is_collective(descriptor.kind);
 }
 
 }  // namespace roundel

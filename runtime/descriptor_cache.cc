@@ -5,12 +5,12 @@
 
 namespace roundel {
 
-void Descriptors::clear_draft() {
+void DescriptorCache::clear_draft() {
   draft_.name.clear();
   draft_ = {.name = std::move(draft_.name), .tensors = std::move(draft_.tensors)};
 }
 
-SharedDescriptor Descriptors::share_draft() {
+SharedDescriptor DescriptorCache::share_draft() {
   if (draft_.tensors.size() > 1) {
     return std::make_shared<const Descriptor>(std::exchange(draft_, {}));
   }

@@ -11,7 +11,7 @@ namespace roundel {
 
 /// Makes this rank's descriptors. Programs repeat their calls, so it keeps recent ones of single
 /// tensors, and hands out the same again without allocating. Thread-safe.
-class Descriptors : NonMovable {
+class DescriptorCache : NonMovable {
  public:
   /// `fill` gets a descriptor that has its defaults, but for the `tensors`, which it must set.
   template <typename Fill>

@@ -27,14 +27,14 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
       cuda_(placement_.rank, job_.topology, job_.settings, job_.fabric, job_.spin,
             {.done = [this](const auto& ids) { executor_.finish(ids); },
              .failed = [this](const auto& ids, const auto& own) { executor_.fail(ids, own); },
-             .broke = [this](const Error& error) { break_down(error); }}),
+             .broke = [this](const Error& error) { handle_gpu_failure(error); }}),
       handles_(first_id),
       control_loop_(std::move(job_.links)),
       store_(job_, control_loop_, interrupted_),
       executor_(placement_.rank, job_.fabric, cuda_, handles_, recorder_, job_.spin,
                 {.drained =
                      [this](Drain drain) {
-                       negotiator_.tell([=](ControllerClient& client) { client.drained(drain); });
+                       negotiator_.update([=](ControllerClient& client) { client.drained(drain); });
                      },
                  .broke = [this](const Error& error) { halt(concat("failed: ", error.what())); }}),
       shm_(job_, recorder_),
@@ -52,7 +52,7 @@ Engine::~Engine() {
 
 SharedSet Engine::find_set(std::int32_t public_id) {
   if (public_id == 0) return job_.sets.at(0);
-  return negotiator_.ask(
+  return negotiator_.query(
       [=](const ControllerClient& client) { return client.sets().at(public_id); });
 }
 
@@ -95,20 +95,20 @@ void Engine::release(OperationId id) {
 }
 
 std::int32_t Engine::add_set(std::vector<Rank> ranks) {
-  return agree_on({.kind = Kind::add_set, .members = job_.sets.normalize(std::move(ranks))},
-                  find_set(0), std::nullopt);
+  return negotiate({.kind = Kind::add_set, .members = job_.sets.normalize(std::move(ranks))},
+                   find_set(0), std::nullopt);
 }
 
 void Engine::remove_set(std::int32_t public_id) {
-  agree_on({.kind = Kind::remove_set, .members = find_set(public_id)->ranks}, find_set(0),
-           std::nullopt);
+  negotiate({.kind = Kind::remove_set, .members = find_set(public_id)->ranks}, find_set(0),
+            std::nullopt);
 }
 
 Rank Engine::join(std::int32_t public_id, Timeout timeout) {
   const SharedSet set = find_set(public_id);
   Descriptor descriptor{.kind = Kind::join, .set = set->id};
   check_operation(descriptor, *set, placement_.rank, /*equal_splits=*/false);
-  return agree_on(std::move(descriptor), set, timeout);
+  return negotiate(std::move(descriptor), set, timeout);
 }
 
 void Engine::abort(std::string_view reason) {
@@ -116,13 +116,13 @@ void Engine::abort(std::string_view reason) {
                     concat(job_.topology.name(placement_.rank), " aborted the job: ", reason,
                            ". Collectives work again once all ranks have called reset()"),
                     {placement_.rank});
-  negotiator_.tell([&](ControllerClient& client) { client.abort(error); });
+  negotiator_.update([&](ControllerClient& client) { client.abort(error); });
 }
 
 bool Engine::reset(Timeout timeout) {
   while (true) {
     try {
-      return agree_on({.kind = Kind::reset}, find_set(0), timeout) != 0;
+      return negotiate({.kind = Kind::reset}, find_set(0), timeout) != 0;
     } catch (const Error& error) {
       // The abort that this call is to undo had not reached this rank yet.
       if (error.code() != ErrorCode::aborted) throw;
@@ -145,7 +145,7 @@ void Engine::check_may_wait() const {
   }
 }
 
-Engine::Ending Engine::shutdown(ShutdownMode mode) {
+Engine::ShutdownResult Engine::shutdown(ShutdownMode mode) {
   negotiator_.leave(mode);
   while (!negotiator_.await_finished()) {
     if (interrupted_ && interrupted_()) {
@@ -158,16 +158,16 @@ Engine::Ending Engine::shutdown(ShutdownMode mode) {
   executor_.stop();
   recorder_.finish();
   return {.next_id = handles_.next_id(),
-          .halted = negotiator_.ask(std::mem_fn(&ControllerClient::halted))};
+          .halted = negotiator_.query(std::mem_fn(&ControllerClient::halted))};
 }
 
 std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
   if (!shm_.exists() || !may_be_voted_on(*task.work.descriptor) || task.on_done) return Duration();
   // `VoteState` explains why these come in this order.
-  Executor::Turn turn(executor_);
-  const std::optional<VoteState> seen = turn ? shm_.look() : std::nullopt;
+  Executor::Reservation reservation(executor_);
+  const std::optional<VoteState> seen = reservation ? shm_.read_state() : std::nullopt;
   if (!seen || !handles_.is_empty() ||
-      !negotiator_.ask(std::mem_fn(&ControllerClient::is_in_good_standing))) {
+      !negotiator_.query(std::mem_fn(&ControllerClient::accepts_requests))) {
     return Duration();
   }
   const Clock::time_point arrival = Clock::now();
@@ -180,22 +180,22 @@ std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
   WaitMonitor monitor(job_, negotiator_, target_of(operation), timeout, interrupted_);
   Batch batch;
   add_voted_rows(*work.descriptor, placement_.rank, placement_.size, batch);
-  turn.run(batch, operation, [&monitor] { monitor.check(); });
-  if (const auto error = monitor.verdict(work.failure.has_value()))
+  reservation.run(batch, operation, [&monitor] { monitor.check(); });
+  if (const auto error = monitor.overriding_error(work.failure.has_value()))
     throw work.descriptor->blame(*error);
   if (work.failure) throw work.descriptor->blame(*work.failure);
   return std::nullopt;
 }
 
 void Engine::vote_on_burst(Timeout timeout) try {
-  const Executor::Turn turn(executor_);
-  const std::optional<VoteState> seen = turn ? shm_.look() : std::nullopt;
+  const Executor::Reservation reservation(executor_);
+  const std::optional<VoteState> seen = reservation ? shm_.read_state() : std::nullopt;
   const std::vector<Request> requests = seen ? negotiator_.propose() : std::vector<Request>();
   if (!seen || requests.empty()) return;
   const Clock::time_point arrival = Clock::now();
   std::vector<Batch> batches = shm_.vote(*seen, arrival, requests, timeout);
-  negotiator_.tell([&](ControllerClient& client) {
-    client.conclude(std::move(batches), Clock::now() - arrival);
+  negotiator_.update([&](ControllerClient& client) {
+    client.finish_vote(std::move(batches), Clock::now() - arrival);
   });
 } catch (...) {
   // The others may be running what this rank has voted for. The halt fails its operations.
@@ -222,49 +222,49 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
 void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> stream,
                    bool may_vote) {
   const std::atomic<bool>& goal = stream ? operation.launched : operation.done;
-  std::optional<Error> verdict;
+  std::optional<Error> overriding_error;
   if (!goal) {
     WaitMonitor monitor(job_, negotiator_, target_of(operation), timeout, interrupted_);
     const WaitCallback on_wait = [&monitor] { monitor.check(); };
     while (!goal) {
       {
         // In this order, so that a prompt commit does not wake the executor's thread for nothing.
-        Executor::Helper helper(executor_);
+        Executor::InlineWorker worker(executor_);
         if (std::exchange(may_vote, false) && shm_.exists()) vote_on_burst(timeout);
         negotiator_.flush();
-        helper.help_until(goal, monitor.slice(), on_wait);
+        worker.work_until(goal, monitor.slice(), on_wait);
       }
       if (!goal) monitor.check();
     }
-    verdict = monitor.verdict(operation.done && operation.work.failure);
+    overriding_error = monitor.overriding_error(operation.done && operation.work.failure);
   }
   const bool done = operation.done;
   if (stream && !done) cuda_.order_after(operation.work, *stream);
   handles_.release(operation);
   handles_.free_names();
-  if (verdict) throw operation.work.descriptor->blame(*verdict);
+  if (overriding_error) throw operation.work.descriptor->blame(*overriding_error);
   if (done && operation.work.failure) throw Error(*operation.work.failure);
 }
 
-std::int32_t Engine::agree_on(Descriptor descriptor, SharedSet set, Timeout timeout) {
+std::int32_t Engine::negotiate(Descriptor descriptor, SharedSet set, Timeout timeout) {
   return run({std::move(set), {std::make_shared<const Descriptor>(std::move(descriptor))}},
              timeout);
 }
 
-void Engine::break_down(const Error& error) {
+void Engine::handle_gpu_failure(const Error& error) {
   if (error.code() != ErrorCode::timeout) return halt(concat("failed: ", error.what()));
   // No rank is known to be lost, so new communicators may well work.
   const Error reason(ErrorCode::aborted,
                      concat(job_.topology.name(placement_.rank), " gave up: ", error.what()),
                      {placement_.rank});
-  negotiator_.tell([&](ControllerClient& client) { client.abort(reason); });
+  negotiator_.update([&](ControllerClient& client) { client.abort(reason); });
 }
 
 void Engine::halt(std::string_view what_this_rank_did) {
   const Error error(ErrorCode::peer,
                     concat(job_.topology.name(placement_.rank), " ", what_this_rank_did),
                     {placement_.rank});
-  negotiator_.tell([&](ControllerClient& client) { client.halt(error); });
+  negotiator_.update([&](ControllerClient& client) { client.halt(error); });
 }
 
 }  // namespace roundel

@@ -24,7 +24,7 @@ class Engine : NonMovable {
 
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] const Job& job() const { return job_; }
-  Descriptors& descriptors() { return descriptors_; }
+  DescriptorCache& descriptor_cache() { return descriptor_cache_; }
   Store& store() { return store_; }
   profiling::Recorder& recorder() { return recorder_; }
   SharedSet find_set(std::int32_t public_id);
@@ -57,13 +57,13 @@ class Engine : NonMovable {
   /// Throws if the calling thread is inside a callback, where waiting would be for itself.
   void check_may_wait() const;
 
-  struct Ending {
+  struct ShutdownResult {
     OperationId next_id;
     /// Whether the job ended in a fault, so that some rank may be dead.
     bool halted;
   };
   /// Fails what is not agreed yet, runs what is, and ends the threads.
-  Ending shutdown(ShutdownMode mode);
+  ShutdownResult shutdown(ShutdownMode mode);
   /// See `ControlLoop::close_after_fork`.
   void close_after_fork() noexcept { control_loop_.close_after_fork(); }
 
@@ -78,9 +78,9 @@ class Engine : NonMovable {
   void await(Operation& operation, Timeout timeout, std::optional<void*> stream = std::nullopt,
              bool may_vote = true);
   /// For what moves no data. Returns `Finish::value`.
-  std::int32_t agree_on(Descriptor descriptor, SharedSet set, Timeout timeout);
+  std::int32_t negotiate(Descriptor descriptor, SharedSet set, Timeout timeout);
   /// NCCL or CUDA has failed, or hangs.
-  void break_down(const Error& error);
+  void handle_gpu_failure(const Error& error);
   void halt(std::string_view what_this_rank_did);
 
   Job job_;
@@ -88,7 +88,7 @@ class Engine : NonMovable {
   InterruptCheck interrupted_;
   std::atomic<bool> has_reported_failure_ = false;
 
-  Descriptors descriptors_;
+  DescriptorCache descriptor_cache_;
   profiling::Recorder recorder_;
   CudaBackend cuda_;
   Handles handles_;

@@ -9,44 +9,45 @@
 
 namespace roundel {
 
-Executor::Helper::Helper(Executor& executor) : executor_(executor) {
+Executor::InlineWorker::InlineWorker(Executor& executor) : executor_(executor) {
   const std::scoped_lock lock(executor_.mutex_);
-  ++executor_.helpers_;
+  ++executor_.inline_workers_;
 }
 
-Executor::Helper::~Helper() {
+Executor::InlineWorker::~InlineWorker() {
   std::unique_lock lock(executor_.mutex_);
-  if (--executor_.helpers_ == 0) executor_.announce(lock);
+  if (--executor_.inline_workers_ == 0) executor_.notify(lock);
 }
 
-void Executor::Helper::help_until(const std::atomic<bool>& done, Duration most,
-                                  const WaitCallback& on_wait) {
-  const auto has_news = [&] { return done || executor_.has_work_; };
-  const Clock::time_point end = Clock::now() + most;
+void Executor::InlineWorker::work_until(const std::atomic<bool>& done, Duration max,
+                                        const WaitCallback& on_wait) {
+  const auto is_ready = [&] { return done || executor_.has_work_; };
+  const Clock::time_point end = Clock::now() + max;
   do {
-    spin_until(executor_.spin_, has_news);
+    spin_until(executor_.spin_, is_ready);
     if (done) return;
     std::unique_lock lock(executor_.mutex_);
-    if (!executor_.wake_helpers_.wait_until(lock, end, has_news) || done) return;
+    if (!executor_.wake_inline_workers_.wait_until(lock, end, is_ready) || done) return;
     executor_.work(lock, on_wait);
   } while (!done && Clock::now() < end);
 }
 
-Executor::Turn::Turn(Executor& executor) : executor_(executor) {
+Executor::Reservation::Reservation(Executor& executor) : executor_(executor) {
   const std::scoped_lock lock(executor_.mutex_);
-  has_it_ =
+  is_held_ =
       executor_.queue_.empty() && executor_.worker_ == std::thread::id() && !executor_.stopping_;
-  if (has_it_) executor_.worker_ = std::this_thread::get_id();
+  if (is_held_) executor_.worker_ = std::this_thread::get_id();
 }
 
-Executor::Turn::~Turn() {
-  if (!has_it_) return;
+Executor::Reservation::~Reservation() {
+  if (!is_held_) return;
   std::unique_lock lock(executor_.mutex_);
   executor_.worker_ = std::thread::id();
-  executor_.announce(lock);
+  executor_.notify(lock);
 }
 
-void Executor::Turn::run(const Batch& batch, Operation& operation, const WaitCallback& on_wait) {
+void Executor::Reservation::run(const Batch& batch, Operation& operation,
+                                const WaitCallback& on_wait) {
   const std::array works{&operation.work};
   try {
     const profiling::TransferSpan span(executor_.recorder_, works);
@@ -77,7 +78,7 @@ void Executor::post(std::vector<Action> actions) {
       queue_.push_back(std::move(action));
     }
   }
-  announce(lock);
+  notify(lock);
 }
 
 void Executor::finish(const std::vector<OperationId>& ids) {
@@ -96,7 +97,7 @@ void Executor::stop() {
   cuda_.await_idle([] {});
   std::unique_lock lock(mutex_);
   if (std::exchange(stopping_, true)) return;
-  announce(lock);
+  notify(lock);
   thread_.join();
   cuda_.close();
 }
@@ -106,7 +107,7 @@ void Executor::serve() {
   while (true) {
     std::unique_lock lock(mutex_);
     wake_thread_.wait(lock, [&] {
-      return stopping_ ? worker_ == std::thread::id() : has_work_ && helpers_ == 0;
+      return stopping_ ? worker_ == std::thread::id() : has_work_ && inline_workers_ == 0;
     });
     if (!has_work_) return;
     work(lock, no_callback);
@@ -122,15 +123,15 @@ void Executor::work(std::unique_lock<std::mutex>& lock, const WaitCallback& on_w
   perform(action, on_wait);
   lock.lock();
   worker_ = std::thread::id();
-  announce(lock);
+  notify(lock);
 }
 
-void Executor::announce(std::unique_lock<std::mutex>& lock) {
+void Executor::notify(std::unique_lock<std::mutex>& lock) {
   has_work_ = !queue_.empty() && worker_ == std::thread::id();
-  const bool for_helpers = helpers_ > 0;
-  const bool for_thread = stopping_ || (has_work_ && !for_helpers);
+  const bool for_inline_workers = inline_workers_ > 0;
+  const bool for_thread = stopping_ || (has_work_ && !for_inline_workers);
   lock.unlock();
-  if (for_helpers) wake_helpers_.notify_all();
+  if (for_inline_workers) wake_inline_workers_.notify_all();
   if (for_thread) wake_thread_.notify_one();
 }
 

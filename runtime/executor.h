@@ -31,31 +31,31 @@ class Executor : NonMovable {
   };
 
   /// While one exists, the executor's thread leaves new work to the thread that made it.
-  class Helper : NonMovable {
+  class InlineWorker : NonMovable {
    public:
-    explicit Helper(Executor& executor);
-    ~Helper();
+    explicit InlineWorker(Executor& executor);
+    ~InlineWorker();
 
-    /// Works or waits until `done` holds or about `most` has passed.
-    void help_until(const std::atomic<bool>& done, Duration most, const WaitCallback& on_wait);
+    /// Works or waits until `done` holds or about `max` has passed.
+    void work_until(const std::atomic<bool>& done, Duration max, const WaitCallback& on_wait);
 
    private:
     Executor& executor_;
   };
 
   /// Makes the calling thread the worker if there is nothing to do. What is posted meanwhile waits.
-  class Turn : NonMovable {
+  class Reservation : NonMovable {
    public:
-    explicit Turn(Executor& executor);
-    ~Turn();
+    explicit Reservation(Executor& executor);
+    ~Reservation();
 
-    explicit operator bool() const { return has_it_; }
+    explicit operator bool() const { return is_held_; }
     /// Runs an operation that the coordinator does not know of.
     void run(const Batch& batch, Operation& operation, const WaitCallback& on_wait);
 
    private:
     Executor& executor_;
-    bool has_it_ = false;
+    bool is_held_ = false;
   };
 
   Executor(Rank rank, const Fabric& fabric, CudaBackend& cuda, Handles& handles,
@@ -86,7 +86,7 @@ class Executor : NonMovable {
   std::optional<Error> interruption();
   /// Tells whoever should know that the queue or the worker has changed. Releases `lock`
   /// first, so that the woken thread does not run into it.
-  void announce(std::unique_lock<std::mutex>& lock);
+  void notify(std::unique_lock<std::mutex>& lock);
 
   Rank rank_;
   const Fabric& fabric_;
@@ -99,13 +99,13 @@ class Executor : NonMovable {
   std::mutex mutex_;
   std::deque<Action> queue_;
   std::optional<Error> interruption_;
-  int helpers_ = 0;
+  int inline_workers_ = 0;
   bool stopping_ = false;
   /// Written under the mutex. They are atomic so that they can be polled without it.
   std::atomic<std::thread::id> worker_;
   std::atomic<bool> has_work_ = false;
   std::condition_variable wake_thread_;
-  std::condition_variable wake_helpers_;
+  std::condition_variable wake_inline_workers_;
   std::thread thread_;
 };
 

@@ -152,9 +152,9 @@ void read_request(const roundel_request& request, Engine& engine, Descriptor& de
                   Task& task) {
   task.set = engine.find_set(request.process_set);
   descriptor.set = task.set->id;
-  const std::size_t most = moves_data(descriptor.kind) ? limits::kGroupTensors : 0;
-  if (request.count > most) {
-    throw invalid_argument("it takes at most ", most, " tensors, not ", request.count);
+  const std::size_t max = moves_data(descriptor.kind) ? limits::kGroupTensors : 0;
+  if (request.count > max) {
+    throw invalid_argument("it takes at most ", max, " tensors, not ", request.count);
   }
   descriptor.tensors.resize(request.count);
   for (const roundel_tensor& input : to_span(request.inputs, request.count, "inputs")) {
@@ -229,7 +229,7 @@ Task to_task(const roundel_request* given, Engine& engine) {
   }
   const std::string_view name = to_name(request.name, "the name");
   Task task;
-  task.work.descriptor = engine.descriptors().make([&](Descriptor& descriptor) {
+  task.work.descriptor = engine.descriptor_cache().make([&](Descriptor& descriptor) {
     descriptor.kind = collective == ROUNDEL_RECV ? Kind::send_recv : static_cast<Kind>(collective);
     descriptor.name = name;
     try {

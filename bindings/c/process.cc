@@ -72,9 +72,9 @@ void Process::shutdown(ShutdownMode mode) {
   const Transition transition(*this);
   const auto engine = find_engine();
   if (!engine) return;
-  const Engine::Ending ending = engine->shutdown(mode);
-  process_state_.first_id = ending.next_id;
-  may_stop_mpi_ = !ending.halted;
+  const Engine::ShutdownResult result = engine->shutdown(mode);
+  process_state_.first_id = result.next_id;
+  may_stop_mpi_ = !result.halted;
   const std::scoped_lock lock(engine_mutex_);
   engine_.reset();
 }

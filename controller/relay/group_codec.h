@@ -14,28 +14,28 @@ namespace roundel {
 
 /// One end of the link between a relay and the coordinator, which carries a whole party's messages.
 /// What is alike for all of the party is written once, whatever its size.
-class Trunk {
+class GroupCodec {
  public:
   /// `member` is a place in the party.
   template <typename Message>
-  using Take = std::function<void(std::size_t member, Message)>;
+  using Handler = std::function<void(std::size_t member, Message)>;
 
-  Trunk(RelayGroup group, std::size_t cache_capacity);
+  GroupCodec(RelayGroup group, std::size_t cache_capacity);
 
   [[nodiscard]] const RelayGroup& group() const { return group_; }
 
   // The relay's end.
-  void write(std::size_t member, const RankMessage& report, Mail& mail);
+  void write(std::size_t member, const RankMessage& message, SendQueue& sends);
   /// A request of each member, all with equal descriptors.
-  void write(std::span<const Request> requests, Mail& mail);
-  void read(wire::Reader& in, const Take<CoordinatorMessage>& take);
+  void write(std::span<const Request> requests, SendQueue& sends);
+  void read(wire::Reader& in, const Handler<CoordinatorMessage>& handle);
 
   // The coordinator's end.
   /// Takes decisions for members of the party.
-  void write(std::span<const Envelope> envelopes, Mail& mail);
+  void write(std::span<const Envelope> envelopes, SendQueue& sends);
   /// Whether to say how long each member has waited, as a timeline must. At first it is said.
-  void ask_for_ages(bool wanted, Mail& mail);
-  void read(wire::Reader& in, const Take<RankMessage>& take);
+  void ask_for_ages(bool wanted, SendQueue& sends);
+  void read(wire::Reader& in, const Handler<RankMessage>& handle);
 
  private:
   /// What to add to the first member's tickets to get each member's. Ranks count their own, but
@@ -52,17 +52,17 @@ class Trunk {
     std::vector<std::uint64_t> values_;
   };
 
-  /// Whether these begin with one batch for the whole party. If so, `firsts_` has its first
+  /// Whether these begin with one batch for the whole party. If so, `first_ids_` has its first
   /// tickets.
   bool begins_with_common_batch(std::span<const Envelope> envelopes);
 
   RelayGroup group_;
   RankMessageEncoder encoder_;
   RankMessageDecoder decoder_;
-  Offsets asked_;
-  Offsets committed_;
+  Offsets request_offsets_;
+  Offsets batch_offsets_;
   bool with_ages_ = true;
-  std::vector<OperationId> firsts_;
+  std::vector<OperationId> first_ids_;
 };
 
 }  // namespace roundel

@@ -7,14 +7,13 @@
 
 namespace roundel {
 
-std::vector<RelayGroup> form_relay_groups(const Topology& topology, std::size_t least_ranks) {
+std::vector<RelayGroup> form_relay_groups(const Topology& topology, std::size_t min_ranks) {
   std::map<std::string_view, RelayGroup> by_host;
   for (const Rank rank : ranks_below(topology.size())) {
     RelayGroup& group = by_host[topology.host(rank)];
     if (rank != kCoordinatorRank) group.push_back(rank);
   }
-  if (least_ranks == 0 || std::cmp_less(topology.size(), least_ranks) || by_host.size() == 1)
-    return {};
+  if (min_ranks == 0 || std::cmp_less(topology.size(), min_ranks) || by_host.size() == 1) return {};
   std::vector<RelayGroup> relay_groups;
   for (auto& [host, group] : by_host) {
     if (group.size() > 1) relay_groups.push_back(std::move(group));

@@ -20,20 +20,20 @@ namespace roundel {
 using RelayGroup = std::vector<Rank>;
 
 /// A host's party is its ranks other than the coordinator's, if they are several. There are none in
-/// a job of one host or fewer than `least_ranks`, where the extra hop costs more than it saves, or
+/// a job of one host or fewer than `min_ranks`, where the extra hop costs more than it saves, or
 /// if that is 0.
-std::vector<RelayGroup> form_relay_groups(const Topology& topology, std::size_t least_ranks);
+std::vector<RelayGroup> form_relay_groups(const Topology& topology, std::size_t min_ranks);
 
 /// Empty if the rank is in none.
 RelayGroup relay_group_of(Rank rank, const std::vector<RelayGroup>& relay_groups);
 
 /// Whether it may overtake other messages. These do not wait for a relay, which may have stopped.
-inline bool is_express(const RankMessage& report) {
-  return std::holds_alternative<Heartbeat>(report) || std::holds_alternative<Halt>(report);
+inline bool skips_relay(const RankMessage& message) {
+  return std::holds_alternative<Heartbeat>(message) || std::holds_alternative<Halt>(message);
 }
-inline bool is_express(const CoordinatorMessage& decision) {
-  return std::holds_alternative<CoordinatorHeartbeat>(decision) ||
-         std::holds_alternative<Halt>(decision);
+inline bool skips_relay(const CoordinatorMessage& message) {
+  return std::holds_alternative<CoordinatorHeartbeat>(message) ||
+         std::holds_alternative<Halt>(message);
 }
 
 }  // namespace roundel

@@ -9,128 +9,130 @@ namespace roundel {
 namespace {
 
 bool needs_every_rank(const Descriptor& descriptor) {
-  return descriptor.set == SetId::world && descriptor.kind <= Kind::barrier;
+  return descriptor.set == SetId::world && is_collective(descriptor.kind);
 }
 
 }  // namespace
 
 Relay::Relay(const RelayGroup& group, std::size_t cache_capacity)
-    : trunk_(group, cache_capacity), clients_(group.size()) {}
+    : codec_(group, cache_capacity), members_(group.size()) {}
 
-void Relay::send(RankMessage report, Duration now, Mail& mail) {
-  pass_up(0, std::move(report), now, mail);
+void Relay::send(RankMessage message, Duration now, SendQueue& sends) {
+  forward_up(0, std::move(message), now, sends);
 }
 
-std::vector<CoordinatorMessage> Relay::receive(Rank from, std::span<const std::byte> message,
-                                               Duration now, Mail& mail) {
-  const Trunk::Take<CoordinatorMessage> take = [&](std::size_t member,
-                                                   CoordinatorMessage decision) {
-    pass_down(member, std::move(decision), now, mail);
+std::vector<CoordinatorMessage> Relay::receive(Rank from, std::span<const std::byte> bytes,
+                                               Duration now, SendQueue& sends) {
+  const GroupCodec::Handler<CoordinatorMessage> handle = [&](std::size_t member,
+                                                             CoordinatorMessage message) {
+    forward_down(member, std::move(message), now, sends);
   };
-  for (wire::Reader in(message); !in.empty();) {
+  for (wire::Reader in(bytes); !in.empty();) {
     if (from == kCoordinatorRank) {
-      trunk_.read(in, take);
+      codec_.read(in, handle);
     } else {
-      pass_up(member_of(from), clients_[member_of(from)].decoder.decode(in), now, mail);
+      forward_up(member_of(from), members_[member_of(from)].decoder.decode(in), now, sends);
     }
   }
   return std::exchange(own_, {});
 }
 
-void Relay::cut(Duration now, Mail& mail) {
-  if (!is_bypassed_) send(RelayLinkLost{}, now, mail);
+void Relay::link_lost(Duration now, SendQueue& sends) {
+  if (!is_bypassed_) send(RelayLinkLost{}, now, sends);
 }
 
 std::optional<Duration> Relay::deadline() const {
   std::optional<Duration> earliest;
-  for (const Client& client : clients_) {
-    if (client.held.empty()) continue;
-    const Duration due = client.held.front().since + kPatience;
+  for (const MemberState& state : members_) {
+    if (state.held.empty()) continue;
+    const Duration due = state.held.front().since + kMaxHoldTime;
     earliest = std::min(earliest.value_or(due), due);
   }
   return earliest;
 }
 
-void Relay::release(Duration now, Mail& mail) {
-  for (std::size_t member = 0; member < clients_.size(); ++member) {
-    Client& client = clients_[member];
-    while (!client.held.empty()) send_alone(member, take_held(client, now), mail);
+void Relay::release(Duration now, SendQueue& sends) {
+  for (std::size_t member = 0; member < members_.size(); ++member) {
+    MemberState& state = members_[member];
+    while (!state.held.empty()) send_unmerged(member, take_held(state, now), sends);
   }
 }
 
-void Relay::pass_up(std::size_t member, RankMessage report, Duration now, Mail& mail) {
-  Client& client = clients_[member];
-  auto* const request = std::get_if<Request>(&report);
-  if (request != nullptr && needs_every_rank(*request->descriptor) && is_in_step()) {
-    client.held.push_back({std::move(*request), now});
-    if (client.held.size() == 1) send_together(now, mail);
+void Relay::forward_up(std::size_t member, RankMessage message, Duration now, SendQueue& sends) {
+  MemberState& state = members_[member];
+  auto* const request = std::get_if<Request>(&message);
+  if (request != nullptr && needs_every_rank(*request->descriptor) && is_synchronized()) {
+    state.held.push_back({std::move(*request), now});
+    if (state.held.size() == 1) send_merged(now, sends);
     return;
   }
-  if (!client.held.empty() && !is_express(report)) release(now, mail);
-  send_alone(member, report, mail);
-  if (!is_in_step()) release(now, mail);
+  if (!state.held.empty() && !skips_relay(message)) release(now, sends);
+  send_unmerged(member, message, sends);
+  if (!is_synchronized()) release(now, sends);
 }
 
-void Relay::send_together(Duration now, Mail& mail) {
-  if (std::ranges::any_of(clients_, [](const Client& each) { return each.held.empty(); })) return;
-  const Descriptor& first = *clients_.front().held.front().request.descriptor;
-  const auto agrees = [&](const Client& each) {
+void Relay::send_merged(Duration now, SendQueue& sends) {
+  if (std::ranges::any_of(members_, [](const MemberState& each) { return each.held.empty(); }))
+    return;
+  const Descriptor& first = *members_.front().held.front().request.descriptor;
+  const auto agrees = [&](const MemberState& each) {
     return *each.held.front().request.descriptor == first;
   };
-  if (!std::ranges::all_of(clients_, agrees)) return release(now, mail);
-  together_.clear();
-  for (Client& client : clients_) together_.push_back(take_held(client, now));
-  trunk_.write(together_, mail);
+  if (!std::ranges::all_of(members_, agrees)) return release(now, sends);
+  merged_.clear();
+  for (MemberState& state : members_) merged_.push_back(take_held(state, now));
+  codec_.write(merged_, sends);
 }
 
-void Relay::send_alone(std::size_t member, const RankMessage& report, Mail& mail) {
-  Client& client = clients_[member];
+void Relay::send_unmerged(std::size_t member, const RankMessage& message, SendQueue& sends) {
+  MemberState& state = members_[member];
   std::visit(Overloaded{[&](const Request& request) {
                           const Descriptor& asked = *request.descriptor;
                           if (needs_every_rank(asked) || asked.kind == Kind::join) {
-                            client.alone.insert(request.id);
+                            state.unmerged.insert(request.id);
                           }
                         },
                         // What it has asked for before an abort gets no answer.
-                        [&](AbortAck) { client.alone.clear(); }, [](const auto&) {}},
-             report);
-  trunk_.write(member, report, mail);
+                        [&](AbortAck) { state.unmerged.clear(); }, [](const auto&) {}},
+             message);
+  codec_.write(member, message, sends);
 }
 
-void Relay::pass_down(std::size_t member, CoordinatorMessage decision, Duration now, Mail& mail) {
-  std::unordered_set<OperationId>& alone = clients_[member].alone;
+void Relay::forward_down(std::size_t member, CoordinatorMessage message, Duration now,
+                         SendQueue& sends) {
+  std::unordered_set<OperationId>& unmerged = members_[member].unmerged;
   std::visit(Overloaded{[&](const Batch& batch) {
-                          if (alone.empty()) return;
-                          for (const OperationId id : batch.ids) alone.erase(id);
+                          if (unmerged.empty()) return;
+                          for (const OperationId id : batch.ids) unmerged.erase(id);
                         },
-                        [&](const Rejection& rejection) { alone.erase(rejection.id); },
-                        [&](const JoinResponse& response) { alone.erase(response.id); },
+                        [&](const Rejection& rejection) { unmerged.erase(rejection.id); },
+                        [&](const JoinResponse& response) { unmerged.erase(response.id); },
                         [](const auto&) {}},
-             decision);
+             message);
   if (member != 0) {
-    mail.to(trunk_.group()[member]).write(decision);
-  } else if (std::holds_alternative<Bypass>(decision)) {
+    sends.to(codec_.group()[member]).write(message);
+  } else if (std::holds_alternative<Bypass>(message)) {
     is_bypassed_ = true;
-    release(now, mail);
+    release(now, sends);
   } else {
-    own_.push_back(std::move(decision));
+    own_.push_back(std::move(message));
   }
 }
 
-Request Relay::take_held(Client& client, Duration now) {
-  Held held = std::move(client.held.front());
-  client.held.pop_front();
+Request Relay::take_held(MemberState& state, Duration now) {
+  Held held = std::move(state.held.front());
+  state.held.pop_front();
   held.request.age += now - held.since;
   return std::move(held.request);
 }
 
-bool Relay::is_in_step() const {
-  const auto is_answered = [](const Client& client) { return client.alone.empty(); };
-  return !is_bypassed_ && std::ranges::all_of(clients_, is_answered);
+bool Relay::is_synchronized() const {
+  const auto is_answered = [](const MemberState& state) { return state.unmerged.empty(); };
+  return !is_bypassed_ && std::ranges::all_of(members_, is_answered);
 }
 
 std::size_t Relay::member_of(Rank rank) const {
-  const RelayGroup& group = trunk_.group();
+  const RelayGroup& group = codec_.group();
   return static_cast<std::size_t>(std::ranges::lower_bound(group, rank) - group.begin());
 }
 

@@ -16,16 +16,16 @@ namespace roundel {
 class Relay final : public Uplink {
  public:
   /// The longest that it holds a request. Meanwhile an error may name that rank among the missing.
-  static constexpr Duration kPatience = std::chrono::milliseconds(50);
+  static constexpr Duration kMaxHoldTime = std::chrono::milliseconds(50);
 
   Relay(const RelayGroup& group, std::size_t cache_capacity);
 
-  void send(RankMessage report, Duration now, Mail& mail) override;
-  std::vector<CoordinatorMessage> receive(Rank from, std::span<const std::byte> message,
-                                          Duration now, Mail& mail) override;
-  void cut(Duration now, Mail& mail) override;
+  void send(RankMessage message, Duration now, SendQueue& sends) override;
+  std::vector<CoordinatorMessage> receive(Rank from, std::span<const std::byte> bytes, Duration now,
+                                          SendQueue& sends) override;
+  void link_lost(Duration now, SendQueue& sends) override;
   [[nodiscard]] std::optional<Duration> deadline() const override;
-  void release(Duration now, Mail& mail) override;
+  void release(Duration now, SendQueue& sends) override;
 
  private:
   struct Held {
@@ -33,25 +33,25 @@ class Relay final : public Uplink {
     Duration since;
   };
 
-  struct Client {
+  struct MemberState {
     RankMessageDecoder decoder;
     std::deque<Held> held;
     /// Unanswered requests that the others must not be held for: those sent alone, and joins.
-    std::unordered_set<OperationId> alone;
+    std::unordered_set<OperationId> unmerged;
   };
 
-  void pass_up(std::size_t member, RankMessage report, Duration now, Mail& mail);
-  void send_together(Duration now, Mail& mail);
-  void send_alone(std::size_t member, const RankMessage& report, Mail& mail);
-  void pass_down(std::size_t member, CoordinatorMessage decision, Duration now, Mail& mail);
-  static Request take_held(Client& client, Duration now);
-  [[nodiscard]] bool is_in_step() const;
+  void forward_up(std::size_t member, RankMessage message, Duration now, SendQueue& sends);
+  void send_merged(Duration now, SendQueue& sends);
+  void send_unmerged(std::size_t member, const RankMessage& message, SendQueue& sends);
+  void forward_down(std::size_t member, CoordinatorMessage message, Duration now, SendQueue& sends);
+  static Request take_held(MemberState& state, Duration now);
+  [[nodiscard]] bool is_synchronized() const;
   [[nodiscard]] std::size_t member_of(Rank rank) const;
 
-  Trunk trunk_;
+  GroupCodec codec_;
   /// The first is this rank's own member.
-  std::vector<Client> clients_;
-  std::vector<Request> together_;
+  std::vector<MemberState> members_;
+  std::vector<Request> merged_;
   std::vector<CoordinatorMessage> own_;
   /// Whether the others have been told to do without it.
   bool is_bypassed_ = false;

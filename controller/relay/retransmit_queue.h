@@ -10,7 +10,7 @@ namespace roundel {
 
 /// What one end has given to a relay, until the other end's `RelayAck` says that it has arrived.
 template <typename Message>
-class Journal {
+class RetransmitQueue {
  public:
   void keep(Message message) { kept_.push_back(std::move(message)); }
 

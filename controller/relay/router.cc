@@ -6,105 +6,109 @@
 namespace roundel {
 namespace {
 
-void send_straight(Rank to, const CoordinatorMessage& decision, Mail& mail) {
-  mail.to(to).write(decision);
+void send_directly(Rank to, const CoordinatorMessage& message, SendQueue& sends) {
+  sends.to(to).write(message);
 }
 
 }  // namespace
 
-Hub::Hub(Coordinator& coordinator, Rank ranks, const std::vector<RelayGroup>& relay_groups)
+RelayRouter::RelayRouter(Coordinator& coordinator, Rank ranks,
+                         const std::vector<RelayGroup>& relay_groups)
     : coordinator_(coordinator), ranks_(static_cast<std::size_t>(ranks)) {
-  branches_.reserve(relay_groups.size());
-  for (const RelayGroup& group : relay_groups) {
-    Branch& branch = branches_.emplace_back(Branch{.trunk = Trunk(group, /*cache_capacity=*/0)});
-    for (const Rank rank : group) rank_state(rank).branch = &branch;
+  groups_.reserve(relay_groups.size());
+  for (const RelayGroup& members : relay_groups) {
+    GroupState& group =
+        groups_.emplace_back(GroupState{.codec = GroupCodec(members, /*cache_capacity=*/0)});
+    for (const Rank rank : members) rank_state(rank).group = &group;
   }
 }
 
-void Hub::receive(Rank from, std::span<const std::byte> message, Duration now, Mail& mail) {
+void RelayRouter::receive(Rank from, std::span<const std::byte> bytes, Duration now,
+                          SendQueue& sends) {
   RankState& sender = rank_state(from);
-  wire::Reader in(message);
-  if (sender.branch != nullptr && from == sender.branch->relay()) {
-    return read_trunk(*sender.branch, in, now, mail);
+  wire::Reader in(bytes);
+  if (sender.group != nullptr && from == sender.group->relay()) {
+    return receive_from_relay(*sender.group, in, now, sends);
   }
   while (!in.empty()) {
-    RankMessage report = sender.decoder.decode(in);
-    if (const auto* const ack = std::get_if<RelayAck>(&report)) {
-      if (sender.branch != nullptr) sender.journal.acknowledge(ack->count);
-    } else if (std::holds_alternative<RelayLinkLost>(report)) {
-      if (sender.branch != nullptr) disband(*sender.branch, mail);
+    RankMessage message = sender.decoder.decode(in);
+    if (const auto* const ack = std::get_if<RelayAck>(&message)) {
+      if (sender.group != nullptr) sender.unacked.acknowledge(ack->count);
+    } else if (std::holds_alternative<RelayLinkLost>(message)) {
+      if (sender.group != nullptr) bypass_group(*sender.group, sends);
     } else {
-      coordinator_.receive(from, std::move(report), now);
+      coordinator_.receive(from, std::move(message), now);
     }
   }
 }
 
-void Hub::send(std::vector<Envelope> envelopes, bool with_ages, Mail& mail) {
-  std::vector<Branch*> busy;
-  for (auto& [to, decision] : envelopes) {
-    Branch* const branch = rank_state(to).branch;
-    const auto* const heartbeat = std::get_if<CoordinatorHeartbeat>(&decision);
-    const bool is_dismissal = std::holds_alternative<ShutdownNotice>(decision);
-    if (branch != nullptr && to == branch->relay()) {
+void RelayRouter::send(std::vector<Envelope> envelopes, bool with_ages, SendQueue& sends) {
+  std::vector<GroupState*> busy;
+  for (auto& [to, message] : envelopes) {
+    GroupState* const group = rank_state(to).group;
+    const auto* const heartbeat = std::get_if<CoordinatorHeartbeat>(&message);
+    const bool is_dismissal = std::holds_alternative<ShutdownNotice>(message);
+    if (group != nullptr && to == group->relay()) {
       const bool is_silent =
           heartbeat != nullptr && std::ranges::binary_search(heartbeat->silent, to);
-      if (is_silent && !branch->is_disbanded) silent_relays_.push_back(to);
-      if (is_silent || is_dismissal) disband(*branch, mail);
-    } else if (branch == nullptr || is_dismissal || is_express(decision)) {
+      if (is_silent && !group->is_bypassed) silent_relays_.push_back(to);
+      if (is_silent || is_dismissal) bypass_group(*group, sends);
+    } else if (group == nullptr || is_dismissal || skips_relay(message)) {
       // A goodbye must not be overtaken by the end of its rank's own link.
-      if (is_dismissal) bypass(to, mail);
-      if (branch != nullptr && heartbeat != nullptr)
-        send_straight(to, RelayAck{rank_state(to).heard}, mail);
-      send_straight(to, decision, mail);
+      if (is_dismissal) bypass(to, sends);
+      if (group != nullptr && heartbeat != nullptr)
+        send_directly(to, RelayAck{rank_state(to).received}, sends);
+      send_directly(to, message, sends);
       continue;
     }
-    if (branch->outgoing.empty()) busy.push_back(branch);
-    branch->outgoing.push_back({to, std::move(decision)});
+    if (group->outgoing.empty()) busy.push_back(group);
+    group->outgoing.push_back({to, std::move(message)});
   }
-  for (Branch* const branch : busy) {
-    branch->trunk.ask_for_ages(with_ages, mail);
-    flush(*branch, mail);
+  for (GroupState* const group : busy) {
+    group->codec.ask_for_ages(with_ages, sends);
+    flush(*group, sends);
   }
 }
 
-void Hub::read_trunk(Branch& branch, wire::Reader& in, Duration now, Mail& mail) {
-  bool is_cut = false;
-  const Trunk::Take<RankMessage> take = [&](std::size_t member, RankMessage report) {
-    const Rank author = branch.trunk.group()[member];
-    if (std::holds_alternative<RelayLinkLost>(report)) {
-      is_cut = true;
-    } else if (rank_state(author).branch !=
-               nullptr) {  // After a bypass, its author sends it again.
-      ++rank_state(author).heard;
-      coordinator_.receive(author, std::move(report), now);
+void RelayRouter::receive_from_relay(GroupState& group, wire::Reader& in, Duration now,
+                                     SendQueue& sends) {
+  bool is_link_lost = false;
+  const GroupCodec::Handler<RankMessage> handle = [&](std::size_t member, RankMessage message) {
+    const Rank author = group.codec.group()[member];
+    if (std::holds_alternative<RelayLinkLost>(message)) {
+      is_link_lost = true;
+    } else if (rank_state(author).group != nullptr) {  // After a bypass, its author sends it again.
+      ++rank_state(author).received;
+      coordinator_.receive(author, std::move(message), now);
     }
   };
-  while (!in.empty()) branch.trunk.read(in, take);
-  if (is_cut) disband(branch, mail);
+  while (!in.empty()) group.codec.read(in, handle);
+  if (is_link_lost) bypass_group(group, sends);
 }
 
-void Hub::flush(Branch& branch, Mail& mail) {
-  branch.trunk.write(branch.outgoing, mail);
-  for (auto& [to, decision] : branch.outgoing) {
-    if (to != branch.relay()) rank_state(to).journal.keep(std::move(decision));
+void RelayRouter::flush(GroupState& group, SendQueue& sends) {
+  group.codec.write(group.outgoing, sends);
+  for (auto& [to, message] : group.outgoing) {
+    if (to != group.relay()) rank_state(to).unacked.keep(std::move(message));
   }
-  branch.outgoing.clear();
+  group.outgoing.clear();
 }
 
-void Hub::bypass(Rank rank, Mail& mail) {
+void RelayRouter::bypass(Rank rank, SendQueue& sends) {
   RankState& bypassed = rank_state(rank);
-  if (bypassed.branch == nullptr) return;
-  flush(*std::exchange(bypassed.branch, nullptr), mail);
-  send_straight(rank, Bypass{.received = bypassed.heard, .next = bypassed.journal.first()}, mail);
-  for (const CoordinatorMessage& decision : bypassed.journal.take())
-    send_straight(rank, decision, mail);
+  if (bypassed.group == nullptr) return;
+  flush(*std::exchange(bypassed.group, nullptr), sends);
+  send_directly(rank, Bypass{.received = bypassed.received, .next = bypassed.unacked.first()},
+                sends);
+  for (const CoordinatorMessage& message : bypassed.unacked.take())
+    send_directly(rank, message, sends);
 }
 
-void Hub::disband(Branch& branch, Mail& mail) {
-  if (std::exchange(branch.is_disbanded, true)) return;
-  for (const Rank rank : std::span(branch.trunk.group()).subspan(1)) bypass(rank, mail);
-  branch.outgoing.push_back({branch.relay(), Bypass{}});
-  flush(branch, mail);
+void RelayRouter::bypass_group(GroupState& group, SendQueue& sends) {
+  if (std::exchange(group.is_bypassed, true)) return;
+  for (const Rank rank : std::span(group.codec.group()).subspan(1)) bypass(rank, sends);
+  group.outgoing.push_back({group.relay(), Bypass{}});
+  flush(group, sends);
 }
 
 }  // namespace roundel

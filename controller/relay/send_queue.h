@@ -11,7 +11,7 @@
 namespace roundel {
 
 /// Collects what is to be sent to other ranks, in as few messages as is reasonable.
-class Mail {
+class SendQueue {
  public:
   /// For one item, which will not be split over messages.
   wire::Writer to(Rank peer) {
@@ -20,11 +20,11 @@ class Mail {
     return wire::Writer(messages.back());
   }
 
-  /// Calls `send(peer, message)` for each message, and forgets it.
+  /// Calls `send(peer, bytes)` for each message, and forgets it.
   template <typename Send>
   void deliver(Send send) {
     for (auto& [peer, messages] : std::exchange(messages_, {})) {
-      for (wire::Bytes& message : messages) send(peer, std::move(message));
+      for (wire::Bytes& bytes : messages) send(peer, std::move(bytes));
     }
   }
 

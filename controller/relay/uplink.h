@@ -20,16 +20,16 @@ class Uplink : NonMovable {
                                         std::size_t cache_capacity);
   virtual ~Uplink() = default;
 
-  virtual void send(RankMessage report, Duration now, Mail& mail) = 0;
+  virtual void send(RankMessage message, Duration now, SendQueue& sends) = 0;
   /// Returns what is for this rank's member. Throws if the message is malformed.
-  virtual std::vector<CoordinatorMessage> receive(Rank from, std::span<const std::byte> message,
-                                                  Duration now, Mail& mail) = 0;
+  virtual std::vector<CoordinatorMessage> receive(Rank from, std::span<const std::byte> bytes,
+                                                  Duration now, SendQueue& sends) = 0;
   /// A link within the party has ended, which need not mean that a rank has.
-  virtual void cut(Duration now, Mail& mail) = 0;
+  virtual void link_lost(Duration now, SendQueue& sends) = 0;
 
   /// When to call `release`, if it is holding anything back.
   [[nodiscard]] virtual std::optional<Duration> deadline() const = 0;
-  virtual void release(Duration now, Mail& mail) = 0;
+  virtual void release(Duration now, SendQueue& sends) = 0;
 };
 
 }  // namespace roundel

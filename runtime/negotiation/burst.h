@@ -27,17 +27,17 @@ class Burst {
   /// After how long to ask again, or 0 if it is to go out now. It gets a further period if the
   /// program is doing nothing but submit small tensors.
   Duration time_left(Clock::time_point now) {
-    const bool has_room = count_ < kMostCount && bytes_ < kMostBytes;
-    if (now >= period_end_ && std::exchange(recent_, 0) >= kLeastRecent && has_room) {
+    const bool has_room = count_ < kMaxCount && bytes_ < kMaxBytes;
+    if (now >= period_end_ && std::exchange(recent_, 0) >= kMinRecent && has_room) {
       period_end_ = now + kPeriod;
     }
     return std::max<Duration>(period_end_ - now, Duration());
   }
 
  private:
-  static constexpr std::size_t kLeastRecent = 32;
-  static constexpr std::size_t kMostCount = 2048;
-  static constexpr std::size_t kMostBytes = std::size_t{4} << 20;
+  static constexpr std::size_t kMinRecent = 32;
+  static constexpr std::size_t kMaxCount = 2048;
+  static constexpr std::size_t kMaxBytes = std::size_t{4} << 20;
 
   Clock::time_point period_end_;
   std::size_t count_ = 0;

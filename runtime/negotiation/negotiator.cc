@@ -19,24 +19,25 @@ Duration tick_period(const Settings& settings) {
   return std::max<Duration>(period, 5ms);
 }
 
-profiling::Gathered gathered(const Entry& entry, Duration now) {
-  profiling::Gathered event{.operation = entry.descriptor()};
+profiling::Negotiated to_event(const Entry& entry, Duration now) {
+  profiling::Negotiated event{.operation = entry.descriptor()};
   const Clock::time_point origin = Clock::now() - now;
-  for (std::size_t member = 0; member < entry.seats.size(); ++member) {
-    const Entry::Seat& seat = entry.seats[member];
-    if (!seat.joined) event.arrivals.push_back({entry.set->ranks[member], origin + seat.asked_at});
+  for (std::size_t member = 0; member < entry.slots.size(); ++member) {
+    const Entry::Slot& slot = entry.slots[member];
+    if (!slot.joined)
+      event.arrivals.push_back({entry.set->ranks[member], origin + slot.requested_at});
   }
   return event;
 }
 
 }  // namespace
 
-Negotiator::Chair::Chair(const Job& job, profiling::Recorder& recorder)
+Negotiator::CoordinatorSide::CoordinatorSide(const Job& job, profiling::Recorder& recorder)
     : coordinator(job.topology, job.sets, job.settings,
                   [&recorder](const Entry& entry, Duration now) {
-                    if (recorder.is_active()) recorder.record(gathered(entry, now));
+                    if (recorder.is_active()) recorder.record(to_event(entry, now));
                   }),
-      hub(coordinator, job.topology.size(), job.relay_groups) {}
+      router(coordinator, job.topology.size(), job.relay_groups) {}
 
 Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop, ShmNegotiator& shm,
                        profiling::Recorder& recorder, Callbacks callbacks)
@@ -49,7 +50,7 @@ Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop, ShmNegoti
       clock_(tick_period_),
       client_(job.topology, job.sets, job.settings.peer_timeout) {
   if (const Rank rank = job.launch_info.rank; rank == kCoordinatorRank) {
-    chair_ = std::make_unique<Chair>(job, recorder);
+    coordinator_side_ = std::make_unique<CoordinatorSide>(job, recorder);
   } else {
     uplink_ =
         Uplink::create(rank, relay_group_of(rank, job.relay_groups), job.settings.cache_capacity);
@@ -62,10 +63,10 @@ void Negotiator::submit(Request request, Send send) {
   const std::scoped_lock lock(mutex_);
   const std::size_t bytes = request.descriptor->bytes();
   client_.submit(std::move(request));
-  if (send == Send::now) return pump();
+  if (send == Send::now) return progress();
   if (send == Send::on_flush) return;
   burst_.add(bytes);
-  if (!std::exchange(gathering_, true)) {
+  if (!std::exchange(has_burst_timer_, true)) {
     control_loop_.after(Burst::kPeriod, [this] { check_burst(); });
   }
 }
@@ -73,14 +74,14 @@ void Negotiator::submit(Request request, Send send) {
 void Negotiator::check_burst() {
   const std::scoped_lock lock(mutex_);
   const Duration left = burst_.time_left(Clock::now());
-  gathering_ = left > Duration();
-  if (!gathering_) return pump();
+  has_burst_timer_ = left > Duration();
+  if (!has_burst_timer_) return progress();
   control_loop_.after(left, [this] { check_burst(); });
 }
 
 void Negotiator::flush() {
   const std::scoped_lock lock(mutex_);
-  pump();
+  progress();
 }
 
 std::vector<Request> Negotiator::propose() {
@@ -90,9 +91,10 @@ std::vector<Request> Negotiator::propose() {
 
 void Negotiator::leave(ShutdownMode mode) {
   const std::scoped_lock lock(mutex_);
-  if (chair_ && mode == ShutdownMode::retire) chair_->coordinator.outlast_own_rank();
+  if (coordinator_side_ && mode == ShutdownMode::retire)
+    coordinator_side_->coordinator.outlive_own_rank();
   client_.leave();
-  pump();
+  progress();
 }
 
 bool Negotiator::await_finished() {
@@ -100,26 +102,26 @@ bool Negotiator::await_finished() {
   return on_finished_.wait_for(lock, kWaitPeriod, [this] { return finished(); });
 }
 
-void Negotiator::on_message(Rank from, std::span<const std::byte> message) {
+void Negotiator::on_message(Rank from, std::span<const std::byte> bytes) {
   const std::scoped_lock lock(mutex_);
-  if (chair_) {
-    chair_->hub.receive(from, message, clock_.elapsed(), mail_);
+  if (coordinator_side_) {
+    coordinator_side_->router.receive(from, bytes, clock_.elapsed(), sends_);
   } else {
-    hear(from, message);
+    receive(from, bytes);
   }
-  pump();
+  progress();
 }
 
 void Negotiator::on_closed(Rank peer, std::string_view reason) {
   const std::scoped_lock lock(mutex_);
-  if (chair_) {
-    chair_->coordinator.lost(peer, reason);
+  if (coordinator_side_) {
+    coordinator_side_->coordinator.lost(peer, reason);
   } else if (peer == kCoordinatorRank) {
     client_.lost(peer, reason);
   } else {
-    uplink_->cut(clock_.elapsed(), mail_);
+    uplink_->link_lost(clock_.elapsed(), sends_);
   }
-  pump();
+  progress();
 }
 
 void Negotiator::tick() {
@@ -129,9 +131,9 @@ void Negotiator::tick() {
     const std::scoped_lock lock(mutex_);
     const Duration now = clock_.elapsed();
     client_.tick(now);
-    if (chair_) warning = chair_->coordinator.tick(now);
-    pump();
-    if (chair_) silent_relays = chair_->hub.take_silent_relays();
+    if (coordinator_side_) warning = coordinator_side_->coordinator.tick(now);
+    progress();
+    if (coordinator_side_) silent_relays = coordinator_side_->router.take_silent_relays();
   }
   if (warning) log_.warning(*warning);
   for (const Rank relay : silent_relays) {
@@ -142,55 +144,56 @@ void Negotiator::tick() {
   control_loop_.after(tick_period_, [this] { tick(); });
 }
 
-void Negotiator::pump() {
+void Negotiator::progress() {
   burst_ = {};
-  chair_ ? coordinate(*chair_, client_.take_reports()) : send_up(client_.take_reports());
-  mail_.deliver([this](Rank to, const wire::Bytes& message) {
-    control_loop_.send(to, net::Channel::negotiation, message);
+  coordinator_side_ ? coordinate(*coordinator_side_, client_.take_messages())
+                    : send_up(client_.take_messages());
+  sends_.deliver([this](Rank to, const wire::Bytes& bytes) {
+    control_loop_.send(to, net::Channel::negotiation, bytes);
   });
   callbacks_.act(client_.take_actions());
 
-  if (const auto& closure = client_.closure()) {
-    if (!std::exchange(closed_, true)) callbacks_.closed(*closure);
+  if (const auto& close_reason = client_.close_reason()) {
+    if (!std::exchange(closed_, true)) callbacks_.closed(*close_reason);
     if (finished()) on_finished_.notify_all();
   }
 }
 
-void Negotiator::coordinate(Chair& chair, std::vector<RankMessage> reports) {
+void Negotiator::coordinate(CoordinatorSide& side, std::vector<RankMessage> messages) {
   const Duration now = clock_.elapsed();
-  for (RankMessage& report : reports)
-    chair.coordinator.receive(kCoordinatorRank, std::move(report), now);
-  std::vector<Envelope> envelopes = chair.coordinator.take_decisions();
-  shm_.rule(!envelopes.empty(), chair.coordinator.is_idle());
+  for (RankMessage& message : messages)
+    side.coordinator.receive(kCoordinatorRank, std::move(message), now);
+  std::vector<Envelope> envelopes = side.coordinator.take_messages();
+  shm_.sync_with_coordinator(!envelopes.empty(), side.coordinator.is_idle());
   const auto is_own = [](const Envelope& envelope) { return envelope.to == kCoordinatorRank; };
   for (Envelope& envelope : envelopes) {
     if (is_own(envelope)) client_.receive(std::move(envelope.message), now);
   }
   std::erase_if(envelopes, is_own);
-  chair.hub.send(std::move(envelopes), recorder_.is_active(), mail_);
+  side.router.send(std::move(envelopes), recorder_.is_active(), sends_);
 }
 
-void Negotiator::send_up(std::vector<RankMessage> reports) {
+void Negotiator::send_up(std::vector<RankMessage> messages) {
   const Duration now = clock_.elapsed();
-  for (RankMessage& report : reports) uplink_->send(std::move(report), now, mail_);
+  for (RankMessage& message : messages) uplink_->send(std::move(message), now, sends_);
   const std::optional<Duration> deadline = uplink_->deadline();
   if (!deadline) return;
-  if (*deadline <= now) return uplink_->release(now, mail_);
-  if (std::exchange(awaits_deadline_, true)) return;
+  if (*deadline <= now) return uplink_->release(now, sends_);
+  if (std::exchange(has_relay_timer_, true)) return;
   control_loop_.after(*deadline - now,
-                      [this] { tell([this](ControllerClient&) { awaits_deadline_ = false; }); });
+                      [this] { update([this](ControllerClient&) { has_relay_timer_ = false; }); });
 }
 
-void Negotiator::hear(Rank from, std::span<const std::byte> message) try {
+void Negotiator::receive(Rank from, std::span<const std::byte> bytes) try {
   const Duration now = clock_.elapsed();
-  for (CoordinatorMessage& decision : uplink_->receive(from, message, now, mail_))
-    client_.receive(std::move(decision), now);
+  for (CoordinatorMessage& message : uplink_->receive(from, bytes, now, sends_))
+    client_.receive(std::move(message), now);
 } catch (...) {
   client_.lost(from, concat("its message could not be handled (", current_error().what(), ")"));
 }
 
 bool Negotiator::finished() const {
-  return client_.finished() && (!chair_ || chair_->coordinator.finished());
+  return client_.finished() && (!coordinator_side_ || coordinator_side_->coordinator.finished());
 }
 
 }  // namespace roundel

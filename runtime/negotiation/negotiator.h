@@ -58,15 +58,15 @@ class Negotiator final : NonMovable, net::ControlLoop::Listener {
 
   /// Calls a function on the member, and sends and carries out whatever that leads to.
   template <typename Event>
-  void tell(Event event) {
+  void update(Event event) {
     const std::scoped_lock lock(mutex_);
     event(client_);
-    pump();
+    progress();
   }
 
   /// Returns what a function says about the member.
   template <typename Question>
-  auto ask(Question question) {
+  auto query(Question question) {
     const std::scoped_lock lock(mutex_);
     return question(std::as_const(client_));
   }
@@ -77,23 +77,23 @@ class Negotiator final : NonMovable, net::ControlLoop::Listener {
 
  private:
   /// What only rank 0 has.
-  struct Chair {
-    Chair(const Job& job, profiling::Recorder& recorder);
+  struct CoordinatorSide {
+    CoordinatorSide(const Job& job, profiling::Recorder& recorder);
 
     Coordinator coordinator;
-    Hub hub;
+    RelayRouter router;
   };
 
-  void on_message(Rank from, std::span<const std::byte> message) override;
+  void on_message(Rank from, std::span<const std::byte> bytes) override;
   void on_closed(Rank peer, std::string_view reason) override;
   void tick();
   void check_burst();
 
   // These need the lock.
-  void pump();
-  void coordinate(Chair& chair, std::vector<RankMessage> reports);
-  void send_up(std::vector<RankMessage> reports);
-  void hear(Rank from, std::span<const std::byte> message);
+  void progress();
+  void coordinate(CoordinatorSide& side, std::vector<RankMessage> messages);
+  void send_up(std::vector<RankMessage> messages);
+  void receive(Rank from, std::span<const std::byte> bytes);
   [[nodiscard]] bool finished() const;
 
   net::ControlLoop& control_loop_;
@@ -108,12 +108,12 @@ class Negotiator final : NonMovable, net::ControlLoop::Listener {
   Stopwatch clock_;
   ControllerClient client_;
   /// It has one of these two.
-  std::unique_ptr<Chair> chair_;
+  std::unique_ptr<CoordinatorSide> coordinator_side_;
   std::unique_ptr<Uplink> uplink_;
-  Mail mail_;
+  SendQueue sends_;
   Burst burst_;
-  bool gathering_ = false;
-  bool awaits_deadline_ = false;
+  bool has_burst_timer_ = false;
+  bool has_relay_timer_ = false;
   bool closed_ = false;
 };
 

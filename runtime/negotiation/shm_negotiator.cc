@@ -13,13 +13,13 @@ namespace roundel {
 namespace {
 
 /// A rank that is later than this has made the coordinator's few microseconds immaterial.
-constexpr Duration kPatience = std::chrono::milliseconds(5);
-constexpr std::size_t kMostPayloadBytes = 1024;
+constexpr Duration kVoteTimeout = std::chrono::milliseconds(5);
+constexpr std::size_t kMaxPayloadBytes = 1024;
 
 /// A rank's paper holds the time of its vote, the proposal, and then any payload. No proposal
 /// begins with another, so papers can be compared without their lengths.
 constexpr std::size_t kTimeBytes = sizeof(Clock::time_point);
-constexpr std::size_t kMostProposalBytes = shm::kProposalSlotBytes - kTimeBytes - kMostPayloadBytes;
+constexpr std::size_t kMaxProposalBytes = shm::kProposalSlotBytes - kTimeBytes - kMaxPayloadBytes;
 
 /// Begins a burst's proposal, where a single descriptor has its kind.
 constexpr int kBurstMark = static_cast<int>(Kind::last) + 1;
@@ -31,7 +31,7 @@ std::optional<std::size_t> payload_bytes(const Descriptor& descriptor) {
       descriptor.kind == Kind::allreduce && descriptor.reduction.op != ReduceOp::adasum;
   const bool can_travel = is_plain_reduction || descriptor.kind == Kind::broadcast;
   if (!can_travel || descriptor.tensors.size() != 1 ||
-      descriptor.tensors.front().bytes() > kMostPayloadBytes) {
+      descriptor.tensors.front().bytes() > kMaxPayloadBytes) {
     return std::nullopt;
   }
   return descriptor.tensors.front().bytes();
@@ -48,9 +48,9 @@ ShmNegotiator::ShmNegotiator(const Job& job, profiling::Recorder& recorder)
       spin_(job.spin),
       fusion_threshold_(job.settings.fusion_threshold) {}
 
-std::optional<VoteState> ShmNegotiator::look() const {
+std::optional<VoteState> ShmNegotiator::read_state() const {
   const VoteState seen = vote_state();
-  return seen.barred ? std::nullopt : std::optional(seen);
+  return seen.disabled ? std::nullopt : std::optional(seen);
 }
 
 ShmNegotiator::Outcome ShmNegotiator::vote(const VoteState& seen, Clock::time_point arrival,
@@ -58,13 +58,13 @@ ShmNegotiator::Outcome ShmNegotiator::vote(const VoteState& seen, Clock::time_po
   const Descriptor& descriptor = *work.descriptor;
   proposal_.clear();
   wire::Writer(proposal_).write(descriptor);
-  std::byte* const payload = show(seen, arrival);
+  std::byte* const payload = publish(seen, arrival);
   if (payload == nullptr) return Outcome::undecided;
   const std::optional<std::size_t> bytes = payload_bytes(descriptor);
   const bool gives = descriptor.kind == Kind::allreduce || descriptor.root == rank_;
   if (bytes.value_or(0) != 0 && gives) work.inputs.front().read(0, {payload, *bytes});
 
-  if (!cast(seen, timeout)) return Outcome::undecided;
+  if (!cast_vote(seen, timeout)) return Outcome::undecided;
   if (recorder_.is_active()) record_arrivals(seen, work.descriptor);
   if (!bytes) return Outcome::agreed;
   const profiling::TransferSpan span(recorder_, std::array{&work});
@@ -80,19 +80,19 @@ std::vector<Batch> ShmNegotiator::vote(const VoteState& seen, Clock::time_point 
   out.write(fusion_threshold_);
   out.write(requests.size());
   for (const Request& request : requests) {
-    if (proposal_.size() <= kMostProposalBytes) out.write(*request.descriptor);
+    if (proposal_.size() <= kMaxProposalBytes) out.write(*request.descriptor);
   }
-  if (show(seen, arrival) == nullptr || !cast(seen, timeout)) return {};
+  if (publish(seen, arrival) == nullptr || !cast_vote(seen, timeout)) return {};
   if (recorder_.is_active()) {
     for (const Request& request : requests) record_arrivals(seen, request.descriptor);
   }
   return make_voted_batches(requests, rank_, ranks_, fusion_threshold_);
 }
 
-void ShmNegotiator::rule(bool has_decisions, bool is_idle) {
+void ShmNegotiator::sync_with_coordinator(bool has_messages, bool is_idle) {
   if (segment_ == nullptr) return;
   change([=](const VoteState& now) {
-    const VoteState next = now.ruled(has_decisions, is_idle);
+    const VoteState next = now.after_coordinator(has_messages, is_idle);
     return next == now ? std::nullopt : std::optional(next);
   });
 }
@@ -118,17 +118,17 @@ VoteState ShmNegotiator::vote_state() const {
   return std::bit_cast<VoteState>(segment_->vote_state().load());
 }
 
-std::byte* ShmNegotiator::show(const VoteState& seen, Clock::time_point arrival) {
-  if (proposal_.size() > kMostProposalBytes) return nullptr;
+std::byte* ShmNegotiator::publish(const VoteState& seen, Clock::time_point arrival) {
+  if (proposal_.size() > kMaxProposalBytes) return nullptr;
   // Others may still be reading this rank's paper of the last seal, which has the other parity.
   std::byte* const proposal_slot = segment_->proposal_slot(rank_, seen.parity);
   std::memcpy(proposal_slot, &arrival, kTimeBytes);
   return std::ranges::copy(proposal_, proposal_slot + kTimeBytes).out;
 }
 
-bool ShmNegotiator::cast(const VoteState& seen, Timeout timeout) {
+bool ShmNegotiator::cast_vote(const VoteState& seen, Timeout timeout) {
   if (!change([&](const VoteState& now) { return now.with_vote(seen, ranks_); }) ||
-      !await_seal(seen, std::min(kPatience, timeout.value_or(kPatience)))) {
+      !await_result(seen, std::min(kVoteTimeout, timeout.value_or(kVoteTimeout)))) {
     return false;
   }
   for (Rank rank = 0; rank < ranks_; ++rank) {
@@ -138,22 +138,22 @@ bool ShmNegotiator::cast(const VoteState& seen, Timeout timeout) {
   return true;
 }
 
-bool ShmNegotiator::await_seal(const VoteState& seen, Duration patience) {
-  const auto is_over = [&] { return vote_state().fate_of(seen) != VoteState::Fate::open; };
+bool ShmNegotiator::await_result(const VoteState& seen, Duration timeout) {
+  const auto is_over = [&] { return vote_state().result_of(seen) != VoteState::Result::open; };
   if (!spin_until(spin_, is_over)) {
-    const Clock::time_point end = Clock::now() + patience;
-    for (Duration left = patience; left > Duration() && !is_over(); left = end - Clock::now()) {
+    const Clock::time_point end = Clock::now() + timeout;
+    for (Duration left = timeout; left > Duration() && !is_over(); left = end - Clock::now()) {
       segment_->doorbell(rank_).sleep_unless(is_over, left);
     }
     change([&](const VoteState& now) {
       return now.round == seen.round ? std::optional(now.closed()) : std::nullopt;
     });
   }
-  return vote_state().fate_of(seen) == VoteState::Fate::sealed;
+  return vote_state().result_of(seen) == VoteState::Result::completed;
 }
 
 void ShmNegotiator::record_arrivals(const VoteState& seen, const SharedDescriptor& operation) {
-  profiling::Gathered event{.operation = operation};
+  profiling::Negotiated event{.operation = operation};
   for (Rank rank = 0; rank < ranks_; ++rank) {
     profiling::Arrival& arrival = event.arrivals.emplace_back(profiling::Arrival{.rank = rank});
     std::memcpy(&arrival.time, segment_->proposal_slot(rank, seen.parity), kTimeBytes);
@@ -174,7 +174,7 @@ void ShmNegotiator::combine_payloads(const VoteState& seen, Work& work, std::siz
   }
   sources_.clear();
   for (Rank rank = 0; rank < ranks_; ++rank) sources_.push_back(payload_of(rank));
-  std::array<std::byte, kMostPayloadBytes> memory;
+  std::array<std::byte, kMaxPayloadBytes> memory;
   const std::span result(memory.data(), bytes);
   const kernels::DefaultRounding rounding;
   kernels::reduce(descriptor.tensors.front().dtype, descriptor.reduction,

@@ -32,15 +32,15 @@ void WaitMonitor::check() {
   if (now_ < next_callback_) return;
   next_callback_ = now_ + kWaitPeriod;
 
-  if (!std::exchange(said_blocked_, true)) {
-    negotiator_.tell([&](ControllerClient& client) { client.blocked(target_.id); });
+  if (!std::exchange(reported_blocked_, true)) {
+    negotiator_.update([&](ControllerClient& client) { client.blocked(target_.id); });
   }
   if (!interrupted_ && check_interrupt_ && check_interrupt_()) {
     interrupted_ = true;
     give_up("it was interrupted");
   }
   if (!reason_ || forced_ || now_ - gave_up_at_ < kGraceIfSilent) return;
-  negotiator_.tell([&](ControllerClient& client) {
+  negotiator_.update([&](ControllerClient& client) {
     if (!client.silent().empty()) {
       force_end(client, client.silent(), "is not running");
     } else if (now_ - gave_up_at_ >= kGraceIfRunning) {
@@ -49,7 +49,7 @@ void WaitMonitor::check() {
   });
 }
 
-std::optional<Error> WaitMonitor::verdict(bool has_failed) const {
+std::optional<Error> WaitMonitor::overriding_error(bool has_failed) const {
   if (interrupted_) return Error(ErrorCode::interrupted, "interrupted");
   if (has_failed) return forced_;
   return std::nullopt;
@@ -59,24 +59,25 @@ void WaitMonitor::give_up(std::string reason) {
   if (reason_) return;
   reason_ = std::move(reason);
   gave_up_at_ = now_;
-  negotiator_.tell([&](ControllerClient& client) { client.withdraw(target_.id, *reason_); });
+  negotiator_.update([&](ControllerClient& client) { client.cancel(target_.id, *reason_); });
 }
 
-void WaitMonitor::force_end(ControllerClient& client, std::vector<Rank> culprits,
+void WaitMonitor::force_end(ControllerClient& client, std::vector<Rank> suspects,
                             std::string_view fault) {
   const Rank me = job_.launch_info.rank;
-  if (culprits.size() > 1) std::erase(culprits, me);
+  if (suspects.size() > 1) std::erase(suspects, me);
   const Descriptor& descriptor = target_.descriptor;
-  const std::string account = concat(
+  const std::string description = concat(
       job_.topology.name(me), " gave up on ", descriptor.label(), " because ", reason_.value_or(""),
-      ", but ", culprits.size() > 1 ? "one of " : "", job_.topology.name(culprits), " ", fault);
+      ", but ", suspects.size() > 1 ? "one of " : "", job_.topology.name(suspects), " ", fault);
   forced_.emplace(ErrorCode::timeout,
-                  concat(account, ". The job is aborted until all ranks call reset()"), culprits);
+                  concat(description, ". The job is aborted until all ranks call reset()"),
+                  suspects);
   if (client.abort({ErrorCode::aborted, forced_->what(), {me}}) || descriptor.kind != Kind::reset) {
     return client.fail(target_.id, *forced_);
   }
   // The reset may yet succeed on the other ranks, and there is no further abort to fall back on.
-  client.halt(forced_.emplace(ErrorCode::peer, account, culprits));
+  client.halt(forced_.emplace(ErrorCode::peer, description, suspects));
 }
 
 }  // namespace roundel

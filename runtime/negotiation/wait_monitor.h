@@ -30,11 +30,11 @@ class WaitMonitor {
   void check();
 
   /// The error to raise in place of the operation's own outcome, if any.
-  [[nodiscard]] std::optional<Error> verdict(bool has_failed) const;
+  [[nodiscard]] std::optional<Error> overriding_error(bool has_failed) const;
 
  private:
   void give_up(std::string reason);
-  void force_end(ControllerClient& client, std::vector<Rank> culprits, std::string_view fault);
+  void force_end(ControllerClient& client, std::vector<Rank> suspects, std::string_view fault);
 
   const Job& job_;
   Negotiator& negotiator_;
@@ -45,7 +45,7 @@ class WaitMonitor {
   Stopwatch watch_;
   Duration now_{};
   Duration next_callback_ = kWaitPeriod;
-  bool said_blocked_ = false;
+  bool reported_blocked_ = false;
   bool interrupted_ = false;
 
   /// Why this rank has given up, if it has.

@@ -15,7 +15,7 @@ struct Arrival {
 };
 
 /// All members have submitted an operation.
-struct Gathered {
+struct Negotiated {
   SharedDescriptor operation;
   /// Not empty.
   std::vector<Arrival> arrivals;
@@ -28,7 +28,7 @@ struct Transferred {
   Clock::time_point end;
 };
 
-using Event = std::variant<Gathered, Transferred>;
+using Event = std::variant<Negotiated, Transferred>;
 
 /// Its name, or else what it is. Sends of one name differ by their ends.
 inline std::string title_of(const Descriptor& operation) {

@@ -12,7 +12,7 @@ namespace {
 /// A rank that is killed loses no more of its timeline than this.
 constexpr Duration kDrainPeriod = std::chrono::milliseconds(100);
 /// Rather than hold up the job or fill its memory, events are dropped if the disk cannot keep up.
-constexpr std::size_t kMostQueued = 1'000'000;
+constexpr std::size_t kMaxQueued = 1'000'000;
 
 }  // namespace
 
@@ -20,7 +20,7 @@ Recorder::Recorder(const Job& job)
     : is_rank_zero_(job.launch_info.rank == kCoordinatorRank),
       log_(job.settings.log, job.launch_info.rank) {
   if (!is_rank_zero_) return;
-  if (job.settings.report) tally_.emplace(job.topology);
+  if (job.settings.report) report_.emplace(job.topology);
   if (const std::string& path = job.settings.timeline; !path.empty()) {
     // A later init must not overwrite the story of how the earlier job ended.
     timeline_.emplace(job.generation == 0 ? path : concat(path, ".", job.generation));
@@ -31,7 +31,7 @@ Recorder::Recorder(const Job& job)
 
 void Recorder::record(Event event) {
   const std::scoped_lock lock(queue_mutex_);
-  if (queue_.size() < kMostQueued) return queue_.push_back(std::move(event));
+  if (queue_.size() < kMaxQueued) return queue_.push_back(std::move(event));
   ++dropped_;
 }
 
@@ -47,7 +47,7 @@ std::string Recorder::report() {
   if (!is_rank_zero_) throw invalid_argument("only rank 0 has the report");
   const std::scoped_lock lock(sink_mutex_);
   drain();
-  if (tally_) return tally_->json();
+  if (report_) return report_->json();
   throw invalid_argument(
       "there is no report; pass --report to roundelrun, or set ROUNDEL_REPORT=1");
 }
@@ -57,14 +57,14 @@ void Recorder::finish() {
     const std::scoped_lock lock(sink_mutex_);
     if (std::exchange(finished_, true)) return;
     drain();
-    if (tally_) write_all(STDERR_FILENO, tally_->table());
+    if (report_) write_all(STDERR_FILENO, report_->table());
   }
   on_finish_.notify_one();
   if (thread_.joinable()) thread_.join();
 }
 
 void Recorder::activate() {
-  active_ = timeline_ || tally_;
+  active_ = timeline_ || report_;
   if (!active_ || thread_.joinable()) return;
   thread_ = start_thread("roundel-record", [this] {
     std::unique_lock lock(sink_mutex_);
@@ -81,7 +81,7 @@ void Recorder::drain() {
   if (dropped != 0) log_.warning(concat("the timeline and report lack ", dropped, " events"));
   try {
     for (const Event& event : events) {
-      if (tally_) std::visit([&](const auto& each) { tally_->add(each); }, event);
+      if (report_) std::visit([&](const auto& each) { report_->add(each); }, event);
       if (timeline_) std::visit([&](const auto& each) { timeline_->add(each); }, event);
     }
     if (timeline_) timeline_->flush();

@@ -50,7 +50,7 @@ class Recorder : NonMovable {
   std::mutex sink_mutex_;
   std::condition_variable on_finish_;
   std::optional<Timeline> timeline_;
-  std::optional<Tally> tally_;
+  std::optional<Report> report_;
   bool finished_ = false;
   std::thread thread_;
 };

@@ -10,7 +10,7 @@ namespace roundel::profiling {
 namespace {
 
 /// For a program that makes up a new name for each call.
-constexpr std::size_t kMostNames = 10'000;
+constexpr std::size_t kMaxNames = 10'000;
 constexpr std::size_t kRanksShown = 8;
 constexpr std::size_t kTensorsShown = 5;
 constexpr double kMebibyte = 1 << 20;
@@ -35,43 +35,43 @@ std::string formatted(const char* format, Values... values) {
 
 }  // namespace
 
-double Tally::Waiter::typical_seconds() const {
+double Report::RankStats::typical_seconds() const {
   return lateness > Duration() ? squared_seconds / seconds_of(lateness) : 0;
 }
 
-Tally::Tally(const Topology& topology)
+Report::Report(const Topology& topology)
     : topology_(topology), ranks_(static_cast<std::size_t>(topology.size())) {}
 
-void Tally::add(const Gathered& gathered) {
-  std::vector<Arrival> arrivals = gathered.arrivals;
+void Report::add(const Negotiated& negotiated) {
+  std::vector<Arrival> arrivals = negotiated.arrivals;
   std::ranges::sort(arrivals, {}, &Arrival::time);
   const Arrival last = arrivals.back();
   arrivals.pop_back();
   // A receive is often posted long before its message is due, which makes nobody late.
-  if (gathered.operation->kind == Kind::send_recv) arrivals.clear();
+  if (negotiated.operation->kind == Kind::send_recv) arrivals.clear();
 
   Duration longest{};
   for (const auto& [rank, time] : arrivals) {
-    Waiter& waiter = ranks_[static_cast<std::size_t>(rank)];
-    const Duration waited = not_yet_counted(time, last.time, waiter.counted_until);
-    waiter.waited += waited;
-    waiter.waited_for[last.rank] += waited;
+    RankStats& stats = ranks_[static_cast<std::size_t>(rank)];
+    const Duration waited = not_yet_counted(time, last.time, stats.counted_until);
+    stats.waited += waited;
+    stats.waited_for[last.rank] += waited;
     longest = std::max(longest, waited);
   }
   if (!arrivals.empty()) {
-    Waiter& culprit = ranks_[static_cast<std::size_t>(last.rank)];
-    ++culprit.times_last;
-    const Duration late = not_yet_counted(arrivals.back().time, last.time, culprit.late_until);
-    culprit.lateness += late;
-    culprit.squared_seconds += seconds_of(late) * seconds_of(late);
+    RankStats& straggler = ranks_[static_cast<std::size_t>(last.rank)];
+    ++straggler.times_last;
+    const Duration late = not_yet_counted(arrivals.back().time, last.time, straggler.late_until);
+    straggler.lateness += late;
+    straggler.squared_seconds += seconds_of(late) * seconds_of(late);
   }
-  for (Cost* cost : {&cost_of(*gathered.operation), &total_}) {
+  for (Cost* cost : {&cost_of(*negotiated.operation), &total_}) {
     ++cost->calls;
     cost->waiting += longest;
   }
 }
 
-void Tally::add(const Transferred& transferred) {
+void Report::add(const Transferred& transferred) {
   // A batch's time is shared out by size.
   std::size_t shares = 0;
   for (const SharedDescriptor& operation : transferred.operations) shares += operation->bytes() + 1;
@@ -86,7 +86,7 @@ void Tally::add(const Transferred& transferred) {
   }
 }
 
-std::string Tally::json() const {
+std::string Report::json() const {
   using Json = nlohmann::ordered_json;
   const auto describe = [](const Cost& cost) {
     return Json{{"calls", cost.calls},
@@ -96,33 +96,33 @@ std::string Tally::json() const {
   };
   Json report = describe(total_);
   for (Rank rank = 0; rank < topology_.size(); ++rank) {
-    const Waiter& waiter = ranks_[static_cast<std::size_t>(rank)];
+    const RankStats& stats = ranks_[static_cast<std::size_t>(rank)];
     std::vector<double> waited_for(ranks_.size());
-    for (const auto& [other, time] : waiter.waited_for) {
+    for (const auto& [other, time] : stats.waited_for) {
       waited_for[static_cast<std::size_t>(other)] = seconds_of(time);
     }
     report["ranks"].push_back({{"host", topology_.host(rank)},
-                               {"waiting_seconds", seconds_of(waiter.waited)},
+                               {"waiting_seconds", seconds_of(stats.waited)},
                                {"waiting_seconds_by_rank", waited_for},
-                               {"times_last", waiter.times_last},
-                               {"late_seconds", seconds_of(waiter.lateness)},
-                               {"typical_late_seconds", waiter.typical_seconds()}});
+                               {"times_last", stats.times_last},
+                               {"late_seconds", seconds_of(stats.lateness)},
+                               {"typical_late_seconds", stats.typical_seconds()}});
   }
   report["tensors"] = Json::array();
-  for (const auto& [name, cost] : costliest(kMostNames + 1)) {
+  for (const auto& [name, cost] : costliest(kMaxNames + 1)) {
     report["tensors"].emplace_back(describe(cost))["name"] = name;
   }
   return report.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string Tally::table() const {
+std::string Report::table() const {
   const double mebibytes = static_cast<double>(total_.bytes) / kMebibyte;
   const double transfer = seconds_of(total_.transfer);
   std::string text =
       formatted("Roundel's report: %zu operations moved %.1f MiB in %.3f s, at %.0f MiB/s\n",
                 total_.calls, mebibytes, transfer, transfer > 0 ? mebibytes / transfer : 0);
 
-  const auto of = [&](Rank rank) -> const Waiter& {
+  const auto of = [&](Rank rank) -> const RankStats& {
     return ranks_[static_cast<std::size_t>(rank)];
   };
   std::vector<Rank> ranks = ranks_below(topology_.size());
@@ -131,13 +131,13 @@ std::string Tally::table() const {
   constexpr const char* kRankRow = "%-24s %10s %11s %11s %14s\n";
   text += formatted(kRankRow, "", "waited, s", "mostly for", "late, s", "typically, ms");
   for (const Rank rank : ranks) {
-    const Waiter& waiter = of(rank);
-    const auto most = std::ranges::max_element(waiter.waited_for, {},
-                                               [](const auto& entry) { return entry.second; });
-    const std::string culprit = most == waiter.waited_for.end() ? "" : concat("rank ", most->first);
+    const RankStats& stats = of(rank);
+    const auto max = std::ranges::max_element(stats.waited_for, {},
+                                              [](const auto& entry) { return entry.second; });
+    const std::string straggler = max == stats.waited_for.end() ? "" : concat("rank ", max->first);
     text += formatted("%-24.24s %10.3f %11s %11.3f %14.1f\n", topology_.name(rank).c_str(),
-                      seconds_of(waiter.waited), culprit.c_str(), seconds_of(waiter.lateness),
-                      waiter.typical_seconds() * 1e3);
+                      seconds_of(stats.waited), straggler.c_str(), seconds_of(stats.lateness),
+                      stats.typical_seconds() * 1e3);
   }
 
   text += formatted(kRankRow, "costliest tensors", "waiting, s", "transfer, s", "calls", "MiB");
@@ -149,13 +149,13 @@ std::string Tally::table() const {
   return text;
 }
 
-Tally::Cost& Tally::cost_of(const Descriptor& operation) {
+Report::Cost& Report::cost_of(const Descriptor& operation) {
   std::string title = title_of(operation);
-  if (costs_.size() >= kMostNames && !costs_.contains(title)) title = "all others";
+  if (costs_.size() >= kMaxNames && !costs_.contains(title)) title = "all others";
   return costs_[title];
 }
 
-std::vector<std::pair<std::string, Tally::Cost>> Tally::costliest(std::size_t count) const {
+std::vector<std::pair<std::string, Report::Cost>> Report::costliest(std::size_t count) const {
   std::vector<std::pair<std::string, Cost>> costs(costs_.begin(), costs_.end());
   std::ranges::sort(costs, std::greater(),
                     [](const auto& each) { return each.second.waiting + each.second.transfer; });

@@ -13,11 +13,11 @@ namespace roundel::profiling {
 ///
 /// A rank waits from its own submission until the last member's, and that member is to blame. Time
 /// in which it has several operations open counts once, for the first of them to be complete.
-class Tally {
+class Report {
  public:
-  explicit Tally(const Topology& topology);
+  explicit Report(const Topology& topology);
 
-  void add(const Gathered& gathered);
+  void add(const Negotiated& negotiated);
   void add(const Transferred& transferred);
 
   /// As `roundel_report` describes it.
@@ -26,7 +26,7 @@ class Tally {
   [[nodiscard]] std::string table() const;
 
  private:
-  struct Waiter {
+  struct RankStats {
     Duration waited{};
     Clock::time_point counted_until;
     std::unordered_map<Rank, Duration> waited_for;
@@ -53,7 +53,7 @@ class Tally {
   [[nodiscard]] std::vector<std::pair<std::string, Cost>> costliest(std::size_t count) const;
 
   const Topology& topology_;
-  std::vector<Waiter> ranks_;
+  std::vector<RankStats> ranks_;
   std::unordered_map<std::string, Cost> costs_;
   Cost total_;
 };

@@ -51,12 +51,12 @@ Timeline::Timeline(std::string path)
   flush();
 }
 
-void Timeline::add(const Gathered& gathered) {
-  std::vector<Arrival> arrivals = gathered.arrivals;
+void Timeline::add(const Negotiated& negotiated) {
+  std::vector<Arrival> arrivals = negotiated.arrivals;
   std::ranges::sort(arrivals, {}, &Arrival::time);
   const auto [start, end] = span_of(arrivals.front().time, arrivals.back().time);
-  const std::string row = place(*gathered.operation, start, end);
-  append(row, "B", start, concat(R"(,"name":"NEGOTIATE_)", activity(*gathered.operation), "\""));
+  const std::string row = place(*negotiated.operation, start, end);
+  append(row, "B", start, concat(R"(,"name":"NEGOTIATE_)", activity(*negotiated.operation), "\""));
   for (const auto& [rank, time] : arrivals) {
     append(row, "X", time, concat(R"(,"dur":0,"name":")", rank, "\""));
   }

@@ -16,7 +16,7 @@ class Timeline {
  public:
   explicit Timeline(std::string path);
 
-  void add(const Gathered& gathered);
+  void add(const Negotiated& negotiated);
   void add(const Transferred& transferred);
   /// Throws if the file does not take it, and leaves that as it was.
   void flush();

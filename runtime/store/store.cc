@@ -29,7 +29,7 @@ Reply Store::call(Command command, Timeout timeout) {
   const std::string key = command.key;
 
   std::unique_lock lock(mutex_);
-  if (closure_) throw closure_->about(label, key);
+  if (close_reason_) throw close_reason_->about(label, key);
   const std::uint64_t id = command.id = next_id_++;
   calls_.emplace(id, std::nullopt);
   send(std::move(command));
@@ -52,13 +52,13 @@ Reply Store::call(Command command, Timeout timeout) {
         .about(label, key);
   }
   if (!reply->error) return std::move(*reply);
-  if (is_get && !closure_) send({.id = id, .verb = Verb::cancel});
+  if (is_get && !close_reason_) send({.id = id, .verb = Verb::cancel});
   throw reply->error->about(label, key);
 }
 
 void Store::close(const Error& error) {
   const std::scoped_lock lock(mutex_);
-  closure_ = error;
+  close_reason_ = error;
   on_reply_.notify_all();
 }
 
@@ -68,9 +68,9 @@ std::optional<Reply> Store::await(std::unique_lock<std::mutex>& lock, std::uint6
   Stopwatch watch;
   for (Duration waited{};; waited = watch.elapsed()) {
     const Duration left = timeout ? *timeout - waited : kWaitPeriod;
-    on_reply_.wait_for(lock, std::min(left, kWaitPeriod), [&] { return reply || closure_; });
+    on_reply_.wait_for(lock, std::min(left, kWaitPeriod), [&] { return reply || close_reason_; });
     if (reply) return std::move(reply);
-    if (closure_) return Reply{.error = closure_};
+    if (close_reason_) return Reply{.error = close_reason_};
     if (left <= Duration()) return std::nullopt;
     lock.unlock();
     const bool interrupted = interrupted_ && interrupted_();
@@ -87,13 +87,13 @@ void Store::on_message(Rank from, std::span<const std::byte> message) {
 
 void Store::on_closed(Rank peer, std::string_view /*evidence*/) {
   const std::scoped_lock lock(mutex_);
-  if (!table_ || closure_) return;
+  if (!table_ || close_reason_) return;
   departed_.insert(std::ranges::upper_bound(departed_, peer), peer);
   if (std::ssize(departed_) + 1 < job_.topology.size()) return;
-  deserted_.emplace(ErrorCode::peer,
-                    concat(job_.topology.name(departed_), " left without setting this key"),
-                    departed_);
-  answer(table_->fail_waiting(*deserted_));
+  no_writers_error_.emplace(ErrorCode::peer,
+                            concat(job_.topology.name(departed_), " left without setting this key"),
+                            departed_);
+  answer(table_->fail_waiting(*no_writers_error_));
 }
 
 void Store::send(Command command) {
@@ -103,7 +103,7 @@ void Store::send(Command command) {
 
 void Store::serve(store::Table& table, Rank from, Command command) {
   answer(table.apply(from, std::move(command)));
-  if (deserted_) answer(table.fail_waiting(*deserted_));
+  if (no_writers_error_) answer(table.fail_waiting(*no_writers_error_));
 }
 
 void Store::answer(std::vector<store::Table::Answer> answers) {

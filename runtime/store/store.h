@@ -44,13 +44,13 @@ class Store final : NonMovable, net::ControlLoop::Listener {
   std::condition_variable on_reply_;
   std::uint64_t next_id_ = 0;
   std::map<std::uint64_t, std::optional<store::Reply>> calls_;
-  std::optional<Error> closure_;
+  std::optional<Error> close_reason_;
 
   /// On rank 0.
   std::optional<store::Table> table_;
   std::vector<Rank> departed_;
   /// Set once no other rank is left to write a key that is waited for.
-  std::optional<Error> deserted_;
+  std::optional<Error> no_writers_error_;
 };
 
 }  // namespace roundel

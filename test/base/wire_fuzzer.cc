@@ -35,43 +35,43 @@ void frames(Input stream) {
 }
 
 /// Each report counts as coming from both ranks, so that operations are agreed on too.
-void reports(Input message) {
+void rank_messages(Input bytes) {
   Coordinator coordinator(two_ranks(), SetRegistry(2), {});
   RankMessageDecoder decoder;
-  for (wire::Reader in(message); !in.empty();) {
-    const RankMessage report = decoder.decode(in);
-    for (const Rank rank : {0, 1}) coordinator.receive(rank, report, {});
-    coordinator.take_decisions();
+  for (wire::Reader in(bytes); !in.empty();) {
+    const RankMessage message = decoder.decode(in);
+    for (const Rank rank : {0, 1}) coordinator.receive(rank, message, {});
+    coordinator.take_messages();
   }
 }
 
-void decisions(Input message) {
-  ControllerClient member(two_ranks(), SetRegistry(2), std::nullopt);
-  member.submit({OperationId{1}, std::make_shared<const Descriptor>()});
-  for (wire::Reader in(message); !in.empty();) member.receive(in.read<CoordinatorMessage>(), {});
+void coordinator_messages(Input bytes) {
+  ControllerClient client(two_ranks(), SetRegistry(2), std::nullopt);
+  client.submit({OperationId{1}, std::make_shared<const Descriptor>()});
+  for (wire::Reader in(bytes); !in.empty();) client.receive(in.read<CoordinatorMessage>(), {});
 }
 
 /// As if it came to a party from either side, and to the coordinator from the relay.
-void relayed(std::uint8_t way, Input message) {
+void relayed(std::uint8_t way, Input bytes) {
   const Topology topology({"a", "b", "b"});
   const RelayGroup group{1, 2};
-  Mail mail;
+  SendQueue sends;
   if (way % 3 == 1) {
     Coordinator coordinator(topology, SetRegistry(3), {});
-    Hub hub(coordinator, 3, {group});
-    hub.receive(1, message, {}, mail);
-    hub.send(coordinator.take_decisions(), /*with_ages=*/true, mail);
+    RelayRouter router(coordinator, 3, {group});
+    router.receive(1, bytes, {}, sends);
+    router.send(coordinator.take_messages(), /*with_ages=*/true, sends);
   } else {
     for (const Rank rank : group)
-      Uplink::create(rank, group, 2)->receive(way % 3, message, {}, mail);
+      Uplink::create(rank, group, 2)->receive(way % 3, bytes, {}, sends);
   }
 }
 
 void decode(std::uint8_t decoder, Input input) {
   switch (decoder % 8) {
     case 0: frames(input); break;
-    case 1: reports(input); break;
-    case 2: decisions(input); break;
+    case 1: rank_messages(input); break;
+    case 2: coordinator_messages(input); break;
     case 3: wire::decode<store::Command>(input); break;
     case 4: wire::decode<store::Reply>(input); break;
     case 5: net::decode_hello(input); break;

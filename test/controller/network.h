@@ -17,21 +17,21 @@ namespace roundel::simulation {
 class Network {
  public:
   Network(const Topology& topology, Coordinator& coordinator, std::size_t cache_capacity,
-          Dice& dice);
+          Random& random);
 
   /// Nothing for a relay, and for a rank that has none.
   [[nodiscard]] std::optional<Rank> relay_of(Rank rank) const;
 
-  void send(Rank from, std::vector<RankMessage> reports, Duration now);
+  void send(Rank from, std::vector<RankMessage> messages, Duration now);
   void send(std::vector<Envelope> envelopes);
   void hang_up(Rank rank);
   /// Makes a relay pass on what it is holding.
   bool release(Rank rank, Duration now);
 
   bool deliver_to_coordinator(Rank from, Duration now);
-  bool deliver_from_coordinator(Rank to, ControllerClient& member, Duration now);
+  bool deliver_from_coordinator(Rank to, ControllerClient& client, Duration now);
   bool deliver_to_relay(Rank from, ControllerClient& relay, Duration now);
-  bool deliver_from_relay(Rank to, ControllerClient& member, Duration now);
+  bool deliver_from_relay(Rank to, ControllerClient& client, Duration now);
 
  private:
   /// One direction of a link.
@@ -44,7 +44,7 @@ class Network {
     bool ends() { return messages.empty() && std::exchange(closed, false); }
   };
 
-  struct Station {
+  struct RankLinks {
     RelayGroup group;
     std::unique_ptr<Uplink> uplink;
     Link up;
@@ -53,16 +53,16 @@ class Network {
     Link from_relay;
   };
 
-  bool deliver(Link& link, Rank from, Rank to, ControllerClient& member, Duration now);
+  bool deliver(Link& link, Rank from, Rank to, ControllerClient& client, Duration now);
   void post(Rank from);
-  void post_from_hub();
-  Station& station(Rank rank) { return stations_[static_cast<std::size_t>(rank)]; }
+  void post_from_router();
+  RankLinks& links_of(Rank rank) { return links_[static_cast<std::size_t>(rank)]; }
 
-  Dice& dice_;
+  Random& random_;
   Coordinator& coordinator_;
-  Hub hub_;
-  std::vector<Station> stations_;
-  Mail mail_;
+  RelayRouter router_;
+  std::vector<RankLinks> links_;
+  SendQueue sends_;
 };
 
 }  // namespace roundel::simulation

@@ -53,15 +53,15 @@ class Scenario : public testing::Test {
 
   /// The batches, as lists of tickets, and the errors that `rank` has been sent since last asked.
   std::vector<std::string> news(Rank rank) {
-    for (const auto& [to, decision] : coordinator.take_decisions()) {
-      if (const auto* batch = std::get_if<Batch>(&decision)) {
+    for (const auto& [to, message] : coordinator.take_messages()) {
+      if (const auto* batch = std::get_if<Batch>(&message)) {
         std::vector<std::uint64_t> ids;
         for (const OperationId id : batch->ids) ids.push_back(static_cast<std::uint64_t>(id));
         news_[to].push_back(bracketed(ids));
       }
-      if (const auto* no = std::get_if<Rejection>(&decision))
+      if (const auto* no = std::get_if<Rejection>(&message))
         news_[to].emplace_back(no->error.what());
-      if (const auto* halt = std::get_if<Halt>(&decision))
+      if (const auto* halt = std::get_if<Halt>(&message))
         news_[to].emplace_back(halt->error.what());
     }
     return std::exchange(news_[rank], {});
@@ -155,40 +155,40 @@ TEST_F(Scenario, TellsAFrozenRankFromADeadlock) {
 }
 
 TEST(ControllerClient, SucceedsInAChangeOfSetsThatCrossesItsOwnAbort) {
-  ControllerClient member(Topology({"a", "b"}), SetRegistry(2), std::nullopt);
+  ControllerClient client(Topology({"a", "b"}), SetRegistry(2), std::nullopt);
   const Error error(ErrorCode::aborted, "abort");
   const auto change =
       std::make_shared<Descriptor>(Descriptor{.kind = Kind::add_set, .members = {0}});
-  member.submit({OperationId{1}, change});
-  member.submit({OperationId{2}, change});
-  member.abort(error);
-  member.take_actions();
+  client.submit({OperationId{1}, change});
+  client.submit({OperationId{2}, change});
+  client.abort(error);
+  client.take_actions();
 
-  member.receive(SetChange{OperationId{1}, Kind::add_set, {0}}, {});
-  member.receive(Abort{error}, {});
-  const std::vector<Action> actions = member.take_actions();
+  client.receive(SetChange{OperationId{1}, Kind::add_set, {0}}, {});
+  client.receive(Abort{error}, {});
+  const std::vector<Action> actions = client.take_actions();
   ASSERT_EQ(actions.size(), 2U);
   EXPECT_EQ(std::get<Finish>(actions[0]).id, OperationId{1});
   EXPECT_THAT(std::get<Fail>(actions[1]).ids, ElementsAre(OperationId{2}));
 }
 
-TEST(ControllerClient, RunsAVotedBurstThatADismissalHasOvertaken) {
-  ControllerClient member(Topology({"a", "a"}), SetRegistry(2), std::nullopt);
-  member.submit({OperationId{1}, std::make_shared<Descriptor>(allreduce("voted"))});
-  ASSERT_EQ(member.propose().size(), 1U);
-  member.submit({OperationId{2}, std::make_shared<Descriptor>(allreduce("later"))});
-  EXPECT_THAT(member.take_reports(), IsEmpty());
-  EXPECT_THAT(member.propose(), IsEmpty());
+TEST(ControllerClient, RunsAVotedBurstThatAShutdownNoticeHasOvertaken) {
+  ControllerClient client(Topology({"a", "a"}), SetRegistry(2), std::nullopt);
+  client.submit({OperationId{1}, std::make_shared<Descriptor>(allreduce("voted"))});
+  ASSERT_EQ(client.propose().size(), 1U);
+  client.submit({OperationId{2}, std::make_shared<Descriptor>(allreduce("later"))});
+  EXPECT_THAT(client.take_messages(), IsEmpty());
+  EXPECT_THAT(client.propose(), IsEmpty());
 
-  member.receive(ShutdownNotice{{ErrorCode::peer, "rank 0 left"}}, {});
-  member.conclude({Batch{.ids = {OperationId{1}}}});
-  const std::vector<Action> actions = member.take_actions();
+  client.receive(ShutdownNotice{{ErrorCode::peer, "rank 0 left"}}, {});
+  client.finish_vote({Batch{.ids = {OperationId{1}}}});
+  const std::vector<Action> actions = client.take_actions();
   ASSERT_EQ(actions.size(), 3U);
   EXPECT_THAT(std::get<Batch>(actions[0]).ids, ElementsAre(OperationId{1}));
   EXPECT_THAT(std::get<Fail>(actions[1]).ids, ElementsAre(OperationId{2}));
 }
 
-TEST(ReportCodec, ShrinksARepeatedDescriptorAndNoticesAChange) {
+TEST(RankMessageCodec, ShrinksARepeatedDescriptorAndNoticesAChange) {
   RankMessageEncoder encoder(2);
   RankMessageDecoder decoder;
   const auto round_trip = [&](const Descriptor& descriptor) {

@@ -11,24 +11,24 @@ using Verb = Step::Verb;
 constexpr Outcome kSuccess = std::nullopt;
 
 /// Mostly few ranks, where orders are explored best; now and then up to 64.
-Rank draw_size(Dice& dice) {
-  return 2 + dice.below(dice.one_in(20) ? 63 : 5);
+Rank draw_size(Random& random) {
+  return 2 + random.below(random.one_in(20) ? 63 : 5);
 }
 
 class Author {
  public:
-  Author(Schedule& schedule, Dice& dice)
-      : schedule_(schedule), dice_(dice), registry_(schedule.ranks), sets_{registry_.at(0)} {}
+  Author(Schedule& schedule, Random& random)
+      : schedule_(schedule), random_(random), registry_(schedule.ranks), sets_{registry_.at(0)} {}
 
   void write() {
-    for (int i = dice_.below(5); i > 0; --i) add_set();
+    for (int i = random_.below(5); i > 0; --i) add_set();
     schedule_.initial_sets = registry_;
-    for (int phase = 1 + dice_.below(3); phase > 0; --phase) {
-      if (dice_.one_in(4)) add_set_at_run_time();
-      if (dice_.one_in(6)) deadlock();
-      if (dice_.one_in(3)) run_out_of_data();
-      if (dice_.one_in(3)) blocking_calls();
-      if (dice_.one_in(3)) steady_step();
+    for (int phase = 1 + random_.below(3); phase > 0; --phase) {
+      if (random_.one_in(4)) add_set_at_run_time();
+      if (random_.one_in(6)) deadlock();
+      if (random_.one_in(3)) run_out_of_data();
+      if (random_.one_in(3)) blocking_calls();
+      if (random_.one_in(3)) steady_step();
       burst();
     }
     add_faults();
@@ -42,7 +42,7 @@ class Author {
   SharedSet add_set() {
     std::vector<Rank> ranks;
     for (Rank rank = 0; rank < schedule_.ranks; ++rank) {
-      if (!dice_.one_in(3)) ranks.push_back(rank);
+      if (!random_.one_in(3)) ranks.push_back(rank);
     }
     const auto is_twin = [&](const SharedSet& set) { return set->ranks == ranks; };
     if (ranks.empty() || std::ranges::any_of(sets_, is_twin)) return nullptr;
@@ -58,21 +58,21 @@ class Author {
 
   /// What the vote lane is for. Unnamed calls are alike, so only their order tells them apart.
   void blocking_calls() {
-    for (int call = dice_.below(6); call >= 0; --call) {
-      const Rank impatient = dice_.one_in(4) ? dice_.below(schedule_.ranks) : -1;
+    for (int call = random_.below(6); call >= 0; --call) {
+      const Rank impatient = random_.one_in(4) ? random_.below(schedule_.ranks) : -1;
       const std::size_t operation = plan({.tensors = {{DType::float32, {1}}}}, {kSuccess});
       all_do({Verb::submit, operation});
       if (impatient >= 0) {
         schedule_.operations[operation].outcomes.emplace_back(ErrorCode::timeout);
-        program(impatient).push_back({Verb::withdraw, operation});
+        program(impatient).push_back({Verb::cancel, operation});
       }
-      if (call == 0 || !dice_.one_in(3)) all_do({Verb::wait_for_all});
+      if (call == 0 || !random_.one_in(3)) all_do({Verb::wait_for_all});
     }
   }
 
   /// All submit the same operations in the same order, and then wait.
   void steady_step() {
-    for (int index = 1 + dice_.below(4); index >= 0; --index) {
+    for (int index = 1 + random_.below(4); index >= 0; --index) {
       all_do({Verb::submit, plan_operation(*sets_.front(), index, /*is_send=*/false)});
     }
     all_do({Verb::wait_for_all});
@@ -80,9 +80,10 @@ class Author {
 
   /// Ranks block in two different operations on the global set.
   void deadlock() {
-    const std::size_t first = plan({.name = dice_.one_in(2) ? "left" : ""}, {ErrorCode::deadlock});
+    const std::size_t first =
+        plan({.name = random_.one_in(2) ? "left" : ""}, {ErrorCode::deadlock});
     const std::size_t second = plan({.kind = Kind::barrier}, {ErrorCode::deadlock});
-    const Rank divide = 1 + dice_.below(schedule_.ranks - 1);
+    const Rank divide = 1 + random_.below(schedule_.ranks - 1);
     for (Rank rank = 0; rank < schedule_.ranks; ++rank) {
       program(rank).push_back({Verb::submit, rank < divide ? first : second});
     }
@@ -92,16 +93,16 @@ class Author {
   /// Each rank takes part in some of a row of sums, on any set, and then joins.
   void run_out_of_data() {
     has_join_ = true;
-    const int steps = 1 + dice_.below(5);
+    const int steps = 1 + random_.below(5);
     std::vector<int> taken(schedule_.programs.size());
-    for (int& count : taken) count = dice_.below(steps + 1);
+    for (int& count : taken) count = random_.below(steps + 1);
     for (int step = 0; step < steps; ++step) {
-      const SharedSet set = sets_[dice_.below(sets_.size())];
+      const SharedSet set = sets_[random_.below(sets_.size())];
       const std::size_t operation = plan({.set = set->id,
-                                          .name = dice_.one_in(2) ? concat("step ", step) : "",
+                                          .name = random_.one_in(2) ? concat("step ", step) : "",
                                           .tensors = {{DType::float32, {1}}}},
                                          {kSuccess});
-      const bool blocks = dice_.one_in(2);
+      const bool blocks = random_.one_in(2);
       for (const Rank rank : set->ranks) {
         if (step >= taken[static_cast<std::size_t>(rank)]) continue;
         program(rank).push_back({Verb::submit, operation});
@@ -115,20 +116,20 @@ class Author {
   /// Ranks submit operations on several sets, each in an order of its own, and wait for them all.
   void burst() {
     std::vector<std::vector<Step>> steps(schedule_.programs.size());
-    const SharedSet doomed = sets_.size() > 1 && dice_.one_in(5) ? sets_.back() : nullptr;
-    for (int index = dice_.below(12); index >= 0; --index) {
-      SharedSet set = sets_[dice_.below(sets_.size())];
+    const SharedSet doomed = sets_.size() > 1 && random_.one_in(5) ? sets_.back() : nullptr;
+    for (int index = random_.below(12); index >= 0; --index) {
+      SharedSet set = sets_[random_.below(sets_.size())];
       const bool is_doomed = set == doomed;
-      const bool is_send = set->size() > 1 && dice_.one_in(5);
+      const bool is_send = set->size() > 1 && random_.one_in(5);
       if (is_send) set = pair_in(*set);
       const std::size_t operation = plan_operation(*set, index, is_send);
       if (is_doomed)
         schedule_.operations[operation].outcomes.emplace_back(ErrorCode::invalid_argument);
       const bool is_named = !schedule_.operations[operation].descriptor->name.empty();
       for (const Rank rank : set->ranks) add_step(steps, rank, {Verb::submit, operation}, is_named);
-      if (!is_doomed && dice_.one_in(8)) {
+      if (!is_doomed && random_.one_in(8)) {
         schedule_.operations[operation].outcomes.emplace_back(ErrorCode::timeout);
-        add_step(steps, member_of(*set), {Verb::withdraw, operation}, false);
+        add_step(steps, member_of(*set), {Verb::cancel, operation}, false);
       }
     }
     if (doomed) {
@@ -146,42 +147,42 @@ class Author {
   }
 
   SharedSet pair_in(const ProcessSet& set) {
-    const std::size_t second = 1 + dice_.below(set.size() - 1);
-    return part_of(set, {set.ranks[dice_.below(second)], set.ranks[second]});
+    const std::size_t second = 1 + random_.below(set.size() - 1);
+    return part_of(set, {set.ranks[random_.below(second)], set.ranks[second]});
   }
 
   std::size_t plan_operation(const ProcessSet& set, int index, bool is_send) {
-    Descriptor descriptor{.kind = static_cast<Kind>(dice_.below(6)), .set = set.id};
+    Descriptor descriptor{.kind = static_cast<Kind>(random_.below(6)), .set = set.id};
     if (is_send) {
       descriptor = {
           .kind = Kind::send_recv, .set = set.id, .root = member_of(set), .members = set.ranks};
     }
     if (descriptor.kind == Kind::barrier) return plan(descriptor, {kSuccess});
     // Names come back in later bursts, often with the same descriptor, which exercises the cache.
-    if (!dice_.one_in(3)) descriptor.name = to_text(index);
-    descriptor.tensors = {{DType::float32, {1 + dice_.below(2)}}};
+    if (!random_.one_in(3)) descriptor.name = to_text(index);
+    descriptor.tensors = {{DType::float32, {1 + random_.below(2)}}};
     if (descriptor.kind == Kind::alltoall) descriptor.splits.assign(set.size(), 0);
-    if (set.size() == 1 || !dice_.one_in(8)) return plan(descriptor, {kSuccess});
+    if (set.size() == 1 || !random_.one_in(8)) return plan(descriptor, {kSuccess});
     const std::size_t operation = plan(descriptor, {ErrorCode::mismatch});
-    schedule_.operations[operation].dissenter = member_of(set);
+    schedule_.operations[operation].mismatching_rank = member_of(set);
     return operation;
   }
 
   void add_faults() {
     const auto strike = [&](Verb verb) {
-      const Rank rank = dice_.below(schedule_.ranks);
+      const Rank rank = random_.below(schedule_.ranks);
       auto& steps = program(rank);
-      steps.insert(steps.begin() + dice_.below(std::ssize(steps) + 1), {verb});
+      steps.insert(steps.begin() + random_.below(std::ssize(steps) + 1), {verb});
       return rank;
     };
-    for (int i = dice_.one_in(3) ? 1 + dice_.below(2) : 0; i > 0; --i) {
+    for (int i = random_.one_in(3) ? 1 + random_.below(2) : 0; i > 0; --i) {
       strike(Verb::abort);
       schedule_.has_abort = true;
     }
-    if (dice_.one_in(4)) {
+    if (random_.one_in(4)) {
       // A departure would fail the join and leave the other sets running, but out of step.
       const std::size_t fates = has_join_ ? 2 : 3;
-      const Verb fate = std::array{Verb::crash, Verb::freeze, Verb::leave}.at(dice_.below(fates));
+      const Verb fate = std::array{Verb::crash, Verb::freeze, Verb::leave}.at(random_.below(fates));
       schedule_.victim = strike(fate);
       schedule_.can_halt = fate != Verb::leave;
     }
@@ -190,7 +191,8 @@ class Author {
   /// Only named operations may be submitted in any order.
   void add_step(std::vector<std::vector<Step>>& all, Rank rank, Step step, bool anywhere) {
     auto& steps = all[static_cast<std::size_t>(rank)];
-    steps.insert(anywhere ? steps.begin() + dice_.below(std::ssize(steps) + 1) : steps.end(), step);
+    steps.insert(anywhere ? steps.begin() + random_.below(std::ssize(steps) + 1) : steps.end(),
+                 step);
   }
 
   std::size_t plan(const Descriptor& descriptor, std::vector<Outcome> outcomes) {
@@ -202,13 +204,13 @@ class Author {
   void all_do(Step step) {
     for (auto& steps : schedule_.programs) steps.push_back(step);
   }
-  Rank member_of(const ProcessSet& set) { return set.ranks[dice_.below(set.size())]; }
+  Rank member_of(const ProcessSet& set) { return set.ranks[random_.below(set.size())]; }
   std::vector<Step>& program(Rank rank) {
     return schedule_.programs[static_cast<std::size_t>(rank)];
   }
 
   Schedule& schedule_;
-  Dice& dice_;
+  Random& random_;
   SetRegistry registry_;
   std::vector<SharedSet> sets_;
   bool has_join_ = false;
@@ -216,18 +218,18 @@ class Author {
 
 }  // namespace
 
-Schedule::Schedule(Dice& dice)
-    : ranks(draw_size(dice)), initial_sets(ranks), programs(static_cast<std::size_t>(ranks)) {
-  settings.fusion_threshold = std::array<std::size_t, 3>{0, 12, 1000}.at(dice.below(3U));
-  settings.cache_capacity = std::array<std::size_t, 3>{0, 2, 1000}.at(dice.below(3U));
+Schedule::Schedule(Random& random)
+    : ranks(draw_size(random)), initial_sets(ranks), programs(static_cast<std::size_t>(ranks)) {
+  settings.fusion_threshold = std::array<std::size_t, 3>{0, 12, 1000}.at(random.below(3U));
+  settings.cache_capacity = std::array<std::size_t, 3>{0, 2, 1000}.at(random.below(3U));
   settings.peer_timeout = std::chrono::seconds(8);
   settings.deadlock_timeout = std::chrono::seconds(3);
   // The deadline would end a stuck job too, and so hide it.
   settings.stall_deadline = std::nullopt;
-  has_lane = dice.one_in(2);
-  const int host_count = has_lane ? 1 : 1 + dice.below(3);
-  for (Rank rank = 0; rank < ranks; ++rank) hosts.push_back(to_text(dice.below(host_count)));
-  Author(*this, dice).write();
+  has_shm_negotiation = random.one_in(2);
+  const int host_count = has_shm_negotiation ? 1 : 1 + random.below(3);
+  for (Rank rank = 0; rank < ranks; ++rank) hosts.push_back(to_text(random.below(host_count)));
+  Author(*this, random).write();
 }
 
 }  // namespace roundel::simulation

@@ -12,18 +12,18 @@
 
 namespace roundel::simulation {
 
-class Dice {
+class Random {
  public:
-  explicit Dice(std::uint64_t seed) : random_(seed) {}
+  explicit Random(std::uint64_t seed) : engine_(seed) {}
 
   template <typename Integer>
   Integer below(Integer end) {
-    return static_cast<Integer>(random_() % static_cast<std::uint64_t>(end));
+    return static_cast<Integer>(engine_() % static_cast<std::uint64_t>(end));
   }
   bool one_in(int chances) { return below(chances) == 0; }
 
  private:
-  std::mt19937_64 random_;
+  std::mt19937_64 engine_;
 };
 
 /// Nothing for success.
@@ -33,7 +33,7 @@ using Outcome = std::optional<ErrorCode>;
 struct Planned {
   SharedDescriptor descriptor;
   /// This rank gives another dtype.
-  std::optional<Rank> dissenter;
+  std::optional<Rank> mismatching_rank;
   /// What may become of it if no fault strikes. All ranks must agree on one of these.
   std::vector<Outcome> outcomes;
 };
@@ -41,7 +41,7 @@ struct Planned {
 struct Step {
   enum class Verb : std::uint8_t {
     submit,
-    withdraw,
+    cancel,
     wait_for_all,
     abort,
     reset,
@@ -56,7 +56,7 @@ struct Step {
 
 /// A random job: what each rank's program does, and what goes wrong.
 struct Schedule {
-  explicit Schedule(Dice& dice);
+  explicit Schedule(Random& random);
 
   Rank ranks;
   Settings settings;
@@ -65,7 +65,7 @@ struct Schedule {
   std::vector<std::vector<Step>> programs;
   /// By rank. A job on several has relays.
   std::vector<std::string> hosts;
-  bool has_lane = false;
+  bool has_shm_negotiation = false;
   bool has_abort = false;
   /// Whether a rank crashes or freezes.
   bool can_halt = false;

@@ -22,7 +22,7 @@ using Verb = Step::Verb;
 constexpr std::size_t kReset = ~std::size_t{0};
 /// The number that the batches of a voted burst get here.
 constexpr std::uint64_t kVoted = ~std::uint64_t{0};
-constexpr Duration kLongestJob = std::chrono::seconds(100);
+constexpr Duration kMaxJobTime = std::chrono::seconds(100);
 
 template <typename... Words>
 void require(bool holds, const Words&... words) {
@@ -40,11 +40,11 @@ struct Vote {
 };
 
 /// Whether it is a burst, and its descriptors.
-using Paper = std::pair<bool, std::vector<Descriptor>>;
+using Proposal = std::pair<bool, std::vector<Descriptor>>;
 
 struct Node {
   Rank rank;
-  ControllerClient member;
+  ControllerClient client;
   /// False once it has crashed, frozen or shut down.
   bool runs = true;
   bool is_leaving = false;
@@ -55,7 +55,7 @@ struct Node {
   /// Ticket t is for operation `submitted[t]`.
   std::vector<std::size_t> submitted;
   std::set<OperationId> open;
-  std::optional<OperationId> said_blocked;
+  std::optional<OperationId> reported_blocked;
   /// Set once its reset has ended in anything but the abort.
   std::optional<bool> reset_succeeded;
   bool failed_to_add_set = false;
@@ -63,7 +63,7 @@ struct Node {
   std::optional<std::uint64_t> last_batch;
   std::optional<Error> interruption;
   std::unique_ptr<Vote> vote;
-  std::array<Paper, 2> papers;
+  std::array<Proposal, 2> proposals;
 
   [[nodiscard]] std::size_t operation(OperationId id) const {
     return submitted.at(static_cast<std::size_t>(id));
@@ -76,11 +76,11 @@ struct Node {
 class Simulator {
  public:
   Simulator(std::uint64_t seed, const Bug& bug, Result& result)
-      : dice_(seed),
-        schedule_(dice_),
+      : random_(seed),
+        schedule_(random_),
         topology_(schedule_.hosts),
         coordinator_(topology_, schedule_.initial_sets, schedule_.settings),
-        network_(topology_, coordinator_, schedule_.settings.cache_capacity, dice_),
+        network_(topology_, coordinator_, schedule_.settings.cache_capacity, random_),
         bug_(bug),
         result_(result) {
     result_.ranks = schedule_.ranks;
@@ -88,7 +88,7 @@ class Simulator {
     for (Rank rank = 0; rank < schedule_.ranks; ++rank) {
       nodes_.push_back(
           {.rank = rank,
-           .member = {topology_, schedule_.initial_sets, schedule_.settings.peer_timeout}});
+           .client = {topology_, schedule_.initial_sets, schedule_.settings.peer_timeout}});
     }
   }
 
@@ -96,7 +96,7 @@ class Simulator {
     while (std::ranges::any_of(nodes_, &Node::runs)) {
       // Time passes only when nothing else can happen, so no deadline is missed by bad luck.
       if (!try_random_events() && !try_every_event() && !end_a_delay()) tick();
-      require(now_ < kLongestJob, "the job is stuck");
+      require(now_ < kMaxJobTime, "the job is stuck");
     }
   }
 
@@ -105,7 +105,7 @@ class Simulator {
 
   bool try_random_events() {
     for (int attempt = 0; attempt < 50; ++attempt) {
-      if (try_event(nodes_[dice_.below(nodes_.size())], dice_.below(kEventKinds))) return true;
+      if (try_event(nodes_[random_.below(nodes_.size())], random_.below(kEventKinds))) return true;
     }
     return false;
   }
@@ -122,9 +122,9 @@ class Simulator {
     const std::optional<Rank> relay = network_.relay_of(node.rank);
     switch (kind) {
       case 0: return node.runs && step_program(node);
-      case 1: return node.runs && !is_gathering(node) && send_reports(node);
+      case 1: return node.runs && !is_gathering(node) && send_to_coordinator(node);
       case 2: return nodes_[0].runs && network_.deliver_to_coordinator(node.rank, now_);
-      case 3: return nodes_[0].runs && send_decisions();
+      case 3: return nodes_[0].runs && send_from_coordinator();
       case 4: return deliver(&Network::deliver_from_coordinator, node.rank, node);
       case 5: return node.runs && node.vote && follow_vote(node);
       case 6: return relay && deliver(&Network::deliver_to_relay, node.rank, this->node(*relay));
@@ -134,8 +134,8 @@ class Simulator {
   }
 
   bool end_a_delay() {
-    const auto give_up = [&] { return lose_patience() || release_held(); };
-    return dice_.one_in(2) ? give_up() || wake_up() : wake_up() || give_up();
+    const auto give_up = [&] { return time_out_vote() || release_held(); };
+    return random_.one_in(2) ? give_up() || wake_up() : wake_up() || give_up();
   }
 
   bool wake_up() {
@@ -148,13 +148,13 @@ class Simulator {
     now_ += std::chrono::seconds(1);
     for (Node& node : nodes_) {
       if (!node.runs) continue;
-      node.member.tick(now_);
+      node.client.tick(now_);
       take_actions(node);
-      const auto is_unanswered = [&](OperationId id) { return node.member.is_unanswered(id); };
-      const auto awaited = std::ranges::find_if(node.open, is_unanswered);
-      if (awaited == node.open.end() || node.said_blocked == *awaited) continue;
-      node.member.blocked(*awaited);
-      node.said_blocked = *awaited;
+      const auto is_pending = [&](OperationId id) { return node.client.is_pending(id); };
+      const auto awaited = std::ranges::find_if(node.open, is_pending);
+      if (awaited == node.open.end() || node.reported_blocked == *awaited) continue;
+      node.client.blocked(*awaited);
+      node.reported_blocked = *awaited;
     }
     if (nodes_[0].runs) coordinator_.tick(now_);
   }
@@ -171,9 +171,9 @@ class Simulator {
     const Step step = next_step(node);
     switch (step.verb) {
       case Verb::submit: submit(node, step.operation); break;
-      case Verb::withdraw:
+      case Verb::cancel:
         for (const OperationId id : node.open) {
-          if (node.operation(id) == step.operation) node.member.withdraw(id, "timeout");
+          if (node.operation(id) == step.operation) node.client.cancel(id, "timeout");
         }
         break;
       case Verb::wait_for_all:
@@ -184,16 +184,16 @@ class Simulator {
         if (node.reset_succeeded) break;
         submit(node, kReset);
         return true;
-      case Verb::abort: node.member.abort({ErrorCode::aborted, "abort"}); break;
+      case Verb::abort: node.client.abort({ErrorCode::aborted, "abort"}); break;
       case Verb::crash: end_process(node); break;
       case Verb::freeze: node.runs = false; break;
       case Verb::leave:
-        if (node.rank == kCoordinatorRank && dice_.one_in(2)) coordinator_.outlast_own_rank();
-        node.member.leave();
+        if (node.rank == kCoordinatorRank && random_.one_in(2)) coordinator_.outlive_own_rank();
+        node.client.leave();
         node.is_leaving = true;
     }
     ++node.next_step;
-    node.is_late = schedule_.has_lane && dice_.one_in(8);
+    node.is_late = schedule_.has_shm_negotiation && random_.one_in(8);
     take_actions(node);
     return true;
   }
@@ -201,7 +201,7 @@ class Simulator {
   /// Whether its next submission is a blocking call. One that another follows seldom is.
   bool is_blocking(const Node& node) {
     const auto& program = schedule_.programs[static_cast<std::size_t>(node.rank)];
-    return (program.at(node.next_step + 1).verb == Verb::submit) == dice_.one_in(8);
+    return (program.at(node.next_step + 1).verb == Verb::submit) == random_.one_in(8);
   }
 
   void submit(Node& node, std::size_t operation) {
@@ -210,14 +210,14 @@ class Simulator {
       const Planned& planned = schedule_.operations[operation];
       descriptor = *planned.descriptor;
       // A program cannot name a set that it has failed to add.
-      if (node.failed_to_add_set && !node.member.sets().find(descriptor.set)) return;
-      if (planned.dissenter == node.rank) descriptor.tensors.front().dtype = DType::int32;
+      if (node.failed_to_add_set && !node.client.sets().find(descriptor.set)) return;
+      if (planned.mismatching_rank == node.rank) descriptor.tensors.front().dtype = DType::int32;
     }
     const Request request{OperationId{node.submitted.size()},
                           std::make_shared<const Descriptor>(descriptor)};
-    const bool votes = schedule_.has_lane && may_be_voted_on(descriptor) && !ballot_.barred &&
-                       (node.open.empty() || bug_.votes_while_busy) && node.actions.empty() &&
-                       node.member.is_in_good_standing() && is_blocking(node);
+    const bool votes = schedule_.has_shm_negotiation && may_be_voted_on(descriptor) &&
+                       !ballot_.disabled && (node.open.empty() || bug_.votes_while_busy) &&
+                       node.actions.empty() && node.client.accepts_requests() && is_blocking(node);
     node.submitted.push_back(operation);
     node.open.insert(request.id);
     if (votes) {
@@ -229,7 +229,7 @@ class Simulator {
 
   void ask_coordinator(Node& node, const Request& request) {
     try {
-      node.member.submit(request);
+      node.client.submit(request);
     } catch (const Error& error) {
       complete(node, request.id, &error);
     }
@@ -239,13 +239,14 @@ class Simulator {
 
   /// Mostly, a rank's requests stay with it until its program waits.
   bool is_gathering(Node& node) {
-    if (!schedule_.has_lane || node.vote || node.is_late || node.is_leaving) return false;
-    return !dice_.one_in(10) && (next_step(node).verb == Verb::submit || vote_on_burst(node));
+    if (!schedule_.has_shm_negotiation || node.vote || node.is_late || node.is_leaving)
+      return false;
+    return !random_.one_in(10) && (next_step(node).verb == Verb::submit || vote_on_burst(node));
   }
 
   bool vote_on_burst(Node& node) {
-    if (!schedule_.has_lane || ballot_.barred || !node.actions.empty()) return false;
-    std::vector<Request> requests = node.member.propose();
+    if (!schedule_.has_shm_negotiation || ballot_.disabled || !node.actions.empty()) return false;
+    std::vector<Request> requests = node.client.propose();
     if (requests.empty()) return false;
     node.vote = std::make_unique<Vote>(Vote{ballot_, std::move(requests), /*is_burst=*/true});
     return true;
@@ -255,18 +256,18 @@ class Simulator {
     Vote& vote = *node.vote;
     if (vote.is_agreed) return transfer_voted(node);
     if (!std::exchange(vote.is_cast, true)) {
-      Paper& paper = node.papers.at(vote.seen.parity) = {vote.is_burst, {}};
+      Proposal& paper = node.proposals.at(vote.seen.parity) = {vote.is_burst, {}};
       for (const Request& request : vote.requests) paper.second.push_back(*request.descriptor);
       const std::optional<VoteState> next = ballot_.with_vote(vote.seen, schedule_.ranks);
       if (!next) return give_up_vote(node);
       ballot_ = *next;
       return true;
     }
-    const VoteState::Fate fate = ballot_.fate_of(vote.seen);
-    if (fate == VoteState::Fate::open) return dice_.one_in(50) && lose_patience();
+    const VoteState::Result fate = ballot_.result_of(vote.seen);
+    if (fate == VoteState::Result::open) return random_.one_in(50) && time_out_vote();
     vote.is_agreed =
-        fate == VoteState::Fate::sealed && std::ranges::all_of(nodes_, [&](const Node& n) {
-          return n.papers.at(vote.seen.parity) == node.papers.at(vote.seen.parity);
+        fate == VoteState::Result::completed && std::ranges::all_of(nodes_, [&](const Node& n) {
+          return n.proposals.at(vote.seen.parity) == node.proposals.at(vote.seen.parity);
         });
     if (!vote.is_agreed) return give_up_vote(node);
     if (!vote.is_burst) return true;
@@ -275,21 +276,22 @@ class Simulator {
     for (Batch& batch : batches) batch.number = kVoted;
     result_.voted_bursts += node.rank == 0 && vote.requests.size() > 1 ? 1 : 0;
     node.vote.reset();
-    node.member.conclude(std::move(batches));
+    node.client.finish_vote(std::move(batches));
     take_actions(node);
     return true;
   }
 
   bool give_up_vote(Node& node) {
     const std::unique_ptr<Vote> vote = std::move(node.vote);
-    vote->is_burst ? node.member.conclude({}) : ask_coordinator(node, vote->requests.front());
+    vote->is_burst ? node.client.finish_vote({}) : ask_coordinator(node, vote->requests.front());
     take_actions(node);
     return true;
   }
 
-  bool lose_patience() {
+  bool time_out_vote() {
     const auto waits = [&](const Node& node) {
-      return node.runs && node.vote && ballot_.fate_of(node.vote->seen) == VoteState::Fate::open;
+      return node.runs && node.vote &&
+             ballot_.result_of(node.vote->seen) == VoteState::Result::open;
     };
     if (std::ranges::none_of(nodes_, waits)) return false;
     ballot_ = ballot_.closed();
@@ -316,11 +318,11 @@ class Simulator {
   }
 
   bool exit_if_finished(Node& node) {
-    if (!node.member.finished() || !node.actions.empty()) return false;
-    if (send_reports(node)) return true;
-    if (node.rank == 0 && (send_decisions() || !coordinator_.finished())) return false;
+    if (!node.client.finished() || !node.actions.empty()) return false;
+    if (send_to_coordinator(node)) return true;
+    if (node.rank == 0 && (send_from_coordinator() || !coordinator_.finished())) return false;
     require(node.open.empty(), "rank ", node.rank, " shut down with operations open");
-    require(!node.member.halted() || schedule_.can_halt, "the job has halted for no reason");
+    require(!node.client.halted() || schedule_.can_halt, "the job has halted for no reason");
     end_process(node);
     return true;
   }
@@ -332,20 +334,21 @@ class Simulator {
 
   // The links.
 
-  bool send_reports(Node& node) {
-    std::vector<RankMessage> reports = node.member.take_reports();
-    if (reports.empty()) return false;
-    network_.send(node.rank, std::move(reports), now_);
+  bool send_to_coordinator(Node& node) {
+    std::vector<RankMessage> messages = node.client.take_messages();
+    if (messages.empty()) return false;
+    network_.send(node.rank, std::move(messages), now_);
     return true;
   }
 
-  bool send_decisions() {
-    std::vector<Envelope> envelopes = coordinator_.take_decisions();
-    for (const auto& [to, decision] : envelopes) {
-      if (const auto* batch = std::get_if<Batch>(&decision)) members_[batch->number].push_back(to);
+  bool send_from_coordinator() {
+    std::vector<Envelope> envelopes = coordinator_.take_messages();
+    for (const auto& [to, message] : envelopes) {
+      if (const auto* batch = std::get_if<Batch>(&message)) members_[batch->number].push_back(to);
     }
     if (bug_.tamper) bug_.tamper(envelopes);
-    ballot_ = ballot_.ruled(!envelopes.empty(), coordinator_.is_idle() || bug_.never_bars);
+    ballot_ = ballot_.after_coordinator(!envelopes.empty(),
+                                        coordinator_.is_idle() || bug_.never_disables);
     if (envelopes.empty()) return false;
     network_.send(std::move(envelopes));
     return true;
@@ -354,7 +357,7 @@ class Simulator {
   /// `way` is the function of the network that brings `receiver` a message on a link of `rank`.
   template <typename Way>
   bool deliver(Way way, Rank rank, Node& receiver) {
-    if (!receiver.runs || !(network_.*way)(rank, receiver.member, now_)) return false;
+    if (!receiver.runs || !(network_.*way)(rank, receiver.client, now_)) return false;
     result_.relayed += way == &Network::deliver_from_relay ? 1 : 0;
     take_actions(receiver);
     return true;
@@ -369,7 +372,7 @@ class Simulator {
   // The executor.
 
   static void take_actions(Node& node) {
-    for (Action& action : node.member.take_actions()) {
+    for (Action& action : node.client.take_actions()) {
       if (const auto* interrupt = std::get_if<Interrupt>(&action)) {
         node.interruption = interrupt->error;
         for (Action& queued : node.actions) {
@@ -392,7 +395,7 @@ class Simulator {
                           },
                           [&](Drain drain) {
                             if (drain == Drain::after_abort) node.interruption.reset();
-                            node.member.drained(drain);
+                            node.client.drained(drain);
                           },
                           [](const auto&) { require(false, "unexpected action"); }},
                node.actions.front());
@@ -416,7 +419,7 @@ class Simulator {
       if (number != kVoted) member.last_batch = number;
       std::vector<std::size_t> operations;
       for (const OperationId id : std::get<Batch>(member.actions.front()).ids) {
-        operations.push_back(member.operation(id));
+        operations.push_back(client.operation(id));
         complete(member, id, nullptr);
       }
       contents.insert(operations);
@@ -463,7 +466,7 @@ class Simulator {
 
   Node& node(Rank rank) { return nodes_[static_cast<std::size_t>(rank)]; }
 
-  Dice dice_;
+  Random random_;
   Schedule schedule_;
   Topology topology_;
   Coordinator coordinator_;

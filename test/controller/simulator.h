@@ -18,7 +18,7 @@ struct Bug {
   Tamper tamper;
   /// Each breaks a rule of `VoteState`.
   bool votes_while_busy = false;
-  bool never_bars = false;
+  bool never_disables = false;
 };
 
 struct Result {

@@ -58,8 +58,8 @@ TEST(Simulator, CatchesARankThatGetsTwoBatchesInTheWrongOrder) {
 
 TEST(Simulator, CatchesARankThatFusesInAnotherOrder) {
   const Tamper reverse_tickets = [](std::vector<Envelope>& envelopes) {
-    for (auto& [to, decision] : envelopes) {
-      auto* const batch = std::get_if<Batch>(&decision);
+    for (auto& [to, message] : envelopes) {
+      auto* const batch = std::get_if<Batch>(&message);
       if (batch != nullptr && to == 1) std::ranges::reverse(batch->ids);
     }
   };
@@ -71,8 +71,8 @@ TEST(Simulator, CatchesARankThatVotesWithAnOperationOpen) {
               testing::Contains(testing::HasSubstr("voted different operations")));
 }
 
-TEST(Simulator, CatchesALaneThatLetsALateRankPassByItsError) {
-  EXPECT_THAT(violations({.never_bars = true}, 1000),
+TEST(Simulator, CatchesAVoteThatLetsALateRankSkipItsError) {
+  EXPECT_THAT(violations({.never_disables = true}, 1000),
               testing::Contains(testing::HasSubstr("unexpected success")));
 }
 

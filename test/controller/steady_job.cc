@@ -31,9 +31,9 @@ class SteadyJob {
         sets_(topology_.size()),
         relay_groups_(form_relay_groups(topology_, cluster.has_relays ? 1 : 0)),
         coordinator_(topology_, sets_, {}),
-        hub_(coordinator_, topology_.size(), relay_groups_) {
+        router_(coordinator_, topology_.size(), relay_groups_) {
     for (const Rank rank : ranks_below(topology_.size())) {
-      workers_.push_back({.member = {topology_, sets_, std::nullopt},
+      workers_.push_back({.client = {topology_, sets_, std::nullopt},
                           .uplink = Uplink::create(rank, relay_group_of(rank, relay_groups_),
                                                    Settings().cache_capacity),
                           // As if ranks had made different numbers of calls before.
@@ -53,7 +53,7 @@ class SteadyJob {
     }
     for (Worker& each : workers_) {
       std::size_t committed = 0;
-      for (const Action& action : each.member.take_actions()) {
+      for (const Action& action : each.client.take_actions()) {
         committed += std::get<Batch>(action).ids.size();
       }
       if (committed != tensors.size()) throw std::logic_error("a tensor is left over");
@@ -66,7 +66,7 @@ class SteadyJob {
   static constexpr Rank kHub = -1;
 
   struct Worker {
-    ControllerClient member;
+    ControllerClient client;
     std::unique_ptr<Uplink> uplink;
     std::uint64_t next_id;
   };
@@ -74,16 +74,16 @@ class SteadyJob {
   struct Letter {
     Rank from;
     Rank to;
-    wire::Bytes message;
+    wire::Bytes bytes;
   };
 
   void submit(Rank rank, std::span<const SharedDescriptor> tensors) {
     Worker& worker = workers_[static_cast<std::size_t>(rank)];
     for (const SharedDescriptor& tensor : tensors) {
-      worker.member.submit({OperationId{worker.next_id++}, tensor});
+      worker.client.submit({OperationId{worker.next_id++}, tensor});
     }
-    for (RankMessage& report : worker.member.take_reports())
-      worker.uplink->send(std::move(report), {}, mail_);
+    for (RankMessage& message : worker.client.take_messages())
+      worker.uplink->send(std::move(message), {}, sends_);
     post(rank);
   }
 
@@ -92,27 +92,27 @@ class SteadyJob {
     letters_.pop_front();
     if (letter.to == kHub) {
       const Clock::time_point start = Clock::now();
-      hub_.receive(letter.from, letter.message, {}, mail_);
-      hub_.send(coordinator_.take_decisions(), /*with_ages=*/false, mail_);
+      router_.receive(letter.from, letter.bytes, {}, sends_);
+      router_.send(coordinator_.take_messages(), /*with_ages=*/false, sends_);
       load_.time += Clock::now() - start;
     } else {
       Worker& worker = workers_[static_cast<std::size_t>(letter.to)];
       const Rank from = letter.from == kHub ? kCoordinatorRank : letter.from;
-      for (CoordinatorMessage& decision : worker.uplink->receive(from, letter.message, {}, mail_)) {
-        worker.member.receive(std::move(decision), {});
+      for (CoordinatorMessage& message : worker.uplink->receive(from, letter.bytes, {}, sends_)) {
+        worker.client.receive(std::move(message), {});
       }
     }
     post(letter.to);
   }
 
   void post(Rank from) {
-    mail_.deliver([&](Rank to, wire::Bytes message) {
+    sends_.deliver([&](Rank to, wire::Bytes bytes) {
       if (from != kHub && to == kCoordinatorRank) to = kHub;
       if (std::min(from, to) == kHub && std::max(from, to) != kCoordinatorRank) {
         ++load_.messages;
-        load_.bytes += message.size();
+        load_.bytes += bytes.size();
       }
-      letters_.push_back({from, to, std::move(message)});
+      letters_.push_back({from, to, std::move(bytes)});
     });
   }
 
@@ -120,9 +120,9 @@ class SteadyJob {
   SetRegistry sets_;
   std::vector<RelayGroup> relay_groups_;
   Coordinator coordinator_;
-  Hub hub_;
+  RelayRouter router_;
   std::vector<Worker> workers_;
-  Mail mail_;
+  SendQueue sends_;
   std::deque<Letter> letters_;
   std::mt19937 random_;
   Load load_;
