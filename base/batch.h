@@ -8,15 +8,15 @@
 
 namespace roundel {
 
-/// Operations that all members of one set have agreed to run as one, as one member sees them.
-/// They have the same kind, device, reduction and root.
+/// Operations that the members of one process set have agreed to run together, as one member sees
+/// them. All have the same kind, device, reduction and root.
 struct Batch {
-  /// Its place in the one order of all sets' batches, if the coordinator has made it.
+  /// The position in the job-wide order of batches. Only the coordinator's batches have one.
   std::uint64_t number = 0;
   std::vector<OperationId> ids;
   /// allgather, alltoall: for each tensor of each operation, the rows that come from each member.
   std::vector<std::int64_t> rows;
-  /// The members that take no part, because they have joined. Sorted.
+  /// The members that take no part because they have called join, sorted.
   std::vector<Rank> joined;
 
   static auto fields(auto& self) { return std::tie(self.number, self.ids, self.rows, self.joined); }

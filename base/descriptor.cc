@@ -31,7 +31,7 @@ Kind pairing_kind(const Descriptor& descriptor) {
                                                                             : kind;
 }
 
-/// Sender and receiver; the same for all that has none.
+/// Returns the sender and receiver of a send_recv, and two zeros for any other kind.
 std::pair<Rank, Rank> ends_of(const Descriptor& descriptor) {
   if (descriptor.kind != Kind::send_recv || descriptor.members.empty()) return {};
   const Rank first = descriptor.members.front();
@@ -54,7 +54,8 @@ std::string to_text(Device device) {
 
 void TensorType::check() const {
   if (shape.size() > limits::kDimensions) throw invalid_argument("too many dimensions");
-  // Leaves room for a gather from every rank, also of an empty tensor's rows.
+  // The limit keeps the size of an allgather from every rank from overflowing. Empty extents count
+  // as 1, because other ranks may contribute rows there.
   constexpr std::size_t kMaxBytes = (std::size_t{1} << 62) / limits::kRanks;
   std::size_t bytes = size_of(dtype);
   for (const std::int64_t extent : shape) {
@@ -94,7 +95,7 @@ std::size_t Descriptor::hash() const {
   for (const TensorType& type : tensors) std::ranges::for_each(type.shape, mix);
   std::ranges::for_each(splits, mix);
   std::ranges::for_each(members, mix);
-  // Extents are mostly multiples of a power of two, which would leave the low bits alike.
+  // Most extents are multiples of a power of two, so mix the high bits into the low ones.
   return hash ^ ((hash * 0x9E37'79B9'7F4A'7C15U) >> 32U);
 }
 

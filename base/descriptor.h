@@ -20,7 +20,7 @@ enum class Kind : std::uint8_t {
   alltoall,
   reducescatter,
   barrier,
-  /// Both ends of a send: a broadcast that only the two of them take part in.
+  /// A send and its receive, which run as a broadcast between those two ranks.
   send_recv,
   add_set,
   remove_set,
@@ -68,7 +68,8 @@ struct TensorType {
   DType dtype{};
   Shape shape;
 
-  /// Refuses a shape that is negative, or too large for any memory.
+  /// Throws if the shape has a negative extent or too many dimensions, or is too large for any
+  /// memory.
   void check() const;
   [[nodiscard]] std::size_t bytes() const;
   /// The size of one step along the first dimension, which must exist.
@@ -87,8 +88,8 @@ struct Reduction {
   bool operator==(const Reduction&) const = default;
 };
 
-/// All that a rank tells the others about one operation. A group is one operation with several
-/// tensors. Fields that the kind does not use keep their defaults.
+/// Everything that a rank tells the others about one operation. A grouped call is one operation
+/// with several tensors. Fields that the kind does not use keep their defaults.
 struct Descriptor {
   Kind kind{};
   SetId set = SetId::world;
@@ -104,13 +105,13 @@ struct Descriptor {
   /// add_set, remove_set: the ranks of that set. send_recv: its two ranks. Sorted.
   std::vector<Rank> members;
 
-  /// Of all its tensors.
+  /// The total size of the tensors.
   [[nodiscard]] std::size_t bytes() const;
-  /// Of what commonly tells descriptors apart.
+  /// Covers only the fields in which descriptors commonly differ.
   [[nodiscard]] std::size_t hash() const;
-  /// `allreduce "fc1.weight"`
+  /// How messages name the operation, such as `allreduce "fc1.weight"`.
   [[nodiscard]] std::string label() const;
-  /// `error`, as this operation reports it.
+  /// Returns `error` with this operation's label in front of its message.
   [[nodiscard]] Error blame(const Error& error) const { return error.about(label(), name); }
   /// Refuses a name or a group that exceeds its limit.
   void check() const;
@@ -125,9 +126,9 @@ struct Descriptor {
 /// Descriptors never change once submitted, so threads and tables share them.
 using SharedDescriptor = std::shared_ptr<const Descriptor>;
 
-/// Hash and equality of the key by which ranks pair their operations: set, name and kind. Unnamed
-/// collectives that move data share one key in their set, and pair in the order of submission.
-/// A send_recv's key also has its sender and receiver.
+/// Hash and equality of the key by which operations of different ranks are matched: the set, name
+/// and kind, and for send_recv the sender and receiver. All unnamed collectives that move data
+/// share one key per set, so they match in the order of submission.
 struct PairingKey {
   std::size_t operator()(const SharedDescriptor& descriptor) const;
   bool operator()(const SharedDescriptor& left, const SharedDescriptor& right) const;

@@ -10,17 +10,18 @@
 
 namespace roundel {
 
-/// An environment variable. Each reader throws an error that names it if its value does not fit.
+/// An environment variable. Each parsing method throws an error that names the variable if the
+/// value is invalid.
 struct Variable {
   std::string name;
   std::string value;
 
   [[nodiscard]] std::int64_t integer(std::int64_t min, std::int64_t max) const;
-  /// 0 or more.
+  /// Accepts any number that is not negative.
   [[nodiscard]] double number() const;
-  /// On if above 0.
+  /// Accepts an integer, and returns whether it is positive.
   [[nodiscard]] bool is_on() const;
-  /// The value's place in `choices`, whatever its case.
+  /// Returns the index of the value in `choices`, ignoring case.
   [[nodiscard]] std::size_t choice(std::span<const std::string_view> choices) const;
 };
 
@@ -34,9 +35,9 @@ class Environment {
 
   /// An empty variable counts as unset.
   [[nodiscard]] std::optional<Variable> find(std::string_view name) const;
-  /// Empty if it is unset.
+  /// Returns an empty string if the variable is unset.
   [[nodiscard]] std::string text(std::string_view name) const;
-  /// `ROUNDEL_<name>`, or else `HOROVOD_<name>`.
+  /// Finds `ROUNDEL_<name>`, or else `HOROVOD_<name>`.
   [[nodiscard]] std::optional<Variable> setting(std::string_view name) const;
   [[nodiscard]] const Values& values() const { return values_; }
 

@@ -38,7 +38,7 @@ class Error : public std::runtime_error {
   /// The name of the operation or store key, if it has one.
   [[nodiscard]] const std::string& name() const { return name_; }
 
-  /// This error as one operation reports it: `label`, a colon, then the cause.
+  /// Returns this error with `label` and a colon in front of its message, and with `name` set.
   [[nodiscard]] Error about(std::string_view label, std::string_view name) const;
 
  private:
@@ -52,10 +52,10 @@ Error invalid_argument(const Parts&... parts) {
   return {ErrorCode::invalid_argument, concat(parts...)};
 }
 
-/// "cannot <attempt>: <what errno says>"
+/// Makes the error "cannot <attempt>: <description of errno>".
 Error errno_error(std::string_view attempt);
 
-/// The exception being handled, whatever its type, as an `Error`.
+/// Converts the exception that is being handled, whatever its type, to an `Error`.
 Error current_error();
 
 }  // namespace roundel

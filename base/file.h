@@ -16,7 +16,7 @@ class File {
   File& operator=(const File&) = delete;
   ~File();
 
-  /// Owns what a system call returned, or throws "cannot <attempt>" if it failed.
+  /// Takes ownership of a system call's result, or throws "cannot <attempt>" if the call failed.
   static File checked(int result, std::string_view attempt);
 
   [[nodiscard]] int get() const { return descriptor_; }
@@ -27,7 +27,7 @@ class File {
   int descriptor_ = -1;
 };
 
-/// Writes all of `text`, waiting for room. Returns false if the reader has gone.
+/// Writes all of `text`, blocking if needed. Returns false on an error, such as a closed pipe.
 bool write_all(int descriptor, std::string_view text);
 
 }  // namespace roundel

@@ -2,7 +2,8 @@
 
 #include <cstddef>
 
-// Bounds on what a caller or a peer can make this process hold. docs/security.md lists them.
+// Bounds on what a caller or a peer can make this process hold. docs/reference/security.md lists
+// them.
 namespace roundel::limits {
 
 inline constexpr std::size_t kRanks = 16'384;
@@ -14,7 +15,7 @@ inline constexpr std::size_t kOpenHandles = 1'000'000;
 inline constexpr std::size_t kCacheSlots = 1'000'000;
 inline constexpr std::size_t kStoreValueBytes = std::size_t{512} << 20;
 inline constexpr std::size_t kStoreBytes = std::size_t{8} << 30;
-/// The largest is a compare_set, with its two values.
+/// The largest message is a store compare_set, which carries two values.
 inline constexpr std::size_t kMessageBytes = 2 * kStoreValueBytes + (std::size_t{1} << 20);
 
 }  // namespace roundel::limits

@@ -2,7 +2,7 @@
 
 namespace roundel {
 
-/// Base of the classes that threads or callbacks point at, which must be neither copied nor moved.
+/// Base class for objects that must keep their address, because threads or callbacks point at them.
 class NonMovable {
  public:
   NonMovable(const NonMovable&) = delete;

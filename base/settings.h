@@ -12,7 +12,8 @@
 
 namespace roundel {
 
-/// The first two use shared memory within a host. The rest send everything one way.
+/// The value of ROUNDEL_CPU_OPERATIONS. `automatic` and `gloo` use shared memory within each host.
+/// The other values send all data through the one transport that they name.
 enum class TransportKind : std::uint8_t {
   /// Between hosts, MPI if it has started the ranks, or else TCP.
   automatic,
@@ -24,20 +25,20 @@ enum class TransportKind : std::uint8_t {
 };
 
 std::string to_text(TransportKind transport);
-/// Throws, naming the variable, if it is none.
+/// Throws, naming the variable, if its value is not a log level.
 LogLevel read_log_level(const Variable& variable);
 
 /// Everything that the environment can set, read once by init. docs/running.md explains each.
 struct Settings {
   TransportKind transport = TransportKind::automatic;
-  /// Empty for all.
+  /// The network interfaces that the job may use. Empty allows all.
   std::vector<std::string> interfaces;
   bool deterministic = false;
   std::size_t fusion_threshold = std::size_t{128} << 20;
   std::size_t cache_capacity = 1024;
-  /// Jobs of this many ranks or more have a relay on each host; 0 is none.
+  /// Jobs with at least this many ranks have a relay on each host. 0 turns relays off.
   std::size_t relay_ranks = 32;
-  /// The size of an outbox; 0 leaves it to the transport.
+  /// The size of a transport's outbox. 0 selects the transport's default.
   std::size_t staging_bytes = 0;
 
   Timeout start_timeout = std::chrono::seconds(30);
@@ -47,10 +48,10 @@ struct Settings {
   Timeout stall_deadline = std::chrono::seconds(1800);
   Timeout nccl_timeout = std::chrono::seconds(600);
 
-  /// A path, or empty.
+  /// The path of the timeline, or empty for none.
   std::string timeline;
   bool report = false;
-  /// Only to say that it has no effect.
+  /// Horovod's setting, which is read only to warn that it has no effect.
   bool autotune = false;
   LogSettings log;
 

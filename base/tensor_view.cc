@@ -7,7 +7,7 @@
 namespace roundel {
 namespace {
 
-/// Passes `size` as a constant where it is that of an element, which turns a memcpy into a move.
+/// Passes common element sizes as compile-time constants, so that memcpy becomes a single move.
 template <typename Body>
 void with_constant_size(std::size_t size, Body body) {
   switch (size) {
@@ -49,7 +49,7 @@ std::size_t TensorView::alignment_bits() const {
   return bits;
 }
 
-/// Calls `copy(address, position in the range, length)` for each stretch of a range, in order.
+/// Calls `copy(address, position in the range, length)` for each contiguous part of a range.
 template <typename Copy>
 void TensorView::walk(std::size_t offset, std::size_t size, Copy copy) const {
   if (size == 0 || data_ == nullptr) return;

@@ -9,8 +9,8 @@
 
 namespace roundel {
 
-/// A tensor's memory, in any layout, addressed as if it were dense and row-major. Ranks may lay
-/// the same tensor out differently, and none needs a dense copy of it. It owns nothing.
+/// A non-owning view of a tensor in any memory layout, addressed as if it were dense and row-major.
+/// This lets ranks lay the same tensor out differently without making dense copies.
 class TensorView {
  public:
   struct Axis {
@@ -19,7 +19,7 @@ class TensorView {
     bool operator==(const Axis&) const = default;
   };
 
-  /// A view of no memory, which drops what is written to it.
+  /// Makes a view without memory, which discards what is written to it.
   TensorView() = default;
   /// `strides` are in bytes; none means dense and row-major.
   TensorView(void* data, const TensorType& type, std::span<const std::int64_t> strides = {});
@@ -27,11 +27,13 @@ class TensorView {
   [[nodiscard]] std::byte* data() const { return data_; }
   /// Whether byte `offset` is at `data() + offset`.
   [[nodiscard]] bool dense() const { return data_ != nullptr && axes_.empty(); }
-  /// The length of the stretches that are adjacent in memory.
+  /// The length in bytes of each contiguous run of the tensor.
   [[nodiscard]] std::size_t run() const { return run_; }
-  /// How the runs are placed, innermost axis first, with neighbouring axes merged where possible.
+  /// The axes along which the runs repeat, innermost first. Adjacent axes are merged where
+  /// possible.
   [[nodiscard]] std::span<const Axis> axes() const { return axes_; }
-  /// A multiple of a power of two just if every run begins at one.
+  /// The bitwise OR of the address and all strides. Every run is aligned to a power of two exactly
+  /// if this value is.
   [[nodiscard]] std::size_t alignment_bits() const;
 
   void read(std::size_t offset, std::span<std::byte> into) const;

@@ -24,7 +24,7 @@ std::string to_text(Integer value) {
 /// The shortest text that reads back as the same number.
 std::string to_text(double value);
 
-/// "1.5 s", to the millisecond.
+/// Formats as "1.5 s", rounded to the millisecond.
 std::string to_text(std::chrono::nanoseconds duration);
 
 /// Joins the `to_text` of each part.
@@ -46,7 +46,7 @@ std::string join(const Range& items, std::string_view separator) {
   return text;
 }
 
-/// "[256, 784]"
+/// Formats as "[256, 784]".
 template <typename Range>
 std::string bracketed(const Range& items) {
   return concat("[", join(items, ", "), "]");
@@ -54,12 +54,12 @@ std::string bracketed(const Range& items) {
 
 std::string lower_case(std::string_view text);
 std::string replaced(std::string_view text, std::string_view what, std::string_view by);
-/// Without the white space around it.
+/// Removes white space from both ends.
 std::string_view trimmed(std::string_view text);
-/// The parts between separators, trimmed, without those that are empty.
+/// Splits at each separator, trims the parts, and drops the empty ones.
 std::vector<std::string> split(std::string_view text, char separator);
 
-/// Nothing unless all of `text`, once trimmed, is such a number.
+/// Returns nothing unless the whole of `text`, once trimmed, is a number of this type.
 template <typename Number>
 std::optional<Number> parse_number(std::string_view text) {
   text = trimmed(text);

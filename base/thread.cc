@@ -12,13 +12,14 @@
 namespace roundel {
 namespace {
 
-/// A new thread inherits its creator's mask, so it never has a moment in which it takes a signal.
+/// Blocks signals while it exists. A thread created meanwhile inherits the mask from its very
+/// start.
 class SignalsBlocked : NonMovable {
  public:
   SignalsBlocked() {
     sigset_t signals;
     sigfillset(&signals);
-    // A blocked fault would bypass the program's crash handler.
+    // Blocking these would bypass the application's crash handler.
     for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
     pthread_sigmask(SIG_SETMASK, &signals, &before_);
   }

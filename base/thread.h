@@ -7,11 +7,11 @@
 
 namespace roundel {
 
-/// Starts a named thread that takes no signals, so that they reach the program's own threads.
+/// Starts a named thread with signals blocked, so that signals reach the application's threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 
-/// Runs a call that may never return on a thread of its own, and waits for it for at most `limit`.
-/// It may outlive the wait, so it must own what it uses.
+/// Runs a call that may hang on a new thread, and returns whether it finished within `limit`. The
+/// call may outlive this function, so it must own everything that it uses.
 bool finishes_within(Duration limit, std::function<void()> call);
 
 /// Tells the processor that this thread is polling.
@@ -23,13 +23,14 @@ inline void relax() {
 #endif
 }
 
-/// Polls `ready` for at most `budget` and returns its last answer. A wake-up costs tens of
-/// microseconds, so short waits are best spent awake. Between polls it yields, since the thread
-/// that it waits for may need this very core.
+/// Polls `ready` for at most `budget`, and returns the last result. Waking a sleeping thread costs
+/// tens of microseconds, so short waits spin. The loop yields between polls, because the thread
+/// that it waits for may need this core.
 template <typename Predicate>
 bool spin_until(Duration budget, const Predicate& ready) {
   if (ready()) return true;
-  // A partner on another core answers sooner than a yield returns.
+  // Spin briefly before the first yield: a peer on another core answers faster than a yield
+  // returns.
   for (int poll = 0; poll < 64 && budget > Duration(); ++poll) {
     relax();
     if (ready()) return true;

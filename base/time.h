@@ -10,27 +10,27 @@ namespace roundel {
 using Clock = std::chrono::steady_clock;
 using Duration = std::chrono::nanoseconds;
 
-/// How long to wait at most; nothing means without end.
+/// The longest time to wait. An empty value means no limit.
 using Timeout = std::optional<Duration>;
 
-/// Nothing if `seconds` is too large to count in nanoseconds, which infinity is.
+/// Returns no limit if `seconds` is infinite, or too large to count in nanoseconds.
 inline Timeout timeout_from_seconds(double seconds) {
   if (seconds > 1e9) return std::nullopt;
   return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds));
 }
 
-/// The longest that a waiting thread sleeps before it looks at its deadline and for Ctrl-C.
+/// A waiting thread wakes at least this often, to check its deadline and for Ctrl-C.
 inline constexpr Duration kWaitPeriod = std::chrono::milliseconds(100);
 
-/// Called about once a pulse period by a thread that has to wait.
+/// A blocked thread calls this about once every `kWaitPeriod`. It may throw to end the wait.
 using WaitCallback = std::function<void()>;
 
-/// Asked about once a pulse period by a user's thread that has to wait. True means stop waiting.
+/// A blocked application thread calls this about once every `kWaitPeriod`. True ends the wait.
 using InterruptCheck = std::function<bool()>;
 
-/// Counts the time for which this process has been running. Its owner reads it at least once a
-/// `period`; a much longer gap means that the process was stopped, and does not count. So a job
-/// that is suspended and resumed as a whole misses no deadline.
+/// Measures the time for which this process has been running. The owner must read it at least once
+/// every `period`. A much longer gap means that the process was stopped, and is not counted, so
+/// suspending and resuming a whole job triggers no timeout.
 class Stopwatch {
  public:
   explicit Stopwatch(Duration period = kWaitPeriod) : max_gap_(3 * period) {}

@@ -7,13 +7,14 @@
 #include "base/batch.h"
 #include "base/error.h"
 
-// What a member asks of the engine around it.
+// What a `ControllerClient` asks the engine to do.
 namespace roundel {
 
-/// Completes an operation that moves no data, or none any more.
+/// Completes an operation that has no data left to move.
 struct Finish {
   OperationId id{};
-  /// A new process set's public id, whether a reset has undone an abort, or who joined last.
+  /// The result: a new process set's public id, whether a reset undid an abort, or the rank that
+  /// joined last.
   std::int32_t value = 0;
 };
 
@@ -22,15 +23,16 @@ struct Fail {
   Error error;
 };
 
-/// The one action that does not wait its turn: the batches before it fail, running or not.
+/// Fails all earlier batches, running or queued. This is the only action that skips the queue.
 struct Interrupt {
   Error error;
 };
 
-/// Asks for a call of `ControllerClient::drained` once all earlier actions are done.
+/// Asks the engine to call `ControllerClient::drained` once all earlier actions are done.
 enum class Drain : std::uint8_t { after_abort, after_shutdown };
 
-/// To be carried out in order. Each submitted ticket is in exactly one `Batch`, `Finish` or `Fail`.
+/// Actions run in order. Each submitted operation appears in exactly one `Batch`, `Finish` or
+/// `Fail`.
 using Action = std::variant<Batch, Finish, Fail, Interrupt, Drain>;
 
 }  // namespace roundel

@@ -13,12 +13,12 @@ std::span<const std::int64_t> common_shape(Kind kind, const Shape& shape) {
   return std::span(shape).subspan(has_uneven_rows(kind) ? 1 : 0);
 }
 
-/// Looks at one aspect after another, and keeps the error for the first that differs.
+/// Compares the requests one property at a time, and keeps the error for the first that differs.
 class Comparison {
  public:
   Comparison(const Entry& entry, const Topology& topology) : entry_(entry), topology_(topology) {}
 
-  /// `get` picks the aspect from a descriptor.
+  /// `get` extracts the property from a descriptor.
   template <typename Get>
   void compare(std::string_view aspects, Get get) {
     compare(
@@ -44,7 +44,7 @@ class Comparison {
                      std::move(ranks));
   }
 
-  /// Goes in front of the message.
+  /// A prefix for the error message.
   std::string subject;
   std::optional<Error> mismatch;
 
@@ -75,7 +75,7 @@ std::optional<Error> find_mismatch(const Entry& entry, const Topology& topology)
         concat("its root, ", topology.name(first.root), ", has joined and has nothing to send"),
         {first.root});
   }
-  // The ranks behind a relay share one copy.
+  // Fast path: ranks behind a relay share one descriptor object, so compare each object only once.
   const Descriptor* checked = &first;
   const auto identical = [&](const Entry::Slot& slot) {
     const Descriptor* const own = slot.request.descriptor.get();

@@ -7,8 +7,8 @@
 
 namespace roundel {
 
-/// Compares the requests of a full entry. The error says who gave what for the first thing that
-/// differs.
+/// Compares the requests of a complete entry. Returns an error that names the first property on
+/// which they differ, and what each rank gave.
 std::optional<Error> find_mismatch(const Entry& entry, const Topology& topology);
 
 }  // namespace roundel

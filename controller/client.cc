@@ -23,7 +23,7 @@ ControllerClient::ControllerClient(Topology topology, SetRegistry sets, Timeout 
     : topology_(std::move(topology)), sets_(std::move(sets)), peer_timeout_(peer_timeout) {}
 
 void ControllerClient::submit(Request request) {
-  // A rank that has left since the abort has most likely left because of it.
+  // Prefer the abort's error: a rank that has left since then most likely left because of it.
   if (abort_ && !halted_ && request.descriptor->kind != Kind::reset) throw Error(*abort_);
   if (close_reason_) throw Error(*close_reason_);
   const Kind kind = request.descriptor->kind;
@@ -44,7 +44,7 @@ bool ControllerClient::abort(const Error& error) {
   if (abort_) return false;
   if (finished_) return true;
   send(Abort{error});
-  // A change of sets may be on its way, and must then succeed here as it does everywhere else.
+  // Keep changes of sets pending. One may be committed already, and must then succeed here too.
   std::erase_if(set_changes_, [&](OperationId id) { return pending_.erase(id) == 0; });
   enter_abort(error);
   pending_.insert(set_changes_.begin(), set_changes_.end());
@@ -97,7 +97,7 @@ std::vector<Request> ControllerClient::propose() {
 }
 
 void ControllerClient::finish_vote(std::vector<Batch> batches, Duration waited) {
-  // An abort or a halt has not waited for the outcome.
+  // An abort or a halt may have ended the vote already.
   if (!proposal_) return;
   auto [messages, requests, notice] = std::move(*proposal_);
   proposal_.reset();
@@ -122,7 +122,7 @@ void ControllerClient::receive(CoordinatorMessage message, Duration now) {
                      fail(id, event.error);
                  },
                  [&](const ResetResponse& response) {
-                   // An abort that has overtaken this reset stands.
+                   // If a newer abort has already failed this reset, that abort stays in force.
                    const bool undoes = abort_ && is_pending(response.id);
                    if (undoes) abort_.reset();
                    finish(response.id, undoes ? 1 : 0);
@@ -164,7 +164,7 @@ void ControllerClient::begin_shutdown(const ShutdownNotice& notice) {
 }
 
 void ControllerClient::commit(Batch batch) {
-  // The commit crossed this rank's abort, which has failed its operations and will stop the others.
+  // This rank's abort has already failed these operations, and will interrupt the other ranks.
   if (abort_) return;
   const auto is_known = [&](OperationId id) { return is_pending(id); };
   if (batch.ids.empty() || !std::ranges::all_of(batch.ids, is_known)) {

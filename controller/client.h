@@ -15,38 +15,38 @@
 
 namespace roundel {
 
-/// One rank's side of the negotiation. Events go in; reports for the coordinator and actions for
-/// the engine come out.
+/// One rank's side of the negotiation. It takes events, and produces messages for the coordinator
+/// and actions for the engine.
 ///
-/// A pure state machine: it has no sockets, threads or clock. Not thread-safe.
+/// A state machine without sockets, threads or a clock. Not thread-safe.
 class ControllerClient {
  public:
   ControllerClient(Topology topology, SetRegistry sets, Timeout peer_timeout);
 
-  /// Throws, and keeps nothing, if the job is aborted or over.
+  /// Throws, without keeping the request, if the job is aborted or over.
   void submit(Request request);
-  /// A thread has been waiting for `id` for a while.
+  /// Reports that a thread has been waiting for this operation for a while.
   void blocked(OperationId id);
   void cancel(OperationId id, std::string reason);
   /// Returns false, and does nothing, if the job is aborted already.
   bool abort(const Error& error);
-  /// Stops waiting for an answer. Once this rank has aborted, that concerns nobody else.
+  /// Fails an operation on this rank alone. That is safe once this rank has aborted the job.
   void fail(OperationId id, const Error& error);
   void leave();
   /// Ends the job on every rank.
   void halt(const Error& error);
   void drained(Drain drain);
 
-  /// Sets the unsent requests aside for a vote, and returns them. There are none unless they are
-  /// all that is unanswered, and all may be voted on. Later reports wait behind them until
-  /// `finish_vote`.
+  /// Sets the unsent requests aside for a vote, and returns them. Returns none unless they are the
+  /// only pending requests and all may be voted on. Later messages are held until `finish_vote`.
   std::vector<Request> propose();
-  /// Commits these batches of the proposal, or without any, sends it to the coordinator.
+  /// Commits the batches of a successful vote. With no batches, sends the requests to the
+  /// coordinator.
   void finish_vote(std::vector<Batch> batches, Duration waited = {});
 
-  /// Throws if the decision is one that no coordinator would send.
+  /// Throws if the message is one that no correct coordinator would send.
   void receive(CoordinatorMessage message, Duration now);
-  /// A link that this rank cannot do without has ended.
+  /// Halts the job, because a connection that this rank depends on has closed.
   void lost(Rank peer, std::string_view reason);
   void tick(Duration now);
 
@@ -54,25 +54,25 @@ class ControllerClient {
   std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
 
   [[nodiscard]] const SetRegistry& sets() const { return sets_; }
-  /// Why the job takes no more operations from this rank, if it does not.
+  /// Set once the job accepts no more operations from this rank.
   [[nodiscard]] const std::optional<Error>& close_reason() const { return close_reason_; }
-  /// Whether it would take any request.
+  /// Whether the job is neither aborted nor over.
   [[nodiscard]] bool accepts_requests() const { return !abort_ && !close_reason_; }
-  /// Whether this rank has nothing more to send or to hear.
+  /// Whether this rank has nothing more to send or receive.
   [[nodiscard]] bool finished() const { return finished_; }
-  /// Whether that is because of a fault.
+  /// Whether the job ended in a fault.
   [[nodiscard]] bool halted() const { return halted_; }
   /// Whether the coordinator has yet to commit or reject this operation.
   [[nodiscard]] bool is_pending(OperationId id) const { return pending_.contains(id); }
-  /// The ranks that do not seem to be running just now.
+  /// The ranks whose heartbeats are overdue.
   [[nodiscard]] const std::vector<Rank>& silent() const { return silent_; }
 
  private:
   struct Proposal {
-    /// Its requests, and then what has been reported since.
+    /// The proposed requests, followed by the messages queued since.
     std::vector<RankMessage> messages;
     std::size_t requests = 0;
-    /// The other ranks may be running the proposal, so this must not fail it.
+    /// Deferred until the vote ends, because the other ranks may already be running the proposal.
     std::optional<ShutdownNotice> notice;
   };
 
@@ -98,7 +98,7 @@ class ControllerClient {
   bool finished_ = false;
   bool halted_ = false;
 
-  /// Between an abort and its drain, reports wait here, because they must follow the `AbortAck`.
+  /// Holds messages from an abort until its drain, because they must follow the `AbortAck`.
   std::optional<std::vector<RankMessage>> held_;
   std::optional<Proposal> proposal_;
   std::vector<RankMessage> messages_;

@@ -9,11 +9,11 @@
 
 namespace roundel {
 
-/// Encodes one member's reports. A descriptor that it has sent before shrinks to the number of a
-/// slot in which the decoder keeps it.
+/// Encodes one rank's messages to the coordinator. A descriptor that was sent before is replaced by
+/// the number of the cache slot in which the decoder keeps it.
 ///
-/// The sender alone picks and reuses slots, in the order of the stream, so the two ends cannot
-/// disagree. The coordinator sees whole descriptors either way, so caching cannot hide a mismatch.
+/// Only the sender assigns and evicts slots, in stream order, so the two ends cannot disagree. The
+/// coordinator always compares whole descriptors, so the cache cannot hide a mismatch.
 class RankMessageEncoder {
  public:
   explicit RankMessageEncoder(std::size_t cache_capacity) : capacity_(cache_capacity) {}
@@ -36,7 +36,7 @@ class RankMessageEncoder {
   std::size_t next_slot_ = 0;
 };
 
-/// The other end of one `RankMessageEncoder`.
+/// Decodes the stream of one `RankMessageEncoder`.
 class RankMessageDecoder {
  public:
   RankMessage decode(wire::Reader& in);

@@ -17,7 +17,7 @@ Error set_removed() {
   return invalid_argument("its process set was removed");
 }
 
-/// Members check their requests; this covers what the coordinator's own indexing relies on.
+/// Clients validate their own requests. This checks only what the coordinator's indexing relies on.
 void check_well_formed(const Descriptor& descriptor, const ProcessSet& set, Rank from) {
   const auto is_scalar = [](const TensorType& type) { return type.shape.empty(); };
   const bool is_pair = set.size() == 2 && set.ranks.front() < set.ranks.back();
@@ -43,24 +43,24 @@ void Coordinator::receive(Rank from, RankMessage message, Duration now) {
   if (sender.state == State::gone) return;
   sender.last_heard = now;
   std::visit(
-      Overloaded{[&](Request& request) { accept(from, std::move(request), now); },
-                 [&](const Blocked& blocked) {
-                   if (Entry* entry = requests_.find(from, blocked.id)) {
-                     entry->slots[entry->set->index_of(from)].blocked = true;
-                     sender.last_active = now;
-                   }
-                 },
-                 [&](const Cancel& cancel) {
-                   if (Entry* entry = requests_.find(from, cancel.id)) {
-                     entry->fail(errors::cancelled(topology_, *entry, from, cancel.reason), out_);
-                   }
-                 },
-                 [&](const Abort& event) { abort(event.error); },
-                 [&](AbortAck) { sender.stale = false; }, [&](ShutdownRequest) { leave(from); },
-                 [&](ShutdownAck) { sender.state = State::gone; },
-                 [&](const Halt& event) { halt(event.error); }, [](Heartbeat) {},
-                 [](RelayAck) { throw wire::malformed("a receipt has come through a relay"); },
-                 [](RelayLinkLost) { throw wire::malformed("a cut has got past the routes"); }},
+      Overloaded{
+          [&](Request& request) { accept(from, std::move(request), now); },
+          [&](const Blocked& blocked) {
+            if (Entry* entry = requests_.find(from, blocked.id)) {
+              entry->slots[entry->set->index_of(from)].blocked = true;
+              sender.last_active = now;
+            }
+          },
+          [&](const Cancel& cancel) {
+            if (Entry* entry = requests_.find(from, cancel.id)) {
+              entry->fail(errors::cancelled(topology_, *entry, from, cancel.reason), out_);
+            }
+          },
+          [&](const Abort& event) { abort(event.error); }, [&](AbortAck) { sender.stale = false; },
+          [&](ShutdownRequest) { leave(from); }, [&](ShutdownAck) { sender.state = State::gone; },
+          [&](const Halt& event) { halt(event.error); }, [](Heartbeat) {},
+          [](RelayAck) { throw wire::malformed("a RelayAck has come through a relay"); },
+          [](RelayLinkLost) { throw wire::malformed("a RelayLinkLost has got past the router"); }},
       message);
 }
 
@@ -96,7 +96,7 @@ bool Coordinator::finished() const {
 
 void Coordinator::accept(Rank from, Request request, Duration now) {
   Peer& sender = peer(from);
-  // The member fails these itself when the abort or the dismissal reaches it.
+  // Drop the request. The client fails it when the abort or the shutdown notice arrives.
   if (sender.stale || sender.state != State::active) return;
   sender.last_active = now;
 
@@ -199,7 +199,7 @@ void Coordinator::leave(Rank rank) {
                   errors::left(topology_, rank), out_);
   if (rank != kCoordinatorRank || outlives_own_rank_) return;
 
-  // If another rank left first, that is most likely why the coordinator's rank did.
+  // If another rank left first, name that one: it is most likely why rank 0 is leaving.
   const Error cause = errors::left(topology_, departed_.front());
   for (Rank other = 0; other < topology_.size(); ++other) shut_down_rank(other, cause);
   requests_.clear();
@@ -231,7 +231,7 @@ void Coordinator::check_heartbeats(Duration now) {
 void Coordinator::check_deadlock(Duration now) {
   const Timeout limit = settings_.deadlock_timeout;
   if (!limit) return;
-  // A frozen rank is blocked as well, but deserves its own verdict, which comes in time.
+  // Leave out silent ranks. If one is frozen, the peer timeout reports that, which says more.
   const auto is_overdue = [&](Rank rank) {
     return peer(rank).last_heard - peer(rank).last_active >= *limit &&
            now - peer(rank).last_heard < *limit;

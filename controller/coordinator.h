@@ -15,13 +15,13 @@
 
 namespace roundel {
 
-/// Decides, for the whole job, what runs in which order and what fails.
+/// Decides for the whole job which operations run, in which order, and which fail.
 ///
-/// It commits a batch only once every member has asked for it, and numbers the batches of all sets
-/// in one sequence. Each rank runs its share in that order, so the oldest unfinished batch can
-/// always proceed, however the sets overlap.
+/// The coordinator commits a batch only once every member has requested its operations, and numbers
+/// the batches of all process sets in one sequence. Each rank runs its batches in that order. So
+/// the oldest unfinished batch can always proceed, however the sets overlap.
 ///
-/// A pure state machine: it has no sockets, threads or clock. Not thread-safe.
+/// A state machine without sockets, threads or a clock. Not thread-safe.
 class Coordinator {
  public:
   /// Sees each operation once no member is missing, before it is judged.
@@ -29,21 +29,22 @@ class Coordinator {
 
   Coordinator(Topology topology, SetRegistry sets, Settings settings, Observer observer = {});
 
-  /// Throws if the report is one that no member would send.
+  /// Throws if the message is one that no correct client would send.
   void receive(Rank from, RankMessage message, Duration now);
-  /// The link to `rank` has ended.
+  /// Reports that the connection to `rank` has closed.
   void lost(Rank rank, std::string_view reason);
-  /// From now on, the departure of its own rank is like any other, and does not end the job.
+  /// Makes rank 0's shutdown like that of any other rank, rather than the end of the job.
   void outlive_own_rank() { outlives_own_rank_ = true; }
   /// Sends heartbeats and checks the deadlines. Returns a warning if there are new stalls.
   std::optional<std::string> tick(Duration now);
 
-  /// Fuses what has been agreed since the last call, and returns all there is to send, in order.
+  /// Fuses the operations agreed since the last call, and returns all messages to send, in order.
   std::vector<Envelope> take_messages();
 
-  /// Whether all ranks are in good standing, and no request or error is waiting for any of them.
+  /// Whether no request or error is pending, no rank has left, and the job is not aborted or
+  /// halted.
   [[nodiscard]] bool is_idle() const;
-  /// Whether every rank has said goodbye, or the job has halted.
+  /// Whether every rank has acknowledged its shutdown, or the job has halted.
   [[nodiscard]] bool finished() const;
 
  private:
@@ -51,11 +52,10 @@ class Coordinator {
 
   struct Peer {
     State state = State::active;
-    /// From an abort until this rank's `AbortAck`, its requests are left over from before the
-    /// abort.
+    /// Set from an abort until the rank's `AbortAck`. Requests in that time predate the abort.
     bool stale = false;
     Duration last_heard{};
-    /// When it last asked for something or began to wait.
+    /// When the rank last sent a request or began to wait.
     Duration last_active{};
   };
 
@@ -79,14 +79,14 @@ class Coordinator {
   Settings settings_;
   Observer observer_;
   std::vector<Peer> peers_;
-  /// In the order in which they left, so that the first is blamed.
+  /// The ranks that have left, in order. Errors name the first.
   std::vector<Rank> departed_;
   bool outlives_own_rank_ = false;
   bool aborted_ = false;
   bool halted_ = false;
 
   RequestTable requests_;
-  /// Kept only for its memory.
+  /// Scratch space, kept to reuse its allocation.
   std::vector<Entry> complete_;
   std::vector<Entry> agreed_;
   std::uint64_t next_batch_ = 0;

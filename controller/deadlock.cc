@@ -16,7 +16,7 @@ bool overlap(const std::vector<Rank>& ranks, const std::set<Rank>& others) {
   return std::ranges::any_of(ranks, [&](Rank rank) { return others.contains(rank); });
 }
 
-/// The largest group of candidates in which every wait of every rank needs a rank of the group.
+/// Returns the largest group of candidates in which every wait needs another rank of the group.
 std::set<Rank> stuck_ranks(const std::vector<Wait>& waits,
                            const std::function<bool(Rank)>& is_candidate) {
   std::set<Rank> stuck;
@@ -60,8 +60,8 @@ std::optional<Deadlock> find_deadlock(std::span<Entry* const> open_entries,
   }
   if (stuck_ranks(waits, is_overdue).empty()) return std::nullopt;
 
-  // Ranks that were caught later get the same verdict, or they would form a second deadlock with
-  // those that are about to move on.
+  // Also fail the ranks that blocked later and are not overdue yet. Otherwise they would deadlock
+  // again with the ranks that are about to move on.
   std::set<Rank> caught = stuck_ranks(waits, [](Rank) { return true; });
   std::erase_if(waits, [&](const Wait& wait) { return !overlap(wait.blocked, caught); });
   std::vector<SharedDescriptor> operations;

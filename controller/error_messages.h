@@ -8,13 +8,13 @@
 #include "controller/request_table.h"
 #include "process_sets/topology.h"
 
-// The wording of what the controller finds out about ranks.
+// The errors and warnings about other ranks that the controller gives.
 namespace roundel::errors {
 
 Error died(const Topology& topology, Rank rank, std::string_view reason);
 Error froze(const Topology& topology, Rank rank, Duration silence);
 Error left(const Topology& topology, Rank rank);
-/// What a rank's own operations fail with when it shuts down.
+/// The error of a rank's own pending operations when it shuts down.
 Error shut_down();
 
 Error cancelled(const Topology& topology, const Entry& entry, Rank by, std::string_view reason);

@@ -8,10 +8,10 @@
 namespace roundel {
 namespace {
 
-/// Keeps a commit small when the tensors are tiny or empty.
+/// Bounds the size of a batch's message when the tensors are tiny or empty.
 constexpr std::size_t kMaxEntries = 4096;
 
-/// Deals operations out to batches, which it numbers in the order of their first ones.
+/// Assigns operations to batches, which are numbered in the order of their first operations.
 class FusionPlanner {
  public:
   explicit FusionPlanner(std::size_t threshold) : threshold_(threshold) {}

@@ -94,7 +94,7 @@ void RequestTable::add(const SharedSet& set, Rank from, Request request, Duratio
     joins_.try_emplace(set->id, key);
     std::multimap<std::uint64_t, SharedDescriptor> others;
     for (auto& [other, its_queue] : queues_) {
-      // The joins last, since the rest may count on them.
+      // Complete other joins last, because the remaining entries may depend on their being open.
       const bool is_join = other->kind == Kind::join;
       if (!PairingKey()(other, key))
         others.emplace(is_join ? opened_ : its_queue.entries().front().number, other);
@@ -121,7 +121,7 @@ Entry* RequestTable::find_join(SetId set) {
 
 void RequestTable::mark_joined(Entry& entry) {
   if (joins_.empty() && entry.slots_joined == 0) return;
-  // A send, and what concerns the whole job, need every rank's own word.
+  // A send, a reset and a change of sets need a request from every rank, even a joined one.
   const Kind kind = entry.descriptor()->kind;
   const bool may_skip =
       is_collective(kind) || (kind == Kind::join && entry.set->id != SetId::world);
@@ -138,7 +138,7 @@ void RequestTable::mark_joined(Entry& entry) {
   }
 }
 
-/// Members take their seats from the front, so entries become complete in their order.
+/// Each member fills its slots from the front of the queue, so entries complete in order.
 void RequestTable::take_complete(const SharedDescriptor& key, Duration now,
                                  std::vector<Entry>& complete) {
   const auto place = queues_.find(key);
@@ -147,7 +147,7 @@ void RequestTable::take_complete(const SharedDescriptor& key, Duration now,
     Entry& front = queue.entries().front();
     mark_joined(front);
     if (front.slots_taken + front.slots_joined < front.slots.size()) return;
-    // A join is no stall for as long as the other ranks make progress.
+    // A join does not count as stalled while the other ranks make progress.
     for (const SetId set : {SetId::world, front.set->id}) {
       if (Entry* join = find_join(set)) join->since = now;
     }
@@ -217,7 +217,8 @@ void RequestTable::forget_failures() {
   std::erase_if(queues_, [](const auto& keyed) { return keyed.second.empty(); });
 }
 
-/// The deadlock's other entries would otherwise swallow this rank's next, valid calls.
+/// Once a late rank has received a deadlock's error, the other entries of that deadlock stop
+/// expecting it. Otherwise they would reject its next, valid calls.
 void RequestTable::skip_rest_of_deadlock(const Entry& collected, Rank rank) {
   for (const SharedDescriptor& key : *collected.deadlock) {
     const auto place = queues_.find(key);

@@ -16,78 +16,79 @@ namespace roundel {
 /// One operation, while the coordinator collects its members' requests.
 struct Entry {
   struct Slot {
-    /// Whether this member has had its turn: it has asked, or been excused.
+    /// Whether the member has sent its request, or is no longer expected to after a deadlock.
     bool taken = false;
     /// Whether a thread of this member is waiting for the operation.
     bool blocked = false;
-    /// Whether the member has not asked, and need not, since it is waiting in a join.
+    /// Whether the member is waiting in a join, so that the operation goes ahead without it.
     bool joined = false;
-    /// Has no descriptor unless the member has asked.
+    /// Has a null descriptor until the member has sent its request.
     Request request;
     Duration requested_at{};
   };
 
   SharedSet set;
-  /// By member index.
+  /// One for each member, by its index in the set.
   std::vector<Slot> slots;
   std::size_t slots_taken = 0;
   std::size_t slots_joined = 0;
-  /// The member that has asked last.
+  /// The rank whose request came last.
   Rank latest = 0;
   /// Entries are numbered in the order in which they were opened.
   std::uint64_t number = 0;
   Duration since{};
   bool warned = false;
-  /// Once it has failed, an entry only stays to give the same error to members that call late.
+  /// A failed entry stays in the table only to give the same error to members that call late.
   std::optional<Error> failure;
-  /// If it failed in a deadlock, all operations that did. A late rank was going to call only one.
+  /// If the entry failed in a deadlock: all operations of that deadlock. A late rank will call only
+  /// one of them.
   std::shared_ptr<const std::vector<SharedDescriptor>> deadlock;
 
-  /// The descriptor of the first member that has asked.
+  /// The descriptor of the lowest member that has sent its request.
   [[nodiscard]] const SharedDescriptor& descriptor() const;
   [[nodiscard]] std::vector<Rank> missing() const;
   [[nodiscard]] std::vector<Rank> blocked() const;
   [[nodiscard]] std::vector<Rank> joined() const;
 
-  /// Rejects the members that have asked, and later those that do.
+  /// Rejects the requests received so far. Requests that arrive later get the same error.
   void fail(const Error& error, std::vector<Envelope>& out);
 };
 
-/// The operations for which some members have asked, but not all.
+/// The operations that some members have requested, but not yet all.
 ///
-/// Entries with one `PairingKey` queue up, and a request takes the first free seat of its member.
-/// That one rule pairs unnamed operations in order, and keeps the retry of a name that timed out
-/// apart from its first attempt.
+/// For each `PairingKey`, every rank's n-th request matches the other ranks' n-th. That one rule
+/// matches unnamed operations in order, and keeps the retry of a name that timed out apart from its
+/// first attempt.
 ///
-/// A rank that waits in a join is not waited for. That is worked out anew whenever an entry is
-/// looked at, so a join that fails leaves no trace.
+/// An operation does not wait for a rank that is waiting in a join. This is recomputed each time an
+/// entry is examined, so a join that fails leaves no state behind.
 class RequestTable {
  public:
-  /// Appends to `complete` the entries that now lack nobody and have not failed. Only a join can
-  /// complete others than its own, and those come first.
+  /// Adds a request, and appends to `complete` the entries that have not failed and now miss no
+  /// member. A join can complete other entries too, and those come before its own.
   void add(const SharedSet& set, Rank from, Request request, Duration now,
            std::vector<Entry>& complete, std::vector<Envelope>& out);
 
-  /// The entries that have not failed, oldest first. Valid until the ledger changes.
+  /// Returns the entries that have not failed, oldest first. Valid until the table changes.
   [[nodiscard]] std::vector<Entry*> open_entries();
-  /// Null if that request has been answered.
+  /// Returns null if that request has been committed or rejected.
   [[nodiscard]] Entry* find(Rank rank, OperationId id);
 
   /// Fails and forgets the entries of the chosen sets.
   void close(const std::function<bool(const ProcessSet&)>& chosen, const Error& error,
              std::vector<Envelope>& out);
-  /// Fails the entries under `keys` that lack one of the error's ranks, and stops expecting those
-  /// ranks there, so that their next requests pair with each other.
+  /// Fails the entries under `keys` that miss one of the error's ranks. Those ranks are no longer
+  /// expected there, so their next requests match each other.
   void break_deadlock(std::vector<SharedDescriptor> keys, const Error& error,
                       std::vector<Envelope>& out);
-  /// Stops expecting late ranks to collect their errors.
+  /// Drops the failed entries, without waiting for late ranks to receive their errors.
   void forget_failures();
   void clear() { queues_.clear(); }
 
   [[nodiscard]] bool empty() const { return queues_.empty(); }
 
  private:
-  /// A `std::deque` would allocate half a kilobyte for each name, which mostly has one entry.
+  /// A FIFO queue. `std::deque` would allocate half a kilobyte for each name, most with one entry.
   class Queue {
    public:
     [[nodiscard]] std::span<Entry> entries() { return std::span(entries_).subspan(first_); }
@@ -101,7 +102,7 @@ class RequestTable {
     std::size_t first_ = 0;
   };
 
-  /// Null unless some members are waiting in one.
+  /// Returns the set's join if some members are waiting in one, or else null.
   Entry* find_join(SetId set);
   void mark_joined(Entry& entry);
   void take_complete(const SharedDescriptor& key, Duration now, std::vector<Entry>& complete);

@@ -7,33 +7,33 @@
 
 namespace roundel {
 
-/// The state of the vote lane, by which the ranks of a host agree on operations of the global
-/// set without the coordinator: one blocking call, or the burst that a rank has begun to wait for.
-/// They share one of these, and change it atomically.
+/// The shared state of shared-memory negotiation, by which the ranks of a one-host job agree on
+/// operations of the global set without the coordinator. The subject of a vote is one blocking
+/// call, or the burst that a rank has begun to wait for. The ranks update this state atomically.
 ///
-/// Each rank shows its descriptors and votes. The last vote seals the round, and if all have shown
-/// the same, the operations are agreed. Otherwise, or if anyone closes the round first, the voters
-/// ask the coordinator as if nothing had happened, so it remains the only source of errors.
+/// Each rank publishes its descriptors and then votes. The last vote completes the round. If all
+/// ranks published the same descriptors, the operations are agreed. If they did not, or if anyone
+/// closes the round first, the voters send their requests to the coordinator as usual. So the
+/// coordinator remains the only source of errors.
 ///
-/// Three rules keep the two lanes in one order:
+/// Three rules keep voted and coordinated operations in the same order on every rank:
 ///
-///  1. A rank looks at the ballot, then finds that it has nothing else unanswered or queued, and
-///     then votes in the round that it saw. From the look until it has acted on the outcome, it
-///     runs nothing else.
-///  2. The coordinator closes the round before it sends any decision. So an operation that a rank
-///     submits after the check is either behind the sealed one on every rank, or prevents the seal.
-///  3. The coordinator bars the lane while it has anything on its books. Votes would be in vain,
-///     and would let a late rank pass by an error that it has yet to collect.
+/// 1. A rank reads the state, checks that it has no other operation pending or queued, and votes in
+///    the round that it read. It runs nothing else from the read until it has acted on the result.
+/// 2. The coordinator closes the round before it sends any message. So an operation that a rank
+///    submits after that check either follows the voted one on every rank, or cancels the round.
+/// 3. The coordinator disables voting while any request or error is pending. Such a vote would
+///    mostly fail, and could let a late rank skip an error that it has yet to receive.
 struct VoteState {
   enum class Result : std::uint8_t { open, completed, closed };
 
   std::uint32_t round = 0;
   std::uint16_t votes = 0;
-  /// Changes at each seal, which needs every rank's vote. So no rank can miss a change.
+  /// Flips each time a round completes. That takes every rank's vote, so no rank can miss a flip.
   std::uint8_t parity = 0;
   bool disabled = false;
 
-  /// Nothing if the round that the voter has seen is over.
+  /// Returns the state after one more vote, or nothing if the round in `seen` is over.
   [[nodiscard]] std::optional<VoteState> with_vote(const VoteState& seen, Rank ranks) const {
     if (disabled || round != seen.round) return std::nullopt;
     VoteState next = *this;
@@ -46,13 +46,13 @@ struct VoteState {
     return {.round = round + 1, .votes = 0, .parity = parity, .disabled = disabled};
   }
 
-  /// What has become of the round in which a rank has voted.
+  /// Returns the result of the round in `seen`, in which this rank has voted.
   [[nodiscard]] Result result_of(const VoteState& seen) const {
     if (parity != seen.parity) return Result::completed;
     return round == seen.round ? Result::open : Result::closed;
   }
 
-  /// As the coordinator leaves it, just before it sends its decisions, if it has any.
+  /// Applies rules 2 and 3. The coordinator does so just before it sends its messages.
   [[nodiscard]] VoteState after_coordinator(bool has_messages, bool is_idle) const {
     VoteState next = has_messages || (!is_idle && !disabled) ? closed() : *this;
     next.disabled = !is_idle;

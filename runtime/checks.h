@@ -5,11 +5,11 @@
 
 namespace roundel {
 
-/// Refuses what is wrong with an operation whatever the other ranks give, naming the argument.
-/// An alltoall that is to go in `equal_splits` gets its splits here.
+/// Throws, naming the argument, if an operation is invalid whatever the other ranks submit. With
+/// `equal_splits`, also fills in the splits of an alltoall.
 void check_operation(Descriptor& descriptor, const ProcessSet& set, Rank rank, bool equal_splits);
 
-/// What this rank gets of a reducescatter's input.
+/// Returns the type of this rank's output of a reducescatter.
 TensorType scattered_type(TensorType input, const ProcessSet& set, Rank rank);
 
 }  // namespace roundel

@@ -9,11 +9,11 @@
 
 namespace roundel {
 
-/// Makes this rank's descriptors. Programs repeat their calls, so it keeps recent ones of single
-/// tensors, and hands out the same again without allocating. Thread-safe.
+/// Builds this rank's descriptors. Applications repeat their calls, so recent single-tensor
+/// descriptors are kept in a set-associative cache, and reused without allocating. Thread-safe.
 class DescriptorCache : NonMovable {
  public:
-  /// `fill` gets a descriptor that has its defaults, but for the `tensors`, which it must set.
+  /// `fill` gets a descriptor with default values, except for `tensors`, which it must overwrite.
   template <typename Fill>
   SharedDescriptor make(Fill fill) {
     const std::scoped_lock lock(mutex_);
@@ -26,7 +26,7 @@ class DescriptorCache : NonMovable {
   static constexpr std::size_t kWays = 4;
   static constexpr std::size_t kRows = 1024;
 
-  /// The descriptors whose hashes lead here, the latest first.
+  /// One set of the cache, newest first.
   struct Row {
     std::array<std::size_t, kWays> hashes{};
     std::array<SharedDescriptor, kWays> descriptors;
@@ -36,7 +36,7 @@ class DescriptorCache : NonMovable {
   SharedDescriptor share_draft();
 
   std::mutex mutex_;
-  /// Kept for its memory.
+  /// Scratch space, kept to reuse its allocations.
   Descriptor draft_;
   std::array<Row, kRows> rows_;
 };

@@ -10,7 +10,8 @@
 namespace roundel {
 namespace {
 
-/// A goodbye may be queued behind a large value for the store, and without it this rank has died.
+/// The `ShutdownAck` may be queued behind a large store value. If it is lost, this rank counts as
+/// dead.
 constexpr Duration kTimeToFlush = std::chrono::seconds(3);
 
 WaitMonitor::Target target_of(const Operation& operation) {
@@ -124,7 +125,7 @@ bool Engine::reset(Timeout timeout) {
     try {
       return negotiate({.kind = Kind::reset}, find_set(0), timeout) != 0;
     } catch (const Error& error) {
-      // The abort that this call is to undo had not reached this rank yet.
+      // The abort to undo reached this rank only during the call, so try again.
       if (error.code() != ErrorCode::aborted) throw;
     }
   }
@@ -163,7 +164,7 @@ Engine::ShutdownResult Engine::shutdown(ShutdownMode mode) {
 
 std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
   if (!shm_.exists() || !may_be_voted_on(*task.work.descriptor) || task.on_done) return Duration();
-  // `VoteState` explains why these come in this order.
+  // Rule 1 of `VoteState` requires this order.
   Executor::Reservation reservation(executor_);
   const std::optional<VoteState> seen = reservation ? shm_.read_state() : std::nullopt;
   if (!seen || !handles_.is_empty() ||
@@ -198,7 +199,7 @@ void Engine::vote_on_burst(Timeout timeout) try {
     client.finish_vote(std::move(batches), Clock::now() - arrival);
   });
 } catch (...) {
-  // The others may be running what this rank has voted for. The halt fails its operations.
+  // The other ranks may already be running this rank's proposal, so only a halt is safe.
   halt(concat("failed: ", current_error().what()));
 }
 
@@ -208,7 +209,7 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
   try {
     if (descriptor->device == Device::cuda) cuda_.admit(operation->work);
     const bool in_burst = handles_.open(operation);
-    // If the program goes on to wait for it, a vote is quicker than the coordinator.
+    // Hold the request back: if the application waits for it next, a vote beats the coordinator.
     const bool may_vote = shm_.exists() && may_be_voted_on(*descriptor) && !operation->on_done;
     const Send unless_waiting = in_burst || may_vote ? Send::soon : Send::now;
     negotiator_.submit({operation->id, descriptor, age},
@@ -228,7 +229,7 @@ void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> s
     const WaitCallback on_wait = [&monitor] { monitor.check(); };
     while (!goal) {
       {
-        // In this order, so that a prompt commit does not wake the executor's thread for nothing.
+        // Register before the flush, so that a quick commit does not wake the executor's thread.
         Executor::InlineWorker worker(executor_);
         if (std::exchange(may_vote, false) && shm_.exists()) vote_on_burst(timeout);
         negotiator_.flush();

@@ -15,8 +15,8 @@
 
 namespace roundel {
 
-/// One rank's runtime, from init to shutdown. It joins the controller, which decides what runs, to
-/// the transport, which runs it. Thread-safe.
+/// One rank's runtime, from init to shutdown. It connects the controller, which decides what runs,
+/// to the collectives and transports, which run it. Thread-safe.
 class Engine : NonMovable {
  public:
   Engine(Job job, OperationId first_id, InterruptCheck interrupted);
@@ -29,18 +29,19 @@ class Engine : NonMovable {
   profiling::Recorder& recorder() { return recorder_; }
   SharedSet find_set(std::int32_t public_id);
 
-  /// The task must have passed `check_operation`. With `released`, nobody will wait for it.
+  /// The task must have passed `check_operation`. `released` means that nobody will wait for it.
   OperationId submit(Task&& task, bool released);
   /// Submits and waits. Returns `Finish::value`.
   std::int32_t run(Task&& task, Timeout timeout);
-  /// Returns, or throws the operation's error, once it is done. Either way the ticket is released.
+  /// Waits until the operation is done, releases its id, and throws its error if it failed.
   void wait(OperationId id, Timeout timeout);
-  /// Like `wait`, but once the operation is queued on the GPU, it leaves the waiting to `stream`.
+  /// Like `wait`, but returns once the operation is queued on the GPU, and makes `stream` wait for
+  /// it.
   void wait_on_stream(OperationId id, void* stream, Timeout timeout);
   bool poll(OperationId id);
   void release(OperationId id);
 
-  /// All ranks must call these. Returns the set's public id.
+  /// All ranks must call these two. `add_set` returns the new set's public id.
   std::int32_t add_set(std::vector<Rank> ranks);
   void remove_set(std::int32_t public_id);
 
@@ -51,10 +52,10 @@ class Engine : NonMovable {
   /// Returns whether there was an abort to undo.
   bool reset(Timeout timeout);
 
-  /// Tells the launcher, once, if this error means that another rank is to blame.
+  /// If the error blames another rank, tells the launcher. Only the first such error is reported.
   void report_to_launcher(const Error& error);
 
-  /// Throws if the calling thread is inside a callback, where waiting would be for itself.
+  /// Throws if called from a callback of an operation, where waiting would deadlock.
   void check_may_wait() const;
 
   struct ShutdownResult {
@@ -62,24 +63,24 @@ class Engine : NonMovable {
     /// Whether the job ended in a fault, so that some rank may be dead.
     bool halted;
   };
-  /// Fails what is not agreed yet, runs what is, and ends the threads.
+  /// Fails the operations that are not agreed yet, finishes the others, and stops the threads.
   ShutdownResult shutdown(ShutdownMode mode);
   /// See `ControlLoop::close_after_fork`.
   void close_after_fork() noexcept { control_loop_.close_after_fork(); }
 
  private:
-  /// Returns nothing if it is done. Otherwise the task is left for the coordinator, and this is the
-  /// time that it has already waited.
+  /// Tries to agree on and run a blocking call through shared memory. Returns nothing on success.
+  /// Otherwise the task must go to the coordinator, and the result is the time spent on the vote.
   std::optional<Duration> run_by_vote(Task& task, Timeout timeout);
-  /// Puts the unsent requests to the vote, if they can be.
+  /// Tries to agree on the unsent requests through shared memory.
   void vote_on_burst(Timeout timeout);
   void start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age = {});
-  /// With a stream, it returns as soon as that can wait in its place.
+  /// With a `stream`, returns as soon as the operation is queued on the GPU.
   void await(Operation& operation, Timeout timeout, std::optional<void*> stream = std::nullopt,
              bool may_vote = true);
-  /// For what moves no data. Returns `Finish::value`.
+  /// Runs an operation that moves no data. Returns `Finish::value`.
   std::int32_t negotiate(Descriptor descriptor, SharedSet set, Timeout timeout);
-  /// NCCL or CUDA has failed, or hangs.
+  /// Halts the job after a CUDA or NCCL error, or aborts it after an NCCL timeout.
   void handle_gpu_failure(const Error& error);
   void halt(std::string_view what_this_rank_did);
 

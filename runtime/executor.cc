@@ -150,7 +150,7 @@ void Executor::perform(const Action& action, const WaitCallback& on_wait) {
                           handles_.complete(operations);
                         },
                         [&](Drain which) { drain(which, on_wait); },
-                        [](const Interrupt&) { /* `post` has seen to it. */ }},
+                        [](const Interrupt&) { /* `post` has handled it. */ }},
              action);
 }
 
@@ -176,7 +176,7 @@ void Executor::run(const Batch& batch, const WaitCallback& on_wait) {
 }
 
 void Executor::fail_in_transfer(std::span<Work* const> works) {
-  // That halts the job, with an error that says which rank this is.
+  // This halts the job, which sets an interruption error that names this rank.
   if (!interruption()) callbacks_.broke(current_error());
   for (Work* work : works) work->failure = interruption().value_or(current_error());
 }

@@ -17,40 +17,42 @@
 
 namespace roundel {
 
-/// Carries out the member's actions, in order and one at a time, and so is the only user of the
-/// transports and the only completer of operations.
+/// Performs the controller's actions, in order and one at a time. Nothing else uses the transports
+/// or completes operations.
 ///
-/// It has a thread of its own, but a caller that is waiting anyway does the work instead, which
-/// saves two wake-ups and finds the tensors in its own cache. Thread-safe.
+/// The executor has its own thread, but an application thread that is waiting anyway does the work
+/// instead. That saves two wake-ups, and the tensors are already in that thread's cache.
+/// Thread-safe.
 class Executor : NonMovable {
  public:
   struct Callbacks {
     std::function<void(Drain)> drained;
-    /// A transport has failed by itself.
+    /// A transport has failed for a reason other than an abort.
     std::function<void(const Error&)> broke;
   };
 
-  /// While one exists, the executor's thread leaves new work to the thread that made it.
+  /// While one exists, new work is left to the thread that created it, not the executor's thread.
   class InlineWorker : NonMovable {
    public:
     explicit InlineWorker(Executor& executor);
     ~InlineWorker();
 
-    /// Works or waits until `done` holds or about `max` has passed.
+    /// Performs actions, or waits for them, until `done` is set or about `max` has passed.
     void work_until(const std::atomic<bool>& done, Duration max, const WaitCallback& on_wait);
 
    private:
     Executor& executor_;
   };
 
-  /// Makes the calling thread the worker if there is nothing to do. What is posted meanwhile waits.
+  /// Gives the calling thread exclusive use of the executor, if that is idle. Actions that are
+  /// posted meanwhile wait.
   class Reservation : NonMovable {
    public:
     explicit Reservation(Executor& executor);
     ~Reservation();
 
     explicit operator bool() const { return is_held_; }
-    /// Runs an operation that the coordinator does not know of.
+    /// Runs an operation that was agreed by a vote, and has no handle.
     void run(const Batch& batch, Operation& operation, const WaitCallback& on_wait);
 
    private:
@@ -63,14 +65,14 @@ class Executor : NonMovable {
   ~Executor() { stop(); }
 
   void post(std::vector<Action> actions);
-  /// Completes operations that the GPU is through with.
+  /// Completes operations that the GPU has finished.
   void finish(const std::vector<OperationId>& ids);
-  /// Fails them with `own`, or else with what has interrupted the job.
+  /// Fails operations on the GPU with `own`, or else with the error that interrupted the job.
   void fail(const std::vector<OperationId>& ids, const std::optional<Error>& own);
   /// Finishes what has been posted or launched, and ends the thread.
   void stop();
 
-  /// Whether the calling thread is in the middle of an action, so that it must not wait for one.
+  /// Whether the calling thread is performing an action, and so must not wait for another.
   [[nodiscard]] bool is_working_here() const { return worker_ == std::this_thread::get_id(); }
 
  private:
@@ -79,13 +81,13 @@ class Executor : NonMovable {
   void work(std::unique_lock<std::mutex>& lock, const WaitCallback& on_wait);
   void perform(const Action& action, const WaitCallback& on_wait);
   void run(const Batch& batch, const WaitCallback& on_wait);
-  /// Fails them for the exception that is being handled.
+  /// Fails the operations because of the exception that is being handled.
   void fail_in_transfer(std::span<Work* const> works);
   void drain(Drain drain, const WaitCallback& on_wait);
   void interrupt(const Error& error);
   std::optional<Error> interruption();
-  /// Tells whoever should know that the queue or the worker has changed. Releases `lock`
-  /// first, so that the woken thread does not run into it.
+  /// Wakes the threads that wait for a change of the queue or the worker. Releases `lock` first, so
+  /// that they do not block on it.
   void notify(std::unique_lock<std::mutex>& lock);
 
   Rank rank_;
@@ -101,7 +103,7 @@ class Executor : NonMovable {
   std::optional<Error> interruption_;
   int inline_workers_ = 0;
   bool stopping_ = false;
-  /// Written under the mutex. They are atomic so that they can be polled without it.
+  /// Written under the mutex, and atomic so that they can be polled without it.
   std::atomic<std::thread::id> worker_;
   std::atomic<bool> has_work_ = false;
   std::condition_variable wake_thread_;

@@ -59,7 +59,7 @@ void Handles::complete(std::span<Operation* const> operations) {
     if (work.failure) work.failure = work.descriptor->blame(*work.failure);
     if (!operation->on_done) continue;
     {
-      // The callback is how this program waits, and may well submit the name again.
+      // Free the name first, because the callback may submit it again.
       const std::scoped_lock lock(mutex_);
       names_.erase(work.descriptor);
     }
@@ -69,7 +69,7 @@ void Handles::complete(std::span<Operation* const> operations) {
   const std::scoped_lock lock(mutex_);
   for (Operation* operation : operations) {
     if (!operation->launched) free_name_soon(*operation);
-    // In this order, so that whoever sees it launched but not done may rely on its event.
+    // Set `done` first: a thread that sees `launched` without `done` relies on a GPU event.
     operation->done = true;
     operation->launched = true;
     if (operation->released) operations_.erase(OperationId(operation->id));
@@ -82,7 +82,7 @@ void Handles::free_names() {
 }
 
 void Handles::erase_freed_names() {
-  // Clearing needs no hashes, but it does wipe every bucket.
+  // `clear` avoids hashing each name but visits every bucket, so use it only if the table is dense.
   if (names_to_free_.size() == names_.size() && names_.size() * 16 > names_.bucket_count()) {
     names_.clear();
   } else {

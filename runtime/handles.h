@@ -19,55 +19,56 @@
 
 namespace roundel {
 
-/// What a caller asks for.
+/// An operation as the caller describes it.
 struct Task {
   SharedSet set;
   Work work;
-  /// Gets null on success.
+  /// Called with null on success, or else with the error.
   std::function<void(const Error*)> on_done;
 };
 
-/// One submitted task. Until it is `done`, only the executor touches what is not constant.
+/// A submitted task. Until `done` is set, only the executor touches the fields that change.
 struct Operation : Task {
   explicit Operation(Task&& task) : Task(std::move(task)) {}
 
   OperationId id{};
   /// See `Finish::value`.
   std::int32_t value = 0;
-  /// Whether it is done, or else queued on a GPU, so that `work.gpu` has its event.
+  /// Whether the operation is done or queued on a GPU. In the second case `work.gpu` has its event.
   std::atomic<bool> launched = false;
   std::atomic<bool> done = false;
-  /// Whether nobody will ask for the result any more. Guarded by `Handles`.
+  /// Whether the caller has given up the handle. Guarded by the mutex of `Handles`.
   bool released = false;
 };
 
 /// This rank's operations, from submission until they are both done and released. Thread-safe.
 ///
-/// A name is free again once its operation is launched and the program has since waited or polled.
-/// That does not depend on timing, so a program that submits a name twice is refused every time.
+/// A name may be used again once its operation is launched and the application has since waited or
+/// polled. That rule does not depend on timing, so submitting a name twice fails every time.
 class Handles : NonMovable {
  public:
   explicit Handles(OperationId first_id) : next_id_(first_id) {}
 
-  /// Gives the operation its ticket, and returns whether others are open. Throws if its name is in
-  /// flight.
+  /// Assigns the operation's id, and returns whether other operations are open. Throws if the name
+  /// is in flight.
   bool open(const std::shared_ptr<Operation>& operation);
   /// Undoes `open`.
   void discard(const Operation& operation);
 
-  /// Throws if the ticket is unknown or released.
+  /// Throws if the id is unknown or released.
   std::shared_ptr<Operation> find(OperationId id);
-  /// They stay valid until they are completed.
+  /// Returns pointers that stay valid until the operations are completed.
   std::vector<Operation*> claim(std::span<const OperationId> ids);
-  /// Their batch is on a GPU's stream. Those that have failed are passed over.
+  /// Marks operations as queued on the GPU, except those that have failed.
   void launch(std::span<Operation* const> operations);
-  /// Each fails if its `work.failure` is set, to which this adds its name.
+  /// Marks operations as done. One whose `work.failure` is set fails, with its label added to the
+  /// error.
   void complete(std::span<Operation* const> operations);
 
-  /// Called when the program has waited or polled.
+  /// Frees the names of launched operations. Called when the application has waited or polled.
   void free_names();
   void release(Operation& operation);
-  /// All there is to a wait for an operation that has succeeded. Otherwise it does nothing.
+  /// The fast path of a wait: releases an operation that has succeeded. Otherwise returns false.
   bool release_if_succeeded(OperationId id);
 
   /// Whether no operation is open and no name in flight.

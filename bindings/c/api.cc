@@ -98,7 +98,7 @@ roundel_status roundel_get_info(roundel_info* info) {
 
 roundel_status roundel_abort(const char* reason) {
   return guarded([&] {
-    // An abort must not fail over its own wording, so a long reason is cut.
+    // Truncate a long reason rather than fail the abort.
     const std::string_view text = reason != nullptr ? reason : "no reason given";
     engine()->abort(text.substr(0, limits::kReasonBytes));
   });

@@ -15,7 +15,7 @@ namespace {
 
 static_assert(ROUNDEL_VALUE_ARRAY == static_cast<int>(store::ValueKind::last));
 
-/// What `roundel_value_free` really frees.
+/// A value returned to the caller, with the storage that it points into.
 struct OwnedValue : roundel_value {
   store::Value owner;
 };

@@ -57,7 +57,7 @@ void read_device(const roundel_request& request, Descriptor& descriptor, Work& w
   }
   if (!moves_data(descriptor.kind) || request.device == ROUNDEL_CPU) return;
   if (request.device_index < 0) throw invalid_argument("device_index is ", request.device_index);
-  // That is cudaStreamPerThread, which would be another stream on the library's threads.
+  // 2 is cudaStreamPerThread, which would mean a different stream on the library's threads.
   if (reinterpret_cast<std::uintptr_t>(request.stream) == 2 && has_uneven_rows(descriptor.kind)) {
     throw invalid_argument("its stream cannot be the per-thread default stream; create one");
   }
@@ -65,7 +65,7 @@ void read_device(const roundel_request& request, Descriptor& descriptor, Work& w
   work.gpu = {.ordinal = request.device_index, .stream = request.stream};
 }
 
-/// Copies the fields that this collective uses. The others must not cause a mismatch.
+/// Copies only the fields that this collective uses, so that the others cannot cause a mismatch.
 void read_parameters(const roundel_request& request, Rank rank, Descriptor& descriptor) {
   if (reduces(descriptor.kind)) {
     if (request.op < 0 || request.op > ROUNDEL_PRODUCT) {
@@ -93,7 +93,7 @@ void check_writable(const roundel_tensor& tensor, const TensorType& type) {
   }
 }
 
-/// Catches tied weights, which would be added up twice. Other overlaps are the caller's to avoid.
+/// Catches tied weights, which would be reduced twice. The caller must avoid any other overlap.
 void check_distinct(const Work& work, const Descriptor& descriptor) {
   if (!reduces(descriptor.kind) || work.outputs.size() < 2) return;
   std::unordered_map<const std::byte*, std::size_t> index_of;
@@ -120,7 +120,7 @@ void read_outputs(const roundel_request& request, const Descriptor& descriptor, 
     return;
   }
   if (request.collective == ROUNDEL_SEND) {
-    // As the root of a broadcast in place, it writes nothing.
+    // A send is the root of an in-place broadcast, so it writes nothing.
     work.outputs = work.inputs;
     return;
   }

@@ -9,7 +9,7 @@
 #include "bindings/c/status.h"
 #include "runtime/engine.h"
 
-// Turns what C callers pass into the runtime's types, and refuses what makes no sense.
+// Converts the arguments of the C API to the runtime's types, and refuses invalid ones.
 namespace roundel {
 
 /// For the structs that have never grown, of which a caller can rightly give only one size.
@@ -29,13 +29,13 @@ std::span<const T> to_span(const T* items, std::size_t count, std::string_view a
 
 std::vector<Rank> to_ranks(roundel_ranks ranks);
 Timeout to_timeout(double seconds);
-/// Null is empty.
+/// A null `name` gives an empty one.
 std::string_view to_name(const char* name, std::string_view argument);
 
 TensorType to_type(const roundel_tensor& tensor);
-/// `type` is `to_type(tensor)`.
+/// `type` must be `to_type(tensor)`.
 TensorView to_view(const roundel_tensor& tensor, const TensorType& type);
-/// Points into `type`.
+/// The result points into `type`.
 roundel_tensor to_c(const TensorType& type, void* data);
 
 Task to_task(const roundel_request* given, Engine& engine);

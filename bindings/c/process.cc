@@ -18,7 +18,7 @@ Error fork_error() {
 
 }  // namespace
 
-/// Keeps other threads' inits and shutdowns waiting, and refuses a signal handler's.
+/// Serializes init and shutdown between threads, and refuses a nested call from a signal handler.
 class Process::Transition : NonMovable {
  public:
   explicit Transition(Process& process) : process_(process), lock_(process.transition_mutex_) {
@@ -60,7 +60,7 @@ void Process::init(const InitOptions& options) {
     engine_ = std::move(engine);
   } catch (...) {
     const Error error = current_error();
-    // Bad settings are refused on all ranks alike, and leave them all alive.
+    // All ranks refuse bad settings alike and stay alive. After other errors some rank may be dead.
     may_stop_mpi_ &= error.code() == ErrorCode::invalid_argument;
     throw error.about("init", "");
   }
@@ -100,7 +100,7 @@ void Process::at_exit(int status) noexcept try {
 }
 
 void Process::after_fork_in_child() noexcept {
-  // The engine's threads do not exist here, so it is left as it is, never to be destroyed.
+  // The engine's threads do not exist in the child, so the engine is leaked rather than destroyed.
   if (engine_ && !is_fork_) engine_->close_after_fork();
   is_fork_ = is_fork_ || engine_ || in_transition_;
   process_state_.mpi = nullptr;

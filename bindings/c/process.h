@@ -17,9 +17,10 @@ class Process : NonMovable {
   void init(const InitOptions& options);
   void shutdown(ShutdownMode mode);
 
-  /// Null if there is none. In the child of a fork, it is only good for what never changes.
+  /// Returns null if there is no engine. A forked child may only read its constant data, such as
+  /// the rank.
   std::shared_ptr<Engine> find_engine();
-  /// Throws unless there is one that this process can use.
+  /// Throws if there is no engine, or if this process is a forked child.
   std::shared_ptr<Engine> engine();
 
  private:
@@ -33,9 +34,10 @@ class Process : NonMovable {
   std::recursive_mutex transition_mutex_;
   std::atomic<bool> in_transition_ = false;
   ProcessState process_state_;
-  /// After a fault some rank may be dead, and MPI_Finalize would wait for it for ever.
+  /// False after a fault, because MPI_Finalize would wait for a dead rank forever.
   bool may_stop_mpi_ = true;
-  /// Long, since under mpirun a rank that leaves first gets those killed that are still working.
+  /// Generous, because mpirun kills the ranks that are still working once one exits without
+  /// finalizing.
   Timeout time_to_stop_mpi_ = Settings().stall_deadline;
 
   std::mutex engine_mutex_;

@@ -6,13 +6,13 @@
 
 namespace roundel {
 
-/// Points into `error`.
+/// The result points into `error`.
 roundel_error to_c(const Error& error);
 
 /// Makes the exception being handled this thread's last error, and returns its status.
 roundel_status record_current_error() noexcept;
 
-/// The body of every C function that can fail.
+/// Runs the body of a C function, and turns any exception into a status.
 template <typename Body>
 roundel_status guarded(Body body) noexcept {
   try {
@@ -23,7 +23,7 @@ roundel_status guarded(Body body) noexcept {
   }
 }
 
-/// `*pointer`, unless the caller has passed null for it.
+/// Returns `*pointer`. Throws, naming the argument, if the pointer is null.
 template <typename T>
 T& required(T* pointer, std::string_view argument) {
   if (pointer == nullptr) throw invalid_argument(argument, " is null");

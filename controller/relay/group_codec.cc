@@ -8,12 +8,12 @@ namespace {
 
 enum class Item : std::uint8_t { of_one, of_all, ages_wanted, last = ages_wanted };
 
-/// Wraps round, so that a member may be behind the first.
+/// Wraps around, so that a member's ids may also be lower than the first member's.
 std::uint64_t distance(OperationId from, OperationId to) {
   return static_cast<std::uint64_t>(to) - static_cast<std::uint64_t>(from);
 }
 
-/// Whether they differ in nothing but a constant that is added to the tickets.
+/// Whether two batches are equal except for a constant offset in their operation ids.
 bool are_alike(const Batch& first, const Batch& other) {
   if (first.number != other.number || first.rows != other.rows) return false;
   const std::uint64_t offset = distance(first.ids.front(), other.ids.front());
@@ -25,7 +25,7 @@ bool are_alike(const Batch& first, const Batch& other) {
 template <typename Wanted, typename Message>
 Wanted expect(Message message) {
   if (auto* wanted = std::get_if<Wanted>(&message)) return std::move(*wanted);
-  throw wire::malformed("that cannot be a whole party's");
+  throw wire::malformed("that message cannot be for a whole relay group");
 }
 
 }  // namespace

@@ -12,11 +12,11 @@
 
 namespace roundel {
 
-/// One end of the link between a relay and the coordinator, which carries a whole party's messages.
-/// What is alike for all of the party is written once, whatever its size.
+/// Encodes and decodes at one end of the link between a relay and the coordinator. A request or
+/// batch that is the same for the whole group is written once, whatever the group's size.
 class GroupCodec {
  public:
-  /// `member` is a place in the party.
+  /// Receives each decoded message. `member` is an index in the group.
   template <typename Message>
   using Handler = std::function<void(std::size_t member, Message)>;
 
@@ -26,20 +26,20 @@ class GroupCodec {
 
   // The relay's end.
   void write(std::size_t member, const RankMessage& message, SendQueue& sends);
-  /// A request of each member, all with equal descriptors.
+  /// Writes one merged request. Takes a request of each member, all with equal descriptors.
   void write(std::span<const Request> requests, SendQueue& sends);
   void read(wire::Reader& in, const Handler<CoordinatorMessage>& handle);
 
   // The coordinator's end.
-  /// Takes decisions for members of the party.
+  /// Every envelope must be for a member of the group.
   void write(std::span<const Envelope> envelopes, SendQueue& sends);
-  /// Whether to say how long each member has waited, as a timeline must. At first it is said.
+  /// Tells the relay whether to send the age of each member's request. At first the relay does.
   void ask_for_ages(bool wanted, SendQueue& sends);
   void read(wire::Reader& in, const Handler<RankMessage>& handle);
 
  private:
-  /// What to add to the first member's tickets to get each member's. Ranks count their own, but
-  /// while they submit alike, these stay the same, and are not written again.
+  /// The difference between each member's operation ids and the first member's. While the ranks
+  /// submit the same operations, the differences stay constant, and are not sent again.
   class Offsets {
    public:
     explicit Offsets(std::size_t members) : values_(members) {}
@@ -52,8 +52,8 @@ class GroupCodec {
     std::vector<std::uint64_t> values_;
   };
 
-  /// Whether these begin with one batch for the whole party. If so, `first_ids_` has its first
-  /// tickets.
+  /// Whether the envelopes start with the same batch for every member. If so, `first_ids_` gets
+  /// each member's first operation id.
   bool begins_with_common_batch(std::span<const Envelope> envelopes);
 
   RelayGroup group_;

@@ -92,7 +92,7 @@ void Relay::send_unmerged(std::size_t member, const RankMessage& message, SendQu
                             state.unmerged.insert(request.id);
                           }
                         },
-                        // What it has asked for before an abort gets no answer.
+                        // Requests from before an abort get no answer.
                         [&](AbortAck) { state.unmerged.clear(); }, [](const auto&) {}},
              message);
   codec_.write(member, message, sends);

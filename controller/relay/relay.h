@@ -8,14 +8,16 @@
 
 namespace roundel {
 
-/// The uplink of a party's first rank, which serves the others too.
+/// The uplink of a relay group's first rank, which also forwards the other ranks' messages.
 ///
-/// An operation of the global set cannot run before the whole party has asked for it, so nothing is
-/// lost by holding a request until then. Whenever the party is out of step, the relay passes on all
-/// that it has and gets, until those requests are answered. No member's order ever changes.
+/// An operation on the global set cannot run before the whole group has requested it. So the relay
+/// holds each request until then, and sends one merged request. If the ranks' requests differ, the
+/// relay forwards everything unmerged until those requests are answered. It never reorders a rank's
+/// messages.
 class Relay final : public Uplink {
  public:
-  /// The longest that it holds a request. Meanwhile an error may name that rank among the missing.
+  /// The longest time for which a request is held. Meanwhile an error may name that rank as
+  /// missing.
   static constexpr Duration kMaxHoldTime = std::chrono::milliseconds(50);
 
   Relay(const RelayGroup& group, std::size_t cache_capacity);
@@ -36,7 +38,7 @@ class Relay final : public Uplink {
   struct MemberState {
     RankMessageDecoder decoder;
     std::deque<Held> held;
-    /// Unanswered requests that the others must not be held for: those sent alone, and joins.
+    /// The rank's pending joins and unmerged requests. While there are any, nothing is merged.
     std::unordered_set<OperationId> unmerged;
   };
 
@@ -49,11 +51,11 @@ class Relay final : public Uplink {
   [[nodiscard]] std::size_t member_of(Rank rank) const;
 
   GroupCodec codec_;
-  /// The first is this rank's own member.
+  /// One for each rank of the group, starting with this one.
   std::vector<MemberState> members_;
   std::vector<Request> merged_;
   std::vector<CoordinatorMessage> own_;
-  /// Whether the others have been told to do without it.
+  /// Whether the coordinator has told the group to stop using this relay.
   bool is_bypassed_ = false;
 };
 

@@ -8,21 +8,21 @@
 
 namespace roundel {
 
-/// What one end has given to a relay, until the other end's `RelayAck` says that it has arrived.
+/// Keeps the messages sent through a relay until a `RelayAck` confirms that they have arrived.
 template <typename Message>
 class RetransmitQueue {
  public:
   void keep(Message message) { kept_.push_back(std::move(message)); }
 
-  /// Forgets the messages before the one with this number.
+  /// Drops the messages whose sequence numbers are below `count`.
   void acknowledge(std::uint64_t count) {
     if (count < first_ || count - first_ > kept_.size()) {
-      throw wire::malformed("a receipt does not fit what was sent");
+      throw wire::malformed("a RelayAck does not fit what was sent");
     }
     for (; first_ < count; ++first_) kept_.pop_front();
   }
 
-  /// The number of the first that it has.
+  /// The sequence number of the oldest message kept.
   [[nodiscard]] std::uint64_t first() const { return first_; }
   std::deque<Message> take() { return std::exchange(kept_, {}); }
 

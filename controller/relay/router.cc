@@ -54,7 +54,7 @@ void RelayRouter::send(std::vector<Envelope> envelopes, bool with_ages, SendQueu
       if (is_silent && !group->is_bypassed) silent_relays_.push_back(to);
       if (is_silent || is_dismissal) bypass_group(*group, sends);
     } else if (group == nullptr || is_dismissal || skips_relay(message)) {
-      // A goodbye must not be overtaken by the end of its rank's own link.
+      // Bypass first, so that the `ShutdownAck` arrives before the rank's own connection closes.
       if (is_dismissal) bypass(to, sends);
       if (group != nullptr && heartbeat != nullptr)
         send_directly(to, RelayAck{rank_state(to).received}, sends);
@@ -77,7 +77,7 @@ void RelayRouter::receive_from_relay(GroupState& group, wire::Reader& in, Durati
     const Rank author = group.codec.group()[member];
     if (std::holds_alternative<RelayLinkLost>(message)) {
       is_link_lost = true;
-    } else if (rank_state(author).group != nullptr) {  // After a bypass, its author sends it again.
+    } else if (rank_state(author).group != nullptr) {  // After a bypass, the author resends it.
       ++rank_state(author).received;
       coordinator_.receive(author, std::move(message), now);
     }

@@ -13,18 +13,18 @@
 
 namespace roundel {
 
-/// The coordinator's end of every `Uplink`. It takes a rank off its relay for good when either of
-/// them is dismissed, the relay is silent, or a link within the party is cut. A pure state machine.
-/// Not thread-safe.
+/// The coordinator's end of every `Uplink`. It routes each rank's messages directly or through the
+/// rank's relay. It bypasses the relay for good when the rank or the relay shuts down, the relay
+/// falls silent, or a link within the group closes. A state machine. Not thread-safe.
 class RelayRouter : NonMovable {
  public:
   RelayRouter(Coordinator& coordinator, Rank ranks, const std::vector<RelayGroup>& relay_groups);
 
   /// Throws if the message is malformed.
   void receive(Rank from, std::span<const std::byte> bytes, Duration now, SendQueue& sends);
-  /// `with_ages` is whether the times of the ranks' next requests matter.
+  /// `with_ages` says whether relays should report the age of each request, which profiling needs.
   void send(std::vector<Envelope> envelopes, bool with_ages, SendQueue& sends);
-  /// The relays that it has given up on for their silence, since the last call.
+  /// Returns the relays that were bypassed for their silence since the last call.
   std::vector<Rank> take_silent_relays() { return std::exchange(silent_relays_, {}); }
 
  private:
@@ -37,10 +37,11 @@ class RelayRouter : NonMovable {
   };
 
   struct RankState {
-    /// Null if the rank's messages go straight. A relay's own go on its trunk.
+    /// Null if the rank talks to the coordinator directly. A relay's own messages use its group's
+    /// codec.
     GroupState* group = nullptr;
     RankMessageDecoder decoder;
-    /// How many reports have come through the relay, and the decisions that are on that way.
+    /// How many of the rank's messages have arrived through the relay.
     std::uint64_t received = 0;
     RetransmitQueue<CoordinatorMessage> unacked;
   };

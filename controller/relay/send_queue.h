@@ -10,17 +10,17 @@
 
 namespace roundel {
 
-/// Collects what is to be sent to other ranks, in as few messages as is reasonable.
+/// Collects encoded messages for each peer, and packs them into frames of about 1 MiB.
 class SendQueue {
  public:
-  /// For one item, which will not be split over messages.
+  /// Returns a writer for one message, which will not be split between frames.
   wire::Writer to(Rank peer) {
     std::vector<wire::Bytes>& messages = messages_[peer];
     if (messages.empty() || messages.back().size() >= kMessageTarget) messages.emplace_back();
     return wire::Writer(messages.back());
   }
 
-  /// Calls `send(peer, bytes)` for each message, and forgets it.
+  /// Calls `send(peer, bytes)` for each frame, and empties the queue.
   template <typename Send>
   void deliver(Send send) {
     for (auto& [peer, messages] : std::exchange(messages_, {})) {

@@ -10,7 +10,7 @@
 namespace roundel {
 namespace {
 
-/// The uplink of a rank that is no relay.
+/// The uplink of a rank that is not a relay itself.
 class PlainUplink final : public Uplink {
  public:
   PlainUplink(Rank via, std::size_t cache_capacity)
@@ -28,7 +28,7 @@ class PlainUplink final : public Uplink {
   std::vector<CoordinatorMessage> receive(Rank from, std::span<const std::byte> bytes, Duration now,
                                           SendQueue& sends) override {
     std::vector<CoordinatorMessage> messages;
-    // After a bypass, the coordinator sends it again.
+    // After a bypass, ignore the relay: the coordinator resends its messages directly.
     if (from != kCoordinatorRank && !is_relayed()) return messages;
     for (wire::Reader in(bytes); !in.empty();) {
       CoordinatorMessage message = in.read<CoordinatorMessage>();
@@ -81,10 +81,10 @@ class PlainUplink final : public Uplink {
   Rank via_;
   RankMessageEncoder direct_;
   RankMessageEncoder relayed_;
-  /// How many decisions have come through the relay, and the reports that are on that way.
+  /// How many of the coordinator's messages have arrived through the relay.
   std::uint64_t received_ = 0;
   RetransmitQueue<Sent> unacked_;
-  /// How many of the decisions that follow a `Bypass` had come through the relay after all.
+  /// How many of the messages resent after a `Bypass` are duplicates, which are skipped.
   std::uint64_t repeats_ = 0;
 };
 

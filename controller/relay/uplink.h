@@ -12,22 +12,23 @@
 
 namespace roundel {
 
-/// A member's way to the coordinator and back. A pure state machine. Not thread-safe.
+/// Carries one rank's messages to and from the coordinator, directly or through a relay. A state
+/// machine. Not thread-safe.
 class Uplink : NonMovable {
  public:
-  /// `group` is this rank's, and may be empty.
+  /// `group` is this rank's relay group, which may be empty.
   static std::unique_ptr<Uplink> create(Rank rank, const RelayGroup& group,
                                         std::size_t cache_capacity);
   virtual ~Uplink() = default;
 
   virtual void send(RankMessage message, Duration now, SendQueue& sends) = 0;
-  /// Returns what is for this rank's member. Throws if the message is malformed.
+  /// Returns the messages for this rank's client. Throws if the bytes are malformed.
   virtual std::vector<CoordinatorMessage> receive(Rank from, std::span<const std::byte> bytes,
                                                   Duration now, SendQueue& sends) = 0;
-  /// A link within the party has ended, which need not mean that a rank has.
+  /// Reports that a link within the group has closed. The rank at its other end may still be alive.
   virtual void link_lost(Duration now, SendQueue& sends) = 0;
 
-  /// When to call `release`, if it is holding anything back.
+  /// Returns when to call `release`, if any request is being held.
   [[nodiscard]] virtual std::optional<Duration> deadline() const = 0;
   virtual void release(Duration now, SendQueue& sends) = 0;
 };

@@ -9,11 +9,12 @@
 
 namespace roundel {
 
-/// The requests that wait for company, until the program waits or this says that it is time.
+/// Decides when to send a burst: asynchronous requests that are collected into one message, which
+/// goes out when the caller waits or this timer expires. Not thread-safe.
 ///
-/// A message and the wake-ups that follow cost as much as submitting dozens of tensors, and other
-/// threads would take the requests out of this core's cache. That only pays if there is computing
-/// or a long transfer to overlap.
+/// A message and the wake-ups that it causes cost as much as submitting dozens of tensors, and
+/// other threads would evict the requests from this core's cache. So sending early only pays if
+/// there is computation or a long transfer to overlap.
 class Burst {
  public:
   static constexpr Duration kPeriod = std::chrono::microseconds(500);
@@ -24,8 +25,8 @@ class Burst {
     bytes_ += bytes;
   }
 
-  /// After how long to ask again, or 0 if it is to go out now. It gets a further period if the
-  /// program is doing nothing but submit small tensors.
+  /// Returns the time until the next check, or 0 to send now. The burst gets another period while
+  /// the application is doing nothing but submit small tensors.
   Duration time_left(Clock::time_point now) {
     const bool has_room = count_ < kMaxCount && bytes_ < kMaxBytes;
     if (now >= period_end_ && std::exchange(recent_, 0) >= kMinRecent && has_room) {

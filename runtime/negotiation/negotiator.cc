@@ -8,8 +8,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Short enough to keep each deadline closely, and for a rank that was paused to hear from its
-/// peers before it gives up on them.
+/// Ticks are frequent enough to meet each deadline closely, and for a rank that was paused to
+/// receive its peers' heartbeats before it times them out.
 Duration tick_period(const Settings& settings) {
   Duration period = kMaxTickPeriod;
   for (const Timeout& limit : {settings.peer_timeout, settings.deadlock_timeout,

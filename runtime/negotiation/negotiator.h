@@ -19,30 +19,30 @@
 
 namespace roundel {
 
-/// What rank 0's departure means for the others.
+/// What happens to the other ranks when rank 0 shuts down.
 enum class ShutdownMode : std::uint8_t {
   /// The job ends.
   shut_down,
-  /// They go on without it, and its process coordinates them until the last has left.
+  /// The other ranks continue, and rank 0's process coordinates them until the last has left.
   retire,
 };
 
-/// Gives the controller's state machines a lock, a clock and a network: this rank's
-/// `ControllerClient`, and on rank 0 the `Coordinator`. Whichever thread brings an event also sends
-/// what follows from it. Thread-safe.
+/// Drives the controller's state machines with a lock, a clock and the network: this rank's
+/// `ControllerClient`, and on rank 0 the `Coordinator`. The thread that delivers an event also
+/// sends the messages that result from it. Thread-safe.
 class Negotiator final : NonMovable, net::ControlLoop::Listener {
  public:
   /// Called under the lock, which keeps them in order.
   struct Callbacks {
     std::function<void(std::vector<Action>)> act;
-    /// Once, when the job stops taking operations from this rank.
+    /// Called once, when the job stops accepting operations from this rank.
     std::function<void(const Error&)> closed;
   };
 
   /// When a request goes out.
   enum class Send : std::uint8_t {
     now,
-    /// With the rest of its burst: at the next `flush`, or after a moment.
+    /// With the rest of its burst: at the next `flush`, or when the burst's timer expires.
     soon,
     /// The caller is about to call `flush`.
     on_flush,
@@ -56,7 +56,7 @@ class Negotiator final : NonMovable, net::ControlLoop::Listener {
   /// See `ControllerClient::propose`.
   std::vector<Request> propose();
 
-  /// Calls a function on the member, and sends and carries out whatever that leads to.
+  /// Applies a function to the client, then sends the messages and posts the actions that result.
   template <typename Event>
   void update(Event event) {
     const std::scoped_lock lock(mutex_);
@@ -64,7 +64,7 @@ class Negotiator final : NonMovable, net::ControlLoop::Listener {
     progress();
   }
 
-  /// Returns what a function says about the member.
+  /// Applies a function to the client without changing it, and returns the result.
   template <typename Question>
   auto query(Question question) {
     const std::scoped_lock lock(mutex_);
@@ -72,7 +72,8 @@ class Negotiator final : NonMovable, net::ControlLoop::Listener {
   }
 
   void leave(ShutdownMode mode);
-  /// Whether this rank, and on rank 0 every rank, is through. Waits a pulse period for that.
+  /// Waits up to `kWaitPeriod` for this rank to finish shutting down, and on rank 0 for every rank.
+  /// Returns whether they have.
   bool await_finished();
 
  private:
@@ -107,7 +108,7 @@ class Negotiator final : NonMovable, net::ControlLoop::Listener {
   std::condition_variable on_finished_;
   Stopwatch clock_;
   ControllerClient client_;
-  /// It has one of these two.
+  /// Rank 0 has the first of these, and every other rank the second.
   std::unique_ptr<CoordinatorSide> coordinator_side_;
   std::unique_ptr<Uplink> uplink_;
   SendQueue sends_;

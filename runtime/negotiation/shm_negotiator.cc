@@ -12,19 +12,20 @@
 namespace roundel {
 namespace {
 
-/// A rank that is later than this has made the coordinator's few microseconds immaterial.
+/// If a rank is later than this, the few microseconds that a vote saves no longer matter.
 constexpr Duration kVoteTimeout = std::chrono::milliseconds(5);
 constexpr std::size_t kMaxPayloadBytes = 1024;
 
-/// A rank's paper holds the time of its vote, the proposal, and then any payload. No proposal
-/// begins with another, so papers can be compared without their lengths.
+/// A rank's slot holds the time of its vote, then its proposal, then any payload. No proposal is a
+/// prefix of another, so slots can be compared without their lengths.
 constexpr std::size_t kTimeBytes = sizeof(Clock::time_point);
 constexpr std::size_t kMaxProposalBytes = shm::kProposalSlotBytes - kTimeBytes - kMaxPayloadBytes;
 
-/// Begins a burst's proposal, where a single descriptor has its kind.
+/// The first value of a burst's proposal. A single call's proposal starts with its kind instead.
 constexpr int kBurstMark = static_cast<int>(Kind::last) + 1;
 
-/// Nothing if it needs the transport. It depends on the descriptor alone, so all ranks judge alike.
+/// Returns the size of the data that travels with the vote, or nothing if the operation needs a
+/// transport. This depends only on the descriptor, so all ranks decide alike.
 std::optional<std::size_t> payload_bytes(const Descriptor& descriptor) {
   if (descriptor.kind == Kind::barrier) return 0;
   const bool is_plain_reduction =
@@ -120,7 +121,7 @@ VoteState ShmNegotiator::vote_state() const {
 
 std::byte* ShmNegotiator::publish(const VoteState& seen, Clock::time_point arrival) {
   if (proposal_.size() > kMaxProposalBytes) return nullptr;
-  // Others may still be reading this rank's paper of the last seal, which has the other parity.
+  // Slots alternate by parity, because other ranks may still be reading the previous round's.
   std::byte* const proposal_slot = segment_->proposal_slot(rank_, seen.parity);
   std::memcpy(proposal_slot, &arrival, kTimeBytes);
   return std::ranges::copy(proposal_, proposal_slot + kTimeBytes).out;

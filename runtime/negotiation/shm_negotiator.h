@@ -14,18 +14,19 @@
 
 namespace roundel {
 
-/// Puts the `VoteState` in the host's shared memory. A small tensor travels with its vote, so that
-/// agreeing on it and moving it take one hop together.
+/// Runs the votes that `VoteState` describes in the host's shared memory. A small tensor is
+/// published along with its descriptor, so that one round both agrees on the operation and moves
+/// its data.
 ///
-/// Any thread may call `sync_with_coordinator`. Only the one that has the executor's turn may look
-/// and vote: after another thread's vote, the paper that it had chosen might be one that others are
-/// reading.
+/// Any thread may call `sync_with_coordinator`. Only the thread that has reserved the executor may
+/// read the state and vote. Otherwise a vote by another thread could flip the parity, and this
+/// thread would overwrite a proposal that other ranks are reading.
 class ShmNegotiator : NonMovable {
  public:
   enum class Outcome : std::uint8_t {
-    /// The coordinator must be asked.
+    /// The request must go to the coordinator.
     undecided,
-    /// All ranks are about to run it on the transport.
+    /// All ranks have agreed, and must now run the operation.
     agreed,
     done,
   };
@@ -33,22 +34,22 @@ class ShmNegotiator : NonMovable {
   ShmNegotiator(const Job& job, profiling::Recorder& recorder);
 
   [[nodiscard]] bool exists() const { return segment_ != nullptr; }
-  /// Nothing if a vote would be in vain.
+  /// Returns nothing while voting is disabled.
   [[nodiscard]] std::optional<VoteState> read_state() const;
-  /// Waits a few milliseconds at most, and no longer than the timeout.
+  /// Votes on one blocking call. Waits a few milliseconds at most, and never past the timeout.
   Outcome vote(const VoteState& seen, Clock::time_point arrival, Work& work, Timeout timeout);
-  /// The same for a burst. Returns its batches, or none if the coordinator must be asked.
+  /// Votes on a burst. Returns its batches, or none if the requests must go to the coordinator.
   std::vector<Batch> vote(const VoteState& seen, Clock::time_point arrival,
                           std::span<const Request> requests, Timeout timeout);
   /// See `VoteState::after_coordinator`.
   void sync_with_coordinator(bool has_messages, bool is_idle);
 
  private:
-  /// Applies a function that returns the next ballot, or nothing. Returns whether it has.
+  /// Atomically replaces the state by `next_of(state)`. Returns false if that gives nothing.
   template <typename Change>
   bool change(Change next_of);
   [[nodiscard]] VoteState vote_state() const;
-  /// Writes `proposal_` on this rank's paper, and returns the room after it; null if it does not
+  /// Copies `proposal_` to this rank's slot. Returns the space after it, or null if it does not
   /// fit.
   std::byte* publish(const VoteState& seen, Clock::time_point arrival);
   /// Returns whether all ranks have voted for the same.
@@ -57,14 +58,14 @@ class ShmNegotiator : NonMovable {
   void record_arrivals(const VoteState& seen, const SharedDescriptor& operation);
   void combine_payloads(const VoteState& seen, Work& work, std::size_t bytes);
 
-  /// Null if the job has no lane.
+  /// Null if the job does not negotiate through shared memory.
   const shm::Segment* segment_;
   profiling::Recorder& recorder_;
   Rank rank_;
   Rank ranks_;
   Duration spin_;
   std::size_t fusion_threshold_;
-  /// Kept for their memory.
+  /// Scratch space, kept to reuse its allocations.
   wire::Bytes proposal_;
   std::vector<const std::byte*> sources_;
 };

@@ -6,8 +6,8 @@
 namespace roundel {
 namespace {
 
-/// After giving up, how long to bear with a rank that is silent, and with ranks that are not. Those
-/// are most likely busy with a long transfer, which is left to finish.
+/// How long to wait after a cancel before aborting the job. If no rank is silent, a long transfer
+/// is most likely under way, and gets time to finish.
 constexpr Duration kGraceIfSilent = std::chrono::seconds(1);
 constexpr Duration kGraceIfRunning = std::chrono::seconds(60);
 
@@ -76,7 +76,7 @@ void WaitMonitor::force_end(ControllerClient& client, std::vector<Rank> suspects
   if (client.abort({ErrorCode::aborted, forced_->what(), {me}}) || descriptor.kind != Kind::reset) {
     return client.fail(target_.id, *forced_);
   }
-  // The reset may yet succeed on the other ranks, and there is no further abort to fall back on.
+  // The job is aborted already, and the other ranks may still complete the reset, so halt it.
   client.halt(forced_.emplace(ErrorCode::peer, description, suspects));
 }
 

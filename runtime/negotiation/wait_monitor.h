@@ -7,12 +7,12 @@
 
 namespace roundel {
 
-/// Watches over one thread's wait for one operation: its timeout, Ctrl-C, and telling the
-/// coordinator that this rank is blocked.
+/// Monitors one thread's wait for one operation. It handles the timeout and Ctrl-C, and tells the
+/// coordinator that this rank is blocked. Only the waiting thread calls it.
 ///
-/// The wait itself only ever ends with the operation, so nothing touches the tensors afterwards.
-/// To end it early, a vigil withdraws the request. If that gets nowhere, since the coordinator or a
-/// partner in the transfer has stopped, it aborts the job, which needs nobody's help.
+/// A wait ends only when its operation does, so nothing touches the tensors afterwards. To end a
+/// wait early, the monitor cancels the request. If that has no effect because the coordinator or a
+/// peer in the transfer has stopped, the monitor aborts the job, which needs no other rank's help.
 class WaitMonitor {
  public:
   /// The operation that is waited for.

@@ -6,7 +6,7 @@
 #include "base/descriptor.h"
 #include "base/time.h"
 
-// What rank 0 notes for the timeline and the report. All times are by its own clock.
+// The events that rank 0 records for the timeline and the report. All times are by its own clock.
 namespace roundel::profiling {
 
 struct Arrival {
@@ -17,7 +17,7 @@ struct Arrival {
 /// All members have submitted an operation.
 struct Negotiated {
   SharedDescriptor operation;
-  /// Not empty.
+  /// When each member submitted it. Never empty.
   std::vector<Arrival> arrivals;
 };
 
@@ -30,7 +30,8 @@ struct Transferred {
 
 using Event = std::variant<Negotiated, Transferred>;
 
-/// Its name, or else what it is. Sends of one name differ by their ends.
+/// Returns the operation's name, or its label if it is unnamed. A send always gets its label, which
+/// tells apart sends of one name between different ranks.
 inline std::string title_of(const Descriptor& operation) {
   return operation.name.empty() || operation.kind == Kind::send_recv ? operation.label()
                                                                      : operation.name;

@@ -9,9 +9,9 @@
 namespace roundel::profiling {
 namespace {
 
-/// A rank that is killed loses no more of its timeline than this.
+/// If rank 0 is killed, at most this much of the timeline is lost.
 constexpr Duration kDrainPeriod = std::chrono::milliseconds(100);
-/// Rather than hold up the job or fill its memory, events are dropped if the disk cannot keep up.
+/// If the disk cannot keep up, further events are dropped, so that the job neither slows nor grows.
 constexpr std::size_t kMaxQueued = 1'000'000;
 
 }  // namespace
@@ -22,7 +22,7 @@ Recorder::Recorder(const Job& job)
   if (!is_rank_zero_) return;
   if (job.settings.report) report_.emplace(job.topology);
   if (const std::string& path = job.settings.timeline; !path.empty()) {
-    // A later init must not overwrite the story of how the earlier job ended.
+    // Each later init gets a new file, so that it does not overwrite how the earlier job ended.
     timeline_.emplace(job.generation == 0 ? path : concat(path, ".", job.generation));
   }
   const std::scoped_lock lock(sink_mutex_);

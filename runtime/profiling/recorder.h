@@ -16,20 +16,20 @@
 
 namespace roundel::profiling {
 
-/// Takes rank 0's events at the cost of a lock, and has a thread of its own write them to the
-/// timeline and add them to the tally. On other ranks it does nothing. Thread-safe.
+/// Queues rank 0's events, and writes them to the timeline and the report on its own thread. On
+/// other ranks it does nothing. Thread-safe.
 class Recorder : NonMovable {
  public:
   explicit Recorder(const Job& job);
   ~Recorder() { finish(); }
 
-  /// Whether it is worth making an event.
+  /// Whether anything consumes events.
   [[nodiscard]] bool is_active() const { return active_.load(std::memory_order_relaxed); }
   void record(Event event);
 
-  /// Completes the present timeline, if any, and begins one at `path`, if any.
+  /// Closes the current timeline, if any, and starts a new one if `path` is given.
   void switch_timeline(const std::optional<std::string>& path);
-  /// As JSON. Throws unless it is kept here.
+  /// Returns the report as JSON. Throws unless this is rank 0 and the report is turned on.
   std::string report();
   /// Completes the timeline, and prints the report if it was asked for.
   void finish();
@@ -55,7 +55,7 @@ class Recorder : NonMovable {
   std::thread thread_;
 };
 
-/// Records the time for which it exists as the transfer of these operations.
+/// Records its own lifetime as the transfer time of these operations.
 class TransferSpan : NonMovable {
  public:
   TransferSpan(Recorder& recorder, std::span<Work* const> works);

@@ -9,7 +9,7 @@
 namespace roundel::profiling {
 namespace {
 
-/// For a program that makes up a new name for each call.
+/// Bounds the memory used if the application invents a new name for each call.
 constexpr std::size_t kMaxNames = 10'000;
 constexpr std::size_t kRanksShown = 8;
 constexpr std::size_t kTensorsShown = 5;
@@ -47,7 +47,7 @@ void Report::add(const Negotiated& negotiated) {
   std::ranges::sort(arrivals, {}, &Arrival::time);
   const Arrival last = arrivals.back();
   arrivals.pop_back();
-  // A receive is often posted long before its message is due, which makes nobody late.
+  // A receive is often posted long before its send, which does not make the sender late.
   if (negotiated.operation->kind == Kind::send_recv) arrivals.clear();
 
   Duration longest{};
@@ -72,7 +72,7 @@ void Report::add(const Negotiated& negotiated) {
 }
 
 void Report::add(const Transferred& transferred) {
-  // A batch's time is shared out by size.
+  // Divide the batch's time among its operations by size.
   std::size_t shares = 0;
   for (const SharedDescriptor& operation : transferred.operations) shares += operation->bytes() + 1;
   for (const SharedDescriptor& operation : transferred.operations) {

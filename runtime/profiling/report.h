@@ -9,10 +9,11 @@
 
 namespace roundel::profiling {
 
-/// Adds up who has waited for whom, and where the time went. Not thread-safe.
+/// Adds up which ranks waited for which, and the time spent on each tensor. Not thread-safe.
 ///
-/// A rank waits from its own submission until the last member's, and that member is to blame. Time
-/// in which it has several operations open counts once, for the first of them to be complete.
+/// A rank waits from its own submission until the last member's, and the wait is charged to that
+/// member. When a rank waits for several operations at once, the time counts only for the first to
+/// complete.
 class Report {
  public:
   explicit Report(const Topology& topology);
@@ -20,9 +21,9 @@ class Report {
   void add(const Negotiated& negotiated);
   void add(const Transferred& transferred);
 
-  /// As `roundel_report` describes it.
+  /// Returns what `roundel_report` describes.
   [[nodiscard]] std::string json() const;
-  /// The same for people.
+  /// Returns a summary for people to read.
   [[nodiscard]] std::string table() const;
 
  private:
@@ -30,21 +31,20 @@ class Report {
     Duration waited{};
     Clock::time_point counted_until;
     std::unordered_map<Rank, Duration> waited_for;
-    /// The operations in which it came last, and for how long it kept all others waiting in them.
+    /// How often this rank submitted last, and for how long in total it was the only one missing.
     std::size_t times_last = 0;
     Duration lateness{};
     Clock::time_point late_until;
     double squared_seconds = 0;
 
-    /// The mean delay, each weighted by its length, so that being last by a hair does not dilute
-    /// it.
+    /// The mean delay, weighted by length so that many tiny delays do not hide a few long ones.
     [[nodiscard]] double typical_seconds() const;
   };
 
   struct Cost {
     std::size_t calls = 0;
     std::size_t bytes = 0;
-    /// Of the rank that waited longest.
+    /// Summed over the calls, each time for the rank that waited longest.
     Duration waiting{};
     Duration transfer{};
   };

@@ -10,28 +10,29 @@
 
 namespace roundel::profiling {
 
-/// Writes a Chrome trace in Horovod's layout, which has a "process" for each tensor. The file is
-/// whole JSON after every `flush`. Not thread-safe.
+/// Writes a Chrome trace in Horovod's layout, with a "process" for each tensor. The file is valid
+/// JSON after every `flush`. Not thread-safe.
 class Timeline {
  public:
   explicit Timeline(std::string path);
 
   void add(const Negotiated& negotiated);
   void add(const Transferred& transferred);
-  /// Throws if the file does not take it, and leaves that as it was.
+  /// Throws if the write fails, after restoring the file's previous contents.
   void flush();
 
  private:
   struct Track {
     std::size_t number = 0;
-    /// When the last span in each row ends. Unnamed operations overlap, and spans in a row may not.
+    /// The end of the last span in each row. Unnamed operations can overlap, so they need several
+    /// rows.
     std::vector<Clock::time_point> rows;
   };
 
-  /// Within the timeline, and never of no length.
+  /// Clamps a span to the start of the timeline, and gives it a nonzero length.
   [[nodiscard]] std::pair<Clock::time_point, Clock::time_point> span_of(
       Clock::time_point start, Clock::time_point end) const;
-  /// The fields that put an event into a row which is free for that span.
+  /// Finds a row that is free for this span, and returns its `pid` and `tid` fields.
   std::string place(const Descriptor& operation, Clock::time_point start, Clock::time_point end);
   void append(const std::string& place, std::string_view phase, Clock::time_point time,
               std::string_view fields);
@@ -41,7 +42,7 @@ class Timeline {
   Clock::time_point start_ = Clock::now();
   std::unordered_map<std::string, Track> tracks_;
   std::string pending_;
-  /// Without the closing bracket.
+  /// The size of the file without its closing bracket.
   std::size_t written_ = 0;
 };
 

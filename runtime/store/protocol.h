@@ -7,7 +7,7 @@
 #include "base/descriptor.h"
 #include "base/wire.h"
 
-// What ranks ask of the store on rank 0, and what it answers.
+// The commands that ranks send to the store on rank 0, and its replies.
 namespace roundel::store {
 
 /// The values are those of `roundel_value_kind`.
@@ -19,7 +19,7 @@ struct Value {
   TensorType type;
   wire::Bytes data;
 
-  /// "an int", "a float32 array of shape [3]"
+  /// Names the type for error messages, such as "an int".
   [[nodiscard]] std::string description() const;
   /// Throws unless the type fits the kind, and the data's size fits the type.
   void check() const;
@@ -30,7 +30,7 @@ struct Value {
 enum class Verb : std::uint8_t { set, get, erase, add, compare_set, cancel, last = cancel };
 
 struct Command {
-  /// The sender's number for it. A `cancel` has that of the `get` which it ends.
+  /// Chosen by the sender. A `cancel` has the id of the `get` that it cancels.
   std::uint64_t id = 0;
   Verb verb{};
   std::string key;
@@ -38,7 +38,7 @@ struct Command {
   /// compare_set: nothing means that the key must be missing.
   std::optional<Value> expected;
 
-  /// `store.get "step"`
+  /// How messages name the command, such as `store.get "step"`.
   [[nodiscard]] std::string label() const;
   static auto fields(auto& self) {
     return std::tie(self.id, self.verb, self.key, self.value, self.expected);

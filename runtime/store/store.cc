@@ -35,7 +35,7 @@ Reply Store::call(Command command, Timeout timeout) {
   send(std::move(command));
   std::optional<Reply> reply = await(lock, id, timeout);
   if (is_get && !reply) {
-    // The value may be on its way, so it is for the table to say that there is none.
+    // The value may already be in transit, so ask the table to confirm the cancellation.
     send({.id = id, .verb = Verb::cancel});
     reply = await(lock, id, kTimeToAnswer);
     if (reply && !reply->error && !reply->value) {

@@ -12,8 +12,8 @@
 
 namespace roundel {
 
-/// One rank's access to the job's key-value store. The table is on rank 0, whose control thread
-/// serves it whatever the program there is doing. Thread-safe.
+/// One rank's access to the job's key-value store. The table lives on rank 0, whose control thread
+/// serves it even while the application there is busy. Thread-safe.
 class Store final : NonMovable, net::ControlLoop::Listener {
  public:
   Store(const Job& job, net::ControlLoop& control_loop, const InterruptCheck& interrupted);
@@ -28,7 +28,7 @@ class Store final : NonMovable, net::ControlLoop::Listener {
   void on_message(Rank from, std::span<const std::byte> message) override;
   void on_closed(Rank peer, std::string_view reason) override;
 
-  /// Nothing at the timeout.
+  /// Returns nothing if the timeout passes first.
   std::optional<store::Reply> await(std::unique_lock<std::mutex>& lock, std::uint64_t id,
                                     Timeout timeout);
   void send(store::Command command);
@@ -46,7 +46,7 @@ class Store final : NonMovable, net::ControlLoop::Listener {
   std::map<std::uint64_t, std::optional<store::Reply>> calls_;
   std::optional<Error> close_reason_;
 
-  /// On rank 0.
+  /// These are only used on rank 0.
   std::optional<store::Table> table_;
   std::vector<Rank> departed_;
   /// Set once no other rank is left to write a key that is waited for.

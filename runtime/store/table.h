@@ -22,8 +22,8 @@ class Table {
 
   explicit Table(std::size_t capacity = limits::kStoreBytes) : capacity_(capacity) {}
 
-  /// Returns the answer to this command, unless it has to wait, and to those that waited for it.
-  /// A command that is refused changes nothing.
+  /// Returns the reply to this command, unless it is a `get` that has to wait, and the replies to
+  /// the waiting `get`s that it satisfies. A command that is refused changes nothing.
   std::vector<Answer> apply(Rank from, Command command);
   /// Answers every waiting `get` with `error`.
   std::vector<Answer> fail_waiting(const Error& error);

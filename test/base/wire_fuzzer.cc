@@ -1,4 +1,5 @@
-// Feeds arbitrary bytes to all that decodes a peer's. Only an `Error` may come of it.
+// Feeds arbitrary bytes to every decoder of a peer's messages. They may throw `Error`, and nothing
+// else.
 
 #include <algorithm>
 #include <cstdint>
@@ -34,7 +35,7 @@ void frames(Input stream) {
   }
 }
 
-/// Each report counts as coming from both ranks, so that operations are agreed on too.
+/// Each message is received from both ranks, so that operations get agreed too.
 void rank_messages(Input bytes) {
   Coordinator coordinator(two_ranks(), SetRegistry(2), {});
   RankMessageDecoder decoder;
@@ -51,7 +52,7 @@ void coordinator_messages(Input bytes) {
   for (wire::Reader in(bytes); !in.empty();) client.receive(in.read<CoordinatorMessage>(), {});
 }
 
-/// As if it came to a party from either side, and to the coordinator from the relay.
+/// Delivers the bytes to a relay group from either side, or to the coordinator from the relay.
 void relayed(std::uint8_t way, Input bytes) {
   const Topology topology({"a", "b", "b"});
   const RelayGroup group{1, 2};

@@ -33,7 +33,7 @@ void Network::send(std::vector<Envelope> envelopes) {
     envelopes.insert(envelopes.begin() + random_.below(std::ssize(envelopes)),
                      {*relay, CoordinatorHeartbeat{{*relay}}});
   }
-  // One at a time, they can be overtaken anywhere. Together, a relay's are merged.
+  // Messages sent one at a time can be overtaken anywhere. Sent together, a group's are merged.
   const bool together = random_.one_in(2);
   while (!envelopes.empty()) {
     const auto end = together ? envelopes.end() : envelopes.begin() + 1;
@@ -86,7 +86,7 @@ bool Network::deliver_from_relay(Rank to, ControllerClient& client, Duration now
 
 bool Network::deliver(Link& link, Rank from, Rank to, ControllerClient& client, Duration now) {
   if (link.messages.empty()) return false;
-  // Now and then, a link within a party breaks, and only the reading end notices.
+  // Now and then, a link within a relay group breaks, and only the reading end notices.
   if (from != kCoordinatorRank && (link.is_cut || random_.one_in(200))) {
     link.messages.clear();
     if (!std::exchange(link.is_cut, true)) links_of(to).uplink->link_lost(now, sends_);

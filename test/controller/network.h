@@ -12,14 +12,14 @@
 
 namespace roundel::simulation {
 
-/// The links of a simulated job, with the real routes at their ends. A message moves only when it
-/// is told to, and each of those calls returns whether one has.
+/// The links of a simulated job, with the real uplinks and router at their ends. A message moves
+/// only in a `deliver` call, which returns whether there was one to deliver.
 class Network {
  public:
   Network(const Topology& topology, Coordinator& coordinator, std::size_t cache_capacity,
           Random& random);
 
-  /// Nothing for a relay, and for a rank that has none.
+  /// Returns nothing for a rank that is a relay or has none.
   [[nodiscard]] std::optional<Rank> relay_of(Rank rank) const;
 
   void send(Rank from, std::vector<RankMessage> messages, Duration now);
@@ -40,7 +40,7 @@ class Network {
     bool closed = false;
     bool is_cut = false;
 
-    /// True once, after its last message.
+    /// Returns true once, when the link is closed and its last message has been delivered.
     bool ends() { return messages.empty() && std::exchange(closed, false); }
   };
 

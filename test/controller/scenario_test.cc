@@ -1,4 +1,4 @@
-// What the coordinator decides, and in which words, in scenarios that are written out by hand.
+// The coordinator's decisions and error messages, in fixed scenarios.
 
 #include <gmock/gmock.h>
 
@@ -51,7 +51,7 @@ class Scenario : public testing::Test {
     return warnings;
   }
 
-  /// The batches, as lists of tickets, and the errors that `rank` has been sent since last asked.
+  /// The batches, as lists of operation ids, and the errors sent to `rank` since the last call.
   std::vector<std::string> news(Rank rank) {
     for (const auto& [to, message] : coordinator.take_messages()) {
       if (const auto* batch = std::get_if<Batch>(&message)) {

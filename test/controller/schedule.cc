@@ -56,7 +56,7 @@ class Author {
     all_do({Verb::wait_for_all});
   }
 
-  /// What the vote lane is for. Unnamed calls are alike, so only their order tells them apart.
+  /// The case that shared-memory negotiation serves. Only their order tells unnamed calls apart.
   void blocking_calls() {
     for (int call = random_.below(6); call >= 0; --call) {
       const Rank impatient = random_.one_in(4) ? random_.below(schedule_.ranks) : -1;
@@ -90,7 +90,7 @@ class Author {
     all_do({Verb::wait_for_all});
   }
 
-  /// Each rank takes part in some of a row of sums, on any set, and then joins.
+  /// Each rank takes part in some of a series of sums, on any set, and then joins.
   void run_out_of_data() {
     has_join_ = true;
     const int steps = 1 + random_.below(5);

@@ -34,7 +34,7 @@ struct Planned {
   SharedDescriptor descriptor;
   /// This rank gives another dtype.
   std::optional<Rank> mismatching_rank;
-  /// What may become of it if no fault strikes. All ranks must agree on one of these.
+  /// The allowed outcomes if no fault is injected. All ranks must get the same one.
   std::vector<Outcome> outcomes;
 };
 
@@ -50,7 +50,7 @@ struct Step {
     leave
   };
   Verb verb{};
-  /// For submit and withdraw.
+  /// For submit and cancel.
   std::size_t operation = 0;
 };
 
@@ -63,7 +63,7 @@ struct Schedule {
   SetRegistry initial_sets;
   std::vector<Planned> operations;
   std::vector<std::vector<Step>> programs;
-  /// By rank. A job on several has relays.
+  /// The host of each rank. A job on several hosts has relays.
   std::vector<std::string> hosts;
   bool has_shm_negotiation = false;
   bool has_abort = false;

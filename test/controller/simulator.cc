@@ -29,17 +29,17 @@ void require(bool holds, const Words&... words) {
   if (!holds) throw std::logic_error(concat(words...));
 }
 
-/// A call in the vote lane, which has the executor's turn and holds up the program.
+/// A vote in progress, which reserves the executor and blocks the program.
 struct Vote {
   VoteState seen;
   std::vector<Request> requests;
-  /// Otherwise it is one blocking call, of which the member knows nothing.
+  /// If false, the vote is on one blocking call, which the client does not know of.
   bool is_burst = false;
   bool is_cast = false;
   bool is_agreed = false;
 };
 
-/// Whether it is a burst, and its descriptors.
+/// What a rank publishes with its vote: whether that is on a burst, and the descriptors.
 using Proposal = std::pair<bool, std::vector<Descriptor>>;
 
 struct Node {
@@ -52,7 +52,7 @@ struct Node {
   bool is_late = false;
   std::size_t next_step = 0;
 
-  /// Ticket t is for operation `submitted[t]`.
+  /// Operation id i stands for operation `submitted[i]` of the schedule.
   std::vector<std::size_t> submitted;
   std::set<OperationId> open;
   std::optional<OperationId> reported_blocked;
@@ -198,7 +198,8 @@ class Simulator {
     return true;
   }
 
-  /// Whether its next submission is a blocking call. One that another follows seldom is.
+  /// Whether the rank's next submission is a blocking call. That is rare if another submission
+  /// follows.
   bool is_blocking(const Node& node) {
     const auto& program = schedule_.programs[static_cast<std::size_t>(node.rank)];
     return (program.at(node.next_step + 1).verb == Verb::submit) == random_.one_in(8);
@@ -235,7 +236,7 @@ class Simulator {
     }
   }
 
-  // The vote lane.
+  // Shared-memory negotiation.
 
   /// Mostly, a rank's requests stay with it until its program waits.
   bool is_gathering(Node& node) {
@@ -298,7 +299,8 @@ class Simulator {
     return true;
   }
 
-  /// It needs all ranks at once, like any batch, unless an interruption is waiting behind it.
+  /// Like any batch, a voted call needs all ranks at once, unless an interruption is queued behind
+  /// it.
   bool transfer_voted(Node& node) {
     if (const std::optional<Error> error = node.interruption) {
       complete(node, std::exchange(node.vote, nullptr)->requests.front().id, &*error);

@@ -25,22 +25,23 @@ struct Result {
   /// Empty unless a rule was broken.
   std::string violation;
   Rank ranks = 0;
-  /// The operations that the vote lane has agreed on.
+  /// How many operations were agreed through shared memory.
   int voted = 0;
-  /// And its bursts of several.
+  /// How many of those votes were on bursts of several operations.
   int voted_bursts = 0;
-  /// The messages that have gone from a relay to its party.
+  /// How many messages went from a relay to its group.
   int relayed = 0;
-  /// All that became of operations; nothing stands for success.
+  /// Every outcome that an operation had. An empty value stands for success.
   std::set<std::optional<ErrorCode>> outcomes;
 };
 
-/// Runs the real members, coordinator, ballot, routes and codec through one random job, with every
-/// step of every program, link and executor in a random order. The rules are:
+/// Runs the real clients, coordinator, vote state, relays and codec through one random job. The
+/// steps of all programs, links and executors are interleaved at random. It checks that:
 ///
-///  - each rank runs its batches in the one order, and members agree on what is in each;
-///  - each operation completes exactly once, in a way that its circumstances allow;
-///  - every rank that is alive reaches the end of its program and shuts down.
+/// 1. every rank runs its batches in the job-wide order, and members agree on each batch's
+///    contents;
+/// 2. each operation completes exactly once, with an outcome that the schedule allows;
+/// 3. every rank that is alive reaches the end of its program and shuts down.
 Result simulate(std::uint64_t seed, const Bug& bug = {});
 
 }  // namespace roundel::simulation

@@ -23,9 +23,10 @@ struct Cluster {
   bool has_relays = false;
 };
 
-/// Trains with the real members, routes and coordinator, on a network that takes no time. In a
-/// step, all ranks sum float32 tensors with these numbers of elements, and send their requests
-/// eight at a time. Returns the load of a step after the first. Throws if a tensor is left over.
+/// Runs training steps with the real clients, relays and coordinator, on a network without delay.
+/// In a step, all ranks sum float32 tensors with these numbers of elements, and send their requests
+/// eight at a time. Returns the load of a step after the first. Throws if an operation is left
+/// pending.
 Load measure_steady_step(const Cluster& cluster, std::span<const std::int64_t> counts);
 
 }  // namespace roundel::simulation

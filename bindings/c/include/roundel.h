@@ -6,7 +6,9 @@
  * `roundel_last_error`.
  *
  * A struct that the caller fills starts with `struct_size`, so that later versions can append
- * fields. Start from its ROUNDEL_..._INIT, which also sets the defaults.
+ * fields. Initialize it with its ROUNDEL_..._INIT macro, which also sets the defaults. A program
+ * built against an older header keeps working without a rebuild: the fields that its structs lack
+ * get their defaults.
  */
 #ifndef ROUNDEL_H
 #define ROUNDEL_H
@@ -35,7 +37,7 @@ enum {
   ROUNDEL_MISMATCH = 3,
   /* Blocked ranks were waiting for each other. The job goes on. */
   ROUNDEL_DEADLOCK = 4,
-  /* Some ranks did not call in time, and get this too when they do. The job goes on. */
+  /* Some ranks did not call in time. They get this status too when they call. The job goes on. */
   ROUNDEL_TIMEOUT = 5,
   /* See `roundel_abort`. */
   ROUNDEL_ABORTED = 6,
@@ -53,7 +55,7 @@ typedef struct roundel_error {
   const char* message;
   /* The operation's name or the store's key; empty if there is none. */
   const char* name;
-  /* The ranks at fault. */
+  /* The ranks that caused the error. */
   const int32_t* ranks;
   size_t rank_count;
 } roundel_error;
@@ -61,8 +63,8 @@ typedef struct roundel_error {
 /* The calling thread's latest failure. Never null, and valid until that thread's next failure. */
 ROUNDEL_API const roundel_error* roundel_last_error(void);
 
-/* As a timeout, which is in seconds: none. Every wait still ends when a peer is lost, when ranks
- * deadlock, or at the stall deadline. */
+/* Timeouts are in seconds, and this value means no timeout. A wait still ends when a peer is lost,
+ * when ranks deadlock, or at the stall deadline. */
 #define ROUNDEL_NO_TIMEOUT (-1.0)
 
 /* ---------------------------------------------------------------------------------------------
@@ -73,7 +75,7 @@ ROUNDEL_API const roundel_error* roundel_last_error(void);
 ROUNDEL_API const char* roundel_version(void);
 /* Whether this installation has the Open MPI plugin. */
 ROUNDEL_API int roundel_mpi_built(void);
-/* The NCCL_VERSION_CODE that its NCCL plugin was built with, or 0 if it has none. */
+/* The NCCL_VERSION_CODE that the NCCL plugin was built with, or 0 if there is no plugin. */
 ROUNDEL_API int roundel_nccl_built(void);
 
 typedef struct roundel_ranks {
@@ -83,16 +85,16 @@ typedef struct roundel_ranks {
 
 typedef struct roundel_options {
   size_t struct_size;
-  /* Sets that exist from the start, with ids 1, 2, ... All ranks must give the same. One that
-   * repeats another, or the global set, is left out. */
+  /* Process sets that exist from the start, with ids 1, 2, ... All ranks must give the same list.
+   * A set that repeats an earlier one, or the global set, is skipped. */
   const roundel_ranks* process_sets;
   size_t process_set_count;
   /* If not null, a thread that is blocked in any function of this library calls it about ten times
    * a second. Nonzero makes that function give up, as at a timeout, with ROUNDEL_INTERRUPTED. */
   int (*interrupted)(void* context);
   void* context;
-  /* If not empty, the job is only these of the launcher's ranks, numbered in this order. They all
-   * give the same list. Between hosts, that needs Open MPI. */
+  /* If not empty, the job is only these of the launcher's ranks, numbered in this order. Each of
+   * them must give the same list. On several hosts, this needs Open MPI. */
   roundel_ranks members;
 } roundel_options;
 #define ROUNDEL_OPTIONS_INIT {sizeof(roundel_options), NULL, 0, NULL, NULL, {NULL, 0}}
@@ -102,14 +104,14 @@ typedef struct roundel_options {
  * `options` may be null. */
 ROUNDEL_API roundel_status roundel_init(const roundel_options* options);
 
-/* Leaves the job. Operations that all ranks have agreed on are finished and the rest fail, here and
- * wherever they need this rank; if this is rank 0, everywhere. Afterwards no tensor is in use, no
- * handle is valid, and `roundel_init` works again. Runs at exit if the program has not called it.
- */
+/* Leaves the job. Operations that are already agreed are finished. Any other operation that needs
+ * this rank fails on all its members. If this is rank 0, the job ends on every rank. Afterwards no
+ * tensor is in use, no handle is valid, and `roundel_init` works again. The library calls this at
+ * exit if the program has not. */
 ROUNDEL_API roundel_status roundel_shutdown(void);
 
-/* As `roundel_shutdown`, but also on rank 0 only the operations that need this rank fail. There it
- * returns once all the others have left, since they need its coordinator until then. */
+/* Like `roundel_shutdown`, except that rank 0 does not end the job: only operations that need rank
+ * 0 fail. On rank 0 it returns once all other ranks have left, since they need its coordinator. */
 ROUNDEL_API roundel_status roundel_retire(void);
 
 ROUNDEL_API int roundel_is_initialized(void);
@@ -128,7 +130,7 @@ typedef struct roundel_info {
   /* Among the ranks that have this local rank. */
   int32_t cross_rank;
   int32_t cross_size;
-  /* Whether all hosts have as many ranks. */
+  /* Whether all hosts have the same number of ranks. */
   int32_t homogeneous;
   /* Whether MPI is initialised, and whether with MPI_THREAD_MULTIPLE. */
   int32_t mpi_enabled;
@@ -141,16 +143,16 @@ ROUNDEL_API roundel_status roundel_get_info(roundel_info* info);
 /* Makes all pending and later collectives, on all ranks, fail with ROUNDEL_ABORTED and `reason`.
  * Does not wait. The outputs of a collective that fails hold no meaningful values. */
 ROUNDEL_API roundel_status roundel_abort(const char* reason);
-/* Once all ranks have called it, undoes an abort, and forgets the errors that late ranks have yet
- * to collect. If `undid_abort` is not null, it gets whether there was an abort. */
+/* Once all ranks have called it, undoes an abort, and discards the errors that late ranks have not
+ * received yet. If `undid_abort` is not null, it is set to whether there was an abort. */
 ROUNDEL_API roundel_status roundel_reset(double timeout, int* undid_abort);
 
-/* On rank 0, completes the timeline that it is writing, if any, and begins one at `path` unless
- * that is null. On other ranks it does nothing. */
+/* On rank 0, closes the current timeline, if any, and starts a new one at `path` unless `path`
+ * is null. On other ranks it does nothing. */
 ROUNDEL_API roundel_status roundel_switch_timeline(const char* path);
 
 /* On rank 0 of a job with ROUNDEL_REPORT=1: the counters so far, as a JSON object with the fields
- * that docs/timeline.md lists. The text is valid until the calling thread's next call of this. */
+ * that docs/timeline.md lists. The text is valid until this thread calls the function again. */
 ROUNDEL_API roundel_status roundel_report(const char** json);
 
 /* ---------------------------------------------------------------------------------------------
@@ -267,26 +269,26 @@ enum { ROUNDEL_CPU = 0, ROUNDEL_CUDA = 1 };
 /* One operation. The request, and the names, shapes and splits that it points to, are copied. The
  * tensors' data and `received_splits` are in use until the operation is done.
  *
- * The two callbacks run on a thread of the library, or on one that is waiting in it. They hold up
+ * The two callbacks run on a thread of the library, or on one that is waiting in it. They block
  * this rank's other operations, so they must be brief. They may submit, but not wait. */
 typedef struct roundel_request {
   size_t struct_size;
   roundel_collective collective;
   int32_t process_set;
-  /* Members pair operations by collective and name, in whatever order they submit them. A name is
-   * refused while it is in flight: until its operation is done, and this rank has since waited,
-   * polled or been called back. Operations without a name (null or empty) pair in order. */
+  /* Members match operations by collective and name, in whatever order they submit them. A name
+   * can be used again once its operation is done and this rank has since waited, polled or been
+   * called back. Operations without a name (null or empty) match in the order of submission. */
   const char* name;
 
   /* Several tensors make a group, which is agreed on and done as one. */
   size_t count;
   const roundel_tensor* inputs;
   /* Allreduce, broadcast, reducescatter, receive. Null means in place, which reducescatter cannot
-   * be. An output is either the very memory of its input, or overlaps nothing that is in use. */
+   * be. An output must either be exactly its input's memory, or overlap nothing that is in use. */
   const roundel_tensor* outputs;
   /* Allgather, alltoall: called for each output once its shape is known, with a null `data`. It
-   * returns dense memory that stays the caller's, or null, which fails the operation on this rank
-   * unless the output is empty. */
+   * must return dense memory, which the caller goes on owning. Returning null fails the operation
+   * on this rank, unless the output is empty. */
   void* (*allocate)(void* context, size_t index, const roundel_tensor* output);
 
   /* Allreduce, reducescatter. */
@@ -305,14 +307,14 @@ typedef struct roundel_request {
   void (*on_done)(void* context, const roundel_error* error);
   void* context;
 
-  /* Where all its tensors are, and the memory from `allocate`. The members must agree on it. */
+  /* The device of all tensors, and of the memory from `allocate`. The members must agree on it. */
   roundel_device device;
-  /* CUDA: the GPU's ordinal. A rank keeps to one GPU until it shuts down. Addresses and strides
+  /* CUDA: the GPU's ordinal. A rank may use only one GPU until it shuts down. Addresses and strides
    * there must be multiples of the size of an element, or of its real part. */
   int32_t device_index;
   /* CUDA: a cudaStream_t of the GPU's primary context, where null is the legacy default stream. The
-   * operation starts after all that is on it at the submission, and at the return of `allocate`.
-   * It must exist until the handle is waited for, or the operation is done. */
+   * operation starts after the work that is on the stream at submission, and when `allocate`
+   * returns. The stream must exist until the handle is waited for, or the operation is done. */
   void* stream;
 } roundel_request;
 #define ROUNDEL_REQUEST_INIT   \
@@ -358,7 +360,7 @@ ROUNDEL_API roundel_status roundel_wait(roundel_handle handle, double timeout);
  * the tensors. The name is free again, unless the request has `on_done`.
  *
  * If the operation fails after this has returned, its outputs hold no meaningful values, and every
- * later operation fails. So a barrier that succeeds vouches for all before it. */
+ * later operation fails. So a barrier that succeeds proves that all earlier operations did. */
 ROUNDEL_API roundel_status roundel_wait_on_stream(roundel_handle handle, void* stream,
                                                   double timeout);
 
@@ -369,8 +371,8 @@ ROUNDEL_API roundel_status roundel_poll(roundel_handle handle, int* done);
  * their operations on that set go ahead without this rank meanwhile. Joining the global set does so
  * for every set. If `last` is not null, it gets the rank that joined last.
  *
- * A joined rank gives nothing to a reduction, though an Average still divides by N, and no rows to
- * an allgather or alltoall. What would be sent to it is dropped. It cannot be the root of a
+ * A joined rank adds nothing to a reduction, but an Average still divides by N. It contributes no
+ * rows to an allgather or alltoall, and data for it is dropped. It cannot be the root of a
  * broadcast, and a send or receive still waits for it. */
 ROUNDEL_API roundel_status roundel_join(int32_t process_set, double timeout, int32_t* last);
 
@@ -416,7 +418,7 @@ ROUNDEL_API roundel_status roundel_store_add(const char* key, const roundel_valu
 ROUNDEL_API roundel_status roundel_store_compare_set(const char* key, const roundel_value* expected,
                                                      const roundel_value* value, int* wrote);
 
-/* Takes null too. */
+/* Does nothing if `value` is null. */
 ROUNDEL_API void roundel_value_free(roundel_value* value);
 
 #ifdef __cplusplus
