@@ -27,7 +27,9 @@ roundel_test_program(unit_tests
           controller/simulator.cc controller/simulator_test.cc controller/steady_job.cc
           ops/kernels/kernels_test.cc
           runtime/negotiation/burst_test.cc runtime/store/store_test.cc
+          bindings/c/versioned_test.cc
   USES roundel_engine hwy::hwy GTest::gtest_main)
+target_include_directories(unit_tests PRIVATE ../bindings/c/include)
 if(ROUNDEL_SANITIZERS)
   target_compile_definitions(unit_tests PRIVATE SIMULATED_SCHEDULES=300)
 else()

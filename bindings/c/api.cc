@@ -49,7 +49,7 @@ int roundel_nccl_built() {
 
 roundel_status roundel_init(const roundel_options* options) {
   return guarded([&] {
-    Process::instance().init(options != nullptr ? to_options(versioned(options, "options"))
+    Process::instance().init(options != nullptr ? to_options(read_versioned(options, "options"))
                                                 : InitOptions());
   });
 }
@@ -83,16 +83,16 @@ roundel_status roundel_get_info(roundel_info* info) {
     if (!found) found = engine();
     const Placement& place = found->placement();
     const std::optional<bool> mpi = found->job().mpi_multithreaded;
-    versioned(info, "info") = {.struct_size = sizeof(roundel_info),
-                               .rank = place.rank,
-                               .size = place.size,
-                               .local_rank = place.local_rank,
-                               .local_size = place.local_size,
-                               .cross_rank = place.cross_rank,
-                               .cross_size = place.cross_size,
-                               .homogeneous = place.homogeneous ? 1 : 0,
-                               .mpi_enabled = mpi ? 1 : 0,
-                               .mpi_multithreaded = mpi.value_or(false) ? 1 : 0};
+    const roundel_info all{.rank = place.rank,
+                           .size = place.size,
+                           .local_rank = place.local_rank,
+                           .local_size = place.local_size,
+                           .cross_rank = place.cross_rank,
+                           .cross_size = place.cross_size,
+                           .homogeneous = place.homogeneous ? 1 : 0,
+                           .mpi_enabled = mpi ? 1 : 0,
+                           .mpi_multithreaded = mpi.value_or(false) ? 1 : 0};
+    write_versioned(info, all, "info");
   });
 }
 

@@ -24,15 +24,15 @@ store::Value to_value(const roundel_value& given) {
   if (given.kind < 0 || given.kind > ROUNDEL_VALUE_ARRAY) {
     throw invalid_argument("value kind ", given.kind, " is unknown");
   }
-  store::Value value{.kind = static_cast<store::ValueKind>(given.kind),
-                     .type = to_type(given.tensor)};
+  const roundel_tensor tensor = read_versioned(&given.tensor, "the value's tensor");
+  store::Value value{.kind = static_cast<store::ValueKind>(given.kind), .type = to_type(tensor)};
   const std::size_t size = value.type.bytes();
   if (size > limits::kStoreValueBytes) {
     throw invalid_argument("the value has ", size, " bytes; the limit is ",
                            limits::kStoreValueBytes);
   }
   value.data.resize(size);
-  to_view(given.tensor, value.type).read(0, value.data);
+  to_view(tensor, value.type).read(0, value.data);
   value.check();
   return value;
 }

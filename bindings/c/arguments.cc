@@ -14,25 +14,26 @@
 namespace roundel {
 namespace {
 
-static_assert(ROUNDEL_SEND == static_cast<int>(Kind::send_recv));
 static_assert(ROUNDEL_COMPLEX128 == static_cast<int>(DType::last));
 static_assert(ROUNDEL_PRODUCT == static_cast<int>(ReduceOp::product));
 static_assert(ROUNDEL_CUDA == static_cast<int>(Device::last));
 
-/// A program that was built before requests had a device gets the defaults for what it lacks.
-roundel_request in_full(const roundel_request* request) {
-  constexpr std::size_t kFirstSize = offsetof(roundel_request, device);
-  if (request == nullptr || request->struct_size != kFirstSize) {
-    return versioned(request, "the request");
+Kind to_kind(roundel_collective collective) {
+  switch (collective) {
+    case ROUNDEL_ALLREDUCE: return Kind::allreduce;
+    case ROUNDEL_ALLGATHER: return Kind::allgather;
+    case ROUNDEL_BROADCAST: return Kind::broadcast;
+    case ROUNDEL_ALLTOALL: return Kind::alltoall;
+    case ROUNDEL_REDUCESCATTER: return Kind::reducescatter;
+    case ROUNDEL_BARRIER: return Kind::barrier;
+    case ROUNDEL_SEND:
+    case ROUNDEL_RECV: return Kind::send_recv;
+    default: throw invalid_argument("collective ", collective, " is unknown");
   }
-  roundel_request full = ROUNDEL_REQUEST_INIT;
-  std::memcpy(&full, request, kFirstSize);
-  return full;
 }
 
-/// Also refuses a tensor whose size or dtype is unknown.
+/// Also refuses an unknown dtype.
 std::span<const std::int64_t> checked_shape(const roundel_tensor& tensor) {
-  versioned(&tensor, "a tensor");
   if (tensor.dtype < 0 || tensor.dtype > ROUNDEL_COMPLEX128) {
     throw invalid_argument("dtype ", tensor.dtype, " is unknown");
   }
@@ -126,13 +127,14 @@ void read_outputs(const roundel_request& request, const Descriptor& descriptor, 
   }
   if (request.outputs == nullptr && descriptor.kind != Kind::reducescatter) {
     for (std::size_t i = 0; i < request.count; ++i) {
-      check_writable(request.inputs[i], descriptor.tensors[i]);
+      check_writable(read_versioned(request.inputs, i, "inputs"), descriptor.tensors[i]);
     }
     work.outputs = work.inputs;
     return;
   }
-  for (const roundel_tensor& output : to_span(request.outputs, request.count, "outputs")) {
-    const TensorType& input = descriptor.tensors[work.outputs.size()];
+  for (std::size_t i = 0; i < request.count; ++i) {
+    const roundel_tensor output = read_versioned(request.outputs, i, "outputs");
+    const TensorType& input = descriptor.tensors[i];
     std::optional<TensorType> share;
     if (descriptor.kind == Kind::reducescatter) share = scattered_type(input, *task.set, rank);
     const TensorType& expected = share ? *share : input;
@@ -157,8 +159,9 @@ void read_request(const roundel_request& request, Engine& engine, Descriptor& de
     throw invalid_argument("it takes at most ", max, " tensors, not ", request.count);
   }
   descriptor.tensors.resize(request.count);
-  for (const roundel_tensor& input : to_span(request.inputs, request.count, "inputs")) {
-    TensorType& type = descriptor.tensors[task.work.inputs.size()];
+  for (std::size_t i = 0; i < request.count; ++i) {
+    const roundel_tensor input = read_versioned(request.inputs, i, "inputs");
+    TensorType& type = descriptor.tensors[i];
     read_type(input, type);
     task.work.inputs.push_back(to_view(input, type));
   }
@@ -214,6 +217,8 @@ TensorView to_view(const roundel_tensor& tensor, const TensorType& type) {
 
 roundel_tensor to_c(const TensorType& type, void* data) {
   roundel_tensor tensor = ROUNDEL_TENSOR_INIT;
+  // Claim the oldest size, since a program of any age may copy this struct and pass it back.
+  tensor.struct_size = Versions<roundel_tensor>::kSizes.front();
   tensor.data = data;
   tensor.dtype = static_cast<roundel_dtype>(type.dtype);
   tensor.ndim = static_cast<std::int32_t>(type.shape.size());
@@ -222,15 +227,12 @@ roundel_tensor to_c(const TensorType& type, void* data) {
 }
 
 Task to_task(const roundel_request* given, Engine& engine) {
-  const roundel_request request = in_full(given);
-  const roundel_collective collective = request.collective;
-  if (collective < 0 || collective > ROUNDEL_RECV) {
-    throw invalid_argument("collective ", collective, " is unknown");
-  }
+  const roundel_request request = read_versioned(given, "the request");
+  const Kind kind = to_kind(request.collective);
   const std::string_view name = to_name(request.name, "the name");
   Task task;
   task.work.descriptor = engine.descriptor_cache().make([&](Descriptor& descriptor) {
-    descriptor.kind = collective == ROUNDEL_RECV ? Kind::send_recv : static_cast<Kind>(collective);
+    descriptor.kind = kind;
     descriptor.name = name;
     try {
       read_request(request, engine, descriptor, task);

@@ -6,20 +6,11 @@
 #include <string_view>
 #include <vector>
 
-#include "bindings/c/status.h"
+#include "bindings/c/versioned.h"
 #include "runtime/engine.h"
 
 // Converts the arguments of the C API to the runtime's types, and refuses invalid ones.
 namespace roundel {
-
-/// For the structs that have never grown, of which a caller can rightly give only one size.
-template <typename Struct>
-Struct& versioned(Struct* pointer, std::string_view argument) {
-  const std::size_t size = required(pointer, argument).struct_size;
-  if (size == sizeof(Struct)) return *pointer;
-  throw invalid_argument(argument, " has a struct_size of ", size, " instead of ", sizeof(Struct),
-                         ": start from its ROUNDEL_..._INIT, and use this library's header");
-}
 
 template <typename T>
 std::span<const T> to_span(const T* items, std::size_t count, std::string_view argument) {
@@ -32,6 +23,7 @@ Timeout to_timeout(double seconds);
 /// A null `name` gives an empty one.
 std::string_view to_name(const char* name, std::string_view argument);
 
+/// These two take a tensor that has come from `read_versioned`.
 TensorType to_type(const roundel_tensor& tensor);
 /// `type` must be `to_type(tensor)`.
 TensorView to_view(const roundel_tensor& tensor, const TensorType& type);
