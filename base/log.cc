@@ -2,8 +2,10 @@
 
 #include <unistd.h>
 
-#include <array>
+#include <chrono>
 #include <ctime>
+#include <iomanip>
+#include <sstream>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -11,20 +13,42 @@
 namespace roundel {
 namespace {
 
-std::string timestamp() {
-  const std::time_t now = std::time(nullptr);
+std::string timestamp(bool with_microseconds) {
+  const auto now = std::chrono::system_clock::now();
+  const std::time_t seconds = std::chrono::system_clock::to_time_t(now);
   std::tm local{};
-  if (localtime_r(&now, &local) == nullptr) return "";
-  std::array<char, 32> text{};
-  return {text.data(), std::strftime(text.data(), text.size(), "%F %T ", &local)};
+  if (localtime_r(&seconds, &local) == nullptr) return "";
+  std::ostringstream text;
+  text << std::put_time(&local, "%F %T");
+  if (with_microseconds) {
+    const auto microseconds = now.time_since_epoch() / std::chrono::microseconds(1) % 1'000'000;
+    text << '.' << std::setw(6) << std::setfill('0') << microseconds;
+  }
+  return text.str() + " ";
+}
+
+/// Messages quote tensors' names, which must not be able to start a line or control the terminal.
+std::string escape_controls(std::string_view message) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string escaped;
+  for (const char letter : message) {
+    const auto byte = static_cast<unsigned char>(letter);
+    if (byte < 0x20 || byte == 0x7F) {
+      escaped += {'\\', 'x', kDigits[byte / 16U], kDigits[byte % 16U]};
+    } else {
+      escaped += letter;
+    }
+  }
+  return escaped;
 }
 
 }  // namespace
 
 void Log::write(LogLevel level, std::string_view level_name, std::string_view message) const {
-  if (level < settings_.level) return;
-  write_all(STDERR_FILENO, concat(settings_.hide_time ? "" : timestamp(), "roundel rank ", rank_,
-                                  ": ", level_name, ": ", message, "\n"));
+  if (!shows(level)) return;
+  const std::string time = settings_.hide_time ? "" : timestamp(shows(LogLevel::debug));
+  write_all(STDERR_FILENO, concat(time, "roundel rank ", rank_, ": ", level_name, ": ",
+                                  escape_controls(message), "\n"));
 }
 
 }  // namespace roundel

@@ -14,11 +14,15 @@ struct LogSettings {
   bool hide_time = false;
 };
 
-/// Writes whole lines to standard error. Any thread may call it.
+/// Writes each message to standard error as one whole line. Any thread may call it.
 class Log {
  public:
   Log(LogSettings settings, Rank rank) : settings_(settings), rank_(rank) {}
 
+  [[nodiscard]] bool shows(LogLevel level) const { return level >= settings_.level; }
+
+  void trace(std::string_view message) const { write(LogLevel::trace, "trace", message); }
+  void debug(std::string_view message) const { write(LogLevel::debug, "debug", message); }
   void info(std::string_view message) const { write(LogLevel::info, "info", message); }
   void warning(std::string_view message) const { write(LogLevel::warning, "warning", message); }
 

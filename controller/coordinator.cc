@@ -99,6 +99,7 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
   // Drop the request. The client fails it when the abort or the shutdown notice arrives.
   if (sender.stale || sender.state != State::active) return;
   sender.last_active = now;
+  if (observer_.on_request) observer_.on_request(from, request);
 
   const auto reject = [&](const Error& error) {
     out_.push_back({from, Rejection{request.id, error}});
@@ -116,7 +117,7 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
   }
   requests_.add(set, from, std::move(request), now, complete_, out_);
   for (Entry& entry : complete_) {
-    if (observer_) observer_(entry, now);
+    if (observer_.on_complete) observer_.on_complete(entry, now);
     resolve(std::move(entry));
   }
   complete_.clear();

@@ -24,8 +24,12 @@ namespace roundel {
 /// A state machine without sockets, threads or a clock. Not thread-safe.
 class Coordinator {
  public:
-  /// Sees each operation once no member is missing, before it is judged.
-  using Observer = std::function<void(const Entry&, Duration now)>;
+  /// Hooks for logging and profiling. Either may be empty.
+  struct Observer {
+    std::function<void(Rank from, const Request&)> on_request;
+    /// Sees an operation once no member is missing, before the requests are compared.
+    std::function<void(const Entry&, Duration now)> on_complete;
+  };
 
   Coordinator(Topology topology, SetRegistry sets, Settings settings, Observer observer = {});
 

@@ -93,7 +93,8 @@ std::vector<Batch> make_voted_batches(std::span<const Request> requests, Rank ra
   std::vector<Batch> batches;
   for (const Request& request : requests) {
     const std::size_t number = planner.place(*request.descriptor, request.descriptor->bytes(), {});
-    Batch& batch = number < batches.size() ? batches[number] : batches.emplace_back();
+    Batch& batch =
+        number < batches.size() ? batches[number] : batches.emplace_back(Batch{.by_vote = true});
     batch.ids.push_back(request.id);
     add_voted_rows(*request.descriptor, rank, ranks, batch);
   }

@@ -24,6 +24,7 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
     : job_(std::move(job)),
       placement_(job_.topology.place(job_.launch_info.rank)),
       interrupted_(std::move(interrupted)),
+      log_(job_),
       recorder_(job_),
       cuda_(placement_.rank, job_.topology, job_.settings, job_.fabric, job_.spin,
             {.done = [this](const auto& ids) { executor_.finish(ids); },
@@ -32,7 +33,7 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
       handles_(first_id),
       control_loop_(std::move(job_.links)),
       store_(job_, control_loop_, interrupted_),
-      executor_(placement_.rank, job_.fabric, cuda_, handles_, recorder_, job_.spin,
+      executor_(job_, cuda_, handles_, recorder_,
                 {.drained =
                      [this](Drain drain) {
                        negotiator_.update([=](ControllerClient& client) { client.drained(drain); });
@@ -58,6 +59,7 @@ SharedSet Engine::find_set(std::int32_t public_id) {
 }
 
 OperationId Engine::submit(Task&& task, bool released) {
+  log_.submitted(*task.work.descriptor);
   const auto operation = std::make_shared<Operation>(std::move(task));
   operation->released = released;
   start(operation, /*will_wait=*/false);
@@ -66,6 +68,7 @@ OperationId Engine::submit(Task&& task, bool released) {
 
 std::int32_t Engine::run(Task&& task, Timeout timeout) {
   check_may_wait();
+  log_.submitted(*task.work.descriptor);
   const std::optional<Duration> age = run_by_vote(task, timeout);
   if (!age) return 0;
   const auto operation = std::make_shared<Operation>(std::move(task));
@@ -174,12 +177,16 @@ std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
   const Clock::time_point arrival = Clock::now();
   const ShmNegotiator::Outcome outcome = shm_.vote(*seen, arrival, task.work, timeout);
   if (outcome == ShmNegotiator::Outcome::undecided) return Clock::now() - arrival;
-  if (outcome == ShmNegotiator::Outcome::done) return std::nullopt;
+  if (outcome == ShmNegotiator::Outcome::done) {
+    log_.agreed_with_data(*task.work.descriptor);
+    log_.finished(*task.work.descriptor, std::nullopt);
+    return std::nullopt;
+  }
 
   Operation operation(std::move(task));
   const Work& work = operation.work;
   WaitMonitor monitor(job_, negotiator_, target_of(operation), timeout, interrupted_);
-  Batch batch;
+  Batch batch{.by_vote = true};
   add_voted_rows(*work.descriptor, placement_.rank, placement_.size, batch);
   reservation.run(batch, operation, [&monitor] { monitor.check(); });
   if (const auto error = monitor.overriding_error(work.failure.has_value()))
@@ -216,6 +223,7 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
                        will_wait ? Send::on_flush : unless_waiting);
   } catch (const Error& error) {
     if (operation->id != OperationId{}) handles_.discard(*operation);
+    log_.finished(*descriptor, error);
     throw descriptor->blame(error);
   }
 }

@@ -90,6 +90,7 @@ class Engine : NonMovable {
   std::atomic<bool> has_reported_failure_ = false;
 
   DescriptorCache descriptor_cache_;
+  profiling::OperationLog log_;
   profiling::Recorder recorder_;
   CudaBackend cuda_;
   Handles handles_;

@@ -49,22 +49,25 @@ Executor::Reservation::~Reservation() {
 void Executor::Reservation::run(const Batch& batch, Operation& operation,
                                 const WaitCallback& on_wait) {
   const std::array works{&operation.work};
+  executor_.log_.agreed(batch, works, *operation.set);
   try {
     const profiling::TransferSpan span(executor_.recorder_, works);
     execute(batch, works, *operation.set, executor_.rank_, executor_.fabric_, on_wait);
   } catch (...) {
     executor_.fail_in_transfer(works);
   }
+  executor_.log_.finished(*operation.work.descriptor, operation.work.failure);
 }
 
-Executor::Executor(Rank rank, const Fabric& fabric, CudaBackend& cuda, Handles& handles,
-                   profiling::Recorder& recorder, Duration spin, Callbacks callbacks)
-    : rank_(rank),
-      fabric_(fabric),
+Executor::Executor(const Job& job, CudaBackend& cuda, Handles& handles,
+                   profiling::Recorder& recorder, Callbacks callbacks)
+    : rank_(job.launch_info.rank),
+      fabric_(job.fabric),
       cuda_(cuda),
       handles_(handles),
       recorder_(recorder),
-      spin_(spin),
+      log_(job),
+      spin_(job.spin),
       callbacks_(std::move(callbacks)),
       thread_(start_thread("roundel-execute", [this] { serve(); })) {}
 
@@ -142,12 +145,12 @@ void Executor::perform(const Action& action, const WaitCallback& on_wait) {
                           const Descriptor& asked = *operations.front()->work.descriptor;
                           if (asked.kind == Kind::remove_set) cuda_.forget(asked.members, on_wait);
                           operations.front()->value = finish.value;
-                          handles_.complete(operations);
+                          complete(operations);
                         },
                         [&](const Fail& fail) {
                           const auto operations = handles_.claim(fail.ids);
                           for (Operation* each : operations) each->work.failure = fail.error;
-                          handles_.complete(operations);
+                          complete(operations);
                         },
                         [&](Drain which) { drain(which, on_wait); },
                         [](const Interrupt&) { /* `post` has handled it. */ }},
@@ -161,6 +164,7 @@ void Executor::run(const Batch& batch, const WaitCallback& on_wait) {
   for (Operation* operation : operations) works.push_back(&operation->work);
   const Descriptor& first = *works.front()->descriptor;
   const ProcessSet& set = *operations.front()->set;
+  log_.agreed(batch, works, set);
   try {
     const profiling::TransferSpan span(recorder_, works);
     if (first.device == Device::cuda) {
@@ -172,6 +176,12 @@ void Executor::run(const Batch& batch, const WaitCallback& on_wait) {
   } catch (...) {
     fail_in_transfer(works);
   }
+  complete(operations);
+}
+
+void Executor::complete(std::span<Operation* const> operations) {
+  for (const Operation* each : operations)
+    log_.finished(*each->work.descriptor, each->work.failure);
   handles_.complete(operations);
 }
 

@@ -13,6 +13,7 @@
 #include "ops/cuda/backend.h"
 #include "ops/transport/fabric.h"
 #include "runtime/handles.h"
+#include "runtime/profiling/operation_log.h"
 #include "runtime/profiling/recorder.h"
 
 namespace roundel {
@@ -60,8 +61,8 @@ class Executor : NonMovable {
     bool is_held_ = false;
   };
 
-  Executor(Rank rank, const Fabric& fabric, CudaBackend& cuda, Handles& handles,
-           profiling::Recorder& recorder, Duration spin, Callbacks callbacks);
+  Executor(const Job& job, CudaBackend& cuda, Handles& handles, profiling::Recorder& recorder,
+           Callbacks callbacks);
   ~Executor() { stop(); }
 
   void post(std::vector<Action> actions);
@@ -81,6 +82,7 @@ class Executor : NonMovable {
   void work(std::unique_lock<std::mutex>& lock, const WaitCallback& on_wait);
   void perform(const Action& action, const WaitCallback& on_wait);
   void run(const Batch& batch, const WaitCallback& on_wait);
+  void complete(std::span<Operation* const> operations);
   /// Fails the operations because of the exception that is being handled.
   void fail_in_transfer(std::span<Work* const> works);
   void drain(Drain drain, const WaitCallback& on_wait);
@@ -95,6 +97,7 @@ class Executor : NonMovable {
   CudaBackend& cuda_;
   Handles& handles_;
   profiling::Recorder& recorder_;
+  profiling::OperationLog log_;
   Duration spin_;
   Callbacks callbacks_;
 

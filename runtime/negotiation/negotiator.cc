@@ -1,5 +1,7 @@
 #include "runtime/negotiation/negotiator.h"
 
+#include "runtime/profiling/operation_log.h"
+
 #include <algorithm>
 #include <utility>
 
@@ -34,9 +36,14 @@ profiling::Negotiated to_event(const Entry& entry, Duration now) {
 
 Negotiator::CoordinatorSide::CoordinatorSide(const Job& job, profiling::Recorder& recorder)
     : coordinator(job.topology, job.sets, job.settings,
-                  [&recorder](const Entry& entry, Duration now) {
-                    if (recorder.is_active()) recorder.record(to_event(entry, now));
-                  }),
+                  {.on_request =
+                       [log = profiling::OperationLog(job)](Rank from, const Request& request) {
+                         log.requested(*request.descriptor, from);
+                       },
+                   .on_complete =
+                       [&recorder](const Entry& entry, Duration now) {
+                         if (recorder.is_active()) recorder.record(to_event(entry, now));
+                       }}),
       router(coordinator, job.topology.size(), job.relay_groups) {}
 
 Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop, ShmNegotiator& shm,

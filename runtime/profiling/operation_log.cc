@@ -1,0 +1,65 @@
+#include "runtime/profiling/operation_log.h"
+
+#include <algorithm>
+
+namespace roundel::profiling {
+namespace {
+
+constexpr std::string_view kAgreedByVote = ": agreed through shared memory";
+
+std::string_view transport_of(const Descriptor& operation, const ProcessSet& set,
+                              const Fabric& fabric) {
+  if (operation.device == Device::cuda) return "on the GPU";
+  const auto host_of = [&](Rank rank) {
+    return fabric.locations[static_cast<std::size_t>(rank)].host;
+  };
+  const auto [lowest, highest] = std::ranges::minmax(set.ranks, {}, host_of);
+  return host_of(lowest) == host_of(highest) ? "over shared memory" : "over the network transport";
+}
+
+}  // namespace
+
+void OperationLog::write_submitted(const Descriptor& operation) const {
+  std::string line = concat(operation.label(), ": submitted");
+  if (const std::size_t count = operation.tensors.size(); count == 1) {
+    const TensorType& type = operation.tensors.front();
+    line += concat(", ", type.dtype, " ", bracketed(type.shape), " on ", operation.device);
+  } else if (count > 1) {
+    line += concat(", ", count, " tensors on ", operation.device);
+  }
+  log_.debug(line);
+}
+
+void OperationLog::write_requested(const Descriptor& operation, Rank from) const {
+  log_.trace(
+      concat(operation.label(), ": the coordinator has the request of ", job_.topology.name(from)));
+}
+
+void OperationLog::write_agreed(const Batch& batch, std::span<Work* const> works,
+                                const ProcessSet& set) const {
+  std::size_t bytes = 0;
+  for (const Work* work : works) bytes += work->descriptor->bytes();
+  for (const Work* work : works) {
+    const Descriptor& operation = *work->descriptor;
+    const std::string label = operation.label();
+    log_.debug(concat(label, batch.by_vote ? kAgreedByVote : ": agreed through the coordinator"));
+    if (!moves_data(operation.kind)) continue;
+    log_.trace(concat(label, ": runs ", transport_of(operation, set, job_.fabric), ", in ",
+                      batch.by_vote ? "a batch" : concat("batch ", batch.number), " of ",
+                      works.size(), works.size() == 1 ? " operation" : " operations", " and ",
+                      bytes, " bytes"));
+  }
+}
+
+void OperationLog::write_agreed_with_data(const Descriptor& operation) const {
+  log_.debug(concat(operation.label(), kAgreedByVote));
+  if (!moves_data(operation.kind)) return;
+  log_.trace(concat(operation.label(), ": its data came with the vote, over shared memory"));
+}
+
+void OperationLog::write_finished(const Descriptor& operation,
+                                  const std::optional<Error>& failure) const {
+  log_.debug(concat(operation.label(), failure ? concat(": failed: ", failure->what()) : ": done"));
+}
+
+}  // namespace roundel::profiling
