@@ -421,7 +421,7 @@ class Simulator {
       if (number != kVoted) member.last_batch = number;
       std::vector<std::size_t> operations;
       for (const OperationId id : std::get<Batch>(member.actions.front()).ids) {
-        operations.push_back(client.operation(id));
+        operations.push_back(member.operation(id));
         complete(member, id, nullptr);
       }
       contents.insert(operations);
