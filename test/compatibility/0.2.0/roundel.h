@@ -1,0 +1,409 @@
+/* Roundel: collective operations between the processes of a job.
+ *
+ * This is the whole interface of the library. It is C99, and no exception crosses it.
+ *
+ * Any thread may call any function. One that can fail returns a status, and leaves the details in
+ * `roundel_last_error`.
+ *
+ * A struct that the caller fills starts with `struct_size`, so that later versions can append
+ * fields. Start from its ROUNDEL_..._INIT, which also sets the defaults.
+ */
+#ifndef ROUNDEL_H
+#define ROUNDEL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ROUNDEL_API __attribute__((visibility("default")))
+
+/* ---------------------------------------------------------------------------------------------
+ * Errors
+ */
+
+typedef int32_t roundel_status;
+enum {
+  ROUNDEL_OK = 0,
+  /* An argument or a setting was refused. Nothing has changed. */
+  ROUNDEL_INVALID_ARGUMENT = 1,
+  /* Before init, after shutdown, or in the child of a fork. */
+  ROUNDEL_NOT_INITIALIZED = 2,
+  /* The ranks disagree about this operation. The job goes on. */
+  ROUNDEL_MISMATCH = 3,
+  /* Blocked ranks were waiting for each other. The job goes on. */
+  ROUNDEL_DEADLOCK = 4,
+  /* Some ranks did not call in time, and get this too when they do. The job goes on. */
+  ROUNDEL_TIMEOUT = 5,
+  /* See `roundel_abort`. */
+  ROUNDEL_ABORTED = 6,
+  /* Another rank died, froze or left. */
+  ROUNDEL_PEER_LOST = 7,
+  /* See `roundel_options.interrupted`. */
+  ROUNDEL_INTERRUPTED = 8,
+  /* The system refused something, such as memory. */
+  ROUNDEL_SYSTEM_ERROR = 9
+};
+
+typedef struct roundel_error {
+  roundel_status status;
+  /* Names the operation, the ranks, their hosts and the cause. */
+  const char* message;
+  /* The operation's name or the store's key; empty if there is none. */
+  const char* name;
+  /* The ranks at fault. */
+  const int32_t* ranks;
+  size_t rank_count;
+} roundel_error;
+
+/* The calling thread's latest failure. Never null, and valid until that thread's next failure. */
+ROUNDEL_API const roundel_error* roundel_last_error(void);
+
+/* As a timeout, which is in seconds: none. Every wait still ends when a peer is lost, when ranks
+ * deadlock, or at the stall deadline. */
+#define ROUNDEL_NO_TIMEOUT (-1.0)
+
+/* ---------------------------------------------------------------------------------------------
+ * The job
+ */
+
+/* "major.minor.patch" */
+ROUNDEL_API const char* roundel_version(void);
+/* Whether this installation has the Open MPI plugin. */
+ROUNDEL_API int roundel_mpi_built(void);
+/* The NCCL_VERSION_CODE that its NCCL plugin was built with, or 0 if it has none. */
+ROUNDEL_API int roundel_nccl_built(void);
+
+typedef struct roundel_ranks {
+  const int32_t* ranks;
+  size_t count;
+} roundel_ranks;
+
+typedef struct roundel_options {
+  size_t struct_size;
+  /* Sets that exist from the start, with ids 1, 2, ... All ranks must give the same. One that
+   * repeats another, or the global set, is left out. */
+  const roundel_ranks* process_sets;
+  size_t process_set_count;
+  /* If not null, a thread that is blocked in any function of this library calls it about ten times
+   * a second. Nonzero makes that function give up, as at a timeout, with ROUNDEL_INTERRUPTED. */
+  int (*interrupted)(void* context);
+  void* context;
+  /* If not empty, the job is only these of the launcher's ranks, numbered in this order. They all
+   * give the same list. Between hosts, that needs Open MPI. */
+  roundel_ranks members;
+} roundel_options;
+#define ROUNDEL_OPTIONS_INIT {sizeof(roundel_options), NULL, 0, NULL, NULL, {NULL, 0}}
+
+/* Joins the job that the launcher describes in the environment, and returns once all ranks have.
+ * Without a launcher the process is a job of one. Does nothing if it is initialised already.
+ * `options` may be null. */
+ROUNDEL_API roundel_status roundel_init(const roundel_options* options);
+
+/* Leaves the job. Operations that all ranks have agreed on are finished and the rest fail, here and
+ * wherever they need this rank; if this is rank 0, everywhere. Afterwards no tensor is in use, no
+ * handle is valid, and `roundel_init` works again. Runs at exit if the program has not called it.
+ */
+ROUNDEL_API roundel_status roundel_shutdown(void);
+
+/* As `roundel_shutdown`, but also on rank 0 only the operations that need this rank fail. There it
+ * returns once all the others have left, since they need its coordinator until then. */
+ROUNDEL_API roundel_status roundel_retire(void);
+
+ROUNDEL_API int roundel_is_initialized(void);
+
+/* Both are -1 if Roundel is not initialised. */
+ROUNDEL_API int32_t roundel_rank(void);
+ROUNDEL_API int32_t roundel_size(void);
+
+typedef struct roundel_info {
+  size_t struct_size;
+  int32_t rank;
+  int32_t size;
+  /* Among the ranks of this host. */
+  int32_t local_rank;
+  int32_t local_size;
+  /* Among the ranks that have this local rank. */
+  int32_t cross_rank;
+  int32_t cross_size;
+  /* Whether all hosts have as many ranks. */
+  int32_t homogeneous;
+  /* Whether MPI is initialised, and whether with MPI_THREAD_MULTIPLE. */
+  int32_t mpi_enabled;
+  int32_t mpi_multithreaded;
+} roundel_info;
+#define ROUNDEL_INFO_INIT {sizeof(roundel_info), 0, 0, 0, 0, 0, 0, 0, 0, 0}
+
+ROUNDEL_API roundel_status roundel_get_info(roundel_info* info);
+
+/* Makes all pending and later collectives, on all ranks, fail with ROUNDEL_ABORTED and `reason`.
+ * Does not wait. The outputs of a collective that fails hold no meaningful values. */
+ROUNDEL_API roundel_status roundel_abort(const char* reason);
+/* Once all ranks have called it, undoes an abort, and forgets the errors that late ranks have yet
+ * to collect. If `undid_abort` is not null, it gets whether there was an abort. */
+ROUNDEL_API roundel_status roundel_reset(double timeout, int* undid_abort);
+
+/* On rank 0, completes the timeline that it is writing, if any, and begins one at `path` unless
+ * that is null. On other ranks it does nothing. */
+ROUNDEL_API roundel_status roundel_switch_timeline(const char* path);
+
+/* On rank 0 of a job with ROUNDEL_REPORT=1: the counters so far, as a JSON object with the fields
+ * that docs/timeline.md lists. The text is valid until the calling thread's next call of this. */
+ROUNDEL_API roundel_status roundel_report(const char** json);
+
+/* ---------------------------------------------------------------------------------------------
+ * Process sets
+ */
+
+enum { ROUNDEL_GLOBAL_PROCESS_SET = 0 };
+
+/* Every rank of the job, member or not, must call these two, in the same order. A new set gets the
+ * lowest free id. Removing a set fails the operations on it that are not agreed yet. */
+ROUNDEL_API roundel_status roundel_add_process_set(roundel_ranks members, int32_t* id);
+ROUNDEL_API roundel_status roundel_remove_process_set(int32_t id);
+
+/* Stores the set's size in `count`, and up to `capacity` of its ranks, in order, in `ranks`. */
+ROUNDEL_API roundel_status roundel_process_set_ranks(int32_t id, int32_t* ranks, size_t capacity,
+                                                     size_t* count);
+
+/* ---------------------------------------------------------------------------------------------
+ * Collectives
+ */
+
+typedef int32_t roundel_dtype;
+enum {
+  ROUNDEL_BOOL = 0, /* One byte, 0 or 1. */
+  ROUNDEL_INT8 = 1,
+  ROUNDEL_UINT8 = 2,
+  ROUNDEL_INT16 = 3,
+  ROUNDEL_UINT16 = 4,
+  ROUNDEL_INT32 = 5,
+  ROUNDEL_UINT32 = 6,
+  ROUNDEL_INT64 = 7,
+  ROUNDEL_UINT64 = 8,
+  ROUNDEL_FLOAT16 = 9,
+  ROUNDEL_BFLOAT16 = 10,
+  ROUNDEL_FLOAT32 = 11,
+  ROUNDEL_FLOAT64 = 12,
+  ROUNDEL_COMPLEX64 = 13,
+  ROUNDEL_COMPLEX128 = 14
+};
+
+/* The bytes of one element; 0 if the dtype is unknown. */
+ROUNDEL_API size_t roundel_dtype_size(roundel_dtype dtype);
+
+/* A tensor in host memory, unless its request says otherwise. Ranks may lay the same tensor out
+ * differently. */
+typedef struct roundel_tensor {
+  size_t struct_size;
+  /* The element with all indices 0. May be null if there are no elements. */
+  void* data;
+  roundel_dtype dtype;
+  int32_t ndim;
+  const int64_t* shape;
+  /* In bytes, and of any sign. Null means dense and row-major. */
+  const int64_t* strides;
+} roundel_tensor;
+#define ROUNDEL_TENSOR_INIT {sizeof(roundel_tensor), NULL, ROUNDEL_FLOAT32, 0, NULL, NULL}
+
+/* Below, N is the size of the process set, and a row is a step along the first dimension. */
+typedef int32_t roundel_collective;
+enum {
+  /* Each member gets postscale * op(prescale * input), the same bit for bit. */
+  ROUNDEL_ALLREDUCE = 0,
+  /* Each member gets all members' rows, in rank order. Members may have different numbers. */
+  ROUNDEL_ALLGATHER = 1,
+  /* Each member gets the root's input. */
+  ROUNDEL_BROADCAST = 2,
+  /* Member m gets the m-th split of each member's rows, in rank order. It takes one tensor. */
+  ROUNDEL_ALLTOALL = 3,
+  /* A Sum or Average of d rows, of which each member gets d / N, and the first d % N one more. */
+  ROUNDEL_REDUCESCATTER = 4,
+  /* Done once all members have submitted it, and this rank's GPU has finished the operations that
+   * were agreed before it. It takes no tensors. */
+  ROUNDEL_BARRIER = 5,
+  /* A send's inputs go to the outputs of a receive. Only their two ranks take part, and each gives
+   * the other as `root`. They pair by process set, direction and name. Nothing is buffered, so a
+   * send is not done until its receive has been submitted. */
+  ROUNDEL_SEND = 6,
+  ROUNDEL_RECV = 7
+};
+
+/* Bools have Min, Max and Product. Complex numbers have Average, Sum and Product. Only real floats
+ * have Adasum. */
+typedef int32_t roundel_op;
+enum {
+  ROUNDEL_AVERAGE = 0,
+  ROUNDEL_SUM = 1,
+  /* Of each tensor, pairwise up a tree: (1 - a.b / 2 a.a) a + (1 - a.b / 2 b.b) b. */
+  ROUNDEL_ADASUM = 2,
+  ROUNDEL_MIN = 3,
+  ROUNDEL_MAX = 4,
+  ROUNDEL_PRODUCT = 5
+};
+
+typedef int32_t roundel_device;
+enum { ROUNDEL_CPU = 0, ROUNDEL_CUDA = 1 };
+
+/* One operation. The request, and the names, shapes and splits that it points to, are copied. The
+ * tensors' data and `received_splits` are in use until the operation is done.
+ *
+ * The two callbacks run on a thread of the library, or on one that is waiting in it. They hold up
+ * this rank's other operations, so they must be brief. They may submit, but not wait. */
+typedef struct roundel_request {
+  size_t struct_size;
+  roundel_collective collective;
+  int32_t process_set;
+  /* Members pair operations by collective and name, in whatever order they submit them. A name is
+   * refused while it is in flight: until its operation is done, and this rank has since waited,
+   * polled or been called back. Operations without a name (null or empty) pair in order. */
+  const char* name;
+
+  /* Several tensors make a group, which is agreed on and done as one. */
+  size_t count;
+  const roundel_tensor* inputs;
+  /* Allreduce, broadcast, reducescatter, receive. Null means in place, which reducescatter cannot
+   * be. An output is either the very memory of its input, or overlaps nothing that is in use. */
+  const roundel_tensor* outputs;
+  /* Allgather, alltoall: called for each output once its shape is known, with a null `data`. It
+   * returns dense memory that stays the caller's, or null, which fails the operation on this rank
+   * unless the output is empty. */
+  void* (*allocate)(void* context, size_t index, const roundel_tensor* output);
+
+  /* Allreduce, reducescatter. */
+  roundel_op op;
+  double prescale;
+  double postscale;
+  /* Broadcast, send, receive: a rank of the job, not an index in the set. */
+  int32_t root;
+  /* Alltoall: the rows for each of the N members. Null means equal parts. */
+  const int64_t* splits;
+  size_t split_count;
+  /* Alltoall: if not null, N entries that get the rows that came from each member. */
+  int64_t* received_splits;
+
+  /* If not null, called exactly once when a submitted operation is done, with null on success. */
+  void (*on_done)(void* context, const roundel_error* error);
+  void* context;
+
+  /* Where all its tensors are, and the memory from `allocate`. The members must agree on it. */
+  roundel_device device;
+  /* CUDA: the GPU's ordinal. A rank keeps to one GPU until it shuts down. Addresses and strides
+   * there must be multiples of the size of an element, or of its real part. */
+  int32_t device_index;
+  /* CUDA: a cudaStream_t of the GPU's primary context, where null is the legacy default stream. The
+   * operation starts after all that is on it at the submission, and at the return of `allocate`.
+   * It must exist until the handle is waited for, or the operation is done. */
+  void* stream;
+} roundel_request;
+#define ROUNDEL_REQUEST_INIT   \
+  {sizeof(roundel_request),    \
+   ROUNDEL_ALLREDUCE,          \
+   ROUNDEL_GLOBAL_PROCESS_SET, \
+   NULL,                       \
+   0,                          \
+   NULL,                       \
+   NULL,                       \
+   NULL,                       \
+   ROUNDEL_AVERAGE,            \
+   1.0,                        \
+   1.0,                        \
+   0,                          \
+   NULL,                       \
+   0,                          \
+   NULL,                       \
+   NULL,                       \
+   NULL,                       \
+   ROUNDEL_CPU,                \
+   0,                          \
+   NULL}
+
+/* Never reused within a process. */
+typedef uint64_t roundel_handle;
+
+/* Runs an operation to its end, a little faster than `roundel_submit` and `roundel_wait` would. */
+ROUNDEL_API roundel_status roundel_run(const roundel_request* request, double timeout);
+
+/* Starts an operation. Pass the handle to `roundel_wait` or `roundel_release` once; or pass null
+ * for it, and rely on `on_done`. */
+ROUNDEL_API roundel_status roundel_submit(const roundel_request* request, roundel_handle* handle);
+
+/* Waits until the operation is done, releases the handle, and returns the operation's status.
+ *
+ * At the timeout the operation fails on all members, unless they have all submitted it by then.
+ * If a stopped rank prevents even that, the job is aborted about two seconds later. */
+ROUNDEL_API roundel_status roundel_wait(roundel_handle handle, double timeout);
+
+/* Like `roundel_wait`, but for CUDA tensors it returns once the operation is queued on the GPU.
+ * Both `stream` and the request's stream then wait for it, so later work on them may use or free
+ * the tensors. The name is free again, unless the request has `on_done`.
+ *
+ * If the operation fails after this has returned, its outputs hold no meaningful values, and every
+ * later operation fails. So a barrier that succeeds vouches for all before it. */
+ROUNDEL_API roundel_status roundel_wait_on_stream(roundel_handle handle, void* stream,
+                                                  double timeout);
+
+/* Sets `done` to whether `roundel_wait` would return at once. */
+ROUNDEL_API roundel_status roundel_poll(roundel_handle handle, int* done);
+
+/* For a rank that has run out of work: blocks until all members of the set have called it, and lets
+ * their operations on that set go ahead without this rank meanwhile. Joining the global set does so
+ * for every set. If `last` is not null, it gets the rank that joined last.
+ *
+ * A joined rank gives nothing to a reduction, though an Average still divides by N, and no rows to
+ * an allgather or alltoall. What would be sent to it is dropped. It cannot be the root of a
+ * broadcast, and a send or receive still waits for it. */
+ROUNDEL_API roundel_status roundel_join(int32_t process_set, double timeout, int32_t* last);
+
+/* Gives up the handle. The operation goes on. */
+ROUNDEL_API roundel_status roundel_release(roundel_handle handle);
+
+/* ---------------------------------------------------------------------------------------------
+ * The store
+ *
+ * Keys and values that all ranks share, for as long as rank 0 is in the job. No call is collective,
+ * each is atomic, and a change is visible to all once its call returns. An abort does not affect
+ * it.
+ */
+
+typedef int32_t roundel_value_kind;
+enum {
+  ROUNDEL_VALUE_INTEGER = 0, /* An int64 tensor with no dimensions. */
+  ROUNDEL_VALUE_BYTES = 1,   /* A uint8 tensor with one dimension. */
+  ROUNDEL_VALUE_TEXT = 2,    /* The same, holding UTF-8. */
+  ROUNDEL_VALUE_ARRAY = 3    /* Any tensor. */
+};
+
+typedef struct roundel_value {
+  roundel_value_kind kind;
+  roundel_tensor tensor;
+} roundel_value;
+
+ROUNDEL_API roundel_status roundel_store_set(const char* key, const roundel_value* value);
+
+/* Waits until the key has a value, and returns a dense copy for `roundel_value_free`. */
+ROUNDEL_API roundel_status roundel_store_get(const char* key, double timeout,
+                                             roundel_value** value);
+
+/* `existed` may be null. */
+ROUNDEL_API roundel_status roundel_store_delete(const char* key, int* existed);
+
+/* Adds an integer to an integer, or an array to one of the same dtype and shape. A missing key
+ * counts as zero. `sum` may be null; if not, it gets the new value, for `roundel_value_free`. */
+ROUNDEL_API roundel_status roundel_store_add(const char* key, const roundel_value* delta,
+                                             roundel_value** sum);
+
+/* Writes `value` if the key holds exactly `expected`, or is missing and `expected` is null. */
+ROUNDEL_API roundel_status roundel_store_compare_set(const char* key, const roundel_value* expected,
+                                                     const roundel_value* value, int* wrote);
+
+/* Takes null too. */
+ROUNDEL_API void roundel_value_free(roundel_value* value);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
