@@ -109,7 +109,7 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
   if (request.descriptor->kind == Kind::send_recv) {
     const std::vector<Rank>& pair = request.descriptor->members;
     if (!std::ranges::includes(set->ranks, pair)) throw wire::malformed("a send leaves its set");
-    set = part_of(*set, pair);
+    set = subset_of(*set, pair);
   }
   check_well_formed(*request.descriptor, *set, from);
   for (const Rank rank : departed_) {

@@ -46,7 +46,7 @@ struct Work {
 };
 
 /// The number of rows that a reducescatter gives member `index`. The first members get any extra.
-inline std::int64_t scattered_rows(std::int64_t rows, std::size_t index, std::size_t members) {
+inline std::int64_t reducescatter_rows(std::int64_t rows, std::size_t index, std::size_t members) {
   const auto all = static_cast<std::size_t>(rows);
   return static_cast<std::int64_t>(all / members + (index < all % members ? 1 : 0));
 }

@@ -30,7 +30,7 @@ struct ProcessSet {
 using SharedSet = std::shared_ptr<const ProcessSet>;
 
 /// Returns some members of `set` under the set's ids, for a send or receive within the set.
-inline SharedSet part_of(const ProcessSet& set, std::vector<Rank> ranks) {
+inline SharedSet subset_of(const ProcessSet& set, std::vector<Rank> ranks) {
   return std::make_shared<const ProcessSet>(
       ProcessSet{.id = set.id, .public_id = set.public_id, .ranks = std::move(ranks)});
 }

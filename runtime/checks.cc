@@ -87,7 +87,7 @@ void check_operation(Descriptor& descriptor, const ProcessSet& set, Rank rank, b
 }
 
 TensorType scattered_type(TensorType input, const ProcessSet& set, Rank rank) {
-  input.shape.front() = scattered_rows(input.shape.front(), set.index_of(rank), set.size());
+  input.shape.front() = reducescatter_rows(input.shape.front(), set.index_of(rank), set.size());
   return input;
 }
 

@@ -29,16 +29,17 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
       cuda_(placement_.rank, job_.topology, job_.settings, job_.fabric, job_.spin,
             {.done = [this](const auto& ids) { executor_.finish(ids); },
              .failed = [this](const auto& ids, const auto& own) { executor_.fail(ids, own); },
-             .broke = [this](const Error& error) { handle_gpu_failure(error); }}),
+             .on_error = [this](const Error& error) { handle_gpu_failure(error); }}),
       handles_(first_id),
       control_loop_(std::move(job_.links)),
       store_(job_, control_loop_, interrupted_),
-      executor_(job_, cuda_, handles_, recorder_,
-                {.drained =
-                     [this](Drain drain) {
-                       negotiator_.update([=](ControllerClient& client) { client.drained(drain); });
-                     },
-                 .broke = [this](const Error& error) { halt(concat("failed: ", error.what())); }}),
+      executor_(
+          job_, cuda_, handles_, recorder_,
+          {.drained =
+               [this](Drain drain) {
+                 negotiator_.update([=](ControllerClient& client) { client.drained(drain); });
+               },
+           .on_error = [this](const Error& error) { halt(concat("failed: ", error.what())); }}),
       shm_(job_, recorder_),
       negotiator_(
           job_, control_loop_, shm_, recorder_,
@@ -214,7 +215,7 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
   using Send = Negotiator::Send;
   const SharedDescriptor& descriptor = operation->work.descriptor;
   try {
-    if (descriptor->device == Device::cuda) cuda_.admit(operation->work);
+    if (descriptor->device == Device::cuda) cuda_.prepare(operation->work);
     const bool in_burst = handles_.open(operation);
     // Hold the request back: if the application waits for it next, a vote beats the coordinator.
     const bool may_vote = shm_.exists() && may_be_voted_on(*descriptor) && !operation->on_done;
@@ -248,7 +249,7 @@ void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> s
     overriding_error = monitor.overriding_error(operation.done && operation.work.failure);
   }
   const bool done = operation.done;
-  if (stream && !done) cuda_.order_after(operation.work, *stream);
+  if (stream && !done) cuda_.make_stream_wait(operation.work, *stream);
   handles_.release(operation);
   handles_.free_names();
   if (overriding_error) throw operation.work.descriptor->blame(*overriding_error);

@@ -143,7 +143,8 @@ void Executor::perform(const Action& action, const WaitCallback& on_wait) {
                         [&](const Finish& finish) {
                           const auto operations = handles_.claim({&finish.id, 1});
                           const Descriptor& asked = *operations.front()->work.descriptor;
-                          if (asked.kind == Kind::remove_set) cuda_.forget(asked.members, on_wait);
+                          if (asked.kind == Kind::remove_set)
+                            cuda_.close_set(asked.members, on_wait);
                           operations.front()->value = finish.value;
                           complete(operations);
                         },
@@ -187,7 +188,7 @@ void Executor::complete(std::span<Operation* const> operations) {
 
 void Executor::fail_in_transfer(std::span<Work* const> works) {
   // This halts the job, which sets an interruption error that names this rank.
-  if (!interruption()) callbacks_.broke(current_error());
+  if (!interruption()) callbacks_.on_error(current_error());
   for (Work* work : works) work->failure = interruption().value_or(current_error());
 }
 

@@ -29,7 +29,7 @@ class Executor : NonMovable {
   struct Callbacks {
     std::function<void(Drain)> drained;
     /// A transport has failed for a reason other than an abort.
-    std::function<void(const Error&)> broke;
+    std::function<void(const Error&)> on_error;
   };
 
   /// While one exists, new work is left to the thread that created it, not the executor's thread.

@@ -58,7 +58,7 @@ def test_the_wheel_serves_every_python_and_needs_nothing_installed():
             assert BASIC_LIBRARIES.search(line) or f"=> {PACKAGE}/" in line
 
 
-def test_no_installation_has_the_stand_ins_for_cuda_and_nccl(prefix):
+def test_no_installation_has_the_mocks_for_cuda_and_nccl(prefix):
     files = [*importlib.metadata.files("roundel"), *prefix.rglob("*")]
     assert [file for file in files if file.name.startswith(("libcuda", "libnccl"))] == []
 

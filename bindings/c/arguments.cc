@@ -169,7 +169,7 @@ void read_request(const roundel_request& request, Engine& engine, Descriptor& de
   read_parameters(request, rank, descriptor);
   read_device(request, descriptor, task.work);
   check_operation(descriptor, *task.set, rank, /*equal_splits=*/request.splits == nullptr);
-  if (descriptor.kind == Kind::send_recv) task.set = part_of(*task.set, descriptor.members);
+  if (descriptor.kind == Kind::send_recv) task.set = subset_of(*task.set, descriptor.members);
   read_outputs(request, descriptor, rank, task);
   check_distinct(task.work, descriptor);
 

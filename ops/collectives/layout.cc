@@ -79,7 +79,7 @@ ReduceScatterLayout reducescatter_layout(const CollectiveContext& context, Works
       const TensorType& type = work->descriptor->tensors[tensor];
       if (type.dtype != dtype) continue;
       for (std::size_t member = 0, offset = 0; member < members; ++member) {
-        const std::int64_t rows = scattered_rows(type.shape.front(), member, members);
+        const std::int64_t rows = reducescatter_rows(type.shape.front(), member, members);
         const std::size_t size = static_cast<std::size_t>(rows) * type.row_bytes();
         shards[member].append(work->inputs[tensor], {offset, size});
         if (member == context.index_in_set()) outputs.append(work->outputs[tensor], {0, size});

@@ -70,7 +70,7 @@ CudaBackend::~CudaBackend() {
   finishes_within(cleanup_timeout_of(settings_), [gpu = std::move(gpu)]() mutable { gpu.reset(); });
 }
 
-void CudaBackend::admit(Work& work) {
+void CudaBackend::prepare(Work& work) {
   cuda::Gpu& gpu = *open(work.gpu.ordinal).gpu;
   if (work.gpu.ordinal != gpu.ordinal()) {
     throw invalid_argument("its tensors are on GPU ", work.gpu.ordinal, ", but this rank uses GPU ",
@@ -93,7 +93,7 @@ void CudaBackend::admit(Work& work) {
   work.gpu.ready = gpu.record(stream);
 }
 
-void CudaBackend::order_after(const Work& work, void* stream) {
+void CudaBackend::make_stream_wait(const Work& work, void* stream) {
   const cuda::Gpu& gpu = *state_.load()->gpu;
   gpu.wait_event(static_cast<cuda::Stream>(stream), work.gpu.done);
   if (stream != work.gpu.stream)
@@ -138,7 +138,7 @@ void CudaBackend::flush(const WaitCallback& on_wait) {
   if (interrupted_) throw Error(ErrorCode::aborted, "the transfer was interrupted");
 }
 
-void CudaBackend::forget(std::span<const Rank> members, const WaitCallback& on_wait) {
+void CudaBackend::close_set(std::span<const Rank> members, const WaitCallback& on_wait) {
   await_idle(on_wait);
   if (DeviceState* const state = state_) state->communicators.close(members);
 }

@@ -21,14 +21,14 @@ class CudaBackend : NonMovable {
 
   CudaBackend(Rank rank, const Topology& topology, const Settings& settings, const Fabric& fabric,
               Duration spin, Callbacks callbacks);
-  /// Every `Work` passed to `admit` must be destroyed first, because it holds the GPU's events.
+  /// Every `Work` passed to `prepare` must be destroyed first, because it holds the GPU's events.
   ~CudaBackend();
 
   // Any thread may call these.
   /// Validates the tensors, and records the `ready` event on the caller's stream.
-  void admit(Work& work);
+  void prepare(Work& work);
   /// Makes both `stream` and the work's own stream wait for `work`, which must have been launched.
-  void order_after(const Work& work, void* stream);
+  void make_stream_wait(const Work& work, void* stream);
   /// Fails every unfinished batch, and makes later launches throw, until `rewind`.
   void interrupt();
   /// Waits until every batch has had its callback and, after an interruption, NCCL is aborted.
@@ -41,7 +41,7 @@ class CudaBackend : NonMovable {
   /// Waits for the earlier batches, and throws if they may have failed.
   void flush(const WaitCallback& on_wait);
   /// Closes a removed set's communicators. All ranks call this between the same two batches.
-  void forget(std::span<const Rank> members, const WaitCallback& on_wait);
+  void close_set(std::span<const Rank> members, const WaitCallback& on_wait);
   /// Ends an interruption. The backend must be idle. Later batches create new communicators.
   void rewind() { interrupted_ = false; }
   /// Closes all communicators. The backend must be idle, and no batch may follow.

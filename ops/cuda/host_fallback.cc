@@ -61,7 +61,7 @@ void reduce_on_host(const LaunchContext& launch, Gpu& gpu, DType dtype) {
       inputs.add(work->inputs[tensor], type);
       if (first.kind == Kind::reducescatter) {
         type.shape[0] =
-            scattered_rows(type.shape[0], collective.index_in_set(), collective.set().size());
+            reducescatter_rows(type.shape[0], collective.index_in_set(), collective.set().size());
       }
       outputs.add(work->outputs[tensor], type);
     }

@@ -69,7 +69,7 @@ void Watchdog::report(const Error& error) {
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, kPeerErrorDelay, [this] { return interrupted_.load(); });
   }
-  if (!interrupted_) callbacks_.broke(error);
+  if (!interrupted_) callbacks_.on_error(error);
 }
 
 void Watchdog::wake() {

@@ -24,7 +24,7 @@ class Watchdog : NonMovable {
     /// The batch was interrupted. The error is set only if this batch caused the interruption.
     std::function<void(const std::vector<OperationId>&, const std::optional<Error>&)> failed;
     /// Reports a CUDA or NCCL failure. It must lead to a call of `CudaBackend::interrupt`.
-    std::function<void(const Error&)> broke;
+    std::function<void(const Error&)> on_error;
   };
 
   struct Options {

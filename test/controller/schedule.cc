@@ -148,7 +148,7 @@ class Author {
 
   SharedSet pair_in(const ProcessSet& set) {
     const std::size_t second = 1 + random_.below(set.size() - 1);
-    return part_of(set, {set.ranks[random_.below(second)], set.ranks[second]});
+    return subset_of(set, {set.ranks[random_.below(second)], set.ranks[second]});
   }
 
   std::size_t plan_operation(const ProcessSet& set, int index, bool is_send) {

@@ -1,4 +1,4 @@
-// Tests of faults that only the stand-ins can inject, and of the stand-ins' own checks.
+// Tests of faults that only the mocks can inject, and of the mocks' own checks.
 
 #include <mutex>
 #include <thread>
@@ -8,7 +8,7 @@
 namespace roundel {
 namespace {
 
-using stand_in::Fault;
+using mock::Fault;
 using testing::HasSubstr;
 
 // NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment between two calls.
@@ -17,9 +17,8 @@ class GpuFault : public GpuTest {
   void SetUp() override {
     GpuTest::SetUp();
     if (IsSkipped()) return;
-    if (gpu->stand_ins == nullptr || size == 1)
-      GTEST_SKIP() << "it needs the stand-ins, and a peer";
-    controls = gpu->stand_ins;
+    if (gpu->mocks == nullptr || size == 1) GTEST_SKIP() << "it needs the mocks, and a peer";
+    controls = gpu->mocks;
   }
 
   void TearDown() override {
@@ -38,7 +37,7 @@ class GpuFault : public GpuTest {
     return status;
   }
 
-  stand_in::Controls* controls = nullptr;
+  mock::Controls* controls = nullptr;
 };
 
 TEST_F(GpuFault, RejectsTwoRanksOnOneGpuUnlessHostIdsDiffer) {
@@ -150,7 +149,7 @@ TEST_F(GpuFault, ClosesCommunicatorsOfRemovedSetsAndKeepsAtMostTwoAcrossJoins) {
 // NOLINTEND(concurrency-mt-unsafe)
 
 /// Each test breaks a rule on purpose.
-class GpuStandIn : public GpuFault {
+class GpuMock : public GpuFault {
  protected:
   void expect_violation(const char* rule, const std::function<void()>& violate) {
     static std::mutex mutex;
@@ -166,7 +165,7 @@ class GpuStandIn : public GpuFault {
   }
 };
 
-TEST_F(GpuStandIn, DetectsAMissingWaitAndAnEarlyFree) {
+TEST_F(GpuMock, DetectsAMissingWaitAndAnEarlyFree) {
   const Floats source = filled_with_rank();
   Floats tensor = filled_with_rank();
   CUstream other = gpu->new_stream();
@@ -182,7 +181,7 @@ TEST_F(GpuStandIn, DetectsAMissingWaitAndAnEarlyFree) {
   ASSERT_EQ(gpu->cuda.cuStreamSynchronize(other), CUDA_SUCCESS);
 }
 
-TEST_F(GpuStandIn, DetectsLaunchesInDifferentOrders) {
+TEST_F(GpuMock, DetectsLaunchesInDifferentOrders) {
   cuda::NcclTable library;
   ASSERT_EQ(library.resolve(::dlopen(cuda::kNcclLibrary, RTLD_NOW)), nullptr);
   const auto wait_ready = [&](ncclComm_t comm) {

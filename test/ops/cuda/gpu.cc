@@ -17,7 +17,7 @@ void TestGpu::install() {
   if (library == nullptr || gpu.cuda.resolve(library) != nullptr) {
     throw std::runtime_error("TEST_DEVICE is cuda, but there is no driver");
   }
-  gpu.stand_ins = static_cast<stand_in::Controls*>(::dlsym(library, stand_in::kControls));
+  gpu.mocks = static_cast<mock::Controls*>(::dlsym(library, mock::kControls));
   int count = 0;
   check_cuda(gpu.cuda.cuInit(0));
   check_cuda(gpu.cuda.cuDeviceGetCount(&count));

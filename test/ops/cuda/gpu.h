@@ -4,10 +4,10 @@
 #include <future>
 
 #include "ops/cuda/tables.h"
-#include "test/ops/cuda/stand_ins/controls.h"
+#include "test/ops/cuda/mocks/controls.h"
 #include "test/support/job.h"
 
-// Fixtures for tests of CUDA tensors, which run both on the stand-ins and on a real GPU.
+// Fixtures for tests of CUDA tensors, which run both on the mocks and on a real GPU.
 namespace roundel {
 
 #define TEST_CUDA_FUNCTIONS(X) \
@@ -37,7 +37,7 @@ class TestGpu final : public TestDevice {
 
   TestTable cuda;
   /// Null on a real GPU.
-  stand_in::Controls* stand_ins = nullptr;
+  mock::Controls* mocks = nullptr;
 
  private:
   CUcontext context_ = nullptr;

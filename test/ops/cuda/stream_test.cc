@@ -107,8 +107,8 @@ TEST_F(GpuStream, PacksAndUnpacksInOneKernelEachAndAllocatesNothing) {
   Floats memory = Floats::of({4000}, [](int) { return 0; });
   Floats large = Floats::of({10'000}, [](int) { return 0; });
   sum_group(1000, memory);
-  if (gpu->stand_ins == nullptr) GTEST_SKIP() << "only the stand-ins count";
-  const stand_in::Controls& counts = *gpu->stand_ins;
+  if (gpu->mocks == nullptr) GTEST_SKIP() << "only the mocks count";
+  const mock::Controls& counts = *gpu->mocks;
   const int allocations = counts.allocations;
   const int events = counts.events;
   const int kernels = counts.kernels;
@@ -205,7 +205,7 @@ TEST_F(GpuStream, AbortsSeveralCommunicatorsAndRecreatesThemAfterReset) {
   if (is_member) roundel_wait(in_set, ROUNDEL_NO_TIMEOUT);
   if (rank == 1) {
     // Rank 1 aborted without rank 0's help, and may free its tensor.
-    EXPECT_TRUE(gpu->stand_ins == nullptr || gpu->stand_ins->communicators_open == 0);
+    EXPECT_TRUE(gpu->mocks == nullptr || gpu->mocks->communicators_open == 0);
     second = {};
     float anything = 0;
     roundel_value value{ROUNDEL_VALUE_ARRAY, ROUNDEL_TENSOR_INIT};
@@ -213,8 +213,8 @@ TEST_F(GpuStream, AbortsSeveralCommunicatorsAndRecreatesThemAfterReset) {
     ASSERT_OK(roundel_store_set("rank 1 is free", &value));
   }
   ASSERT_OK(roundel_reset(ROUNDEL_NO_TIMEOUT, nullptr));
-  if (gpu->stand_ins != nullptr) {
-    EXPECT_EQ(gpu->stand_ins->communicators_open, 0);
+  if (gpu->mocks != nullptr) {
+    EXPECT_EQ(gpu->mocks->communicators_open, 0);
   }
   expect_working();
 }

@@ -1,4 +1,4 @@
-"""The Python extension and lost ranks, with arrays in the memory of the stand-in for CUDA."""
+"""The Python extension and lost ranks, with arrays in the memory of the mock for CUDA."""
 
 import ctypes
 import math
@@ -21,7 +21,7 @@ from roundel._collectives import Collectives
 from roundel._numpy_adapter import NumpyAdapter
 from roundel._store import Store
 
-STAND_INS = ROOT / "build/release/stand_ins"
+MOCKS = ROOT / "build/release/mocks"
 NOT_READY = 600
 
 pytestmark = pytest.mark.skipif(not _native.nccl_built(), reason="this build has no NCCL")
@@ -31,8 +31,8 @@ class OnGpu(np.ndarray):
     pass
 
 
-class StandInAdapter(NumpyAdapter):
-    """Does for the stand-in what the adapter for PyTorch does for a GPU.
+class MockAdapter(NumpyAdapter):
+    """Does for the mock what the adapter for PyTorch does for a GPU.
 
     As there, work is on the default stream, whose handle is 0, and an empty tensor has no address.
     """
@@ -85,13 +85,13 @@ class StandInAdapter(NumpyAdapter):
 
 def on_gpu():
     if "gpu" not in kept:
-        kept["gpu"] = StandInAdapter()
+        kept["gpu"] = MockAdapter()
     return kept["gpu"], Collectives(kept["gpu"])
 
 
 @pytest.fixture
 def on_two_ranks(shared_job):
-    return lambda function: shared_job(function, LD_LIBRARY_PATH=STAND_INS)
+    return lambda function: shared_job(function, LD_LIBRARY_PATH=MOCKS)
 
 
 def test_a_call_leaves_the_waiting_to_the_stream_unless_it_has_a_timeout(on_two_ranks):
@@ -175,7 +175,7 @@ def test_a_rank_that_is_lost_in_the_middle_of_a_kernel_is_named(number, cause):
         return str(error), error.ranks
 
     patience = {"ROUNDEL_PEER_TIMEOUT": 2} if number == signal.SIGSTOP else {}
-    with Job(2, LD_LIBRARY_PATH=STAND_INS, **patience) as job:
+    with Job(2, LD_LIBRARY_PATH=MOCKS, **patience) as job:
         job.run(launch)
         job.start(outcome, ranks=[0])
         job.signal(1, number)
@@ -207,7 +207,7 @@ FIRST_CUDA_TENSOR = """if True:
 )
 def test_a_missing_library_is_named_and_the_cpu_still_works(broken, message, tmp_path):
     (tmp_path / broken).touch()
-    env = environment(LD_LIBRARY_PATH=f"{tmp_path}:{STAND_INS}")
+    env = environment(LD_LIBRARY_PATH=f"{tmp_path}:{MOCKS}")
     output = run(sys.executable, "-c", FIRST_CUDA_TENSOR, env=env).stdout
     assert message in output
     assert output.endswith("; True; 2.0\n")

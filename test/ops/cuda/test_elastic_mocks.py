@@ -1,4 +1,4 @@
-"""An elastic job whose arrays are in the memory of the stand-in for CUDA."""
+"""An elastic job whose arrays are in the memory of the mock for CUDA."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import sys
 
 import cloudpickle
 import pytest
-import test_cuda_stand_ins as stand_ins
+import test_cuda_mocks as mocks
 
 import roundel
 import roundel.numpy as hvd
@@ -19,7 +19,7 @@ cloudpickle.register_pickle_by_value(sys.modules[__name__])
 pytestmark = pytest.mark.skipif(not hvd.cuda_built(), reason="this build has no NCCL")
 
 
-class AdapterOfSlot(stand_ins.StandInAdapter):
+class AdapterOfSlot(mocks.MockAdapter):
     """It keeps its GPU when its rank changes."""
 
     def view(self, tensor, to_be_overwritten):
@@ -45,5 +45,5 @@ def test_the_survivors_of_a_death_in_the_middle_of_a_kernel_get_new_communicator
         hvd.init()
         return train(elastic.ObjectState(sums=[]), AdapterOfSlot())
 
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_ins.STAND_INS))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(mocks.MOCKS))
     assert roundel.run(main, num_proc=3, min_num_proc=2, timeout=PATIENCE) == [[3, 2, 2]] * 2

@@ -1,15 +1,15 @@
-# The tests of CUDA tensors. CTest runs them on the stand-ins, and scripts/gpu on a GPU.
+# The tests of CUDA tensors. CTest runs them on the mocks, and scripts/gpu on a GPU.
 
 # One library serves as both libcuda and libnccl, from a folder that only these tests search.
-set(stand_ins ${PROJECT_BINARY_DIR}/stand_ins)
-add_library(stand_ins MODULE ops/cuda/stand_ins/cuda.cc ops/cuda/stand_ins/nccl.cc)
-target_link_libraries(stand_ins PRIVATE nccl_headers Threads::Threads)
+set(mocks ${PROJECT_BINARY_DIR}/mocks)
+add_library(mocks MODULE ops/cuda/mocks/cuda.cc ops/cuda/mocks/nccl.cc)
+target_link_libraries(mocks PRIVATE nccl_headers Threads::Threads)
 # The kernel reads memory of any type as vectors, which CUDA allows.
-target_compile_options(stand_ins PRIVATE -fno-strict-aliasing)
-set_target_properties(stand_ins PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${stand_ins}
+target_compile_options(mocks PRIVATE -fno-strict-aliasing)
+set_target_properties(mocks PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${mocks}
                       OUTPUT_NAME cuda SUFFIX .so.1 CXX_VISIBILITY_PRESET default)
-file(MAKE_DIRECTORY ${stand_ins})
-file(CREATE_LINK libcuda.so.1 ${stand_ins}/libnccl.so.2 SYMBOLIC)
+file(MAKE_DIRECTORY ${mocks})
+file(CREATE_LINK libcuda.so.1 ${mocks}/libnccl.so.2 SYMBOLIC)
 
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 REQUIRED
              HINTS ${NCCL_INCLUDE_DIR}/../lib ${CUDAToolkit_LIBRARY_DIR})
@@ -18,11 +18,11 @@ target_sources(job_tests PRIVATE
 target_link_libraries(job_tests PRIVATE nccl_headers ${CMAKE_DL_LIBS})
 target_compile_definitions(job_tests PRIVATE NCCL_LIBRARY="${NCCL_LIBRARY}"
                            CUDA_DRIVER_STUB="$<TARGET_FILE:CUDA::cuda_driver>")
-add_dependencies(job_tests stand_ins)
+add_dependencies(job_tests mocks)
 
 function(roundel_gpu_test name filter)
   add_test(NAME ${name} COMMAND roundelrun ${ARGN} $<TARGET_FILE:job_tests> --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;LD_LIBRARY_PATH=${stand_ins}")
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;LD_LIBRARY_PATH=${mocks}")
 endfunction()
 
 if(ROUNDEL_SANITIZERS STREQUAL "thread")

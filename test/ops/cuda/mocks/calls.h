@@ -10,7 +10,7 @@
 #include <type_traits>
 
 // What each of NCCL's calls sends, receives and computes.
-namespace stand_in {
+namespace mock {
 
 template <typename Body>
 auto with_type(ncclDataType_t type, Body body) {
@@ -95,4 +95,4 @@ struct Call {
   }
 };
 
-}  // namespace stand_in
+}  // namespace mock

@@ -10,7 +10,7 @@
 //
 // The library aborts the process if the caller breaks a rule of CUDA or NCCL. The checks use the
 // ordering that the caller requested, not the order of execution, so they do not depend on timing.
-namespace stand_in {
+namespace mock {
 
 enum class Fault : std::uint8_t {
   none,
@@ -42,6 +42,6 @@ struct Controls {
 };
 
 /// The symbol of the library's `Controls`. The real libraries do not have it.
-inline constexpr const char* kControls = "stand_in_controls";
+inline constexpr const char* kControls = "mock_controls";
 
-}  // namespace stand_in
+}  // namespace mock

@@ -11,11 +11,11 @@
 #include <vector>
 
 #include "ops/cuda/kernel.h"
-#include "test/ops/cuda/stand_ins/device.h"
+#include "test/ops/cuda/mocks/device.h"
 
-stand_in::Controls stand_in_controls;
+mock::Controls mock_controls;
 
-namespace stand_in {
+namespace mock {
 namespace {
 
 /// A vector clock: for each stream, how many of its tasks happen before some point.
@@ -31,18 +31,18 @@ bool covers(Clock& later, const Clock& earlier) {
 }
 
 }  // namespace
-}  // namespace stand_in
+}  // namespace mock
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name,
 // readability-non-const-parameter): cuda.h has chosen the names and the types.
 struct CUctx_st {};
 
 struct CUevent_st {
-  stand_in::Clock clock;
+  mock::Clock clock;
 };
 
 struct CUstream_st {
-  stand_in::Clock clock;
+  mock::Clock clock;
   std::deque<std::function<void()>> tasks;
   std::uint64_t finished = 0;
   bool has_thread = false;
@@ -50,7 +50,7 @@ struct CUstream_st {
   bool is_capturing = false;
 };
 
-namespace stand_in {
+namespace mock {
 namespace {
 
 struct Allocation {
@@ -128,7 +128,7 @@ CUresult allocate(void** address, std::size_t size) {
   if (::posix_memalign(address, 256, size) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
   driver().allocations.emplace(static_cast<std::byte*>(*address),
                                Allocation{size, current_ordinal()});
-  ++stand_in_controls.allocations;
+  ++mock_controls.allocations;
   return CUDA_SUCCESS;
 }
 
@@ -150,7 +150,7 @@ CUresult deallocate(void* address) {
 
 void require(bool holds, const std::string& rule) {
   if (holds) return;
-  if (const auto handler = stand_in_controls.on_violation.load()) return handler(rule);
+  if (const auto handler = mock_controls.on_violation.load()) return handler(rule);
   std::cerr << "broken rule: " + rule + "\n";
   std::abort();
 }
@@ -185,16 +185,16 @@ void reserve(CUstream stream, bool reserved) {
   driver().stream(stream).is_reserved = reserved;
 }
 
-}  // namespace stand_in
+}  // namespace mock
 
-using namespace stand_in;
+using namespace mock;
 
 CUresult cuInit(unsigned) {
   return CUDA_SUCCESS;
 }
 
 CUresult cuGetErrorString(CUresult, const char** text) {
-  *text = "the stand-in refuses";
+  *text = "the mock refuses";
   return CUDA_SUCCESS;
 }
 
@@ -209,7 +209,7 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
-  *uuid = {{static_cast<char>(stand_in_controls.has_one_gpu ? 0 : device)}};
+  *uuid = {{static_cast<char>(mock_controls.has_one_gpu ? 0 : device)}};
   return CUDA_SUCCESS;
 }
 
@@ -343,7 +343,7 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
 CUresult cuEventCreate(CUevent* event, unsigned) {
   const auto lock = lock_with_context();
   *event = new CUevent_st();
-  ++stand_in_controls.events;
+  ++mock_controls.events;
   return CUDA_SUCCESS;
 }
 
@@ -399,7 +399,7 @@ CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned, unsigned, unsigne
       for (unsigned thread = threads; thread-- > 0;) kernel::run_thread(*args, block, thread);
     }
   });
-  ++stand_in_controls.kernels;
+  ++mock_controls.kernels;
   return CUDA_SUCCESS;
 }
 // NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name,

@@ -8,12 +8,12 @@
 #include <span>
 #include <string>
 
-#include "test/ops/cuda/stand_ins/controls.h"
+#include "test/ops/cuda/mocks/controls.h"
 
-extern "C" stand_in::Controls stand_in_controls;
+extern "C" mock::Controls mock_controls;
 
-// The parts of the CUDA stand-in that the NCCL stand-in uses.
-namespace stand_in {
+// The parts of the CUDA mock that the NCCL mock uses.
+namespace mock {
 
 struct Access {
   const void* address;
@@ -30,4 +30,4 @@ void enqueue(CUstream stream, std::span<const Access> accesses, std::function<vo
 /// Reserves a stream for a deferred NCCL launch. Nothing else may be enqueued on it meanwhile.
 void reserve(CUstream stream, bool reserved);
 
-}  // namespace stand_in
+}  // namespace mock

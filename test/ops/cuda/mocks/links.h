@@ -10,7 +10,7 @@
 #include <span>
 
 // The memory that the members of a communicator share. It starts as zeros.
-namespace stand_in {
+namespace mock {
 
 /// A ring buffer from one member to another.
 struct Link {
@@ -51,4 +51,4 @@ struct Segment {
   std::array<std::array<Link, kMaxMembers>, kMaxMembers> links;
 };
 
-}  // namespace stand_in
+}  // namespace mock

@@ -10,14 +10,14 @@
 #include <utility>
 #include <vector>
 
-#include "test/ops/cuda/stand_ins/calls.h"
-#include "test/ops/cuda/stand_ins/device.h"
-#include "test/ops/cuda/stand_ins/links.h"
+#include "test/ops/cuda/mocks/calls.h"
+#include "test/ops/cuda/mocks/device.h"
+#include "test/ops/cuda/mocks/links.h"
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name):
 // nccl.h has chosen the names.
 struct ncclComm {
-  stand_in::Segment* segment = nullptr;
+  mock::Segment* segment = nullptr;
   int members = 0;
   int me = 0;
   int ordinal = 0;
@@ -34,7 +34,7 @@ struct ncclComm {
   std::atomic<int> kernels = 0;
   std::atomic<ncclResult_t> error = ncclSuccess;
 
-  [[nodiscard]] stand_in::Link& link(int from, int to) const {
+  [[nodiscard]] mock::Link& link(int from, int to) const {
     return segment->links.at(static_cast<std::size_t>(from)).at(static_cast<std::size_t>(to));
   }
   [[nodiscard]] std::span<std::atomic<pid_t>> processes() const {
@@ -42,7 +42,7 @@ struct ncclComm {
   }
 };
 
-namespace stand_in {
+namespace mock {
 namespace {
 
 struct Library {
@@ -197,7 +197,7 @@ void launch(ncclComm& comm, cudaStream_t stream, const std::vector<Call>& calls)
     }
   }
   ++comm.kernels;
-  const Fault fault = stand_in_controls.fault;
+  const Fault fault = mock_controls.fault;
   enqueue(stream, accesses, [&comm, calls, fault, entries = write_journals(comm, calls)] {
     if (fault == Fault::network_fails) comm.error = ncclSystemError;
     if (fault >= Fault::kernel_hangs) {
@@ -211,11 +211,11 @@ void launch(ncclComm& comm, cudaStream_t stream, const std::vector<Call>& calls)
 
 /// As in NCCL, this waits for the communicator's kernels, even those that have not started.
 void close(ncclComm& comm) {
-  while (comm.kernels > 0 || stand_in_controls.fault == Fault::abort_hangs) {
+  while (comm.kernels > 0 || mock_controls.fault == Fault::abort_hangs) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
   ::munmap(comm.segment, sizeof(Segment));
-  --stand_in_controls.communicators_open;
+  --mock_controls.communicators_open;
 }
 
 /// Buffers may overlap only in the layout that NCCL defines as in place.
@@ -250,13 +250,13 @@ ncclResult_t add(const Call& call, ncclComm* comm, cudaStream_t stream) {
 }
 
 }  // namespace
-}  // namespace stand_in
+}  // namespace mock
 
-using namespace stand_in;
+using namespace mock;
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = stand_in_controls.nccl_version != 0 ? stand_in_controls.nccl_version.load()
-                                                 : NCCL_VERSION_CODE;
+  *version =
+      mock_controls.nccl_version != 0 ? mock_controls.nccl_version.load() : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 
@@ -270,7 +270,7 @@ const char* ncclGetLastError(ncclComm_t) {
 
 /// The id is the /proc path of an anonymous file, so nothing is left on disk.
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  const int file = ::memfd_create("stand-in", MFD_CLOEXEC);
+  const int file = ::memfd_create("mock", MFD_CLOEXEC);
   if (file < 0 || ::ftruncate(file, sizeof(Segment)) != 0) return ncclSystemError;
   *id = {};
   const std::string path = "/proc/" + std::to_string(::getpid()) + "/fd/" + std::to_string(file);
@@ -293,15 +293,15 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int members, ncclUniqueId 
   comm.members = members;
   comm.me = me;
   comm.ordinal = current_ordinal();
-  if (stand_in_controls.fault == Fault::init_fails) {
+  if (mock_controls.fault == Fault::init_fails) {
     comm.error = ncclInternalError;
-  } else if (stand_in_controls.fault != Fault::init_hangs) {
+  } else if (mock_controls.fault != Fault::init_hangs) {
     const pid_t before =
         comm.segment->processes.at(static_cast<std::size_t>(me)).exchange(::getpid());
     require(before == 0, "a unique id is used again");
   }
-  ++stand_in_controls.communicators_created;
-  ++stand_in_controls.communicators_open;
+  ++mock_controls.communicators_created;
+  ++mock_controls.communicators_open;
   *made = &comm;
   return ncclInProgress;
 }
@@ -369,11 +369,11 @@ ncclResult_t ncclGroupEnd() {
   const Group ended = std::exchange(group, {});
   for (ncclComm* const comm : ended.aborted) close(*comm);
   if (ended.calls.empty()) return ncclSuccess;
-  if (stand_in_controls.fault == Fault::launch_fails) return ncclUnhandledCudaError;
+  if (mock_controls.fault == Fault::launch_fails) return ncclUnhandledCudaError;
 
   const CallGuard guard(ended.comm);
   // NCCL may launch at once or later, so alternate between the two.
-  if (++stand_in_controls.nccl_launches % 2 == 0) {
+  if (++mock_controls.nccl_launches % 2 == 0) {
     launch(*ended.comm, ended.stream, ended.calls);
     return ncclSuccess;
   }
