@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-// Bounds on what a caller or a peer can make this process hold. docs/reference/security.md lists
-// them.
+// Bounds on what a caller or a peer can make this process hold.
+// docs/reference/limits.md lists them.
 namespace roundel::limits {
 
 inline constexpr std::size_t kRanks = 16'384;

@@ -28,7 +28,7 @@ std::string to_text(TransportKind transport);
 /// Throws, naming the variable, if its value is not a log level.
 LogLevel read_log_level(const Variable& variable);
 
-/// Everything that the environment can set, read once by init. docs/running.md explains each.
+/// Everything that the environment can set, read once by init. See docs/reference/settings.md.
 struct Settings {
   TransportKind transport = TransportKind::automatic;
   /// The network interfaces that the job may use. Empty allows all.

@@ -1,6 +1,6 @@
-add_executable(native_benchmark native.cc)
+add_executable(native_benchmark EXCLUDE_FROM_ALL native.cc)
 target_link_libraries(native_benchmark PRIVATE roundel Boost::headers MPI::MPI_CXX)
 add_dependencies(native_benchmark roundel_mpi)
 
-add_executable(scale_benchmark scale.cc ../test/controller/steady_job.cc)
+add_executable(scale_benchmark EXCLUDE_FROM_ALL scale.cc ../test/controller/steady_job.cc)
 target_link_libraries(scale_benchmark PRIVATE roundel_controller)

@@ -31,8 +31,6 @@ if(ROUNDEL_SANITIZERS)
   add_compile_options(-fsanitize=${ROUNDEL_SANITIZERS} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${ROUNDEL_SANITIZERS})
-  # TSan does not model Asio's fences. Nothing here relies on them.
-  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
 
 if(SKBUILD)

@@ -39,7 +39,7 @@ class Comparison {
       present.push_back(entry_.set->ranks[member]);
       values.push_back(show(*entry_.slots[member].request.descriptor));
     }
-    auto [account, ranks] = topology_.who_gave_what(present, values);
+    auto [account, ranks] = topology_.describe_mismatch(present, values);
     mismatch.emplace(ErrorCode::mismatch, concat(subject, aspects, " differ: ", account, note),
                      std::move(ranks));
   }

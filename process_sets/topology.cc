@@ -44,8 +44,8 @@ std::string Topology::name(std::span<const Rank> ranks) const {
   return concat("ranks ", join(runs, ", "));
 }
 
-Topology::Mismatch Topology::who_gave_what(std::span<const Rank> ranks,
-                                           std::span<const std::string> values) const {
+Topology::Mismatch Topology::describe_mismatch(std::span<const Rank> ranks,
+                                               std::span<const std::string> values) const {
   struct ValueGroup {
     std::string_view value;
     std::vector<Rank> ranks;

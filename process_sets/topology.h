@@ -49,8 +49,8 @@ class Topology {
   };
   /// Describes a disagreement in which `ranks[i]` gave `values[i]`. The ranks to blame are those
   /// that did not give the most common value, or all of them in a tie.
-  [[nodiscard]] Mismatch who_gave_what(std::span<const Rank> ranks,
-                                       std::span<const std::string> values) const;
+  [[nodiscard]] Mismatch describe_mismatch(std::span<const Rank> ranks,
+                                           std::span<const std::string> values) const;
 
  private:
   std::shared_ptr<const std::vector<std::string>> hosts_;

@@ -15,7 +15,8 @@ export CC=${CC:-cc} CXX=${CXX:-c++}
 BUILD_PACKAGES=(ccache cmake g++ libboost-dev libcli11-dev libhwy-dev libopenmpi-dev libsodium-dev
                 libyaml-cpp-dev ninja-build nlohmann-json3-dev openmpi-bin python3-dev python3-venv)
 TEST_PACKAGES=(clang-19 dataset-fashion-mnist libclang-rt-19-dev libgmock-dev libgtest-dev pkg-config)
-LINT_PACKAGES=(clang-format-19 clang-tidy-19)
+# clang-tidy 22 is the first to skip system headers, which makes it three times as fast.
+LINT_PACKAGES=(clang-format-19 clang-tidy-22)
 CLUSTER_PACKAGES=(iproute2 libwrap0 nftables openssh-client)
 
 announce() {

@@ -6,12 +6,12 @@ if(ROUNDEL_SANITIZERS MATCHES "fuzzer")
   return()
 endif()
 
-# Only libFuzzer can link it, but every build can check it.
-add_library(wire_fuzzer OBJECT base/wire_fuzzer.cc)
+# Only libFuzzer can link it. This target exists so that clang-tidy checks it.
+add_library(wire_fuzzer OBJECT EXCLUDE_FROM_ALL base/wire_fuzzer.cc)
 target_link_libraries(wire_fuzzer PRIVATE roundel_engine)
 
 # The tests spend more time compiling than running.
-add_compile_options($<$<CONFIG:Release>:-O1>)
+add_compile_options($<$<CONFIG:Release>:-O0>)
 
 function(roundel_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;USES")
@@ -30,12 +30,15 @@ roundel_test_program(unit_tests
           bindings/c/versioned_test.cc
   USES roundel_engine hwy::hwy GTest::gtest_main)
 target_include_directories(unit_tests PRIVATE ../bindings/c/include)
-if(ROUNDEL_SANITIZERS)
-  target_compile_definitions(unit_tests PRIVATE SIMULATED_SCHEDULES=300)
-else()
-  target_compile_definitions(unit_tests PRIVATE SIMULATED_SCHEDULES=10000)
-endif()
 add_test(NAME unit COMMAND unit_tests)
+add_test(NAME simulator COMMAND unit_tests --gtest_filter=Simulator.FindsNoViolation*)
+set_tests_properties(simulator PROPERTIES LABELS long ENVIRONMENT SIMULATED_SCHEDULES=10000)
+if(ROUNDEL_SANITIZERS STREQUAL "thread")
+  # The simulator and the kernels have no threads.
+  set_tests_properties(unit PROPERTIES ENVIRONMENT GTEST_FILTER=-Simulator.*:*Kernel*)
+elseif(NOT ROUNDEL_SANITIZERS)
+  set_tests_properties(unit PROPERTIES ENVIRONMENT SIMULATED_SCHEDULES=1500)
+endif()
 
 # Every rank of a job runs this program, which uses nothing but the C API.
 roundel_test_program(job_tests
@@ -73,6 +76,9 @@ foreach(network mpi gloo)
   roundel_job_test(${network}.3+2+2 --${network} -np 7 -H 127.0.0.2:3,127.0.0.3:2,127.0.0.4:2
                    -x ROUNDEL_RELAY_RANKS=6)
 endforeach()
+if(NOT ROUNDEL_SANITIZERS)
+  set_tests_properties(mpi.5 mpi.8 tcp.8 mpi.3+2+2 PROPERTIES LABELS long)
+endif()
 
 # The sanitizers have an operator new of their own.
 if(NOT ROUNDEL_SANITIZERS)

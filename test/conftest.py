@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from jobs import TRANSPORTS, Job
@@ -11,8 +13,9 @@ def transport(request):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if (long := item.get_closest_marker("long")) and long.args[0] not in item.callspec.id:
-            item.add_marker("repetition")
+        marker = item.get_closest_marker("long_except")
+        if marker and not re.search(marker.args[0], item.callspec.id):
+            item.add_marker("long")
 
 
 @pytest.fixture(scope="session")

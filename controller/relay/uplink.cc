@@ -31,7 +31,7 @@ class PlainUplink final : public Uplink {
     // After a bypass, ignore the relay: the coordinator resends its messages directly.
     if (from != kCoordinatorRank && !is_relayed()) return messages;
     for (wire::Reader in(bytes); !in.empty();) {
-      CoordinatorMessage message = in.read<CoordinatorMessage>();
+      auto message = in.read<CoordinatorMessage>();
       if (const auto* const ack = std::get_if<RelayAck>(&message)) {
         unacked_.acknowledge(ack->count);
       } else if (const auto* const order = std::get_if<Bypass>(&message)) {

@@ -54,8 +54,8 @@ class Rounds {
   RankGroup group_;
   std::size_t slot_bytes_;
   std::byte* outbox_ = nullptr;
-  std::vector<Parcel> sends_;
-  std::vector<Parcel> receives_;
+  std::vector<Transfer> sends_;
+  std::vector<Transfer> receives_;
   std::vector<Received> received_;
 };
 

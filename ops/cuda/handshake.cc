@@ -42,7 +42,7 @@ void check_versions(std::span<const RankInfo> infos, std::span<const Rank> ranks
     versions.push_back(version_text(static_cast<int>(info.version)));
   }
   if (std::ranges::count(versions, versions.front()) == std::ssize(versions)) return;
-  auto [details, blamed] = topology.who_gave_what(ranks, versions);
+  auto [details, blamed] = topology.describe_mismatch(ranks, versions);
   throw Error(ErrorCode::mismatch,
               concat("the versions of NCCL differ: ", details, ". Install the same one everywhere"),
               std::move(blamed));

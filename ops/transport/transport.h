@@ -21,7 +21,7 @@ inline std::size_t fit_capacity(std::size_t wanted, Rank ranks) {
 }
 
 /// One send or receive: a non-empty range of the sender's outbox.
-struct Parcel {
+struct Transfer {
   /// The rank at the other end.
   Rank peer = 0;
   /// The position of the bytes in the sender's outbox.
@@ -49,9 +49,9 @@ class Transport : NonMovable {
   /// Ends the current round, if any, and returns the outbox of the next.
   virtual std::byte* begin_round(const WaitCallback& on_wait) = 0;
   /// Starts the round's sends and receives without waiting.
-  virtual void post(std::span<const Parcel> sends, std::span<Parcel> receives) = 0;
+  virtual void post(std::span<const Transfer> sends, std::span<Transfer> receives) = 0;
   /// Waits for the posted `receives`. Their data and the outbox stay readable until the round ends.
-  virtual void await(std::span<Parcel> receives, const WaitCallback& on_wait) = 0;
+  virtual void await(std::span<Transfer> receives, const WaitCallback& on_wait) = 0;
   virtual void end_round() = 0;
 
   /// Makes current and later calls throw instead of wait, until `rewind`.

@@ -67,7 +67,7 @@ void check_settings_agree(const std::vector<net::PeerInfo>& ranks, const Topolog
     for (const net::PeerInfo& rank : ranks) values.push_back(rank.terms.at(setting));
     if (std::ranges::count(values, first_value) == std::ssize(values)) continue;
     auto [description, differing_ranks] =
-        topology.who_gave_what(ranks_below(topology.size()), values);
+        topology.describe_mismatch(ranks_below(topology.size()), values);
     throw Error(ErrorCode::invalid_argument, concat(setting, " differ: ", description),
                 differing_ranks);
   }

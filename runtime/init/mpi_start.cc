@@ -32,7 +32,7 @@ void MpiStart::set_up_rendezvous(net::RendezvousOptions& rendezvous, const Setti
     throw Error(ErrorCode::system,
                 concat("the hosts cannot find each other without MPI: ", unavailable_reason_));
   }
-  library_->join(launch_info_.launcher_ranks, with_deadline(rendezvous.on_wait));
+  library_->use_communicator(launch_info_.launcher_ranks, with_deadline(rendezvous.on_wait));
 
   std::string announcement;
   if (launch_info_.rank == kCoordinatorRank) {
@@ -63,7 +63,8 @@ std::optional<bool> MpiStart::is_multithreaded() const {
 }
 
 std::unique_ptr<Transport> MpiStart::open_transport(net::Bootstrap& bootstrap, const Job& job) {
-  library_->join(launch_info_.launcher_ranks, with_deadline([&] { bootstrap.check(); }));
+  library_->use_communicator(launch_info_.launcher_ranks,
+                             with_deadline([&] { bootstrap.check(); }));
   return std::make_unique<MpiTransport>(
       *library_, job.topology,
       MpiTransport::Options{.staging_bytes = job.settings.staging_bytes,

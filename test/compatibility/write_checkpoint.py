@@ -1,4 +1,4 @@
-"""Trains for two steps. Run as a program, it saves the checkpoint of a release to the given path."""
+"""Trains for two steps. Run as a program, it saves a release's checkpoint to the given path."""
 
 import sys
 

@@ -4,30 +4,33 @@
 
 #include <algorithm>
 
+#include "base/environment.h"
 #include "test/controller/steady_job.h"
 
 namespace roundel::simulation {
 namespace {
 
 TEST(Simulator, FindsNoViolationInRandomSchedules) {
+  const auto variable = Environment::current().find("SIMULATED_SCHEDULES");
+  const std::int64_t schedules = variable ? variable->integer(1, 1'000'000'000) : 300;
   std::set<std::optional<ErrorCode>> outcomes;
-  Rank most_ranks = 0;
+  Rank max_ranks = 0;
   int voted = 0;
   int voted_bursts = 0;
   int relayed = 0;
-  for (std::uint64_t seed = 0; seed < SIMULATED_SCHEDULES; ++seed) {
-    Result result = simulate(seed);
+  for (std::int64_t seed = 0; seed < schedules; ++seed) {
+    Result result = simulate(static_cast<std::uint64_t>(seed));
     ASSERT_EQ(result.violation, "") << "seed " << seed << ", " << result.ranks << " ranks";
     voted += result.voted;
     voted_bursts += result.voted_bursts;
     relayed += result.relayed;
     outcomes.merge(result.outcomes);
-    most_ranks = std::max(most_ranks, result.ranks);
+    max_ranks = std::max(max_ranks, result.ranks);
   }
-  EXPECT_GE(most_ranks, SIMULATED_SCHEDULES >= 10'000 ? 64 : 32);
-  EXPECT_GT(voted, SIMULATED_SCHEDULES / 10);
-  EXPECT_GT(voted_bursts, SIMULATED_SCHEDULES / 100);
-  EXPECT_GT(relayed, SIMULATED_SCHEDULES);
+  EXPECT_GE(max_ranks, schedules >= 10'000 ? 64 : 32);
+  EXPECT_GT(voted, schedules / 10);
+  EXPECT_GT(voted_bursts, schedules / 100);
+  EXPECT_GT(relayed, schedules);
   using enum ErrorCode;
   EXPECT_THAT(outcomes,
               testing::UnorderedElementsAre(std::nullopt, invalid_argument, not_initialized,

@@ -53,6 +53,7 @@ def test_fashion_mnist_is_downloaded_once_and_learnt(mirror, tmp_path):
     assert "[1]<" not in done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_a_run_that_is_killed_and_resumed_ends_with_the_same_bits(tmp_path):
     whole, killed = tmp_path / "whole.pt", tmp_path / "killed.pt"
     example("pytorch_fashion_mnist", 2, "--checkpoint", whole)
@@ -92,6 +93,7 @@ def test_a_failed_download_is_explained_and_leaves_no_file(mirror, tmp_path):
 
 
 @pytest.mark.parametrize("mode", [[], ["--sync-replicas"]])
+@pytest.mark.long_except("mode0")
 def test_the_parameter_server_learns(mode):
     done = example("parameter_server", 2, "--data", DATA, "--steps", 1000, *mode)
     _, cross_entropy = scores(done.stdout)
@@ -100,6 +102,7 @@ def test_the_parameter_server_learns(mode):
     assert sum(steps) == (0 if mode else 1000)
 
 
+@pytest.mark.long
 def test_mobilenet_learns_and_only_the_chief_saves_and_restores(tmp_path):
     def train(steps):
         # Each rank has a folder of its own, as on hosts that share no files.

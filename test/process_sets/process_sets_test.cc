@@ -41,10 +41,10 @@ TEST(Topology, PlacesRanksOnUnevenHosts) {
 TEST(Topology, BlamesTheMinorityOrEveryoneInATie) {
   const Topology topology({"a", "a", "a", "b", "b"});
   const std::vector<std::string> values{"x", "x", "y", "x", "x"};
-  const auto mismatch = topology.who_gave_what(std::vector{0, 1, 2, 3, 4}, values);
+  const auto mismatch = topology.describe_mismatch(std::vector{0, 1, 2, 3, 4}, values);
   EXPECT_EQ(mismatch.description, "ranks 0-1, 3-4 gave x, rank 2 (a) gave y");
   EXPECT_THAT(mismatch.ranks, ElementsAre(2));
-  EXPECT_THAT(topology.who_gave_what(std::vector{1, 4}, std::span(values).subspan(1, 2)).ranks,
+  EXPECT_THAT(topology.describe_mismatch(std::vector{1, 4}, std::span(values).subspan(1, 2)).ranks,
               ElementsAre(1, 4));
 }
 

@@ -28,7 +28,7 @@ def test_all_ranks_raise_if_the_root_cannot_pickle(shared_job, transport):
     assert shared_job(use, transport=transport) == [0, 0]
 
 
-@pytest.mark.long("mpi")
+@pytest.mark.long
 def test_an_object_of_over_two_gibibytes_arrives_whole(shared_job, transport):
     def use():
         sent = bytes(range(251)) * (int(2.2 * 2**30) // 251) if hvd.rank() == 0 else None
@@ -40,6 +40,7 @@ def test_an_object_of_over_two_gibibytes_arrives_whole(shared_job, transport):
     assert root[0] > 2**31
 
 
+@pytest.mark.long_except("shm")
 def test_a_tensor_of_over_two_billion_elements_is_reduced_whole(shared_job, transport):
     def use():
         tensor = np.full(2**31 + 5, hvd.rank() + 1, np.uint8)
@@ -72,6 +73,7 @@ def test_one_column_is_reduced_in_place(shared_job, transport):
     assert shared_job(use, transport=transport) == expected
 
 
+@pytest.mark.long_except("shm")
 def test_roots_are_ranks_of_the_job_and_disjoint_sets_do_not_wait_for_each_other(transport):
     def start_large():
         kept["handle"] = hvd.allreduce_async_(

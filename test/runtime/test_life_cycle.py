@@ -21,6 +21,7 @@ def resources():
     return [*(len(list(Path("/proc/self", kind).iterdir())) for kind in ("task", "fd")), segments]
 
 
+@pytest.mark.long_except("tcp")
 def test_a_hundred_inits_leak_nothing(transport):
     def use():
         hvd.shutdown()
@@ -88,6 +89,7 @@ def test_several_threads_may_call_collectives(shared_job, transport):
     assert shared_job(use, transport=transport) == [expected] * 2
 
 
+@pytest.mark.long_except("shm|mpi")
 def test_exit_with_work_in_flight_is_clean(transport):
     def leave_work_behind():
         for index in range(20):

@@ -50,6 +50,7 @@ def test_a_killed_rank_is_named_within_two_seconds(transport, victim):
 
 
 @pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.long_except("shm-0|mpi-2|tcp-2")
 def test_a_stopped_rank_is_named_after_the_peer_timeout(transport, victim):
     with Job(3, transport, ROUNDEL_PEER_TIMEOUT=2) as job:
         job.start(reduce_until_it_fails)
@@ -65,6 +66,7 @@ def test_a_stopped_rank_is_named_after_the_peer_timeout(transport, victim):
 
 
 @pytest.mark.parametrize("leaver", [0, 2])
+@pytest.mark.long_except("shm-2|mpi-0|tcp-2")
 def test_a_rank_that_returns_early_is_named(transport, leaver):
     def reduce_once():
         return raised(hvd.PeerError, hvd.allreduce, 1.0, name="gradient")
@@ -86,6 +88,7 @@ def test_a_set_goes_on_without_a_rank_that_it_does_not_need(transport):
         assert total == [2, 2]
 
 
+@pytest.mark.long_except("shm")
 def test_a_busy_rank_is_no_fault(transport):
     def use():
         if hvd.rank() == 0:
@@ -101,6 +104,7 @@ def test_a_busy_rank_is_no_fault(transport):
         )
 
 
+@pytest.mark.long_except("tcp")
 def test_a_job_that_is_paused_as_a_whole_is_no_fault(transport):
     def reduce():
         return hvd.allreduce(1, op=hvd.Sum, timeout=2.5)
@@ -136,6 +140,7 @@ def test_shutdown_does_not_wait_for_ever_for_a_frozen_rank(transport):
         assert job.run(lambda: hvd.shutdown() or hvd.is_initialized(), ranks=[0]) == [False]
 
 
+@pytest.mark.long_except("shm|mpi")
 def test_init_names_the_ranks_that_never_call_it(transport):
     with Job(3, transport, init=False, ROUNDEL_START_TIMEOUT=1) as job:
         for error in job.run(lambda: raised(hvd.PeerError, hvd.init), ranks=[0, 1]):
@@ -144,6 +149,7 @@ def test_init_names_the_ranks_that_never_call_it(transport):
         assert job.run(lambda: hvd.init() or hvd.allreduce(1, op=hvd.Sum)) == [3, 3, 3]
 
 
-def test_chaos(transport):
-    for seed in range(4):
-        chaos.strike(seed, transport)
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.long_except("shm-0|mpi-1|tcp-2")
+def test_chaos(transport, seed):
+    chaos.strike(seed, transport)

@@ -152,7 +152,8 @@ ROUNDEL_API roundel_status roundel_reset(double timeout, int* undid_abort);
 ROUNDEL_API roundel_status roundel_switch_timeline(const char* path);
 
 /* On rank 0 of a job with ROUNDEL_REPORT=1: the counters so far, as a JSON object with the fields
- * that docs/timeline.md lists. The text is valid until this thread calls the function again. */
+ * that docs/reference/formats.md lists. The text is valid until this thread calls the function
+ * again. */
 ROUNDEL_API roundel_status roundel_report(const char** json);
 
 /* ---------------------------------------------------------------------------------------------

@@ -77,8 +77,11 @@ Plugin::World Library::start(const WaitCallback& on_wait) {
   return run(call, on_wait);
 }
 
-void Library::join(const std::vector<Rank>& members, const WaitCallback& on_wait) {
-  run([this, members] { check(plugin_->join(members.data(), static_cast<int>(members.size()))); },
+void Library::use_communicator(const std::vector<Rank>& members, const WaitCallback& on_wait) {
+  run(
+      [this, members] {
+        check(plugin_->use_communicator(members.data(), static_cast<int>(members.size())));
+      },
       on_wait);
 }
 

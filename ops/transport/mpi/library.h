@@ -33,7 +33,7 @@ class Library : NonMovable {
   /// Initializes MPI unless it is already initialized.
   Plugin::World start(const WaitCallback& on_wait);
   /// Makes later calls use a communicator of these MPI_COMM_WORLD ranks, in this order.
-  void join(const std::vector<Rank>& members, const WaitCallback& on_wait);
+  void use_communicator(const std::vector<Rank>& members, const WaitCallback& on_wait);
   /// Returns the first member's `text`.
   std::string broadcast(std::string text, const WaitCallback& on_wait);
 

@@ -33,22 +33,22 @@ std::byte* MpiTransport::begin_round(const WaitCallback& /*on_wait*/) {
   return buffer_.data();
 }
 
-void MpiTransport::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
+void MpiTransport::post(std::span<const Transfer> sends, std::span<Transfer> receives) {
   mpi::Plugin& plugin = library_.plugin();
   const auto tag = static_cast<int>(epoch_ % tags_);
   in_flight_ = true;
   std::byte* inbox = buffer_.data() + capacity();
-  for (Parcel& parcel : receives) {
-    mpi::check(plugin.irecv(inbox, static_cast<int>(parcel.size), parcel.peer, tag));
-    parcel.data = std::exchange(inbox, inbox + parcel.size);
+  for (Transfer& transfer : receives) {
+    mpi::check(plugin.irecv(inbox, static_cast<int>(transfer.size), transfer.peer, tag));
+    transfer.data = std::exchange(inbox, inbox + transfer.size);
   }
-  for (const Parcel& parcel : sends) {
-    const std::byte* data = buffer_.data() + parcel.offset;
-    mpi::check(plugin.isend(data, static_cast<int>(parcel.size), parcel.peer, tag));
+  for (const Transfer& transfer : sends) {
+    const std::byte* data = buffer_.data() + transfer.offset;
+    mpi::check(plugin.isend(data, static_cast<int>(transfer.size), transfer.peer, tag));
   }
 }
 
-void MpiTransport::await(std::span<Parcel> receives, const WaitCallback& on_wait) {
+void MpiTransport::await(std::span<Transfer> receives, const WaitCallback& on_wait) {
   const auto is_done = [&] {
     bool done = false;
     mpi::check(library_.plugin().test(done));
@@ -78,9 +78,9 @@ void MpiTransport::abandon() {
   library_.leak(std::exchange(buffer_, {}));
 }
 
-Error MpiTransport::timeout_error(std::span<const Parcel> receives) const {
+Error MpiTransport::timeout_error(std::span<const Transfer> receives) const {
   std::set<Rank> senders;
-  for (const Parcel& parcel : receives) senders.insert(parcel.peer);
+  for (const Transfer& transfer : receives) senders.insert(transfer.peer);
   const std::vector<Rank> ranks(senders.begin(), senders.end());
   return {ErrorCode::peer,
           concat("its MPI messages", ranks.empty() ? "" : " from " + topology_.name(ranks),

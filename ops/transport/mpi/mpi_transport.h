@@ -29,8 +29,8 @@ class MpiTransport final : public Transport {
   ~MpiTransport() override { abandon(); }
 
   std::byte* begin_round(const WaitCallback& on_wait) override;
-  void post(std::span<const Parcel> sends, std::span<Parcel> receives) override;
-  void await(std::span<Parcel> receives, const WaitCallback& on_wait) override;
+  void post(std::span<const Transfer> sends, std::span<Transfer> receives) override;
+  void await(std::span<Transfer> receives, const WaitCallback& on_wait) override;
   void end_round() override {}
   void interrupt() override { set_interrupted(true); }
   void rewind() override;
@@ -38,7 +38,7 @@ class MpiTransport final : public Transport {
  private:
   /// Cancels unfinished messages and leaks their buffer, which MPI may still access.
   void abandon();
-  [[nodiscard]] Error timeout_error(std::span<const Parcel> receives) const;
+  [[nodiscard]] Error timeout_error(std::span<const Transfer> receives) const;
 
   mpi::Library& library_;
   Topology topology_;

@@ -40,7 +40,7 @@ class OpenMpi final : public Plugin {
   }
 
   /// A private communicator isolates Roundel's messages and error handler from the application's.
-  const char* join(const int* members, int count) noexcept override try {
+  const char* use_communicator(const int* members, int count) noexcept override try {
     MPI_Comm& communicator =
         communicators_.try_emplace({members, members + count}, MPI_COMM_NULL).first->second;
     if (communicator == MPI_COMM_NULL) {

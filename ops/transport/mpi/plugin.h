@@ -25,7 +25,7 @@ class Plugin : NonMovable {
   virtual const char* start(World& world) noexcept = 0;
   /// Makes later calls use a communicator of these MPI_COMM_WORLD ranks. The first call with a
   /// given list creates the communicator, and blocks until all of its members make that call.
-  virtual const char* join(const int* members, int count) noexcept = 0;
+  virtual const char* use_communicator(const int* members, int count) noexcept = 0;
   /// A blocking broadcast from the first member.
   virtual const char* broadcast(void* data, int size) noexcept = 0;
   [[nodiscard]] virtual int max_tag() const noexcept = 0;

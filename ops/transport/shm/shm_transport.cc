@@ -16,9 +16,11 @@ std::size_t default_capacity(const ShmTransport::Options& options) {
   return static_cast<std::size_t>(slots) * kPerRank;
 }
 
-bool is_exclusive(std::span<const Parcel> sends, std::span<const Parcel> receives) {
+bool is_exclusive(std::span<const Transfer> sends, std::span<const Transfer> receives) {
   if (sends.empty() || receives.empty()) return false;
-  const auto is_partner = [&](const Parcel& parcel) { return parcel.peer == sends.front().peer; };
+  const auto is_partner = [&](const Transfer& transfer) {
+    return transfer.peer == sends.front().peer;
+  };
   return std::ranges::all_of(sends, is_partner) && std::ranges::all_of(receives, is_partner);
 }
 
@@ -47,16 +49,17 @@ std::byte* ShmTransport::begin_round(const WaitCallback& on_wait) {
   return segment_.outbox(outbox.number);
 }
 
-void ShmTransport::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
+void ShmTransport::post(std::span<const Transfer> sends, std::span<Transfer> receives) {
   exclusive_ = is_exclusive(sends, receives);
-  for (const Parcel& parcel : sends) {
-    if (!std::exchange(peer(parcel.peer).posted_this_round, true)) notify(parcel.peer);
+  for (const Transfer& transfer : sends) {
+    if (!std::exchange(peer(transfer.peer).posted_this_round, true)) notify(transfer.peer);
   }
-  for (const Parcel& parcel : sends) peer(parcel.peer).posted_this_round = false;
+  for (const Transfer& transfer : sends) peer(transfer.peer).posted_this_round = false;
 }
 
-void ShmTransport::await(std::span<Parcel> receives, const WaitCallback& on_wait) {
-  for (Parcel& parcel : receives) parcel.data = receive(parcel.peer, on_wait) + parcel.offset;
+void ShmTransport::await(std::span<Transfer> receives, const WaitCallback& on_wait) {
+  for (Transfer& transfer : receives)
+    transfer.data = receive(transfer.peer, on_wait) + transfer.offset;
 }
 
 void ShmTransport::end_round() {

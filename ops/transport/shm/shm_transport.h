@@ -34,8 +34,8 @@ class ShmTransport final : public Transport {
   [[nodiscard]] const shm::Segment& segment() const { return segment_; }
 
   std::byte* begin_round(const WaitCallback& on_wait) override;
-  void post(std::span<const Parcel> sends, std::span<Parcel> receives) override;
-  void await(std::span<Parcel> receives, const WaitCallback& on_wait) override;
+  void post(std::span<const Transfer> sends, std::span<Transfer> receives) override;
+  void await(std::span<Transfer> receives, const WaitCallback& on_wait) override;
   void end_round() override;
   void interrupt() override;
   void rewind() override;

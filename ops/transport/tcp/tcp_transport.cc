@@ -31,19 +31,19 @@ std::byte* TcpTransport::begin_round(const WaitCallback& /*on_wait*/) {
   return buffer_.data();
 }
 
-void TcpTransport::post(std::span<const Parcel> sends, std::span<Parcel> receives) {
-  for (const Parcel& parcel : sends) {
-    activate(parcel.peer).send(std::span(buffer_).subspan(parcel.offset, parcel.size));
+void TcpTransport::post(std::span<const Transfer> sends, std::span<Transfer> receives) {
+  for (const Transfer& transfer : sends) {
+    activate(transfer.peer).send(std::span(buffer_).subspan(transfer.offset, transfer.size));
   }
   std::byte* inbox = buffer_.data() + capacity();
-  for (Parcel& parcel : receives) {
-    activate(parcel.peer).receive({inbox, parcel.size});
-    parcel.data = std::exchange(inbox, inbox + parcel.size);
+  for (Transfer& transfer : receives) {
+    activate(transfer.peer).receive({inbox, transfer.size});
+    transfer.data = std::exchange(inbox, inbox + transfer.size);
   }
   advance();
 }
 
-void TcpTransport::await(std::span<Parcel> /*receives*/, const WaitCallback& on_wait) {
+void TcpTransport::await(std::span<Transfer> /*receives*/, const WaitCallback& on_wait) {
   if (spin_until(options_.spin, [this] { return advance(); })) return;
   Stopwatch stopwatch;
   for (Duration next_callback = kWaitPeriod; !advance();) {

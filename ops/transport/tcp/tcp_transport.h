@@ -27,8 +27,8 @@ class TcpTransport final : public Transport {
   TcpTransport(std::vector<net::Link> links, Topology topology, const Options& options);
 
   std::byte* begin_round(const WaitCallback& on_wait) override;
-  void post(std::span<const Parcel> sends, std::span<Parcel> receives) override;
-  void await(std::span<Parcel> receives, const WaitCallback& on_wait) override;
+  void post(std::span<const Transfer> sends, std::span<Transfer> receives) override;
+  void await(std::span<Transfer> receives, const WaitCallback& on_wait) override;
   void end_round() override {}
   void interrupt() override;
   void rewind() override;

@@ -1,5 +1,5 @@
 """Runs the same programs on Horovod and on Roundel, and fails at any difference in values, shapes,
-types, gradients or exception classes that docs/migrating.md does not list."""
+types, gradients or exception classes that docs/guides/migrating.md does not list."""
 
 import argparse
 import itertools
@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 FRAMEWORKS = ["torch", "tensorflow"]
-MIGRATING = Path(__file__).parents[3] / "docs/migrating.md"
+MIGRATING = Path(__file__).parents[3] / "docs/guides/migrating.md"
 
 DOCUMENTED = {
     "gloo_built": "`gloo_built()`",

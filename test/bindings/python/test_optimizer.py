@@ -24,7 +24,7 @@ from training import (
 
 
 @pytest.mark.parametrize(("size", "transport"), [(2, "shm"), (3, "shm"), (3, "mpi")])
-@pytest.mark.long("shm")
+@pytest.mark.long_except("shm")
 def test_fifty_sgd_steps_equal_one_process(shared_job, size, transport):
     def use():
         return train_both_ways(make=lambda p: torch.optim.SGD(p, lr=0.1), steps=50)

@@ -211,6 +211,7 @@ SMALL = {"ROUNDEL_STAGING_BYTES": 4096, "ROUNDEL_CACHE_CAPACITY": 7}
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
+@pytest.mark.long_except("shm-[125]|mpi-2|tcp-3")
 def test_collectives_equal_numpy(size, transport):
     with Job(size, transport, ROUNDEL_DETERMINISTIC=int(transport != "shm"), **SMALL) as job:
         assert min(job.run(check_cases, np.array_equal)) >= CASES // 2
@@ -218,6 +219,7 @@ def test_collectives_equal_numpy(size, transport):
 
 
 @pytest.mark.parametrize("slots", [(2, 2), (1, 2, 3), (1, 1, 1, 1, 1)])
+@pytest.mark.long_except("slots1")
 def test_collectives_between_hosts_are_close_to_numpy(slots):
     hosts = ",".join(f"127.0.0.{host}:{count}" for host, count in enumerate(slots, start=2))
     with Job(sum(slots), "gloo", launcher=["roundelrun", "-H", hosts], **SMALL) as job:

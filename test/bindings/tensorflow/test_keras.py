@@ -15,7 +15,7 @@ IS_KERAS_2 = importlib.metadata.version("keras").startswith("2.")
 BACKENDS = ["tensorflow"] if IS_KERAS_2 else ["tensorflow", "torch", "jax"]
 slow_on_jax = pytest.mark.parametrize(
     "backend",
-    [pytest.param(each, marks=[pytest.mark.repetition] * (each == "jax")) for each in BACKENDS],
+    [pytest.param(each, marks=[pytest.mark.long] * (each == "jax")) for each in BACKENDS],
 )
 
 

@@ -8,6 +8,7 @@ from jobs import ROOT, environment, run
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.long_except("tensorflow")
 def test_a_new_worker_gets_weights_optimizer_and_epoch_and_outlives_the_first(tmp_path, backend):
     hosts = tmp_path / "hosts"
     hosts.write_text("127.0.0.2\n")

@@ -95,6 +95,7 @@ def test_a_barrier_against_an_allreduce_suggests_joining(shared_job, transport):
     shared_job(use, transport=transport, **QUICK)
 
 
+@pytest.mark.long_except("shm")
 def test_a_cycle_through_three_sets_is_a_deadlock(transport):
     def use():
         pairs = [hvd.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
@@ -120,6 +121,7 @@ def test_a_timeout_reaches_the_late_rank_and_leaves_the_tensor_alone(shared_job,
     assert shared_job(use, transport=transport, **QUICK) == [([1], [0, 0, 0]), ([1], [1, 1, 1])]
 
 
+@pytest.mark.long_except("tcp")
 def test_the_stall_deadline_ends_a_wait_for_a_rank_that_never_calls(transport):
     def use():
         with pytest.raises(hvd.CollectiveTimeoutError, match=rf"rank 1 \({HOST}\) did not call"):
@@ -131,6 +133,7 @@ def test_the_stall_deadline_ends_a_wait_for_a_rank_that_never_calls(transport):
 
 
 @pytest.mark.parametrize("when", ["before it can coordinate", "in the transfer"])
+@pytest.mark.long_except("transfer|shm")
 def test_a_timeout_holds_even_if_a_rank_has_stopped(transport, when):
     stopped, waiting = (0, 1) if when == "before it can coordinate" else (1, 0)
 
@@ -192,6 +195,7 @@ def test_a_reset_can_time_out_and_be_tried_again(transport):
         job.run(lambda: hvd.reset() or assert_usable())
 
 
+@pytest.mark.long_except("shm")
 def test_a_rank_that_is_late_for_a_deadlock_stays_in_step(transport):
     with Job(3, transport, **QUICK) as job:
         for ranks in ([0, 1], [2]):

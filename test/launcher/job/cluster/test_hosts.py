@@ -36,6 +36,7 @@ def total(count=1):
     return int(result[0])
 
 
+@pytest.mark.long_except("gloo")
 def test_fashion_mnist_is_learnt_on_two_hosts_with_two_ranks_each(cluster, network, tmp_path):
     flags = ["-np", 4, "-H", "node1:2,node2:2", "--output-filename", tmp_path, "--timeout", 170]
     # MPI is the default.
@@ -146,6 +147,7 @@ def reduce_until_it_fails():
 
 @pytest.mark.parametrize("victim", ["node1", "node2"])
 @pytest.mark.parametrize("fault", ["cut", "kill"])
+@pytest.mark.long_except("mpi-kill-node1|mpi-cut-node2|gloo-cut-node1|gloo-kill-node2")
 def test_a_lost_host_is_named_and_leaves_nothing(own_cluster, network, fault, victim):
     lost, others = ([0, 1], [2, 3]) if victim == "node1" else ([2, 3], [0, 1])
     with job_on(own_cluster, "node1:2,node2:2", network, ROUNDEL_PEER_TIMEOUT=2) as job:
