@@ -99,5 +99,5 @@ def _is_documented_member(member: Object | Alias) -> bool:
 def _copy_parameter(parameter: griffe.Parameter) -> griffe.Parameter:
     default = parameter.default
     if isinstance(default, griffe.ExprName | griffe.ExprAttribute):
-        default = default.canonical_name  # `Average` for `_codes.Average`.
+        default = default.canonical_name  # `Average` for `_native.Average`.
     return griffe.Parameter(parameter.name, kind=parameter.kind, default=default)

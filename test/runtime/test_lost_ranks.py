@@ -152,4 +152,4 @@ def test_init_names_the_ranks_that_never_call_it(transport):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.long_except("shm-0|mpi-1|tcp-2")
 def test_chaos(transport, seed):
-    chaos.strike(seed, transport)
+    chaos.inject_fault(seed, transport)

@@ -19,10 +19,10 @@ from jobs import TRANSPORTS, Job, kept, state_of
 PEER_TIMEOUT = 1.5
 
 
-def one_operation(dice, step):
-    members = dice.choice(kept["sets"])
-    count = dice.choice([1, 1000, 400_000])
-    kind = dice.randrange(6)
+def one_operation(generator, step):
+    members = generator.choice(kept["sets"])
+    count = generator.choice([1, 1000, 400_000])
+    kind = generator.randrange(6)
     if not members.included():
         return
     ranks, options = members.ranks, {"process_set": members}
@@ -69,11 +69,11 @@ def leftovers(job, address, files):
     return processes + sockets + [file for file in files if file.exists()]
 
 
-def strike(seed, transport):
+def inject_fault(seed, transport):
     """Returns the signal, and the seconds until the last survivor had its error."""
-    dice = random.Random(seed)
-    size = dice.randint(2, 4)
-    victim = dice.randrange(size)
+    generator = random.Random(seed)
+    size = generator.randint(2, 4)
+    victim = generator.randrange(size)
     blow = [signal.SIGKILL, signal.SIGSTOP][seed % 2]
     survivors = [rank for rank in range(size) if rank != victim]
 
@@ -81,7 +81,7 @@ def strike(seed, transport):
         address = job.run(lambda: os.environ["ROUNDEL_RENDEZVOUS"])[0]
         files = set().union(*job.run(shared_files))
         job.start(work, seed)
-        time.sleep(dice.uniform(0, 0.3))
+        time.sleep(generator.uniform(0, 0.3))
         struck_at = time.monotonic()
         job.signal(victim, blow)
         outcomes = job.results(survivors)
@@ -109,7 +109,7 @@ def main():
     delays = {}
     for seed in range(args.seed, args.seed + args.runs):
         print(f"seed {seed}", flush=True)
-        blow, delay = strike(seed, args.transport)
+        blow, delay = inject_fault(seed, args.transport)
         delays.setdefault(blow, []).append(delay)
     for blow, seconds in delays.items():
         print(f"{blow.name}: {len(seconds)} runs, reported after {max(seconds):.3f} s at most")

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jobs import PATIENCE, environment, wait_until
+from jobs import HANG_TIMEOUT, environment, wait_until
 
 COUNTER = Path(__file__).with_name("elastic_counter.py")
 A, B, C, D = (f"127.0.0.{number}" for number in (2, 3, 4, 5))
@@ -43,7 +43,7 @@ class ElasticJob:
 
     def __exit__(self, kind, *_):
         self.launcher.terminate()
-        self.launcher.wait(PATIENCE)
+        self.launcher.wait(HANG_TIMEOUT)
         if kind is not None:
             print(re.sub(r'.*"event": "commit".*\n', "", self.output))
         self._temporary.cleanup()
@@ -112,7 +112,7 @@ class ElasticJob:
         return sorted(members, key=lambda each: each["rank"])
 
     def wait_for_end(self):
-        return self.launcher.wait(PATIENCE)
+        return self.launcher.wait(HANG_TIMEOUT)
 
     def finish(self):
         """Makes the program return, and checks that no commit was lost and replicas were equal."""

@@ -19,7 +19,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 TRANSPORTS = ["shm", "mpi", "tcp"]
-PATIENCE = float(os.environ.get("TEST_PATIENCE", "180"))
+HANG_TIMEOUT = float(os.environ.get("TEST_HANG_TIMEOUT", "180"))
 """Seconds after which a test counts as hung. No test is meant to come near it."""
 
 
@@ -42,7 +42,7 @@ def environment(**variables):
 def run(*command, check=True, **options):
     options.setdefault("env", environment())
     command = [str(word) for word in command]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=HANG_TIMEOUT, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -62,7 +62,7 @@ def raised(kind, function, *arguments, match=None, **keywords):
     return caught.value
 
 
-def wait_until(condition, seconds=PATIENCE):
+def wait_until(condition, seconds=HANG_TIMEOUT):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
@@ -143,7 +143,7 @@ class Job:
         results = {}
         # In the order in which they end, since one's failure may leave the others waiting.
         while pending:
-            ready = wait(list(pending), PATIENCE)
+            ready = wait(list(pending), HANG_TIMEOUT)
             assert ready, f"ranks {sorted(pending.values())} hang"
             for rank in map(pending.pop, ready):
                 results[rank] = self._result(rank)
@@ -158,7 +158,7 @@ class Job:
         """Lets the ranks return from their programs, and returns the launcher's exit status."""
         for connection in self._connections.values():
             connection.close()
-        return self.launcher.wait(PATIENCE)
+        return self.launcher.wait(HANG_TIMEOUT)
 
     @property
     def output(self):
@@ -192,7 +192,7 @@ class Job:
         return range(self.size) if ranks is None else ranks
 
     def _result(self, rank):
-        assert self._connections[rank].poll(PATIENCE), f"rank {rank} hangs"
+        assert self._connections[rank].poll(HANG_TIMEOUT), f"rank {rank} hangs"
         failure, value = self._connections[rank].recv()
         assert failure is None, f"on rank {rank}:\n{failure}"
         return value

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from roundel import _codes, _native
+from roundel import _native
 from roundel._adapter import Adapter, Tensor
 from roundel._errors import UnsupportedOpError
 from roundel._process_sets import ProcessSet
@@ -17,14 +17,14 @@ _NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "comple
 
 def reduction(average: bool | None, op: int | None, prescale: float, postscale: float) -> Reduction:
     if average is None:
-        return (_codes.Average if op is None else op, prescale, postscale)
+        return (_native.Average if op is None else op, prescale, postscale)
     if op is not None:
         raise ValueError("give op or its old spelling, average, but not both")
     if average not in (True, False):
         raise TypeError(f"average must be a bool, not {average!r}; pass name and op as keywords")
     if not isinstance(average, bool):
         warnings.warn(f"{average!r} is taken as average; an op must be passed as op=", stacklevel=3)
-    return (_codes.Average if average else _codes.Sum, prescale, postscale)
+    return (_native.Average if average else _native.Sum, prescale, postscale)
 
 
 def as_group(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -60,7 +60,7 @@ def number_as_tensor(
 ) -> Tensor:
     dtype = _NUMBER_DTYPES[type(number)]
     if dtype == "int64":
-        if collective == _codes.ALLREDUCE and details[0] == _codes.Average:
+        if collective == _native.ALLREDUCE and details[0] == _native.Average:
             dtype = "float64"  # Like Python's true division.
         elif not -(2**63) <= number < 2**63:
             raise ValueError(f"{number} does not fit in 64 bits; use broadcast_object")
@@ -75,11 +75,11 @@ def make_outputs(
     details: Any,
 ) -> tuple[Tensor, ...] | None:
     """Allocates the outputs, or returns None if the runtime does so once it knows their sizes."""
-    if collective in (_codes.ALLREDUCE, _codes.BROADCAST):
+    if collective in (_native.ALLREDUCE, _native.BROADCAST):
         return tuple(map(adapter.empty_like, inputs))
-    if collective != _codes.REDUCESCATTER:
+    if collective != _native.REDUCESCATTER:
         return None
-    if details[0] not in (_codes.Sum, _codes.Average):
+    if details[0] not in (_native.Sum, _native.Average):
         raise UnsupportedOpError(f"reducescatter takes op Sum or Average, not {details[0]!r}")
     return tuple(
         adapter.empty_like(tensor, _scattered_rows(tensor, process_set)) for tensor in inputs

@@ -1,11 +1,5 @@
 """The public names that every framework package exports unchanged."""
 
-from roundel._codes import Adasum as Adasum
-from roundel._codes import Average as Average
-from roundel._codes import Max as Max
-from roundel._codes import Min as Min
-from roundel._codes import Product as Product
-from roundel._codes import Sum as Sum
 from roundel._info import ccl_built as ccl_built
 from roundel._info import cross_rank as cross_rank
 from roundel._info import cross_size as cross_size
@@ -28,6 +22,12 @@ from roundel._job import abort as abort
 from roundel._job import init as init
 from roundel._job import reset as reset
 from roundel._job import shutdown as shutdown
+from roundel._native import Adasum as Adasum
+from roundel._native import Average as Average
+from roundel._native import Max as Max
+from roundel._native import Min as Min
+from roundel._native import Product as Product
+from roundel._native import Sum as Sum
 from roundel._process_sets import ProcessSet as ProcessSet
 from roundel._process_sets import add_process_set as add_process_set
 from roundel._process_sets import global_process_set as global_process_set

@@ -15,10 +15,10 @@ from roundel._arguments import (
     number_as_tensor,
     reduction,
 )
-from roundel._codes import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average
 from roundel._compression import Compressor, NoneCompressor
+from roundel._fast_path import with_fast_path
+from roundel._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average
 from roundel._process_sets import ProcessSet, global_process_set, id_of
-from roundel._shortcuts import with_shortcut
 
 _ToResult: TypeAlias = Callable[[tuple[Any, ...]], Any]  # Outputs to the user's result.
 
@@ -38,7 +38,7 @@ class Collectives(Functions[Tensor]):
             (self.broadcast_, BROADCAST),
             (self.broadcast_async_, BROADCAST),
         ):
-            setattr(self, method.__name__, with_shortcut(method, self._framework, collective))
+            setattr(self, method.__name__, with_fast_path(method, self._framework, collective))
 
     def allreduce(
         self,

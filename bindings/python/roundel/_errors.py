@@ -1,20 +1,20 @@
 """Translates the status codes of the C API into exceptions."""
 
+from roundel import _native
 from roundel.common import exceptions
 
-_INVALID_ARGUMENT = 1
 _CLASSES: dict[int, type[exceptions.HorovodInternalError]] = {
-    3: exceptions.MismatchError,
-    4: exceptions.DeadlockError,
-    5: exceptions.CollectiveTimeoutError,
-    6: exceptions.AbortedError,
-    7: exceptions.PeerError,
+    _native.MISMATCH: exceptions.MismatchError,
+    _native.DEADLOCK: exceptions.DeadlockError,
+    _native.TIMEOUT: exceptions.CollectiveTimeoutError,
+    _native.ABORTED: exceptions.AbortedError,
+    _native.PEER_LOST: exceptions.PeerError,
 }
 
 
 def from_status(status: int, message: str, name: str, ranks: tuple[int, ...]) -> Exception:
     """Builds the exception for a status. The extension module looks this function up by name."""
-    if status == _INVALID_ARGUMENT:
+    if status == _native.INVALID_ARGUMENT:
         error = ValueError(message)
         vars(error)["by_runtime"] = True
         return error

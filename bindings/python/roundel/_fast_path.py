@@ -11,7 +11,7 @@ from roundel import _native
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def with_shortcut(
+def with_fast_path(
     function: _Function, framework: "_native.Framework | None" = None, collective: int | None = None
 ) -> _Function:
     """Wraps `function` so that common calls skip Python and go straight to the runtime.

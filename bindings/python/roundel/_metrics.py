@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from roundel._codes import Sum
+from roundel._native import Sum
 from roundel._objects import arrays
 from roundel._process_sets import ProcessSet, global_process_set
 

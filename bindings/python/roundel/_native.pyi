@@ -15,6 +15,12 @@ View: TypeAlias = (
 Block: TypeAlias = tuple[Any, int, tuple[int, ...]]
 Value: TypeAlias = tuple[int, View]
 
+INVALID_ARGUMENT: int
+MISMATCH: int
+DEADLOCK: int
+TIMEOUT: int
+ABORTED: int
+PEER_LOST: int
 ALLREDUCE: int
 ALLGATHER: int
 BROADCAST: int

@@ -11,8 +11,8 @@ import numpy.typing as npt
 
 from roundel import _native
 from roundel._adapter import Adapter
-from roundel._codes import DTYPE_NAMES
 from roundel._compression import Compressor, NoneCompressor
+from roundel._native import DTYPE_NAMES
 
 if TYPE_CHECKING:
     from roundel._native import View

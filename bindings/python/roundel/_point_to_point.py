@@ -4,7 +4,7 @@ from typing import Any
 
 from roundel import _native
 from roundel._adapter import Functions, Tensor
-from roundel._codes import RECV, SEND
+from roundel._native import RECV, SEND
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
-from roundel import _codes, _info, _membership
+from roundel import _info, _membership, _native
 from roundel._compression import Compressor
 from roundel._process_sets import ProcessSet, id_of
 
@@ -29,7 +29,7 @@ class ReductionPolicy:
     compression: type[Compressor]
     process_set: ProcessSet
     sparse_as_dense: bool = False
-    op: int = _codes.Average
+    op: int = _native.Average
     predivide: float = 1.0
     groups: Groups = None
     scale_local_gradients: bool = True
@@ -39,15 +39,15 @@ class ReductionPolicy:
     local_layers: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.op not in (_codes.Average, _codes.Sum, _codes.Adasum):
+        if self.op not in (_native.Average, _native.Sum, _native.Adasum):
             raise ValueError(f"gradients take op Average, Sum or Adasum, not {self.op!r}")
-        if self.predivide != 1 and self.op != _codes.Average:
+        if self.predivide != 1 and self.op != _native.Average:
             raise ValueError("gradient_predivide_factor needs op=Average")
         if not self.predivide > 0:
             raise ValueError(f"gradient_predivide_factor must be positive, not {self.predivide}")
         if not isinstance(self.passes, int) or self.passes < 1:
             raise ValueError(f"backward_passes_per_step must be 1 or more, not {self.passes!r}")
-        if self.op == _codes.Adasum and self.average_passes:
+        if self.op == _native.Adasum and self.average_passes:
             raise ValueError("Adasum does not take average_aggregated_gradients")
         _check_groups(self.groups)
 

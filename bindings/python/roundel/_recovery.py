@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from roundel import _job, _membership, _place
-from roundel._codes import Max
+from roundel import _info, _job, _membership
+from roundel._native import Max
 from roundel._objects import arrays
 from roundel._waiting import barrier
 from roundel.common.exceptions import (
@@ -78,12 +78,12 @@ def _agree_on_change() -> HostsUpdatedInterrupt | None:
     return HostsUpdatedInterrupt(skip_sync=change == _Change.REMOVALS) if change else None
 
 
-def persevere(
+def run_with_recovery(
     train: Callable[[], Result], state: Recoverable, is_recoverable: Callable[[Exception], bool]
 ) -> Result:
     """Calls `train` until it returns on all ranks, and recovers when the workers change or fail."""
     if not _membership.is_elastic():
-        if _place.rank() == 0 and _place.size() > 1:
+        if _info.rank() == 0 and _info.size() > 1:
             _warn_not_elastic()
         state.sync()
         state.save()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import numpy as np
 
-from roundel import _codes, _native
+from roundel import _native
 from roundel._adapter import Adapter, Tensor
 
 if TYPE_CHECKING:
@@ -67,24 +67,24 @@ class Store(Generic[Tensor]):
         if isinstance(value, str | bytes | bytearray):
             is_text = isinstance(value, str)
             raw = value.encode() if isinstance(value, str) else bytes(value)
-            view = (_native.address(raw), _codes.UINT8, (len(raw),), (1,))
-            return _Packed((_codes.VALUE_TEXT if is_text else _codes.VALUE_BYTES, view), raw)
+            view = (_native.address(raw), _native.UINT8, (len(raw),), (1,))
+            return _Packed((_native.VALUE_TEXT if is_text else _native.VALUE_BYTES, view), raw)
         if isinstance(value, int | np.integer):
             if not -(2**63) <= int(value) < 2**63:
                 raise ValueError(f"{value} does not fit in 64 bits")
             word = array("q", [int(value)])
-            view = (_native.address(word), _codes.INT64, (), ())
-            return _Packed((_codes.VALUE_INTEGER, view), word)
+            view = (_native.address(word), _native.INT64, (), ())
+            return _Packed((_native.VALUE_INTEGER, view), word)
         if not hasattr(value, "dtype"):
             kind = type(value).__name__
             raise TypeError(f"the store takes an int, bytes, a str or a tensor, not {kind}")
         tensor = self._adapter.to_input(value)
         view = self._adapter.view(tensor, to_be_overwritten=False)
-        return _Packed((_codes.VALUE_ARRAY, view), tensor)
+        return _Packed((_native.VALUE_ARRAY, view), tensor)
 
     def _unpack(self, kind: int, block: Block) -> Any:
-        if kind == _codes.VALUE_ARRAY:
+        if kind == _native.VALUE_ARRAY:
             return self._adapter.from_block(*block)
-        if kind == _codes.VALUE_INTEGER:
+        if kind == _native.VALUE_INTEGER:
             return memoryview(block[0]).cast("q")[0]
-        return str(block[0], "utf-8") if kind == _codes.VALUE_TEXT else bytes(block[0])
+        return str(block[0], "utf-8") if kind == _native.VALUE_TEXT else bytes(block[0])

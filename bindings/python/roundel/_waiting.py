@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from roundel import _job, _native
-from roundel._codes import BARRIER
+from roundel._fast_path import with_fast_path
+from roundel._native import BARRIER
 from roundel._numpy_adapter import NumpyAdapter
 from roundel._process_sets import ProcessSet, global_process_set, id_of
-from roundel._shortcuts import with_shortcut
 from roundel.common.exceptions import MismatchError
 
 _ANY_FRAMEWORK = _native.framework(NumpyAdapter())
@@ -35,7 +35,7 @@ def poll(handle: int) -> bool:
     return _native.poll(handle)
 
 
-@with_shortcut
+@with_fast_path
 def synchronize(handle: int, timeout: float | None = None) -> Any:
     """Waits for an operation and returns its result, or None for a used or unknown handle."""
     return _native.wait(handle, timeout)

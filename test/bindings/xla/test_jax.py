@@ -17,7 +17,7 @@ from jax import lax
 import regression
 import roundel.jax as hvd
 from jobs import ROOT, Job, raised, run
-from roundel._codes import DTYPE_NAMES
+from roundel._native import DTYPE_NAMES
 
 MODES = {"eager": lambda function: function, "jit": jax.jit}
 in_each_mode = pytest.mark.parametrize("mode", MODES)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import roundel
-from jobs import PATIENCE, environment, run, state_of, wait_until
+from jobs import HANG_TIMEOUT, environment, run, state_of, wait_until
 
 HOST = os.uname().nodename
 
@@ -77,7 +77,7 @@ def test_long_lines_written_in_pieces_stay_whole():
 def test_a_progress_bar_redraws_in_place_on_a_terminal():
     ours, theirs = pty.openpty()
     command = ["roundelrun", "-np", "1", "printf", r"\r10\r20\r\ndone\n"]
-    subprocess.run(command, stdout=theirs, env=environment(), timeout=PATIENCE, check=True)
+    subprocess.run(command, stdout=theirs, env=environment(), timeout=HANG_TIMEOUT, check=True)
     shown = b""
     while not shown.endswith(b"done\r\n"):
         shown += os.read(ours, 1000)
@@ -132,7 +132,7 @@ WITH_CHILDREN = """
 
 def test_nothing_is_left_after_a_job_that_succeeds(launch):
     launcher, pids = launch(2, WITH_CHILDREN)
-    assert launcher.wait(PATIENCE) == 0
+    assert launcher.wait(HANG_TIMEOUT) == 0
     assert not any(map(state_of, pids))
 
 
@@ -142,7 +142,7 @@ def test_nothing_is_left_after_sigkill(launch, target):
     agent = int(Path(f"/proc/{pids[0]}/stat").read_text().rpartition(")")[2].split()[1])
     os.kill(launcher.pid if target == "launcher" else agent, signal.SIGKILL)
     wait_until(lambda: not any(map(state_of, [agent, *pids])))
-    assert launcher.wait(PATIENCE) != 0
+    assert launcher.wait(HANG_TIMEOUT) != 0
 
 
 def test_ranks_may_save_after_sigint_and_are_then_killed(launch):
@@ -154,7 +154,7 @@ def test_ranks_may_save_after_sigint_and_are_then_killed(launch):
     """
     launcher, pids = launch(2, program, "--grace-period", "1")
     launcher.send_signal(signal.SIGINT)
-    output, errors = launcher.communicate(timeout=PATIENCE)
+    output, errors = launcher.communicate(timeout=HANG_TIMEOUT)
     assert (launcher.returncode, output.count("saved")) == (130, 2)
     assert errors == "roundelrun: the job was stopped by SIGINT\n"
     assert not any(map(state_of, pids))
@@ -198,7 +198,7 @@ def test_ctrl_z_suspends_the_whole_job(launch):
 def test_the_job_ends_when_nobody_reads_its_output(launch):
     launcher, pids = launch(1, "    import os\n    while True: print(os.getpid())")
     launcher.stdout.close()
-    assert launcher.wait(PATIENCE) != 0
+    assert launcher.wait(HANG_TIMEOUT) != 0
     assert not any(map(state_of, pids))
 
 
@@ -283,4 +283,4 @@ def test_a_reader_that_has_stopped_reading_does_not_keep_the_job_alive(launch, n
     time.sleep(0.5)  # For every buffer to fill.
     launcher.send_signal(number)
     wait_until(lambda: not any(map(state_of, pids)))
-    assert launcher.wait(PATIENCE) != 0
+    assert launcher.wait(HANG_TIMEOUT) != 0

@@ -16,8 +16,8 @@ import roundel
 import roundel.numpy as hvd
 from jobs import ROOT, Job, environment, kept, raised, run
 from roundel import _native
-from roundel._codes import DTYPE_NAMES
 from roundel._collectives import Collectives
+from roundel._native import DTYPE_NAMES
 from roundel._numpy_adapter import NumpyAdapter
 from roundel._store import Store
 

@@ -10,7 +10,7 @@ import test_cuda_mocks as mocks
 
 import roundel
 import roundel.numpy as hvd
-from jobs import PATIENCE
+from jobs import HANG_TIMEOUT
 from roundel._collectives import Collectives
 from roundel._numpy_adapter import NumpyAdapter
 from roundel.common import elastic
@@ -46,4 +46,4 @@ def test_the_survivors_of_a_death_in_the_middle_of_a_kernel_get_new_communicator
         return train(elastic.ObjectState(sums=[]), AdapterOfSlot())
 
     monkeypatch.setenv("LD_LIBRARY_PATH", str(mocks.MOCKS))
-    assert roundel.run(main, num_proc=3, min_num_proc=2, timeout=PATIENCE) == [[3, 2, 2]] * 2
+    assert roundel.run(main, num_proc=3, min_num_proc=2, timeout=HANG_TIMEOUT) == [[3, 2, 2]] * 2

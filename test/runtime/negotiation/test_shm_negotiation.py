@@ -14,11 +14,11 @@ from jobs import Job, raised
 def test_voted_and_coordinated_operations_keep_one_order(shared_job):
     def use():
         rank, pair = hvd.rank(), hvd.add_process_set([0, 2])
-        dice = random.Random(rank)
+        generator = random.Random(rank)
 
         def on_all(name, offset):
             for step in range(offset, offset + 1000):
-                time.sleep(0.007 if dice.random() < 0.01 else 0)  # Longer than a voter waits.
+                time.sleep(0.007 if generator.random() < 0.01 else 0)  # Longer than a voter waits.
                 # With the vote, and after it on the transport.
                 values = np.full([3, 3000][step % 2], step + rank)
                 assert (hvd.allreduce_(values, name=name, op=hvd.Sum) == 3 * step + 3).all()
@@ -27,7 +27,7 @@ def test_voted_and_coordinated_operations_keep_one_order(shared_job):
         with ThreadPoolExecutor(2) as pool:
             sums = [pool.submit(on_all, None, 0), pool.submit(on_all, "other", 5000)]
             for step in range(300 if pair.included() else 0):
-                time.sleep(dice.random() / 1000)
+                time.sleep(generator.random() / 1000)
                 assert (hvd.broadcast(np.full(3000, step * rank), 2, "b", pair) == 2 * step).all()
             for each in sums:
                 each.result()
@@ -38,14 +38,14 @@ def test_voted_and_coordinated_operations_keep_one_order(shared_job):
 
 def test_bursts_are_right_whether_they_are_voted_on_or_not(shared_job):
     def use():
-        rank, dice = hvd.rank(), random.Random(hvd.rank())
+        rank, generator = hvd.rank(), random.Random(hvd.rank())
         for step in range(400):
             order = [2, 1, 0] if step % 7 == rank else [0, 1, 2]
             odd = step % 50 == 0 and rank == 1
             sums = {
                 i: hvd.allreduce_async(np.full(2, i + step), name=f"{i}", op=hvd.Sum) for i in order
             }
-            time.sleep(dice.choice([0] * 30 + [0.001, 0.007]))
+            time.sleep(generator.choice([0] * 30 + [0.001, 0.007]))
             rows = hvd.allgather_async(np.full(1 + rank * (step % 5 == 0), rank))
             last = hvd.broadcast_async(np.full(2 + odd, rank), 2)
             assert [hvd.synchronize(sums[i])[0] for i in range(3)] == [

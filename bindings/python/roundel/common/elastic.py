@@ -130,6 +130,8 @@ def run(
     def elastic(state: _AnyState, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if not isinstance(state, State):
             raise TypeError(f"the first argument must be an elastic State, not {state!r}")
-        return _recovery.persevere(lambda: func(state, *args, **kwargs), state, is_recoverable)
+        return _recovery.run_with_recovery(
+            lambda: func(state, *args, **kwargs), state, is_recoverable
+        )
 
     return elastic  # type: ignore[return-value]  # Concatenate cannot say that `state` has a name.

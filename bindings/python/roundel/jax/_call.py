@@ -5,11 +5,11 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from roundel import _codes
+from roundel import _native
 from roundel._arguments import checked_name
 from roundel._process_sets import ProcessSet, id_of
 
-ROW_WISE = (_codes.ALLGATHER, _codes.ALLTOALL, _codes.REDUCESCATTER)
+ROW_WISE = (_native.ALLGATHER, _native.ALLTOALL, _native.REDUCESCATTER)
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Call:
     name: str | None
     process_set: ProcessSet
     timeout: float | None
-    op: int = _codes.Average
+    op: int = _native.Average
     prescale: float = 1.0
     postscale: float = 1.0
     peer: int = 0  # The root of a broadcast, or the other rank of a send or receive.
@@ -43,16 +43,16 @@ class Call:
     @property
     def details(self) -> Any:
         """The per-collective argument in the form that `Collectives` expects."""
-        if self.collective in (_codes.ALLREDUCE, _codes.REDUCESCATTER):
+        if self.collective in (_native.ALLREDUCE, _native.REDUCESCATTER):
             return (self.op, self.prescale, self.postscale)
-        return None if self.collective in (*ROW_WISE, _codes.BARRIER) else self.peer
+        return None if self.collective in (*ROW_WISE, _native.BARRIER) else self.peer
 
     def result_shape(self, index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the shape of result `index`, assuming that all members pass the same shape."""
-        if self.collective not in (_codes.ALLGATHER, _codes.REDUCESCATTER):
+        if self.collective not in (_native.ALLGATHER, _native.REDUCESCATTER):
             return shape
         member, members = self.process_set.rank() or 0, len(self.process_set.ranks)
-        if self.collective == _codes.REDUCESCATTER:
+        if self.collective == _native.REDUCESCATTER:
             rows = shape[0] // members + (member < shape[0] % members)
         else:
             rows = self.gathered_rows[index] if self.gathered_rows else shape[0] * members

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from roundel import _codes, _replicas
+from roundel import _native, _replicas
 from roundel._arguments import as_splits, reduction
 from roundel._compression import Compressor, NoneCompressor
 from roundel._errors import UnsupportedOpError
@@ -36,7 +36,7 @@ def allreduce(
     """
     details = reduction(average, op, prescale_factor, postscale_factor)
     return _reduce(
-        Call(_codes.ALLREDUCE, name, process_set, timeout, *details), tensor, compression
+        Call(_native.ALLREDUCE, name, process_set, timeout, *details), tensor, compression
     )
 
 
@@ -44,7 +44,7 @@ def reducescatter(
     tensor: Any,
     name: str | None = None,
     compression: type[Compressor] = NoneCompressor,
-    op: int = _codes.Average,
+    op: int = _native.Average,
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
@@ -54,10 +54,10 @@ def reducescatter(
 
     Of d rows, each of N members gets `d // N`, and the first `d % N` members get one more.
     """
-    if op not in (_codes.Sum, _codes.Average):
+    if op not in (_native.Sum, _native.Average):
         raise UnsupportedOpError(f"reducescatter takes op Sum or Average, not {op!r}")
     details = (op, prescale_factor, postscale_factor)
-    call = Call(_codes.REDUCESCATTER, name, process_set, timeout, *details)
+    call = Call(_native.REDUCESCATTER, name, process_set, timeout, *details)
     return _reduce(call, tensor, compression)
 
 
@@ -68,7 +68,7 @@ def allgather(
     timeout: float | None = None,
 ) -> Any:
     """Concatenates all members' leaves by rows. Row counts may differ only if it is not traced."""
-    return _transfer(Call(_codes.ALLGATHER, name, process_set, timeout), tensor)
+    return _transfer(Call(_native.ALLGATHER, name, process_set, timeout), tensor)
 
 
 def broadcast(
@@ -79,7 +79,7 @@ def broadcast(
     timeout: float | None = None,
 ) -> Any:
     """Returns the pytree that `root_rank` passed."""
-    return _transfer(Call(_codes.BROADCAST, name, process_set, timeout, peer=root_rank), tensor)
+    return _transfer(Call(_native.BROADCAST, name, process_set, timeout, peer=root_rank), tensor)
 
 
 def broadcast_parameters(
@@ -107,7 +107,7 @@ def alltoall(
     """
     if not hasattr(tensor, "dtype"):
         raise TypeError(f"alltoall takes one array, not {type(tensor).__name__}")
-    call = Call(_codes.ALLTOALL, name, process_set, timeout)
+    call = Call(_native.ALLTOALL, name, process_set, timeout)
     if splits is None:
         return _transfer(call, tensor)
     # Under jit, device_put turns even a constant into a tracer, so the check below catches it.
@@ -125,7 +125,7 @@ def send(
     timeout: float | None = None,
 ) -> None:
     """Sends a pytree to rank `dst`, waiting for its `recv`. No gradient flows back."""
-    call = Call(_codes.SEND, name, process_set, timeout, peer=dst)
+    call = Call(_native.SEND, name, process_set, timeout, peer=dst)
     if arrays := arrays_of(tensor, takes_keys=True):
         bind(call, jax.lax.stop_gradient(arrays))
 
@@ -138,7 +138,7 @@ def recv(
     timeout: float | None = None,
 ) -> Any:
     """Returns the pytree from rank `src`, with the structure, shapes and dtypes of `tensor`."""
-    call = Call(_codes.RECV, name, process_set, timeout, peer=src)
+    call = Call(_native.RECV, name, process_set, timeout, peer=src)
     return map_as_group(
         lambda arrays: bind(call, jax.lax.stop_gradient(arrays)), tensor, takes_keys=True
     )
@@ -146,7 +146,7 @@ def recv(
 
 def barrier(process_set: ProcessSet = global_process_set, timeout: float | None = None) -> None:
     """Completes once all members have reached it. Under `jit`, it waits on every run."""
-    bind(Call(_codes.BARRIER, None, process_set, timeout), [])
+    bind(Call(_native.BARRIER, None, process_set, timeout), [])
 
 
 @in_program_order

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from roundel import _codes, _info
+from roundel import _info, _native
 from roundel.jax._call import Call
 from roundel.jax._primitive import bind, primitive
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    if call.op not in (_codes.Sum, _codes.Average):
+    if call.op not in (_native.Sum, _native.Average):
         raise NotImplementedError(
             "only Sum and Average have a derivative; pass the argument through lax.stop_gradient"
         )
@@ -41,13 +41,13 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
     upstream = [ad.instantiate_zeros(each) for each in cotangents]
     back = replace(call, name=call.name and f"{call.name}.gradient")
     match call.collective:
-        case _codes.ALLGATHER:
-            scatter = replace(back, collective=_codes.REDUCESCATTER, op=_codes.Sum)
+        case _native.ALLGATHER:
+            scatter = replace(back, collective=_native.REDUCESCATTER, op=_native.Sum)
             results = bind(scatter, upstream)
-        case _codes.REDUCESCATTER:
+        case _native.REDUCESCATTER:
             results = _gather_shares(back, upstream, operands)
-        case _codes.BROADCAST:
-            results = bind(replace(back, collective=_codes.ALLREDUCE, op=_codes.Sum), upstream)
+        case _native.BROADCAST:
+            results = bind(replace(back, collective=_native.ALLREDUCE, op=_native.Sum), upstream)
             if _info.rank() != call.peer:
                 results = [jnp.zeros_like(each) for each in results]
         case _:
@@ -60,13 +60,13 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
 
 def _gather_shares(scatter: Call, shares: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
     factor = scatter.prescale * scatter.postscale
-    if scatter.op == _codes.Average:
+    if scatter.op == _native.Average:
         factor /= len(scatter.process_set.ranks)
     rows = tuple(
         (each.aval if ad.is_undefined_primal(each) else each).shape[0] for each in operands
     )
     gather = Call(
-        _codes.ALLGATHER, scatter.name, scatter.process_set, scatter.timeout, gathered_rows=rows
+        _native.ALLGATHER, scatter.name, scatter.process_set, scatter.timeout, gathered_rows=rows
     )
     return bind(gather, [share * factor for share in shares])
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from roundel import _codes
+from roundel import _native
 from roundel._collectives import Collectives
 from roundel._numpy_adapter import Array, NumpyAdapter
 from roundel._store import Store
@@ -44,12 +44,12 @@ class _StoreAdapter(_Adapter):
 class _Runner(Collectives[Array]):
     def run(self, call: Call, arrays: Sequence[Any], details: Any) -> list[Any]:
         inputs = list(map(self._adapter.to_input, arrays))
-        if call.collective == _codes.RECV:  # The runtime receives in place.
+        if call.collective == _native.RECV:  # The runtime receives in place.
             inputs = list(map(self._adapter.empty_like, inputs))
         outputs = self._run(
             call.collective, inputs, call.name, call.process_set, details, call.timeout
         )
-        if call.collective == _codes.SEND:
+        if call.collective == _native.SEND:
             return []
         # The extra None is for an alltoall's received splits, which have no matching input.
         devices = [*map(_committed_device, arrays), None]

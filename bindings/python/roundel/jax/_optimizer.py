@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from roundel import _codes
+from roundel import _native
 from roundel._compression import Compressor, NoneCompressor
 from roundel._policy import ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
@@ -27,7 +27,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     optimizer: Any,
     *,
     compression: type[Compressor] = NoneCompressor,
-    op: int = _codes.Average,
+    op: int = _native.Average,
     gradient_predivide_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
@@ -39,7 +39,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
 
     if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
         raise TypeError(f"expected an Optax GradientTransformation, not {optimizer!r}")
-    if op == _codes.Adasum:
+    if op == _native.Adasum:
         raise ValueError("an Optax optimizer takes op Average or Sum, not Adasum")
     policy = ReductionPolicy.from_arguments(locals())
     inner = optax.with_extra_args_support(optimizer)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from roundel import _codes
+from roundel import _native
 from roundel._process_sets import id_of
 from roundel.jax import _eager
 from roundel.jax._call import ROW_WISE, Call
@@ -35,7 +35,7 @@ def _abstract_eval(*operands: Any, call: Call) -> tuple[list[Any], set[Any]]:
         operand.update(shape=call.result_shape(index, operand.shape), weak_type=False)
         for index, operand in enumerate(operands)
     ]
-    return [] if call.collective == _codes.SEND else results, {COMMUNICATION}
+    return [] if call.collective == _native.SEND else results, {COMMUNICATION}
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
@@ -69,7 +69,7 @@ def _refuse_platform(context: Any, *_: Any, call: Call) -> Any:
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
     """Runs the whole batch as one operation."""
-    if call.op == _codes.Adasum:
+    if call.op == _native.Adasum:
         raise NotImplementedError("vmap cannot batch Adasum, which works on whole tensors")
     batch_axis = 1 if call.collective in ROW_WISE else 0
     moved = [

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from roundel._codes import DTYPE_NAMES
+from roundel._native import DTYPE_NAMES
 from roundel.common.exceptions import MismatchError
 
 _DTYPES = frozenset(map(jnp.dtype, DTYPE_NAMES))

@@ -2,7 +2,7 @@
 
 from typing import Any as _Any
 
-from roundel import _codes, _process_sets
+from roundel import _native, _process_sets
 from roundel._basics import *  # noqa: F403
 from roundel._compression import Compressor as _Compressor
 from roundel._compression import NoneCompressor as _NoneCompressor
@@ -41,7 +41,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     compression: type[_Compressor] = _NoneCompressor,
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
-    op: int = _codes.Average,
+    op: int = _native.Average,
     num_groups: int = 0,
     groups: _Groups = None,
     *,

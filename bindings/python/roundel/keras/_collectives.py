@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from roundel._codes import Average
 from roundel._compression import Compressor, NoneCompressor
+from roundel._native import Average
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.keras._loader import backend
 

@@ -3,8 +3,8 @@
 import types
 from typing import Any
 
-from roundel._codes import Adasum, Average
 from roundel._compression import Compressor, NoneCompressor
+from roundel._native import Adasum, Average
 from roundel._policy import Groups, ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.keras._loader import backend, is_keras_2, keras

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from roundel import _info
 from roundel._arguments import as_group, reduction
-from roundel._codes import Average, Sum
 from roundel._compression import Compressor, NoneCompressor
+from roundel._native import Average, Sum
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._launch import Call, fence, job_info

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel import _codes
+from roundel import _native
 from roundel.tensorflow._launch import Call, collective, job_info
 
 
@@ -87,19 +87,19 @@ def _allreduce_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any])
 
 def _reducescatter_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any]) -> Any:
     factor = tf.reduce_prod(op.inputs[2])
-    if op.get_attr("reduce_op") == _codes.Sum:
+    if op.get_attr("reduce_op") == _native.Sum:
         factor *= tf.cast(job_info(call.process_set_id).size, tf.float64)
     return allgather(call, [each * tf.cast(factor, each.dtype) for each in upstream])
 
 
 def _broadcast_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any]) -> Any:
     is_root = tf.equal(job_info(call.process_set_id).rank, op.get_attr("root_rank"))
-    means = allreduce(call, upstream, _codes.Average)
+    means = allreduce(call, upstream, _native.Average)
     return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
 
 
 def _allgather_gradients(op: Any, call: Call, inputs: list[Any], upstream: list[Any]) -> Any:
-    means = allreduce(call, upstream, _codes.Average)
+    means = allreduce(call, upstream, _native.Average)
     rank = tf.cast(job_info(call.process_set_id).rank, tf.int64)
     rows = [tf.shape(each, tf.int64)[0] for each in inputs]
     # Each row includes its rank, because joined ranks contribute no row.

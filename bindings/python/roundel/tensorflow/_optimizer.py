@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel._codes import Adasum, Average
 from roundel._compression import Compressor, NoneCompressor
+from roundel._native import Adasum, Average
 from roundel._policy import Groups, ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.tensorflow._accumulator import GradientAccumulator, local_variable

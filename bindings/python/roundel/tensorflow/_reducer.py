@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from roundel import _codes
+from roundel import _native
 from roundel._arguments import Reduction
 from roundel._policy import ReductionPolicy
 from roundel._process_sets import id_of
@@ -67,7 +67,7 @@ class Reducer:
 
         def finish(gradients: Sequence[Any]) -> list[Any]:
             gradients = self._reduce(gradients, variables, new, self._mode)
-            return self._reduce(gradients, variables, replaced, (_codes.Average, 1.0, 1.0))
+            return self._reduce(gradients, variables, replaced, (_native.Average, 1.0, 1.0))
 
         return finish
 
@@ -118,7 +118,7 @@ class Reducer:
         if not own or not tf.executing_eagerly():
             return own
         call = Call(id_of(self.policy.process_set), label="gradients.kinds")
-        return list(_kernels.allreduce(call, [tf.constant(own)], _codes.Max)[0].numpy())
+        return list(_kernels.allreduce(call, [tf.constant(own)], _native.Max)[0].numpy())
 
     def _buckets(self, indices: list[int], variables: Sequence[Any]) -> list[list[int]]:
         groups = self.policy.groups

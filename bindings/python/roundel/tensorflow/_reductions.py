@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel import _codes
+from roundel import _native
 from roundel._arguments import Reduction
 from roundel._compression import Compressor
 from roundel.tensorflow import _kernels
@@ -37,13 +37,13 @@ def reduce_sparse(call: Call, tensors: Sequence[Any], op: int) -> list[Any]:
     """Gathers all ranks' slices, whose concatenation represents the sum."""
     if not tensors:
         return []
-    if op not in (_codes.Sum, _codes.Average):
+    if op not in (_native.Sum, _native.Average):
         raise NotImplementedError(
             "IndexedSlices take only Sum or Average; pass sparse_as_dense=True"
         )
     parts = _kernels.allgather(call, [part for t in tensors for part in (t.values, t.indices)])
     values, indices = parts[::2], parts[1::2]
-    if op == _codes.Average:
+    if op == _native.Average:
         members = job_info(call.process_set_id).size
         values = [each / tf.cast(members, each.dtype) for each in values]
     return list(map(tf.IndexedSlices, values, indices, [t.dense_shape for t in tensors]))

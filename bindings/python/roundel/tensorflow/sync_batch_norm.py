@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel import _codes
+from roundel import _native
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._launch import Call
@@ -37,7 +37,7 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
         wide = tf.cast(mean, tf.float64)
         own = tf.stack([wide, tf.cast(variance, tf.float64) + wide * wide])
         call = Call(id_of(self._members), label="moments")
-        first, second = tf.unstack(_kernels.allreduce(call, [own], _codes.Average)[0])
+        first, second = tf.unstack(_kernels.allreduce(call, [own], _native.Average)[0])
         return tf.cast(first, mean.dtype), tf.cast(second - first * first, variance.dtype)
 
 

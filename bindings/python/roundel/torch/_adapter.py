@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from roundel._adapter import Adapter
-from roundel._codes import DTYPE_NAMES
+from roundel._native import DTYPE_NAMES
 
 if TYPE_CHECKING:
     from roundel._native import View

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from roundel import _codes, _info
+from roundel import _info, _native
 from roundel._collectives import Collectives
 from roundel._process_sets import ProcessSet
 from roundel.torch._adapter import TorchAdapter
@@ -19,7 +19,7 @@ def _is_differentiable(tensor: torch.Tensor) -> bool:
 
 def _input_gradients(ctx: Any, upstream: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     members: ProcessSet = ctx.process_set
-    if ctx.collective == _codes.ALLREDUCE:
+    if ctx.collective == _native.ALLREDUCE:
         op, prescale, postscale = ctx.details
         return collectives.grouped_allreduce(
             upstream,
@@ -28,18 +28,18 @@ def _input_gradients(ctx: Any, upstream: Sequence[torch.Tensor]) -> Sequence[tor
             postscale_factor=postscale,
             process_set=members,
         )
-    if ctx.collective == _codes.REDUCESCATTER:
+    if ctx.collective == _native.REDUCESCATTER:
         op, prescale, postscale = ctx.details
-        factor = prescale * postscale * (len(members.ranks) if op == _codes.Sum else 1)
+        factor = prescale * postscale * (len(members.ranks) if op == _native.Sum else 1)
         scaled = [gradient * factor for gradient in upstream]
         return list(collectives.grouped_allgather(scaled, process_set=members))
-    if ctx.collective == _codes.ALLTOALL:
+    if ctx.collective == _native.ALLTOALL:
         back, _ = collectives.alltoall(upstream[0], ctx.received_splits, process_set=members)
         unsent = back.new_zeros((ctx.rows[0] - len(back), *back.shape[1:]))
         return [torch.cat([back, unsent]) if len(unsent) else back]
 
     means = collectives.grouped_allreduce(upstream, process_set=members)
-    if ctx.collective == _codes.BROADCAST:
+    if ctx.collective == _native.BROADCAST:
         return means if _info.rank() == ctx.details else [torch.zeros_like(means[0])]
     # Each row includes its rank, because joined ranks contribute no row.
     local_rows = torch.tensor([[_info.rank(), *ctx.rows]], device="cpu")
@@ -59,7 +59,7 @@ class _Collective(torch.autograd.Function):
         # Select by dtype, on which all ranks agree. They may disagree on requires_grad.
         ctx.differentiable = [i for i, tensor in enumerate(inputs) if _is_differentiable(tensor)]
         ctx.rows = [len(inputs[index]) for index in ctx.differentiable if inputs[index].dim()]
-        if ctx.collective == _codes.ALLTOALL:
+        if ctx.collective == _native.ALLTOALL:
             ctx.received_splits = outputs[1].tolist()
         return outputs
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roundel import _codes
+from roundel import _native
 from roundel._compression import Compressor
 from roundel._process_sets import ProcessSet
 from roundel.torch._autograd import collectives
@@ -175,11 +175,11 @@ class Gradient:
         """
         if self._result is None:
             return False
-        assume_result = self.options.op != _codes.Average and not self._consumed_by
+        assume_result = self.options.op != _native.Average and not self._consumed_by
         return assume_result or self._result() is self.param.grad
 
     def _is_additive(self) -> bool:
         """Whether to reduce only the increment. After a step, `grad` may hold local values."""
         op = self.options.op
-        is_linear = op == _codes.Sum or (op == _codes.Average and not self._consumed_by)
+        is_linear = op == _native.Sum or (op == _native.Average and not self._consumed_by)
         return is_linear and self._holds_result()

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from roundel import _codes, _membership
+from roundel import _membership, _native
 from roundel._compression import Compressor, NoneCompressor
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._autograd import collectives
@@ -95,7 +95,7 @@ class _Distributed(torch.optim.Optimizer):
         """
         if self._reducer and self._reducer.has_local_gradients():
             self.synchronize()
-        elif self._reduction_options.op == _codes.Adasum:
+        elif self._reduction_options.op == _native.Adasum:
             warnings.warn(
                 "with op=Adasum, ranks that GradScaler has skip a step fall behind", stacklevel=3
             )
@@ -153,7 +153,7 @@ class _DistributedAdasum(_Distributed):
                 [param - start for param, start in zip(params, starts, strict=True)],
                 name="changes of the parameters",
                 compression=self._reduction_options.compression,
-                op=_codes.Adasum,
+                op=_native.Adasum,
                 process_set=self._reduction_options.process_set,
             )
             for param, start, change in zip(params, starts, changes, strict=True):
@@ -168,7 +168,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
     compression: type[Compressor] = NoneCompressor,
     backward_passes_per_step: int = 1,
-    op: int = _codes.Average,
+    op: int = _native.Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
     groups: Groups = None,
@@ -183,11 +183,11 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     """
     if isinstance(optimizer, _Distributed):
         raise ValueError("optimizer is a DistributedOptimizer already")
-    if op not in range(_codes.Product + 1):
+    if op not in range(_native.Product + 1):
         raise ValueError(f"op {op!r} is not Average, Sum, Adasum, Min, Max or Product")
     if not 0 < gradient_predivide_factor < math.inf:
         raise ValueError(f"gradient_predivide_factor is {gradient_predivide_factor}")
-    if gradient_predivide_factor != 1 and op != _codes.Average:
+    if gradient_predivide_factor != 1 and op != _native.Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
     if not hasattr(compression, "compress"):
         raise TypeError(f"compression must be such as Compression.fp16, not {compression!r}")
@@ -198,7 +198,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     lists = _checked_groups((num_groups or None) if groups is None else groups, params)
     has_peers = process_set.included() and (len(process_set.ranks) > 1 or _membership.is_elastic())
 
-    mixin = _DistributedAdasum if has_peers and op == _codes.Adasum else _Distributed
+    mixin = _DistributedAdasum if has_peers and op == _native.Adasum else _Distributed
     distributed: _Distributed = object.__new__(
         type(type(optimizer).__name__, (mixin, type(optimizer)), {})
     )
@@ -208,7 +208,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     predivide = gradient_predivide_factor
     options = ReductionOptions(op, predivide, compression, sparse_as_dense, process_set)
     distributed._reduction_options = options
-    if has_peers and op != _codes.Adasum:
+    if has_peers and op != _native.Adasum:
         list_parameters = functools.partial(_parameters, weakref.proxy(distributed))
         distributed._reducer = Reducer(options, list_parameters, names, lists)
     distributed.set_backward_passes_per_step(backward_passes_per_step)

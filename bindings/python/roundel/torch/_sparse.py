@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from roundel import _codes
+from roundel import _native
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel._waiting import synchronize
 from roundel.torch._autograd import collectives
@@ -32,7 +32,7 @@ def gather_entries_async(
 ) -> int:
     if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
         raise ValueError(f"{name or 'tensor'} must be a sparse COO tensor")
-    if op not in (_codes.Sum, _codes.Average):
+    if op not in (_native.Sum, _native.Average):
         raise ValueError(f"{name or 'tensor'} is sparse, so op must be Sum or Average, not {op!r}")
     # This tensor is empty. Gathering it makes the runtime check that the ranks' shapes match.
     shape_check = torch.empty((0, *tensor.shape), device=tensor.device)
@@ -44,7 +44,7 @@ def from_entries(
     gathered: tuple[torch.Tensor, ...], like: torch.Tensor, op: int, members: ProcessSet
 ) -> torch.Tensor:
     indices, values, _ = gathered
-    if op == _codes.Average:
+    if op == _native.Average:
         values = (values / len(members.ranks)).to(like.dtype)
     return torch.sparse_coo_tensor(
         indices.T.contiguous(), values, like.shape, device=like.device, check_invariants=False

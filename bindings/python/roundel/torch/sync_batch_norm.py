@@ -5,7 +5,7 @@ import math
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from roundel._codes import Sum
+from roundel._native import Sum
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.torch._autograd import collectives
 

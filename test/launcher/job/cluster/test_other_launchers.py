@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cluster import SSH_PORT
-from jobs import PATIENCE, environment, run, wait_until
+from jobs import HANG_TIMEOUT, environment, run, wait_until
 
 SCRIPT = """if True:
     import os, numpy as np, roundel.numpy as hvd
@@ -54,7 +54,7 @@ def test_torchrun(cluster, hosts):
         )
         for index in range(hosts)
     ]
-    output = "".join(agent.communicate(timeout=PATIENCE)[0] for agent in agents)
+    output = "".join(agent.communicate(timeout=HANG_TIMEOUT)[0] for agent in agents)
     assert sorted(output.splitlines()) == expected(4 // hosts)
 
 

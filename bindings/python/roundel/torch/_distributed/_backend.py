@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel import _codes, _job, _native
+from roundel import _job, _native
 from roundel.common.exceptions import DeadlockError
 from roundel.torch._adapter import TorchAdapter
 from roundel.torch._distributed import NAME, _operations
@@ -28,7 +28,7 @@ class _Adapter(TorchAdapter):
 
 
 FRAMEWORK = _native.framework(_Adapter())
-_BARRIER = Operation(_codes.BARRIER, (), None, None, [])
+_BARRIER = Operation(_native.BARRIER, (), None, None, [])
 
 
 class Backend(torch._C._distributed_c10d.Backend):
@@ -63,13 +63,13 @@ class Backend(torch._C._distributed_c10d.Backend):
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
         details = _operations.reduction(opts.reduceOp, tensors)
-        return self._call(_operations.in_place(_codes.ALLREDUCE, tensors, details), opts)
+        return self._call(_operations.in_place(_native.ALLREDUCE, tensors, details), opts)
 
     allreduce_coalesced = allreduce_sparse = allreduce
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Work | None:
         root = self._global_rank(opts.rootRank)
-        return self._call(_operations.in_place(_codes.BROADCAST, tensors, root), opts)
+        return self._call(_operations.in_place(_native.BROADCAST, tensors, root), opts)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
         op = _operations.reduce(_only(tensors), opts.reduceOp, opts.rootRank == self._rank)
@@ -153,7 +153,7 @@ class Backend(torch._C._distributed_c10d.Backend):
         return self._transfer(_operations.send(_only(tensors), self._global_rank(peer)), tag, None)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        op = _operations.in_place(_codes.RECV, [_only(tensors)], self._global_rank(peer))
+        op = _operations.in_place(_native.RECV, [_only(tensors)], self._global_rank(peer))
         return self._transfer(op, tag, peer)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:

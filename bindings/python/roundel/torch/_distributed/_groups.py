@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from roundel import _codes, _job, _membership, _native, _place, _process_sets, _rendezvous
+from roundel import _info, _job, _membership, _native, _process_sets, _rendezvous
 from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalError
 from roundel.torch._distributed import NAME, _completion_threads, _patches, _work
 from roundel.torch._distributed._backend import FRAMEWORK, Backend
@@ -50,12 +50,12 @@ def _join_job(store: Any, rank: int, size: int) -> None:
     if not _native.is_initialized():
         with _rendezvous.configured_from(store, rank, size):
             _job.init_for_backend()
-    elif (_place.rank(), _place.size()) == (rank, size):
+    elif (_info.rank(), _info.size()) == (rank, size):
         _job.init_for_backend()
     else:
         raise ValueError(
             f"this process is rank {rank} of {size} to torch.distributed, but rank "
-            f"{_place.rank()} of {_place.size()} in the job that Roundel's init() has joined"
+            f"{_info.rank()} of {_info.size()} in the job that Roundel's init() has joined"
         )
 
 
@@ -76,7 +76,7 @@ def _may_others_continue(timeout: float) -> bool:
     if _is_exiting:
         return True  # The exit status is unknown here, and a barrier would hide a failure.
     try:
-        _native.run(FRAMEWORK, _codes.BARRIER, "destroy_process_group", 0, (), None, None, timeout)
+        _native.run(FRAMEWORK, _native.BARRIER, "destroy_process_group", 0, (), None, None, timeout)
     except HorovodInternalError as error:
         return not isinstance(error, CollectiveTimeoutError)
     return True

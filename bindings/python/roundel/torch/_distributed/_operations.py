@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from roundel import _codes
+from roundel import _native
 from roundel._arguments import Reduction
 from roundel.common.exceptions import MismatchError
 
@@ -30,24 +30,28 @@ class Operation(NamedTuple):
 
 _SUM: Any = ReduceOp.SUM
 _OPS = {
-    ReduceOp.SUM: _codes.Sum,
-    ReduceOp.AVG: _codes.Average,
-    ReduceOp.MIN: _codes.Min,
-    ReduceOp.MAX: _codes.Max,
-    ReduceOp.PRODUCT: _codes.Product,
+    ReduceOp.SUM: _native.Sum,
+    ReduceOp.AVG: _native.Average,
+    ReduceOp.MIN: _native.Min,
+    ReduceOp.MAX: _native.Max,
+    ReduceOp.PRODUCT: _native.Product,
 }
-_BOOL_OPS = _OPS | {ReduceOp.SUM: _codes.Max, ReduceOp.BOR: _codes.Max, ReduceOp.BAND: _codes.Min}
+_BOOL_OPS = _OPS | {
+    ReduceOp.SUM: _native.Max,
+    ReduceOp.BOR: _native.Max,
+    ReduceOp.BAND: _native.Min,
+}
 
 
 def reduction(op: ReduceOp, tensors: Sequence[Tensor]) -> Reduction:
     dtype = tensors[0].dtype if tensors else None
     if op == _SUM and dtype is not torch.bool:  # Several times faster than the lookup.
-        return (_codes.Sum, 1.0, 1.0)
+        return (_native.Sum, 1.0, 1.0)
     kind = op.op
     if (code := (_BOOL_OPS if dtype is torch.bool else _OPS).get(kind)) is not None:
         return (code, 1.0, 1.0)
     if kind == ReduceOp.PREMUL_SUM:
-        return (_codes.Sum, float(op.factor), 1.0)
+        return (_native.Sum, float(op.factor), 1.0)
     raise NotImplementedError(f"roundel does not support ReduceOp.{kind.name} on {dtype}")
 
 
@@ -57,11 +61,11 @@ def in_place(collective: int, tensors: list[Tensor], details: Any) -> Operation:
 
 def reduce(tensor: Tensor, op: ReduceOp, is_root: bool) -> Operation:
     outputs = None if is_root else (torch.empty_like(tensor),)
-    return Operation(_codes.ALLREDUCE, (tensor,), outputs, reduction(op, [tensor]), [tensor])
+    return Operation(_native.ALLREDUCE, (tensor,), outputs, reduction(op, [tensor]), [tensor])
 
 
 def send(tensor: Tensor, peer: int) -> Operation:
-    return Operation(_codes.SEND, (_readable(tensor),), None, peer, [tensor])
+    return Operation(_native.SEND, (_readable(tensor),), None, peer, [tensor])
 
 
 def all_gather(outputs: list[list[Tensor]], inputs: list[Tensor], size: int) -> Operation:
@@ -73,7 +77,7 @@ def all_gather(outputs: list[list[Tensor]], inputs: list[Tensor], size: int) -> 
     def finish(gathered: tuple[Tensor, ...]) -> None:
         _copy_into(results, [row for stack in gathered for row in stack])
 
-    return Operation(_codes.ALLGATHER, tuple(map(_as_row, inputs)), None, None, results, finish)
+    return Operation(_native.ALLGATHER, tuple(map(_as_row, inputs)), None, None, results, finish)
 
 
 def all_gather_single(outputs: list[Tensor], inputs: list[Tensor], size: int) -> Operation:
@@ -81,7 +85,7 @@ def all_gather_single(outputs: list[Tensor], inputs: list[Tensor], size: int) ->
         _check_whole("all_gather", output, tensor, size)
     rows = tuple(map(_as_row, inputs))
     return Operation(
-        _codes.ALLGATHER, rows, None, None, outputs, lambda received: _copy_into(outputs, received)
+        _native.ALLGATHER, rows, None, None, outputs, lambda received: _copy_into(outputs, received)
     )
 
 
@@ -104,7 +108,7 @@ def gather_single(output: Tensor, tensor: Tensor, root: int, rank: int, size: in
 
 def _to_root(tensor: Tensor, root: int, size: int, results: list[Tensor], finish: Any) -> Operation:
     splits = tuple(int(member == root) for member in range(size))
-    return Operation(_codes.ALLTOALL, (_as_row(tensor),), None, splits, results, finish)
+    return Operation(_native.ALLTOALL, (_as_row(tensor),), None, splits, results, finish)
 
 
 def scatter(output: Tensor, parts: list[Tensor], root: int, rank: int, size: int) -> Operation:
@@ -113,7 +117,7 @@ def scatter(output: Tensor, parts: list[Tensor], root: int, rank: int, size: int
     rows = _stack(parts) if rank == root else output.new_empty((0, *output.shape))
     splits = (int(rank == root),) * size
     return Operation(
-        _codes.ALLTOALL,
+        _native.ALLTOALL,
         (rows,),
         None,
         splits,
@@ -138,16 +142,16 @@ def reduce_scatter_single(
         stacks.append(_readable(tensor).reshape(size, *output.shape))
     details = reduction(op, inputs)
     # The runtime's reducescatter supports only Sum and Average, and cannot work in place.
-    is_sum = details[0] in (_codes.Sum, _codes.Average)
+    is_sum = details[0] in (_native.Sum, _native.Average)
     if is_sum and not any(map(_share_memory, outputs, inputs)):
         rows = tuple(output.detach()[None] for output in outputs)
-        return Operation(_codes.REDUCESCATTER, tuple(stacks), rows, details, outputs)
+        return Operation(_native.REDUCESCATTER, tuple(stacks), rows, details, outputs)
     scratch = tuple(torch.empty_like(stack[:1] if is_sum else stack) for stack in stacks)
 
     def finish(reduced: tuple[Tensor, ...]) -> None:
         _copy_into(outputs, [stack[0 if is_sum else rank] for stack in reduced])
 
-    collective = _codes.REDUCESCATTER if is_sum else _codes.ALLREDUCE
+    collective = _native.REDUCESCATTER if is_sum else _native.ALLREDUCE
     return Operation(collective, tuple(stacks), scratch, details, outputs, finish)
 
 
@@ -162,7 +166,7 @@ def all_to_all(outputs: list[Tensor], inputs: list[Tensor], ranks: Sequence[int]
         _copy_into(outputs, received[0].split(expected))
 
     splits = tuple(tensor.numel() for tensor in inputs)
-    return Operation(_codes.ALLTOALL, (flat,), None, splits, outputs, finish)
+    return Operation(_native.ALLTOALL, (flat,), None, splits, outputs, finish)
 
 
 def all_to_all_single(
@@ -181,7 +185,7 @@ def all_to_all_single(
         _check_received([rows * row for rows in received[1].tolist()], expected, ranks)
         _copy_into([output], received[:1])
 
-    return Operation(_codes.ALLTOALL, (_readable(tensor),), None, tuple(splits), [output], finish)
+    return Operation(_native.ALLTOALL, (_readable(tensor),), None, tuple(splits), [output], finish)
 
 
 def _readable(tensor: Tensor) -> Tensor:
