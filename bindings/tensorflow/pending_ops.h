@@ -19,7 +19,7 @@ using Finish = std::function<void(const OpError*)>;
 /// this class enforces their timeouts and tells the runtime when the rank is blocked, which
 /// deadlock detection needs.
 ///
-/// It also defers an op's error until the rest of the step has is_idle, because TensorFlow starts
+/// It also defers an op's error until the rest of the step has stopped, because TensorFlow starts
 /// no node after one has failed. Otherwise ranks would stop at different nodes, and a collective
 /// that only some ranks had reached would pair with the other ranks' next step.
 ///
