@@ -51,11 +51,11 @@ REDUCTIONS = (
     Case("1,000 tensors of 1 KiB", (KIB // FLOAT_BYTES,) * 1000, samples=5, calls=3),
     Case("ResNet-50 gradients", resnet50_gradients(), samples=5, calls=3),
 )
-PLOT_SIZES = tuple(
+ALL_SIZES = REDUCTIONS + tuple(
     Case(f"{size} B", (size // FLOAT_BYTES,), samples=10, calls=10)
     for size in (64, KIB, 8 * KIB, 256 * KIB, 4 * MIB, 16 * MIB)
 )
-"""Sizes that only the plot needs."""
+"""Adds the sizes that only the plot needs."""
 OBJECT = "Small object"
 OBJECT_SAMPLES = 15
 OBJECT_CALLS = 20

@@ -5,11 +5,11 @@ Horovod's environment runs this on Python 3.9.
 
 from __future__ import annotations
 
-import argparse
 import importlib
 import json
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -82,17 +82,14 @@ def time_average(reduce: Callable[[Any], Any], rank: int, size: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", help="roundel or horovod; any other name selects the strategy")
-    parser.add_argument("output", type=Path, help="folder for each rank's JSON file")
-    args = parser.parse_args()
-
+    name, folder = sys.argv[1:]
     tf.config.threading.set_intra_op_parallelism_threads(1)
-    is_horovod = args.library in ("roundel", "horovod")
-    library = HorovodInterface(f"{args.library}.tensorflow") if is_horovod else Strategy()
+    library = (
+        HorovodInterface(f"{name}.tensorflow") if name in ("roundel", "horovod") else Strategy()
+    )
     forms = {cases.ONE_BY_ONE: library.one_by_one, cases.GROUPED: library.grouped}
     results = {label: time_average(f, library.rank, library.size) for label, f in forms.items()}
-    (args.output / f"{library.rank}.json").write_text(json.dumps(results))
+    Path(folder, f"{library.rank}.json").write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

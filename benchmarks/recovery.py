@@ -4,12 +4,13 @@ Both train the same network and resume from the last step: Roundel from a commit
 checkpoint. Roundel continues with the surviving ranks, whereas torchrun restarts all ranks.
 """
 
+import argparse
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from setups import HERE, ROUNDEL, execute
+from setups import HERE, LOOPBACK, ROUNDEL, execute, print_table
 
 RANKS = 3
 TORCHRUN = "`torchrun`"
@@ -26,18 +27,18 @@ LAUNCHERS = {
 def seconds_to_recover(library: str) -> float:
     with tempfile.TemporaryDirectory() as name:
         program = [sys.executable, str(HERE / "recovery_worker.py"), name]
-        execute([*LAUNCHERS[library], *program], {"GLOO_SOCKET_IFNAME": "lo"})
+        execute([*LAUNCHERS[library], *program], LOOPBACK)
         folder = Path(name)
         stepped = max(float(file.read_text()) for file in folder.glob("stepped.*"))
         return stepped - float((folder / "killed").read_text())
 
 
-def table(runs: int) -> tuple[list[str], list[list[str]]]:
+def elastic(args: argparse.Namespace) -> None:
     times: dict[str, list[float]] = {library: [] for library in LAUNCHERS}
-    for _ in range(runs):
+    for _ in range(args.runs):
         for library, seconds in times.items():
             seconds.append(seconds_to_recover(library))
     ratio = statistics.median(times[TORCHRUN]) / statistics.median(times[ROUNDEL])
     cells = [f"{statistics.median(t):.3f} ({min(t):.3f} to {max(t):.3f})" for t in times.values()]
     row = [f"From a kill to the next step, {RANKS} ranks", f"**{ratio:.0f}x**", *cells]
-    return ["Median seconds", "Ratio", *times], [row]
+    print_table(["Case", "Speed-up", *times], [row])

@@ -4,7 +4,6 @@ import argparse
 import statistics
 import sys
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import cases
@@ -12,21 +11,14 @@ import recovery
 import scaling
 import setups
 import speed
-from setups import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, SUM, Command, Results, Setup, execute
-from tables import print_table
-
-
-def elastic(args: argparse.Namespace) -> None:
-    print_table(*recovery.table(args.runs))
+from setups import GLOO, HOROVOD, MPIRUN, ROUNDEL, Command, Setup, execute, print_table
 
 
 def training(args: argparse.Namespace) -> None:
     libraries = (ROUNDEL, GLOO, HOROVOD)
-    chosen = [c for c in setups.on_one_host(args.ranks, args.horovod) if c.library in libraries]
-    runs: dict[str, list[Results]] = defaultdict(list)
-    for _ in range(args.runs):
-        for each in (*chosen, setups.without_library(args.ranks, chosen[-1].python)):
-            runs[each.library].append(each.measure(HERE / "steps.py", each.module))
+    chosen = setups.with_peers(args.ranks, args.horovod)
+    baseline = Setup(cases.ALONE, chosen[0].launcher, setups.LOOPBACK, chosen[-1].python)
+    runs = setups.measure_all([*chosen, baseline] * args.runs, "steps.py")
 
     def compute_and_overhead(library: str, label: str) -> tuple[float, float]:
         alone = f"{label} {cases.ALONE}"
@@ -43,29 +35,27 @@ def training(args: argparse.Namespace) -> None:
         ratio = times[0][1] / min(overhead for _, overhead in times[1:])
         cells = [f"{compute * 1e3:.1f} {overhead * 1e3:+.1f}" for compute, overhead in times]
         rows.append([label, f"**{ratio:.2f}**", *cells])
-    header = ["A step, ms: the limit + the rest", "Share of the better peer's rest"]
+    header = ["Model", "Roundel's overhead, relative to the competitor with less overhead"]
     print_table([*header, *libraries], rows)
 
 
 def distributed(args: argparse.Namespace) -> None:
-    ranks = Setup(ROUNDEL, ["roundelrun", "-np", str(args.ranks)], {"GLOO_SOCKET_IFNAME": "lo"})
-    runs: list[Results] = [{} for _ in range(args.runs)]
+    ranks = Setup(ROUNDEL, ["roundelrun", "-np", str(args.ranks)], setups.LOOPBACK)
+    runs: list[setups.Results] = [{} for _ in range(args.runs)]
     for run in runs:
         for subject in ("roundel", "gloo", "training"):
-            run |= ranks.measure(HERE / "backends.py", subject)
+            run |= ranks.measure("backends.py", subject)
     rows = []
-    for label in [*(case.label for case in cases.REDUCTIONS), cases.OBJECT, cases.DDP_STEP]:
+    for label in [*speed.LABELS, cases.DDP_STEP]:
         ours, gloo = ([run[f"{each} {label}"] for run in runs] for each in ("roundel", "gloo"))
-        ratios = [f"**{min(gloo) / min(ours):.1f}x**", f"{min(gloo) / max(ours):.1f}x"]
-        rows.append([label, *ratios, *(f"{min(each) * 1e6:,.0f}" for each in (ours, gloo))])
-    print_table(["`torch.distributed`, µs", "Ratio", "In Roundel's worst run", ROUNDEL, GLOO], rows)
+        times = [f"{min(each) * 1e6:,.0f}" for each in (ours, gloo)]
+        rows.append([label, *speed.speed_ups(min(gloo), ours), *times])
+    print_table(["Case", *speed.SPEED_UPS, ROUNDEL, GLOO], rows)
 
 
 def tensorflow(args: argparse.Namespace) -> None:
-    runs: dict[str, list[Results]] = defaultdict(list)
-    for _ in range(args.runs):
-        for each in setups.on_tensorflow(args.ranks, args.horovod):
-            runs[each.library].append(each.measure(HERE / "graphs.py", each.module))
+    chosen = (e for _ in range(args.runs) for e in setups.on_tensorflow(args.ranks, args.horovod))
+    runs = setups.measure_all(chosen, "graphs.py")
     # Both rows are compared with the best time of any peer in either form.
     peer = min(min(run.values()) for library in runs.keys() - {ROUNDEL} for run in runs[library])
     rows = []
@@ -73,16 +63,16 @@ def tensorflow(args: argparse.Namespace) -> None:
         best = {library: min(run[label] for run in runs[library]) for library in runs}
         times = [f"{seconds * 1e3:.0f}" for seconds in best.values()]
         rows.append([label, f"**{peer / best[ROUNDEL]:.1f}x**", *times])
-    print_table(["ResNet-50's gradients in a `tf.function`, ms", "Ratio", *runs], rows)
+    print_table(["Case", "Speed-up", *runs], rows)
 
 
 def memory(args: argparse.Namespace) -> None:
     chosen = setups.on_one_host(args.ranks, args.horovod)[:2]
-    results = [setup.measure(HERE / "memory.py") for setup in chosen]
+    results = [setup.measure("memory.py") for setup in chosen]
     rows = [
         [label, *(f"{each[label] / cases.MIB:.1f}" for each in results)] for label in results[0]
     ]
-    print_table(["Rise in peak memory, MiB", *(each.library for each in chosen)], rows)
+    print_table(["Case", *(each.library for each in chosen)], rows)
 
 
 def start(args: argparse.Namespace) -> None:
@@ -91,19 +81,17 @@ def start(args: argparse.Namespace) -> None:
         execute(command)
         return time.perf_counter() - began
 
-    program = ["-np", "32", sys.executable, "-c", SUM, "1"]
-    launchers = {"`roundelrun`": ["roundelrun"], "`mpirun`": MPIRUN}
-    best = [
-        min(seconds([*each, *program]) for _ in range(args.runs)) for each in launchers.values()
-    ]
+    program = ["-np", "32", sys.executable, "-c", setups.SUM, "1"]
+    launchers = (["roundelrun"], MPIRUN)
+    best = [min(seconds([*each, *program]) for _ in range(args.runs)) for each in launchers]
     row = ["32 ranks start Python, reduce and exit", *(f"{each:.1f}" for each in best)]
-    print_table(["Seconds", *launchers], [row])
+    print_table(["Case", "`roundelrun`, s", "`mpirun`, s"], [row])
 
 
 def main() -> None:
     every_part = (
         *(speed.collectives, speed.native, speed.crowded, speed.hosts),
-        *(training, distributed, tensorflow, elastic, memory, start),
+        *(training, distributed, tensorflow, recovery.elastic, memory, start),
         *(scaling.tensors, scaling.coordinator, scaling.timeline),
     )
     parts = {part.__name__: part for part in every_part}

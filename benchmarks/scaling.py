@@ -5,8 +5,7 @@ import statistics
 
 import cases
 import setups
-from setups import HERE, Results, execute
-from tables import print_table
+from setups import Results, execute, print_table
 
 CLUSTERS = ((8, 8), (64, 8), (512, 8), (64, 64))
 """The number of hosts and the ranks per host of each simulated cluster."""
@@ -14,13 +13,14 @@ CLUSTERS = ((8, 8), (64, 8), (512, 8), (64, 64))
 
 def _measure(args: argparse.Namespace, what: str) -> list[Results]:
     roundel = setups.on_one_host(args.ranks, args.horovod)[0]
-    return [roundel.measure(HERE / "scaling_worker.py", what) for _ in range(args.runs)]
+    return [roundel.measure("scaling_worker.py", what) for _ in range(args.runs)]
 
 
 def tensors(args: argparse.Namespace) -> None:
     runs = _measure(args, "tensors")
     few, many = (min(run[str(count)] for run in runs) for count in cases.IN_FLIGHT)
-    header = ["Tensors of 1 KiB in flight", *(f"{count:,}" for count in cases.IN_FLIGHT), "Ratio"]
+    counts = [f"{count:,}" for count in cases.IN_FLIGHT]
+    header = ["Tensors of 1 KiB in flight", *counts, "Ratio of the times"]
     times = [f"{few * 1e3:.1f}", f"{many * 1e3:.1f}"]
     print_table(header, [["Median time, ms", *times, f"**{many / few:.1f}x**"]])
 
@@ -29,7 +29,8 @@ def timeline(args: argparse.Namespace) -> None:
     runs = _measure(args, "timeline")
     off, on = (statistics.median(run[state] for run in runs) for state in ("off", "on"))
     row = [f"{off * 1e3:.2f}", f"{on * 1e3:.2f}", f"**{on / off - 1:+.1%}**"]
-    print_table(["A step, ms", "Without", "With a timeline", "Cost"], [["ResNet-50", *row]])
+    header = ["Model", "Step without a timeline, ms", "Step with a timeline, ms", "Change"]
+    print_table(header, [["ResNet-50", *row]])
 
 
 def coordinator(args: argparse.Namespace) -> None:
@@ -42,6 +43,6 @@ def coordinator(args: argparse.Namespace) -> None:
         numbers = map(str, (hosts, each, *cases.resnet50_gradients()))
         relayed, direct = execute([args.programs / "scale_benchmark", *numbers]).splitlines()
         rows.append([f"{hosts * each:,} ranks on {hosts} hosts", *cells(relayed), *cells(direct)])
-    columns = ["messages", "KiB", "ms"]
-    header = [*(f"With relays: {c}" for c in columns), *(f"Without: {c}" for c in columns)]
-    print_table(["A simulated ResNet-50 step", *header], rows)
+    columns = ["Messages {} relays", "KiB {} relays", "Time {} relays, ms"]
+    header = [column.format(word) for word in ("with", "without") for column in columns]
+    print_table(["Simulated job", *header], rows)

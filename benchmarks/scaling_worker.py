@@ -13,9 +13,11 @@ from torch import nn
 
 import cases
 import roundel.torch as hvd
+from steps import normalized
 from worker import HorovodInterface
 
 ROUNDS = 9
+STEPS = 4
 
 
 def tensors(library: HorovodInterface) -> dict[str, float]:
@@ -51,11 +53,6 @@ class Bottleneck(nn.Module):
         return torch.relu(self.body(batch) + self.skip(batch))
 
 
-def normalized(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    return [convolution, nn.BatchNorm2d(outputs)]
-
-
 def resnet50() -> nn.Module:
     layers = [*normalized(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     channels = 64
@@ -72,7 +69,6 @@ def timeline(library: HorovodInterface) -> dict[str, float]:
     optimizer = hvd.DistributedOptimizer(
         torch.optim.SGD(model.parameters(), 0), model.named_parameters()
     )
-    steps = 4
     seconds = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         for state in ("off", "on") * 2 * ROUNDS:
@@ -80,12 +76,12 @@ def timeline(library: HorovodInterface) -> dict[str, float]:
                 hvd.start_timeline(f"{folder}/timeline.json")
             library.barrier()
             start = time.perf_counter()
-            for _ in range(steps):
+            for _ in range(STEPS):
                 optimizer.zero_grad()
                 model(batch).sum().backward()
                 optimizer.step()
             hvd.stop_timeline()  # Flushing the file is part of the cost.
-            seconds[state].append((time.perf_counter() - start) / steps)
+            seconds[state].append((time.perf_counter() - start) / STEPS)
     return {state: statistics.median(times) for state, times in seconds.items()}
 
 

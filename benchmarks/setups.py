@@ -1,4 +1,4 @@
-"""How to launch each library under test, on one host and on two."""
+"""How to launch each library under test, on one host and on two, and print the results."""
 
 import contextlib
 import json
@@ -7,11 +7,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cases import ALONE
 from cluster import SSH_PORT, Cluster
 
 HERE = Path(__file__).parent
@@ -24,10 +24,13 @@ LINK = "ib0"
 SUM = """import sys, numpy as np, roundel.numpy as hvd
 hvd.init()
 assert (hvd.allreduce_(np.ones(int(sys.argv[1]), np.float32), op=hvd.Sum) == hvd.size()).all()"""
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 TIMEOUT_SECONDS = 240
 """A run that takes longer than this counts as hung."""
 
 Results = dict[str, float]
+Runs = dict[str, list[Results]]
+"""The results of each run, by library."""
 Command = Sequence[str | Path]
 
 
@@ -45,6 +48,13 @@ def execute(command: Command, variables: dict[str, str] | None = None) -> str:
     return done.stdout
 
 
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    """Prints the Markdown that the manual uses."""
+    for row in [header, ["---", *["--:"] * (len(header) - 1)], *rows]:
+        print("| " + " | ".join(row) + " |")
+    print(flush=True)
+
+
 @dataclass(frozen=True)
 class Setup:
     """One way to launch a library's ranks. A program and its arguments follow `launcher`."""
@@ -54,11 +64,12 @@ class Setup:
     variables: dict[str, str] = field(default_factory=dict)
     python: str | Path = sys.executable
 
-    def measure(self, script: Path, *arguments: str, may_fail: bool = False) -> Results:
+    def measure(self, script: str, *arguments: str, may_fail: bool = False) -> Results:
         """Runs `script`. Returns the worst rank's value for each case that all ranks finished."""
         with tempfile.TemporaryDirectory() as folder:
             try:
-                execute([*self.launcher, self.python, script, *arguments, folder], self.variables)
+                program: Command = [self.python, HERE / script, *arguments, folder]
+                execute([*self.launcher, *program], self.variables)
             except RunFailed as failure:
                 if not may_fail:
                     raise
@@ -71,6 +82,14 @@ class Setup:
     def module(self) -> str:
         """The library's name as the worker scripts take it."""
         return self.library.split()[0].lower()
+
+
+def measure_all(chosen: Iterable[Setup], script: str, peers_may_fail: bool = False) -> Runs:
+    runs: Runs = defaultdict(list)
+    for each in chosen:
+        may_fail = peers_may_fail and each.library != ROUNDEL
+        runs[each.library].append(each.measure(script, each.module, may_fail=may_fail))
+    return runs
 
 
 def _horovod_setups(environment: Path, launchers: Sequence[Command]) -> list[Setup]:
@@ -89,9 +108,13 @@ def on_one_host(ranks: int, horovod: Path) -> list[Setup]:
     return [
         Setup(ROUNDEL, ["roundelrun", "-np", count]),
         Setup(ROUNDEL_MPI, ["roundelrun", "-np", count], {"ROUNDEL_CPU_OPERATIONS": "mpi"}),
-        Setup(GLOO, torchrun, {"GLOO_SOCKET_IFNAME": "lo"}),
+        Setup(GLOO, torchrun, LOOPBACK),
         *_horovod_setups(horovod, [mpich, [*mpich, "-bind-to", "core"]]),
     ]
+
+
+def with_peers(ranks: int, horovod: Path) -> list[Setup]:
+    return [each for each in on_one_host(ranks, horovod) if each.library != ROUNDEL_MPI]
 
 
 def _free_ports(count: int) -> str:
@@ -101,13 +124,8 @@ def _free_ports(count: int) -> str:
 
 
 def on_tensorflow(ranks: int, horovod: Path) -> list[Setup]:
-    chosen = [each for each in on_one_host(ranks, horovod) if each.library in (ROUNDEL, HOROVOD)]
+    chosen = [each for each in with_peers(ranks, horovod) if each.library != GLOO]
     return [*chosen, Setup(STRATEGY, chosen[0].launcher, {"WORKER_PORTS": _free_ports(ranks)})]
-
-
-def without_library(ranks: int, python: str | Path) -> Setup:
-    store = {"GLOO_SOCKET_IFNAME": "lo"}
-    return Setup(ALONE, ["roundelrun", "-np", str(ranks)], store, python)
 
 
 def roundelrun_on(cluster: Cluster, slots: int, transport: str) -> list[str]:
@@ -127,10 +145,9 @@ def on_two_hosts(cluster: Cluster, horovod: Path) -> list[Setup]:
     # The two hosts share their cores, so rank n is bound to core n.
     bound = ["sh", "-c", 'exec taskset -c "$PMI_RANK" "$@"', "sh"]
 
-    gloo = {"GLOO_SOCKET_IFNAME": LINK}
     return [
         Setup(ROUNDEL, roundelrun_on(cluster, 1, "--mpi")),
         Setup(ROUNDEL_TCP, roundelrun_on(cluster, 1, "--gloo")),
-        Setup(GLOO, roundelrun_on(cluster, 1, "--gloo"), gloo),
+        Setup(GLOO, roundelrun_on(cluster, 1, "--gloo"), {"GLOO_SOCKET_IFNAME": LINK}),
         *_horovod_setups(horovod, [mpich, [*mpich, *bound]]),
     ]

@@ -7,14 +7,23 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import cases
 import plot
 import setups
 from cluster import Cluster, obstacle
-from setups import GLOO, HERE, HOROVOD, MPIRUN, ROUNDEL, Command, Results, Setup, execute
-from tables import print_table
+from setups import (
+    GLOO,
+    HOROVOD,
+    MPIRUN,
+    ROUNDEL,
+    Command,
+    Results,
+    Runs,
+    Setup,
+    execute,
+    print_table,
+)
 
 PLAIN_MPI, MEMCPY = "`MPI_Allreduce`", "`memcpy`"
 NATIVE_CALLS = (
@@ -25,9 +34,11 @@ NATIVE_CALLS = (
     *("reducescatter", "`MPI_Reduce_scatter_block`"),
 )
 LABELS = [*(case.label for case in cases.REDUCTIONS), cases.OBJECT]
+SPEED_UPS = ["Speed-up", "Speed-up in Roundel's worst run"]
 
-Runs: TypeAlias = dict[str, list[Results]]
-"""The results of each run, by library."""
+
+def speed_ups(peer: float, ours: list[float]) -> list[str]:
+    return [f"**{peer / min(ours):.1f}x**", f"{peer / max(ours):.1f}x"]
 
 
 def _values(runs: Runs, library: str, label: str) -> list[float]:
@@ -57,23 +68,20 @@ def _report(chosen: list[Setup], baseline: Command, rounds: int, all_sizes: bool
     options = ["--all-sizes"] if all_sizes else []
     for _ in range(rounds):
         for each in chosen:
-            runs[each.library].append(each.measure(HERE / "worker.py", *options, each.module))
-        from_c = _measure_native(
-            baseline, cases.REDUCTIONS + (cases.PLOT_SIZES if all_sizes else ())
-        )
+            runs[each.library].append(each.measure("worker.py", *options, each.module))
+        from_c = _measure_native(baseline, cases.ALL_SIZES if all_sizes else cases.REDUCTIONS)
         for library in (PLAIN_MPI, MEMCPY):
             runs[library].append(from_c[library])
 
     rows = []
     for label in LABELS:
-        peer, ours = _best_peer(runs, label), _values(runs, ROUNDEL, label)
-        ratios = [f"**{peer / min(ours):.1f}x**", f"{peer / max(ours):.1f}x"]
+        ratios = speed_ups(_best_peer(runs, label), _values(runs, ROUNDEL, label))
         rows.append([label, *ratios, *(_microseconds(_values(runs, r, label)) for r in runs)])
-    print_table(["Median time, µs", "Ratio", "In Roundel's worst run", *runs], rows)
+    print_table(["Case", *SPEED_UPS, *runs], rows)
 
     idle = {each.library: _values(runs, each.library, cases.IDLE) for each in chosen}
     spans = [f"{min(shares):.2%} to {max(shares):.2%}" for shares in idle.values()]
-    print_table(["Share of a core", *idle], [[cases.IDLE, *spans]])
+    print_table(["Share of one core", *idle], [[cases.IDLE, *spans]])
     return runs
 
 
@@ -84,7 +92,7 @@ def _native_on_one_host(args: argparse.Namespace) -> Command:
 def collectives(args: argparse.Namespace) -> None:
     chosen = setups.on_one_host(args.ranks, args.horovod)
     runs = _report(chosen, _native_on_one_host(args), args.runs, all_sizes=True)
-    singles = [case for case in cases.REDUCTIONS + cases.PLOT_SIZES if len(case.counts) == 1]
+    singles = [case for case in cases.ALL_SIZES if len(case.counts) == 1]
     curves = {
         library.strip("`"): {
             case.counts[0] * cases.FLOAT_BYTES: min(_values(runs, library, case.label))
@@ -103,7 +111,7 @@ def native(args: argparse.Namespace) -> None:
             runs[call].append(results)
     labels = [case.label for case in singles]
     rows = [[call, *(_microseconds(_values(runs, call, each)) for each in labels)] for call in runs]
-    print_table(["From C: median time, µs", *labels], rows)
+    print_table(["Call", *labels], rows)
 
 
 @contextlib.contextmanager
@@ -122,13 +130,9 @@ while not select.select([0], [], [], 0)[0]: sum(range(1_000_000))"""
 def crowded(args: argparse.Namespace) -> None:
     columns = {}
     for ranks, is_busy in ((4, False), (8, False), (2, True)):
-        runs: Runs = defaultdict(list)
+        chosen = setups.with_peers(ranks, args.horovod) * args.runs
         with _busy_cores() if is_busy else contextlib.nullcontext():
-            for each in setups.on_one_host(ranks, args.horovod) * args.runs:
-                if each.library in (ROUNDEL, GLOO, HOROVOD):
-                    is_peer = each.library != ROUNDEL
-                    results = each.measure(HERE / "worker.py", each.module, may_fail=is_peer)
-                    runs[each.library].append(results)
+            runs = setups.measure_all(chosen, "worker.py", peers_may_fail=True)
         columns[f"{ranks} ranks{', all cores busy' if is_busy else ''}"] = runs
 
     def cell(runs: Runs, label: str) -> str:
@@ -137,7 +141,7 @@ def crowded(args: argparse.Namespace) -> None:
         return f"**{ratio:.1f}x** ({' / '.join(times)})"
 
     rows = [[label, *(cell(runs, label) for runs in columns.values())] for label in LABELS]
-    print_table([f"Ratio (µs of {' / '.join(runs)})", *columns], rows)
+    print_table(["Case", *columns], rows)
 
 
 def hosts(args: argparse.Namespace) -> None:
@@ -156,5 +160,5 @@ def hosts(args: argparse.Namespace) -> None:
             execute([*setups.roundelrun_on(cluster, 2, transport), *program])
             after = [cluster.bytes_sent(host, setups.LINK) for host in cluster.names]
             cells.append(f"{(sum(after) - sum(before)) / (2 * min_bytes):.3f}")
-        header = ["Bytes on the link, over the least possible", "MPI", "TCP"]
+        header = ["Allreduce", "Over MPI", "Over TCP"]
         print_table(header, [["64 MiB on 2 hosts with 2 ranks each", *cells]])

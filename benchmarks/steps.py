@@ -24,16 +24,17 @@ BLOCKS = 20
 STEPS_PER_BLOCK = 3
 
 
+def normalized(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return [convolution, nn.BatchNorm2d(outputs)]
+
+
 class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
         self.body = nn.Sequential(
-            nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
-            nn.BatchNorm2d(outputs),
-            nn.ReLU(),
-            nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
-            nn.BatchNorm2d(outputs),
+            *normalized(inputs, outputs, 3, stride), nn.ReLU(), *normalized(outputs, outputs, 3)
         )
         self.skip = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
 

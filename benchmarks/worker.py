@@ -12,22 +12,11 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Union
 
 import torch
 
 import cases
-
-
-class Library(Protocol):
-    rank: int
-    size: int
-
-    def barrier(self) -> None: ...
-    def reduce(self, tensor: torch.Tensor, name: str) -> None: ...
-    def reduce_many(self, tensors: list[torch.Tensor], names: list[str]) -> None: ...
-    def broadcast_object(self, value: Any) -> Any: ...
-    def close(self) -> None: ...
 
 
 class HorovodInterface:
@@ -84,6 +73,9 @@ class Gloo:
 
     def close(self) -> None:
         self.dist.destroy_process_group()
+
+
+Library = Union[HorovodInterface, Gloo]  # noqa: UP007 - Python 3.9 cannot evaluate `|` on classes.
 
 
 def samples(library: Library, count: int) -> Iterator[int]:
@@ -151,9 +143,7 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    library: Library = (
-        Gloo() if args.library == "gloo" else HorovodInterface(f"{args.library}.torch")
-    )
+    library = Gloo() if args.library == "gloo" else HorovodInterface(f"{args.library}.torch")
     results = {}
 
     def record(label: str, value: float) -> None:
@@ -163,7 +153,7 @@ def main() -> None:
 
     record(cases.OBJECT, time_object(library))
     record(cases.IDLE, idle_cpu(library))
-    for case in cases.REDUCTIONS + (cases.PLOT_SIZES if args.all_sizes else ()):
+    for case in cases.ALL_SIZES if args.all_sizes else cases.REDUCTIONS:
         record(case.label, time_reduction(library, case))
     library.barrier()
     library.close()

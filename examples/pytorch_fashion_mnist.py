@@ -40,9 +40,8 @@ def main() -> None:
     steps_per_epoch = math.ceil(len(train.labels) / args.batch_size)
     for epoch in range(step // steps_per_epoch + 1, args.epochs + 1):
         # All ranks use the same shuffle, and each takes its shard of every batch.
-        order = torch.randperm(
-            len(train.labels), generator=torch.Generator().manual_seed(seed + epoch)
-        )
+        generator = torch.Generator().manual_seed(seed + epoch)
+        order = torch.randperm(len(train.labels), generator=generator)
         batches = order.split(args.batch_size)[step % steps_per_epoch :]
         for batch in tqdm(batches, desc=f"epoch {epoch}", ncols=66, disable=hvd.rank() != 0):
             images, labels = train.batch(batch[hvd.rank() :: hvd.size()])

@@ -79,10 +79,8 @@ def main() -> None:
     def step(pixels: Any, labels: Any) -> None:
         with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
             logits = model(tf.cast(pixels, tf.float32), training=True)
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
-                tf.cast(labels, tf.int32), logits
-            )
-            loss = tf.reduce_mean(losses)
+            labels = tf.cast(labels, tf.int32)
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
         gradients = tape.gradient(loss, model.trainable_variables)
         optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
         global_step.assign_add(1)

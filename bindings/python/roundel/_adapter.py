@@ -1,15 +1,10 @@
 """The interface through which the shared code and the extension use a framework's tensors."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from roundel import _native
-
-if TYPE_CHECKING:
-    from roundel._native import View
 
 Tensor = TypeVar("Tensor")
 
@@ -31,7 +26,7 @@ class Adapter(ABC, Generic[Tensor]):
         """Converts `value` to a tensor that `view` accepts, for an operation that only reads it."""
 
     @abstractmethod
-    def view(self, tensor: object, to_be_overwritten: bool) -> View:
+    def view(self, tensor: object, to_be_overwritten: bool) -> "_native.View":
         """Describes the memory. Raises TypeError for a non-tensor, ValueError if unsupported."""
 
     @abstractmethod
@@ -55,15 +50,3 @@ class Adapter(ABC, Generic[Tensor]):
 
     def from_splits(self, rows: tuple[int, ...]) -> Tensor:
         return self.from_values(rows, "int32" if max(rows) < 2**31 else "int64")
-
-
-class Functions(Generic[Tensor]):
-    """Base of the classes whose bound methods a framework package exports as its functions."""
-
-    def __init__(self, adapter: Adapter[Tensor]) -> None:
-        self._adapter = adapter
-        self._framework = _native.framework(adapter)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Lets `roundel.run` pickle a function that refers to one of the bound methods."""
-        return type(self), (self._adapter,)

@@ -11,6 +11,8 @@ from roundel._errors import UnsupportedOpError
 from roundel._process_sets import ProcessSet
 
 Reduction: TypeAlias = tuple[int, float, float]  # Op, prescale factor, postscale factor.
+Call: TypeAlias = tuple[int, str | None, ProcessSet, Any]
+"""The collective, name, process set and `details` for `_native.run`. A plain tuple is fastest."""
 
 _NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
@@ -51,14 +53,11 @@ def checked_name(name: object) -> str:
     return name or ""
 
 
-def is_number(value: object) -> bool:
-    return type(value) in _NUMBER_DTYPES
-
-
-def number_as_tensor(
-    adapter: Adapter[Tensor], number: Any, collective: int, details: Any
-) -> Tensor:
-    dtype = _NUMBER_DTYPES[type(number)]
+def number_as_tensor(adapter: Adapter[Tensor], number: Any, call: Call) -> Tensor | None:
+    """Returns None if the value is not a Python number."""
+    if (dtype := _NUMBER_DTYPES.get(type(number))) is None:
+        return None
+    collective, _, _, details = call
     if dtype == "int64":
         if collective == _native.ALLREDUCE and details[0] == _native.Average:
             dtype = "float64"  # Like Python's true division.
@@ -68,13 +67,10 @@ def number_as_tensor(
 
 
 def make_outputs(
-    adapter: Adapter[Tensor],
-    collective: int,
-    inputs: tuple[Tensor, ...],
-    process_set: ProcessSet,
-    details: Any,
+    adapter: Adapter[Tensor], call: Call, inputs: tuple[Tensor, ...]
 ) -> tuple[Tensor, ...] | None:
     """Allocates the outputs, or returns None if the runtime does so once it knows their sizes."""
+    collective, _, process_set, details = call
     if collective in (_native.ALLREDUCE, _native.BROADCAST):
         return tuple(map(adapter.empty_like, inputs))
     if collective != _native.REDUCESCATTER:

@@ -1,23 +1,15 @@
-"""The collectives with Horovod's signatures, for any framework that has an `Adapter`."""
+"""The collectives, send and receive, for any framework that has an `Adapter`."""
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias
 
 from roundel import _native
-from roundel._adapter import Adapter, Functions, Tensor
-from roundel._arguments import (
-    Reduction,
-    as_group,
-    as_splits,
-    is_number,
-    make_outputs,
-    number_as_tensor,
-    reduction,
-)
-from roundel._compression import Compressor, NoneCompressor
+from roundel._adapter import Adapter, Tensor
+from roundel._arguments import Call, as_group, as_splits, make_outputs, number_as_tensor, reduction
+from roundel._compression import Compressor, NoneCompressor, run_compressed
 from roundel._fast_path import with_fast_path
-from roundel._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average
+from roundel._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, RECV, REDUCESCATTER, SEND
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 
 _ToResult: TypeAlias = Callable[[tuple[Any, ...]], Any]  # Outputs to the user's result.
@@ -25,13 +17,12 @@ _ToResult: TypeAlias = Callable[[tuple[Any, ...]], Any]  # Outputs to the user's
 _first: _ToResult = operator.itemgetter(0)
 
 
-def _first_as_number(outputs: tuple[Any, ...]) -> Any:
-    return outputs[0].item()
+class Collectives(Generic[Tensor]):
+    """A framework's package exports these bound methods as its functions."""
 
-
-class Collectives(Functions[Tensor]):
     def __init__(self, adapter: Adapter[Tensor]) -> None:
-        super().__init__(adapter)
+        self._adapter = adapter
+        self._framework = _native.framework(adapter)
         for method, collective in (
             (self.allreduce_, ALLREDUCE),
             (self.allreduce_async_, ALLREDUCE),
@@ -39,6 +30,10 @@ class Collectives(Functions[Tensor]):
             (self.broadcast_async_, BROADCAST),
         ):
             setattr(self, method.__name__, with_fast_path(method, self._framework, collective))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets `roundel.run` pickle a function that refers to one of the bound methods."""
+        return type(self), (self._adapter,)
 
     def allreduce(
         self,
@@ -58,9 +53,9 @@ class Collectives(Functions[Tensor]):
         """
         details = reduction(average, op, prescale_factor, postscale_factor)
         tensor, context = compression.compress(tensor)
-        inputs, to_result = self._tensor_or_number(tensor, ALLREDUCE, details)
-        result = to_result(self._run(ALLREDUCE, inputs, name, process_set, details, timeout))
-        return compression.decompress(result, context)
+        call = (ALLREDUCE, name, process_set, details)
+        inputs, to_result = self._tensor_or_number(call, tensor)
+        return compression.decompress(to_result(self._run(call, inputs, timeout)), context)
 
     def allreduce_(
         self,
@@ -91,8 +86,8 @@ class Collectives(Functions[Tensor]):
     ) -> int:
         """Starts an `allreduce`, and returns a handle for `synchronize`."""
         details = reduction(average, op, prescale_factor, postscale_factor)
-        inputs, to_result = self._tensor_or_number(tensor, ALLREDUCE, details)
-        return self._submit(ALLREDUCE, inputs, name, process_set, details, to_result)
+        call = (ALLREDUCE, name, process_set, details)
+        return self._submit(call, *self._tensor_or_number(call, tensor))
 
     def allreduce_async_(
         self,
@@ -124,9 +119,8 @@ class Collectives(Functions[Tensor]):
     ) -> list[Tensor]:
         """Runs `allreduce` on several tensors as one operation, and returns the results."""
         details = reduction(average, op, prescale_factor, postscale_factor)
-        return self._run_compressed(
-            ALLREDUCE, tensors, name, compression, process_set, details, timeout
-        )
+        call = (ALLREDUCE, name, process_set, details)
+        return self._run_compressed(call, tensors, compression, timeout)
 
     def grouped_allreduce_(
         self,
@@ -156,7 +150,7 @@ class Collectives(Functions[Tensor]):
     ) -> int:
         """Starts a `grouped_allreduce`, and returns a handle for `synchronize`."""
         details = reduction(average, op, prescale_factor, postscale_factor)
-        return self._submit(ALLREDUCE, as_group(tensors), name, process_set, details, tuple)
+        return self._submit((ALLREDUCE, name, process_set, details), as_group(tensors), tuple)
 
     def grouped_allreduce_async_(
         self,
@@ -181,13 +175,13 @@ class Collectives(Functions[Tensor]):
         timeout: float | None = None,
     ) -> Any:
         """Concatenates all members' tensors along the first dimension, whose size may differ."""
-        return self._run(ALLGATHER, (tensor,), name, process_set, None, timeout)[0]
+        return self._run((ALLGATHER, name, process_set, None), (tensor,), timeout)[0]
 
     def allgather_async(
         self, tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
         """Starts an `allgather`, and returns a handle for `synchronize`."""
-        return self._submit(ALLGATHER, (tensor,), name, process_set, None, _first)
+        return self._submit((ALLGATHER, name, process_set, None), (tensor,), _first)
 
     def grouped_allgather(
         self,
@@ -197,7 +191,7 @@ class Collectives(Functions[Tensor]):
         timeout: float | None = None,
     ) -> Any:
         """Runs `allgather` on several tensors as one operation, and returns the results."""
-        return self._run(ALLGATHER, as_group(tensors), name, process_set, None, timeout)
+        return self._run((ALLGATHER, name, process_set, None), as_group(tensors), timeout)
 
     def grouped_allgather_async(
         self,
@@ -206,7 +200,7 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts a `grouped_allgather`, and returns a handle for `synchronize`."""
-        return self._submit(ALLGATHER, as_group(tensors), name, process_set, None, tuple)
+        return self._submit((ALLGATHER, name, process_set, None), as_group(tensors), tuple)
 
     def broadcast(
         self,
@@ -217,8 +211,9 @@ class Collectives(Functions[Tensor]):
         timeout: float | None = None,
     ) -> Any:
         """Returns the tensor or Python number that `root_rank` passed."""
-        inputs, to_result = self._tensor_or_number(tensor, BROADCAST, root_rank)
-        return to_result(self._run(BROADCAST, inputs, name, process_set, root_rank, timeout))
+        call = (BROADCAST, name, process_set, root_rank)
+        inputs, to_result = self._tensor_or_number(call, tensor)
+        return to_result(self._run(call, inputs, timeout))
 
     def broadcast_(
         self,
@@ -240,8 +235,8 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts a `broadcast`, and returns a handle for `synchronize`."""
-        inputs, to_result = self._tensor_or_number(tensor, BROADCAST, root_rank)
-        return self._submit(BROADCAST, inputs, name, process_set, root_rank, to_result)
+        call = (BROADCAST, name, process_set, root_rank)
+        return self._submit(call, *self._tensor_or_number(call, tensor))
 
     def broadcast_async_(
         self,
@@ -269,7 +264,7 @@ class Collectives(Functions[Tensor]):
             The received rows in rank order. With `splits`, a pair of those rows and the number of
             rows from each member.
         """
-        pair = self._run(ALLTOALL, (tensor,), name, process_set, as_splits(splits), timeout)
+        pair = self._run((ALLTOALL, name, process_set, as_splits(splits)), (tensor,), timeout)
         return pair[0] if splits is None else pair
 
     def alltoall_async(
@@ -280,14 +275,14 @@ class Collectives(Functions[Tensor]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts an `alltoall`. `synchronize` on the handle returns (rows, received splits)."""
-        return self._submit(ALLTOALL, (tensor,), name, process_set, as_splits(splits), tuple)
+        return self._submit((ALLTOALL, name, process_set, as_splits(splits)), (tensor,), tuple)
 
     def reducescatter(
         self,
         tensor: Tensor,
         name: str | None = None,
         compression: type[Compressor] = NoneCompressor,
-        op: int = Average,
+        op: int = _native.Average,
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
@@ -297,112 +292,123 @@ class Collectives(Functions[Tensor]):
 
         Of d rows, each of N members gets `d // N`, and the first `d % N` members get one more.
         """
-        details = (op, prescale_factor, postscale_factor)
-        return self._run_compressed(
-            REDUCESCATTER, [tensor], name, compression, process_set, details, timeout
-        )[0]
+        call = (REDUCESCATTER, name, process_set, (op, prescale_factor, postscale_factor))
+        return self._run_compressed(call, [tensor], compression, timeout)[0]
 
     def reducescatter_async(
         self,
         tensor: Tensor,
         name: str | None = None,
-        op: int = Average,
+        op: int = _native.Average,
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
         """Starts a `reducescatter`, and returns a handle for `synchronize`."""
         details = (op, prescale_factor, postscale_factor)
-        return self._submit(REDUCESCATTER, (tensor,), name, process_set, details, _first)
+        return self._submit((REDUCESCATTER, name, process_set, details), (tensor,), _first)
 
     def grouped_reducescatter(
         self,
         tensors: Sequence[Tensor],
         name: str | None = None,
         compression: type[Compressor] = NoneCompressor,
-        op: int = Average,
+        op: int = _native.Average,
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
         timeout: float | None = None,
     ) -> list[Tensor]:
         """Runs `reducescatter` on several tensors as one operation, and returns the results."""
-        details = (op, prescale_factor, postscale_factor)
-        return self._run_compressed(
-            REDUCESCATTER, tensors, name, compression, process_set, details, timeout
-        )
+        call = (REDUCESCATTER, name, process_set, (op, prescale_factor, postscale_factor))
+        return self._run_compressed(call, tensors, compression, timeout)
 
     def grouped_reducescatter_async(
         self,
         tensors: Sequence[Tensor],
         name: str | None = None,
-        op: int = Average,
+        op: int = _native.Average,
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
         """Starts a `grouped_reducescatter`, and returns a handle for `synchronize`."""
         details = (op, prescale_factor, postscale_factor)
-        return self._submit(REDUCESCATTER, as_group(tensors), name, process_set, details, tuple)
+        return self._submit((REDUCESCATTER, name, process_set, details), as_group(tensors), tuple)
 
-    def _tensor_or_number(
-        self, value: Any, collective: int, details: Any
-    ) -> tuple[tuple[Tensor], _ToResult]:
-        if not is_number(value):
-            return (value,), _first
-        return (number_as_tensor(self._adapter, value, collective, details),), _first_as_number
-
-    def _run(
+    def send(
         self,
-        collective: int,
-        tensors: Sequence[Tensor],
-        name: str | None,
-        process_set: ProcessSet,
-        details: Any,
-        timeout: float | None,
-    ) -> tuple[Any, ...]:
-        """Runs a blocking, out-of-place collective. PyTorch overrides this to support autograd."""
-        return _native.run(*self._request(collective, tensors, name, process_set, details), timeout)
+        tensor: Tensor,
+        dst: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        timeout: float | None = None,
+    ) -> None:
+        """Sends `tensor` to rank `dst`, waiting for its `recv`. `tensor` may then be reused."""
+        inputs = (self._adapter.to_input(tensor),)
+        _native.run(self._framework, SEND, name, id_of(process_set), inputs, None, dst, timeout)
 
-    def _submit(
+    def send_async(
         self,
-        collective: int,
-        tensors: Sequence[Tensor],
-        name: str | None,
-        process_set: ProcessSet,
-        details: Any,
-        to_result: _ToResult,
+        tensor: Tensor,
+        dst: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
     ) -> int:
-        request = self._request(collective, tensors, name, process_set, details)
-        return _native.submit(*request, to_result)
+        """Starts a `send`, and returns a handle for `synchronize`."""
+        inputs = (self._adapter.to_input(tensor),)
+        return _native.submit(
+            self._framework, SEND, name, id_of(process_set), inputs, None, dst, lambda _: None
+        )
+
+    def recv(
+        self,
+        tensor: Tensor,
+        src: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        timeout: float | None = None,
+    ) -> Any:
+        """Overwrites `tensor` with the one that rank `src` sends, and returns it."""
+        return _native.run(
+            self._framework, RECV, name, id_of(process_set), (tensor,), None, src, timeout
+        )[0]
+
+    def recv_async(
+        self,
+        tensor: Tensor,
+        src: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts a `recv`, and returns a handle for `synchronize`."""
+        return _native.submit(
+            self._framework, RECV, name, id_of(process_set), (tensor,), None, src, None
+        )
+
+    def _tensor_or_number(self, call: Call, value: Any) -> tuple[tuple[Tensor], _ToResult]:
+        if (tensor := number_as_tensor(self._adapter, value, call)) is None:
+            return (value,), _first
+        return (tensor,), lambda outputs: outputs[0].item()
+
+    def _run(self, call: Call, tensors: Sequence[Tensor], timeout: float | None) -> tuple[Any, ...]:
+        """Runs a blocking, out-of-place collective. PyTorch overrides this to support autograd."""
+        return _native.run(*self._request(call, tensors), timeout)
+
+    def _submit(self, call: Call, tensors: Sequence[Tensor], to_result: _ToResult) -> int:
+        return _native.submit(*self._request(call, tensors), to_result)
 
     def _request(
-        self,
-        collective: int,
-        tensors: Sequence[Tensor],
-        name: str | None,
-        process_set: ProcessSet,
-        details: Any,
+        self, call: Call, tensors: Sequence[Tensor]
     ) -> tuple[Any, int, str | None, int, tuple[Tensor, ...], tuple[Tensor, ...] | None, Any]:
+        collective, name, process_set, details = call
         set_id = id_of(process_set)
         inputs = tuple(map(self._adapter.to_input, tensors))
-        outputs = make_outputs(self._adapter, collective, inputs, process_set, details)
+        outputs = make_outputs(self._adapter, call, inputs)
         return self._framework, collective, name, set_id, inputs, outputs, details
 
     def _run_compressed(
-        self,
-        collective: int,
-        tensors: Sequence[Tensor],
-        name: str | None,
-        compression: type[Compressor],
-        process_set: ProcessSet,
-        details: Reduction,
-        timeout: float | None,
+        self, call: Call, tensors: Any, compression: type[Compressor], timeout: float | None
     ) -> list[Tensor]:
-        packed = [compression.compress(tensor) for tensor in as_group(tensors)]
-        inputs = [tensor for tensor, _ in packed]
-        outputs = self._run(collective, inputs, name, process_set, details, timeout)
-        return [
-            compression.decompress(output, context)
-            for output, (_, context) in zip(outputs, packed, strict=True)
-        ]
+        group = as_group(tensors)
+        return run_compressed(lambda packed: self._run(call, packed, timeout), group, compression)

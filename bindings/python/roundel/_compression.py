@@ -1,5 +1,6 @@
 """Compressors, which shrink a tensor before a reduction and restore it afterwards."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Protocol
 
 
@@ -28,7 +29,7 @@ class NoneCompressor(Compressor):
 
 
 class CastingCompressor(Compressor):
-    """Sends floating-point tensors as `_DTYPE`. Each framework supplies the test and the cast."""
+    """Sends floating-point tensors as `_DTYPE`. Each framework supplies the test."""
 
     _DTYPE: ClassVar[Any]
 
@@ -38,7 +39,7 @@ class CastingCompressor(Compressor):
 
     @staticmethod
     def _cast(tensor: Any, dtype: Any) -> Any:
-        raise NotImplementedError
+        return tensor.astype(dtype)
 
     @classmethod
     def compress(cls, tensor: Any) -> tuple[Any, Any]:
@@ -49,3 +50,12 @@ class CastingCompressor(Compressor):
     @classmethod
     def decompress(cls, tensor: Any, ctx: Any) -> Any:
         return tensor if ctx is None else cls._cast(tensor, ctx)
+
+
+def run_compressed(
+    run: Callable[[list[Any]], Iterable[Any]], tensors: Iterable[Any], compression: type[Compressor]
+) -> list[Any]:
+    """Calls `run` on the compressed tensors, and decompresses its results."""
+    packed = [compression.compress(tensor) for tensor in tensors]
+    outputs = zip(run([tensor for tensor, _ in packed]), packed, strict=True)
+    return [compression.decompress(output, context) for output, (_, context) in outputs]

@@ -1,21 +1,16 @@
 """The adapter for NumPy arrays, which also carry pickled objects for every framework."""
 
-from __future__ import annotations
-
 import functools
 import importlib
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from roundel import _native
 from roundel._adapter import Adapter
-from roundel._compression import Compressor, NoneCompressor
+from roundel._compression import CastingCompressor, NoneCompressor
 from roundel._native import DTYPE_NAMES
-
-if TYPE_CHECKING:
-    from roundel._native import View
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -40,7 +35,7 @@ class NumpyAdapter(Adapter[Array]):
             return np.asarray(value)
         raise TypeError(f"expected a NumPy array, not {type(value).__name__}")
 
-    def view(self, tensor: object, to_be_overwritten: bool) -> View:
+    def view(self, tensor: object, to_be_overwritten: bool) -> "_native.View":
         if not isinstance(tensor, np.ndarray):
             raise TypeError(f"expected a NumPy array, not {type(tensor).__name__}")
         if to_be_overwritten and not tensor.flags.writeable:
@@ -58,16 +53,12 @@ class NumpyAdapter(Adapter[Array]):
         return np.ndarray(shape, _dtype_of(dtype), buffer)
 
 
-class _FP16Compressor(Compressor):
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        if isinstance(tensor, np.ndarray) and tensor.dtype.kind == "f":
-            return tensor.astype(np.float16), tensor.dtype
-        return tensor, None
+class _FP16Compressor(CastingCompressor):
+    _DTYPE = np.float16
 
     @staticmethod
-    def decompress(tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else tensor.astype(ctx)
+    def _is_floating(tensor: Any) -> bool:
+        return isinstance(tensor, np.ndarray) and tensor.dtype.kind == "f"
 
 
 class Compression:

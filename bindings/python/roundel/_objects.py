@@ -7,7 +7,7 @@ raise instead of waiting for it.
 import io
 import pickle
 import warnings
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -23,13 +23,8 @@ arrays = Collectives(NumpyAdapter())
 Seed = TypeVar("Seed")
 
 
-class _Pickled(NamedTuple):
-    size: Array
-    payload: Array
-    error: Exception | None
-
-
-def _pickle(obj: object) -> _Pickled:
+def _pickle(obj: object) -> tuple[Array, Array, Exception | None]:
+    """Returns the signed size, the bytes, and the error if pickling failed."""
     file = io.BytesIO()
     failure = None
     try:
@@ -38,7 +33,7 @@ def _pickle(obj: object) -> _Pickled:
         file, failure = io.BytesIO(repr(error).encode(errors="replace")), error
     payload = np.frombuffer(file.getbuffer(), np.uint8)
     size = np.array([-len(payload) if failure else len(payload)], np.int64)
-    return _Pickled(size, payload, failure)
+    return size, payload, failure
 
 
 def _unpickle(payload: Array, signed_size: int, sender: int, name: str) -> Any:
@@ -62,11 +57,11 @@ def broadcast_object(
         return arrays.broadcast_(array, root_rank, f"{name}.{part}", process_set, timeout)
 
     if _native.is_initialized() and _info.rank() == root_rank:
-        pickled = _pickle(obj)
-        broadcast("size", pickled.size)
-        broadcast("bytes", pickled.payload)
-        if pickled.error:
-            raise pickled.error
+        own_size, payload, error = _pickle(obj)
+        broadcast("size", own_size)
+        broadcast("bytes", payload)
+        if error:
+            raise error
         return obj
 
     size = broadcast("size", np.empty(1, np.int64)).item()
@@ -81,12 +76,12 @@ def allgather_object(
 ) -> list[Any]:
     """Returns a list of all members' picklable objects in rank order, omitting joined ranks."""
     name = name or "allgather_object"
-    pickled = _pickle(obj)
-    own = np.array([[_info.rank() if _native.is_initialized() else 0, *pickled.size]])
+    own_size, payload, error = _pickle(obj)
+    own = np.array([[_info.rank() if _native.is_initialized() else 0, *own_size]])
     sizes = arrays.allgather(own, f"{name}.size", process_set, timeout).tolist()
-    payloads = arrays.allgather(pickled.payload, f"{name}.bytes", process_set, timeout)
-    if pickled.error:
-        raise pickled.error
+    payloads = arrays.allgather(payload, f"{name}.bytes", process_set, timeout)
+    if error:
+        raise error
     objects = []
     for sender, size in sizes:
         objects.append(_unpickle(payloads[: abs(size)], size, sender, name))

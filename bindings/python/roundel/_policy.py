@@ -1,8 +1,8 @@
 """The gradient reduction options that the TensorFlow, Keras and JAX wrappers share."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeAlias
 
 from roundel import _info, _membership, _native
@@ -10,14 +10,11 @@ from roundel._compression import Compressor
 from roundel._process_sets import ProcessSet, id_of
 
 Groups: TypeAlias = int | Sequence[Sequence[Any]] | None
+Tensors: TypeAlias = Sequence[Any]
+Update: TypeAlias = Callable[[list[Any]], Any]  # Applies reduced gradients.
+Skip: TypeAlias = Callable[[], Any]  # Counts a pass that makes no update.
 
-_FIELDS = {  # Maps Horovod's argument names to the fields of ReductionPolicy.
-    "compression": "compression",
-    "groups": "groups",
-    "op": "op",
-    "process_set": "process_set",
-    "scale_local_gradients": "scale_local_gradients",
-    "sparse_as_dense": "sparse_as_dense",
+_FIELD_OF_ARGUMENT = {  # The other fields of ReductionPolicy have the names of Horovod's arguments.
     "average_aggregated_gradients": "average_passes",
     "backward_passes_per_step": "passes",
     "gradient_predivide_factor": "predivide",
@@ -36,7 +33,7 @@ class ReductionPolicy:
     passes: int = 1  # Backward passes that are accumulated for one update.
     average_passes: bool = False
     local_variables: list[Any] = field(default_factory=list)  # Their gradients are not reduced.
-    local_layers: list[Any] = field(default_factory=list)
+    local_layers: Any = None  # None, a Keras layer or a list of layers. It is stored as a list.
 
     def __post_init__(self) -> None:
         if self.op not in (_native.Average, _native.Sum, _native.Adasum):
@@ -45,33 +42,29 @@ class ReductionPolicy:
             raise ValueError("gradient_predivide_factor needs op=Average")
         if not self.predivide > 0:
             raise ValueError(f"gradient_predivide_factor must be positive, not {self.predivide}")
-        if not isinstance(self.passes, int) or self.passes < 1:
-            raise ValueError(f"backward_passes_per_step must be 1 or more, not {self.passes!r}")
+        check_passes(self.passes)
         if self.op == _native.Adasum and self.average_passes:
             raise ValueError("Adasum does not take average_aggregated_gradients")
         _check_groups(self.groups)
+        self.local_layers = _as_layers(self.local_layers)
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """Builds a policy from the `locals()` of a function that has Horovod's arguments."""
-        fields = {_FIELDS[name]: value for name, value in arguments.items() if name in _FIELDS}
+        given = {_FIELD_OF_ARGUMENT.get(name, name): value for name, value in arguments.items()}
         if count := arguments.get("num_groups"):
             warnings.warn("num_groups is the old name of groups", DeprecationWarning, stacklevel=3)
-            if fields["groups"] is None:
-                fields["groups"] = count
-        policy = cls(**fields)
-        policy._add_local_layers(arguments.get("local_layers"))
-        return policy
+            if given["groups"] is None:
+                given["groups"] = count
+        return cls(**{each.name: given[each.name] for each in fields(cls) if each.name in given})
 
-    def _add_local_layers(self, layers: Any) -> None:
-        """Accepts None, a Keras layer, or a list of layers."""
-        if not isinstance(layers, list | tuple):
-            layers = [] if layers is None else [layers]
-        if not all(hasattr(type(layer), "trainable_weights") for layer in layers):
-            raise ValueError(f"local_layers must be Keras layers, not {layers!r}")
-        self.local_layers += layers
+    def allreduce(self, function: Callable[..., Any], gradients: Any) -> Any:
+        """Reduces the gradients with `function`, which takes the keywords of `allreduce`."""
+        factors = {"prescale_factor": 1 / self.predivide, "postscale_factor": self.predivide}
+        options = {"compression": self.compression, "op": self.op, "process_set": self.process_set}
+        return function(gradients, name="gradients", **factors, **options)
 
-    def are_local(self, variables: Sequence[Any]) -> list[bool]:
+    def are_local(self, variables: Tensors) -> list[bool]:
         if not self.local_layers and not self.local_variables:
             return [False] * len(variables)
         # Query the layers every time, because a layer creates its weights at its first call.
@@ -83,6 +76,19 @@ class ReductionPolicy:
         """Whether to reduce. An elastic job with one rank does, because it may grow later."""
         id_of(self.process_set)
         return self.process_set.included() and (_membership.is_elastic() or _info.size() > 1)
+
+
+def check_passes(passes: int) -> None:
+    if not isinstance(passes, int) or passes < 1:
+        raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes!r}")
+
+
+def _as_layers(layers: Any) -> list[Any]:
+    if not isinstance(layers, list | tuple):
+        layers = [] if layers is None else [layers]
+    if not all(hasattr(type(layer), "trainable_weights") for layer in layers):
+        raise ValueError(f"local_layers must be Keras layers, not {layers!r}")
+    return list(layers)
 
 
 def _check_groups(groups: Groups) -> None:

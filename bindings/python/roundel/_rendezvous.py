@@ -40,7 +40,8 @@ def configure_for_torchrun() -> None:
     seconds = float(get("ROUNDEL_START_TIMEOUT") or get("HOROVOD_START_TIMEOUT") or 30)
     timeout = datetime.timedelta(seconds=min(seconds or 1e8, 1e8))
     try:
-        store, rank, _ = next(_torch_distributed().rendezvous("env://", timeout=timeout))
+        distributed = importlib.import_module("torch.distributed")
+        store, rank, _ = next(distributed.rendezvous("env://", timeout=timeout))
         _open_stores.append(store)
         # Only the port is shared, because each host may know rank 0's host by a different name.
         port, token = _broadcast(store, _key_prefix(), rank, lambda: str(_native.reserve_port()))
@@ -114,7 +115,7 @@ def _key_prefix() -> str:
 
 
 def _host_of(store: Any) -> str:
-    distributed = _torch_distributed()
+    distributed = importlib.import_module("torch.distributed")
     while isinstance(store, distributed.PrefixStore):
         store = store.underlying_store
     return str(store.host) if isinstance(store, distributed.TCPStore) else socket.gethostname()
@@ -122,7 +123,3 @@ def _host_of(store: Any) -> str:
 
 def _tcp_address(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _torch_distributed() -> Any:
-    return importlib.import_module("torch.distributed")

@@ -1,21 +1,16 @@
 """The job's key-value store."""
 
-from __future__ import annotations
-
 from array import array
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from roundel import _native
 from roundel._adapter import Adapter, Tensor
 
-if TYPE_CHECKING:
-    from roundel._native import Block, Value, View
-
 
 class _Packed(NamedTuple):
-    value: Value
+    value: "_native.Value"
     memory: object  # Keeps the memory that `value` points to alive.
 
 
@@ -63,7 +58,7 @@ class Store(Generic[Tensor]):
         return _native.store_compare_set(_checked_key(key), old.value if old else None, new.value)
 
     def _pack(self, value: Any) -> _Packed:
-        view: View
+        view: _native.View
         if isinstance(value, str | bytes | bytearray):
             is_text = isinstance(value, str)
             raw = value.encode() if isinstance(value, str) else bytes(value)
@@ -82,7 +77,7 @@ class Store(Generic[Tensor]):
         view = self._adapter.view(tensor, to_be_overwritten=False)
         return _Packed((_native.VALUE_ARRAY, view), tensor)
 
-    def _unpack(self, kind: int, block: Block) -> Any:
+    def _unpack(self, kind: int, block: "_native.Block") -> Any:
         if kind == _native.VALUE_ARRAY:
             return self._adapter.from_block(*block)
         if kind == _native.VALUE_INTEGER:

@@ -16,6 +16,7 @@ from roundel.common.exceptions import MismatchError
 class Access(NamedTuple):
     read: Callable[[Any], Array]
     write: Callable[[Any, Any], object]
+    evaluate: Callable[[Any], Any] = lambda tensor: tensor  # A v1 session has to run the tensor.
 
 
 EAGER = Access(lambda variable: variable.numpy(), lambda variable, value: variable.assign(value))

@@ -3,7 +3,6 @@
 from roundel._collectives import Collectives as _Collectives
 from roundel._numpy_adapter import Compression as Compression
 from roundel._numpy_adapter import NumpyAdapter as _NumpyAdapter
-from roundel._point_to_point import PointToPoint as _PointToPoint
 from roundel._replicas import check_replicas as check_replicas
 from roundel._shared import *  # noqa: F403
 from roundel._store import Store as _Store
@@ -34,9 +33,7 @@ reducescatter = _collectives.reducescatter
 reducescatter_async = _collectives.reducescatter_async
 grouped_reducescatter = _collectives.grouped_reducescatter
 grouped_reducescatter_async = _collectives.grouped_reducescatter_async
-
-_point_to_point = _PointToPoint(_NumpyAdapter())
-send = _point_to_point.send
-send_async = _point_to_point.send_async
-recv = _point_to_point.recv
-recv_async = _point_to_point.recv_async
+send = _collectives.send
+send_async = _collectives.send_async
+recv = _collectives.recv
+recv_async = _collectives.recv_async

@@ -1,13 +1,13 @@
 """The collectives. Each treats a pytree as one operation, eagerly or under a transformation."""
 
-import functools
+from functools import partial
 from typing import Any
 
 import jax
 
 from roundel import _native, _replicas
 from roundel._arguments import as_splits, reduction
-from roundel._compression import Compressor, NoneCompressor
+from roundel._compression import Compressor, NoneCompressor, run_compressed
 from roundel._errors import UnsupportedOpError
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.jax import _derivatives, _eager
@@ -35,9 +35,8 @@ def allreduce(
     The default `op` is `Average`.
     """
     details = reduction(average, op, prescale_factor, postscale_factor)
-    return _reduce(
-        Call(_native.ALLREDUCE, name, process_set, timeout, *details), tensor, compression
-    )
+    call = Call(_native.ALLREDUCE, name, process_set, timeout, *details)
+    return _reduce(call, tensor, compression)
 
 
 def reducescatter(
@@ -168,12 +167,9 @@ def check_replicas(
 
 def _transfer(call: Call, tree: Any) -> Any:
     needs_rows = call.collective in ROW_WISE
-    return map_as_group(functools.partial(bind, call), tree, needs_rows=needs_rows, takes_keys=True)
+    return map_as_group(partial(bind, call), tree, needs_rows=needs_rows, takes_keys=True)
 
 
 def _reduce(call: Call, tree: Any, compression: type[Compressor]) -> Any:
-    def reduce(arrays: list[Any]) -> list[Any]:
-        packed, contexts = zip(*map(compression.compress, arrays), strict=True)
-        return list(map(compression.decompress, bind(call, packed), contexts))
-
+    reduce = partial(run_compressed, partial(bind, call), compression=compression)
     return map_as_group(reduce, tree, needs_rows=call.collective in ROW_WISE)

@@ -46,9 +46,8 @@ class _Runner(Collectives[Array]):
         inputs = list(map(self._adapter.to_input, arrays))
         if call.collective == _native.RECV:  # The runtime receives in place.
             inputs = list(map(self._adapter.empty_like, inputs))
-        outputs = self._run(
-            call.collective, inputs, call.name, call.process_set, details, call.timeout
-        )
+        request = (call.collective, call.name, call.process_set, details)
+        outputs = self._run(request, inputs, call.timeout)
         if call.collective == _native.SEND:
             return []
         # The extra None is for an alltoall's received splits, which have no matching input.

@@ -1,4 +1,4 @@
-"""Reduces gradients for Optax and for Keras."""
+"""Wraps an Optax transformation so that it reduces across ranks."""
 
 from typing import Any
 
@@ -7,20 +7,6 @@ from roundel._compression import Compressor, NoneCompressor
 from roundel._policy import ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.jax._collectives import allreduce
-
-
-def reduce_gradients(gradients: Any, policy: ReductionPolicy) -> Any:
-    if not policy.communicates():
-        return gradients
-    return allreduce(
-        gradients,
-        name="gradients",
-        compression=policy.compression,
-        op=policy.op,
-        prescale_factor=1 / policy.predivide,
-        postscale_factor=policy.predivide,
-        process_set=policy.process_set,
-    )
 
 
 def DistributedOptimizer(  # noqa: N802 - Horovod's name.
@@ -45,6 +31,8 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     inner = optax.with_extra_args_support(optimizer)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
-        return inner.update(reduce_gradients(updates, policy), state, params, **extra_args)
+        if policy.communicates():
+            updates = policy.allreduce(allreduce, updates)
+        return inner.update(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)

@@ -14,10 +14,6 @@ class _Casting(CastingCompressor):
     def _is_floating(tensor: Any) -> bool:
         return bool(jnp.issubdtype(tensor.dtype, jnp.floating))
 
-    @staticmethod
-    def _cast(tensor: Any, dtype: Any) -> Any:
-        return tensor.astype(dtype)
-
 
 class FP16Compressor(_Casting):
     """Sends floating-point arrays as float16."""

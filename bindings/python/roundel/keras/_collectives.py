@@ -8,8 +8,12 @@ from roundel._process_sets import ProcessSet, global_process_set
 from roundel.keras._loader import backend
 
 
-def _run(collective: Any, value: Any, **options: Any) -> Any:
-    return backend.evaluate(collective(backend.to_tensor(value), **options))
+def _run(
+    collective: Any, value: Any, name: str | None, members: ProcessSet, timeout: Any, **options: Any
+) -> Any:
+    tensor = backend.to_tensor(value)
+    result = collective(tensor, name=name, process_set=members, timeout=timeout, **options)
+    return backend.access().evaluate(result)
 
 
 def allreduce(
@@ -24,10 +28,9 @@ def allreduce(
     timeout: float | None = None,
 ) -> Any:
     """Returns `postscale_factor * op(prescale_factor * value)`. The default `op` is `Average`."""
-    options = {"name": name, "process_set": process_set, "timeout": timeout}
     factors = {"prescale_factor": prescale_factor, "postscale_factor": postscale_factor}
     reduction = {"average": average, "op": op, "compression": compression, **factors}
-    return _run(backend.binding.allreduce, value, **reduction, **options)
+    return _run(backend.binding.allreduce, value, name, process_set, timeout, **reduction)
 
 
 def allgather(
@@ -37,8 +40,7 @@ def allgather(
     timeout: float | None = None,
 ) -> Any:
     """Concatenates all members' values along the first dimension, whose size may differ."""
-    options = {"name": name, "process_set": process_set, "timeout": timeout}
-    return _run(backend.binding.allgather, value, **options)
+    return _run(backend.binding.allgather, value, name, process_set, timeout)
 
 
 def broadcast(
@@ -49,8 +51,7 @@ def broadcast(
     timeout: float | None = None,
 ) -> Any:
     """Returns the value that `root_rank` passed."""
-    options = {"name": name, "process_set": process_set, "timeout": timeout}
-    return _run(backend.binding.broadcast, value, root_rank=root_rank, **options)
+    return _run(backend.binding.broadcast, value, name, process_set, timeout, root_rank=root_rank)
 
 
 def reducescatter(
@@ -61,8 +62,7 @@ def reducescatter(
     timeout: float | None = None,
 ) -> Any:
     """Reduces with `Sum` or `Average`, and returns this member's share of the rows."""
-    options = {"name": name, "process_set": process_set, "timeout": timeout}
-    return _run(backend.binding.reducescatter, value, op=op, **options)
+    return _run(backend.binding.reducescatter, value, name, process_set, timeout, op=op)
 
 
 def send(
@@ -73,8 +73,7 @@ def send(
     timeout: float | None = None,
 ) -> None:
     """Sends `value` to rank `dst`, waiting for its `recv`."""
-    options = {"name": name, "process_set": process_set, "timeout": timeout}
-    _run(backend.binding.send, value, dst=dst, **options)
+    _run(backend.binding.send, value, name, process_set, timeout, dst=dst)
 
 
 def recv(
@@ -85,8 +84,7 @@ def recv(
     timeout: float | None = None,
 ) -> Any:
     """Returns a new tensor from rank `src`, which must send the shape and dtype of `value`."""
-    options = {"name": name, "process_set": process_set, "timeout": timeout}
-    return _run(backend.recv, value, src=src, **options)
+    return _run(backend.recv, value, name, process_set, timeout, src=src)
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
@@ -95,4 +93,5 @@ def broadcast_global_variables(root_rank: int) -> Any:
         raise RuntimeError(
             "only TensorFlow has global variables; use BroadcastGlobalVariablesCallback"
         )
-    return backend.evaluate(backend.binding.broadcast_global_variables(root_rank))
+    op = backend.binding.broadcast_global_variables(root_rank)
+    return backend.access().evaluate(op)

@@ -10,11 +10,8 @@ _LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
 keras: Any = importlib.import_module("tf_keras" if _LEGACY else "keras")
 is_keras_2 = not hasattr(keras, "ops")
 
-
-def _load_backend(name: str) -> Any:
-    if name not in ("jax", "tensorflow", "torch"):
-        raise ImportError(f"roundel.keras needs the jax, tensorflow or torch back end, not {name}")
-    return importlib.import_module(f"roundel.keras._on_{name}")
-
-
-backend = _load_backend(keras.backend.backend())  # `_on_tensorflow.py` documents the interface.
+_name = keras.backend.backend()
+if _name not in ("jax", "tensorflow", "torch"):
+    raise ImportError(f"roundel.keras needs the jax, tensorflow or torch back end, not {_name}")
+# `_on_tensorflow.py` documents the interface.
+backend: Any = importlib.import_module(f"roundel.keras._on_{_name}")

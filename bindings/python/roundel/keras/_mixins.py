@@ -1,10 +1,10 @@
 """Mixins that make a Keras optimizer distributed, one for each generation of optimizers."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from roundel._policy import ReductionPolicy
+from roundel._policy import ReductionPolicy, Tensors, Update
 from roundel.keras._loader import backend, is_keras_2, keras
 
 
@@ -17,14 +17,13 @@ class ReductionState:
         self.is_updating = False
 
     def step(
-        self,
-        optimizer: Any,
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
-        update: Callable[[list[Any]], Any],
-        **options: Any,
+        self, optimizer: Any, gradients: Tensors, variables: Tensors, update: Update, **options: Any
     ) -> Any:
-        self.prepare(optimizer, variables)
+        with backend.eager_scope():
+            build(optimizer, variables)
+            action, self.before_next_update = self.before_next_update, None
+            if action is not None:
+                action()
 
         def guarded_update(reduced: list[Any]) -> Any:
             self.is_updating = True
@@ -37,13 +36,6 @@ class ReductionState:
             return optimizer.iterations.assign_add(1)
 
         return self.updater.step(gradients, variables, guarded_update, skip, **options)
-
-    def prepare(self, optimizer: Any, variables: Sequence[Any]) -> None:
-        with backend.eager_scope():
-            build(optimizer, variables)
-            action, self.before_next_update = self.before_next_update, None
-            if action is not None:
-                action()
 
 
 def unwrap(optimizer: Any) -> Any:
@@ -58,7 +50,7 @@ def is_built(optimizer: Any) -> bool:
     return bool(optimizer.built)
 
 
-def build(optimizer: Any, variables: Sequence[Any]) -> None:
+def build(optimizer: Any, variables: Tensors) -> None:
     if hasattr(optimizer, "_create_all_weights"):  # A legacy optimizer, which can add slots later.
         optimizer._create_all_weights(variables)
     elif not is_built(optimizer):

@@ -1,15 +1,13 @@
 """The JAX implementation of the backend interface in `_on_tensorflow.py`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
 import roundel.jax as binding
-from roundel._policy import ReductionPolicy
+from roundel._policy import ReductionPolicy, Skip, Tensors, Update
 from roundel._variables import EAGER, Access
-from roundel.jax._optimizer import reduce_gradients
 from roundel.jax._order import in_program_order as with_binding_errors
 
 __all__ = ["binding", "with_binding_errors"]
@@ -18,10 +16,6 @@ is_stateless = True
 eager_scope = eager_variables = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
 recv = binding.recv
-
-
-def evaluate(tensor: Any) -> Any:
-    return tensor
 
 
 def access() -> Access:
@@ -36,13 +30,7 @@ class Updater:
     def __init__(self, policy: ReductionPolicy) -> None:
         self._policy = policy
 
-    def step(
-        self,
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
-        update: Callable[[list[Any]], Any],
-        skip: Callable[[], Any],
-    ) -> Any:
+    def step(self, gradients: Tensors, variables: Tensors, update: Update, skip: Skip) -> Any:
         policy, gradients = self._policy, list(gradients)
         if not policy.communicates():
             return update(gradients)
@@ -52,6 +40,6 @@ class Updater:
                 shared[index] = gradients[index]
             elif policy.scale_local_gradients and gradients[index] is not None:
                 gradients[index] = gradients[index] / len(policy.process_set.ranks)
-        for index, gradient in reduce_gradients(shared, policy).items():
+        for index, gradient in policy.allreduce(binding.allreduce, shared).items():
             gradients[index] = gradient
         return update(gradients)

@@ -23,9 +23,8 @@ def eager_variables() -> Any:
 
     def create(next_creator: Any, initial_value: Any, **options: Any) -> Any:
         with eager_scope():
-            if tf.is_symbolic_tensor(
-                initial_value
-            ):  # Early Keras 3 passes a tensor, not a callable.
+            # Early Keras 3 passes a tensor, not a callable.
+            if tf.is_symbolic_tensor(initial_value):
                 initial_value = _value_of(initial_value)
             return next_creator(initial_value=initial_value, **options)
 
@@ -39,10 +38,3 @@ def _value_of(tensor: Any) -> Any:
         return tf.__internal__.lift_to_graph([tensor], tf.compat.v1.get_default_graph())[tensor]
 
     return tf.compat.v1.wrap_function(copy, [])()
-
-
-def evaluate(tensor: Any) -> Any:
-    """Returns the tensor's value, running it first if Keras 2 is using a v1 session."""
-    if tf.compat.v1.executing_eagerly_outside_functions():
-        return tensor
-    return tf.compat.v1.keras.backend.get_session().run(tensor)

@@ -2,14 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import torch
 
 import roundel.torch as binding
-from roundel._policy import ReductionPolicy
+from roundel._policy import ReductionPolicy, Skip, Tensors, Update
 from roundel._variables import EAGER, Access
 
 is_stateless = False
@@ -17,11 +16,8 @@ eager_scope = eager_variables = contextlib.nullcontext
 to_tensor = keras.ops.convert_to_tensor
 
 
-def evaluate(tensor: Any) -> Any:
-    return tensor
-
-
-with_binding_errors = evaluate
+def with_binding_errors(function: Any) -> Any:
+    return function
 
 
 def recv(like: Any, **options: Any) -> Any:
@@ -45,13 +41,7 @@ class Updater:
         _updaters.add(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def step(
-        self,
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
-        update: Callable[[list[Any]], Any],
-        skip: Callable[[], Any],
-    ) -> Any:
+    def step(self, gradients: Tensors, variables: Tensors, update: Update, skip: Skip) -> Any:
         """Calls `update` with reduced gradients on a window's last pass, and `skip` on others."""
         key = tuple(map(id, variables))
         passes, sums = self.accumulated.pop(key, (0, [None] * len(variables)))
@@ -66,7 +56,7 @@ class Updater:
             reduced = self._reduce(sums, variables) if self._policy.communicates() else sums
         return update(reduced)
 
-    def _reduce(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
+    def _reduce(self, gradients: list[Any], variables: Tensors) -> list[Any]:
         policy, members = self._policy, self._policy.process_set
         local = policy.are_local(variables)
         if policy.scale_local_gradients:
@@ -84,15 +74,7 @@ class Updater:
             else gradients[i].to_dense()
             for i in shared
         ]
-        reduced = binding.grouped_allreduce(
-            dense,
-            name="gradients",
-            compression=policy.compression,
-            op=policy.op,
-            prescale_factor=1 / policy.predivide,
-            postscale_factor=policy.predivide,
-            process_set=members,
-        )
+        reduced = policy.allreduce(binding.grouped_allreduce, dense)
         for index, gradient in zip(shared, reduced, strict=True):
             gradients[index] = gradient
         return gradients

@@ -34,9 +34,8 @@ class KerasState(VariableState):
             raise ValueError("the model must be built first, as by model.build(input_shape)")
         self.model = model
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
-        if (
-            self.optimizer is not None
-        ):  # Build now, so that a new worker has variables to sync into.
+        # Build now, so that a new worker has variables to sync into.
+        if self.optimizer is not None:
             build(self.optimizer, model.trainable_weights)
         # A failed stateless step invalidates all its inputs, so the seeds need a commit too.
         weights = set(map(id, model.weights))

@@ -11,7 +11,7 @@ def in_session(session: Any) -> Access:
     def write(variable: Any, value: Any) -> None:
         session.run(variable.initializer, {variable.initializer.inputs[1]: value})
 
-    return Access(session.run, write)
+    return Access(session.run, write, session.run)
 
 
 def for_keras() -> Access:

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _info
-from roundel._arguments import as_group, reduction
+from roundel._arguments import Reduction, as_group, reduction
 from roundel._compression import Compressor, NoneCompressor
 from roundel._native import Average, Sum
 from roundel._process_sets import ProcessSet, global_process_set, id_of
@@ -147,8 +147,7 @@ def reducescatter(
     Of d rows, each of N members gets `d // N`, and the first `d % N` members get one more.
     """
     call = Call(id_of(process_set), name, ignore_name_scope, timeout)
-    details = (_checked_scatter_op(op), prescale_factor, postscale_factor)
-    return reduce_dense(_kernels.reducescatter, call, [tensor], details, compression)[0]
+    return _reducescatter(call, [tensor], (op, prescale_factor, postscale_factor), compression)[0]
 
 
 @no_autograph
@@ -165,16 +164,14 @@ def grouped_reducescatter(
 ) -> list[Any]:
     """Runs `reducescatter` on several tensors as one operation, and returns the results."""
     call = Call(id_of(process_set), name, timeout=timeout)
-    details = (_checked_scatter_op(op), prescale_factor, postscale_factor)
+    return _reducescatter(call, tensors, (op, prescale_factor, postscale_factor), compression)
+
+
+def _reducescatter(call: Call, tensors: Any, details: Reduction, compression: Any) -> list[Any]:
+    if details[0] not in (Sum, Average):
+        problem = f"reducescatter takes Sum or Average, not op {details[0]!r}"
+        raise tf.errors.AbortedError(None, None, problem)
     return reduce_dense(_kernels.reducescatter, call, as_group(tensors), details, compression)
-
-
-def _checked_scatter_op(op: int) -> int:
-    if op not in (Sum, Average):
-        raise tf.errors.AbortedError(
-            None, None, f"reducescatter takes Sum or Average, not op {op!r}"
-        )
-    return op
 
 
 @no_autograph

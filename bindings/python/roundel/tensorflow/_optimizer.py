@@ -102,9 +102,7 @@ class _AdasumOptimizer(_Wrapper):
         def combine() -> Any:
             changes = [v.read_value() - start for v, start in zip(variables, starts, strict=True)]
             combined = zip(variables, starts, self._reducer.reduce(changes, variables), strict=True)
-            return tf.group(
-                [variable.assign(start + change) for variable, start, change in combined]
-            )
+            return tf.group([v.assign(start + change) for v, start, change in combined])
 
         with tf.control_dependencies([] if tf.executing_eagerly() else [update]):
             return cond_op(tf.identity(is_last), combine, lambda: None)

@@ -3,19 +3,19 @@
 import itertools
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from roundel import _native
 from roundel._arguments import Reduction
-from roundel._policy import ReductionPolicy
+from roundel._policy import ReductionPolicy, Tensors
 from roundel._process_sets import id_of
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._buckets import split_into_buckets
 from roundel.tensorflow._launch import Call, job_info
-from roundel.tensorflow._reductions import is_sparse, reduce_mixed
+from roundel.tensorflow._reductions import divide, is_sparse, reduce_mixed
 
 _ABSENT, _SPARSE, _DENSE = range(3)
 
@@ -39,7 +39,7 @@ class Reducer:
         self.policy = policy
         self._mode: Reduction = (policy.op, 1 / policy.predivide, policy.predivide)
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def reduce(self, gradients: Tensors, variables: Tensors) -> list[Any]:
         """Reduces gradients that the program sees before it applies them, and records that."""
         gradients = self._reduce(gradients, variables, [True] * len(variables), self._mode)
         records = _reduced.setdefault(tf.compat.v1.get_default_graph(), {})
@@ -50,8 +50,8 @@ class Reducer:
         return gradients
 
     def pending_reduction(
-        self, gradients: Sequence[Any], variables: Sequence[Any]
-    ) -> Callable[[Sequence[Any]], list[Any]]:
+        self, gradients: Tensors, variables: Tensors
+    ) -> Callable[[Tensors], list[Any]]:
         """Returns a function that reduces those gradients that `reduce` has not reduced.
 
         If the program replaced a reduced gradient, as clipping does, the new tensor may or may not
@@ -65,7 +65,7 @@ class Reducer:
             new.append(known is None)
             replaced.append(known is not None and self._was_replaced(known, gradient))
 
-        def finish(gradients: Sequence[Any]) -> list[Any]:
+        def finish(gradients: Tensors) -> list[Any]:
             gradients = self._reduce(gradients, variables, new, self._mode)
             return self._reduce(gradients, variables, replaced, (_native.Average, 1.0, 1.0))
 
@@ -81,7 +81,7 @@ class Reducer:
         )
 
     def _reduce(
-        self, gradients: Sequence[Any], variables: Sequence[Any], mask: list[bool], mode: Reduction
+        self, gradients: Tensors, variables: Tensors, mask: list[bool], mode: Reduction
     ) -> list[Any]:
         gradients = list(gradients)
         policy = self.policy
@@ -120,7 +120,7 @@ class Reducer:
         call = Call(id_of(self.policy.process_set), label="gradients.kinds")
         return list(_kernels.allreduce(call, [tf.constant(own)], _native.Max)[0].numpy())
 
-    def _buckets(self, indices: list[int], variables: Sequence[Any]) -> list[list[int]]:
+    def _buckets(self, indices: list[int], variables: Tensors) -> list[list[int]]:
         groups = self.policy.groups
         if isinstance(groups, int):
             edges = [len(indices) * part // groups for part in range(groups + 1)]
@@ -131,13 +131,6 @@ class Reducer:
         # Start at the end, because backward produces those gradients first.
         others = split_into_buckets((i for i in reversed(indices) if i not in taken), variables)
         return [sorted(bucket) for bucket in (*listed, *others) if bucket]
-
-
-def divide(gradient: Any, count: Any) -> Any:
-    divisor = tf.cast(count, gradient.dtype)
-    if is_sparse(gradient):
-        return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
-    return gradient / divisor
 
 
 def _as_kind(gradient: Any, kind: int, variable: Any) -> Any:

@@ -1,13 +1,13 @@
 """Reduces tensors that may be compressed or sparse."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from roundel import _native
 from roundel._arguments import Reduction
-from roundel._compression import Compressor
+from roundel._compression import Compressor, run_compressed
+from roundel._policy import Tensors
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._launch import Call, job_info
 
@@ -16,24 +16,23 @@ def is_sparse(tensor: Any) -> bool:
     return isinstance(tensor, tf.IndexedSlices)
 
 
+def divide(tensor: Any, count: Any) -> Any:
+    divisor = tf.cast(count, tensor.dtype)
+    if is_sparse(tensor):
+        return tf.IndexedSlices(tensor.values / divisor, tensor.indices, tensor.dense_shape)
+    return tensor / divisor
+
+
 def reduce_dense(
-    kernel: Any,
-    call: Call,
-    tensors: Sequence[Any],
-    details: Reduction,
-    compression: type[Compressor],
+    kernel: Any, call: Call, tensors: Tensors, details: Reduction, compression: type[Compressor]
 ) -> list[Any]:
     op, prescale, postscale = details
-    packed = [compression.compress(tf.convert_to_tensor(tensor)) for tensor in tensors]
+    dense = [tf.convert_to_tensor(tensor) for tensor in tensors]
     factors = _kernels.factors_of(prescale, postscale)
-    outputs = kernel(call, [tensor for tensor, _ in packed], op, factors)
-    return [
-        compression.decompress(output, context)
-        for output, (_, context) in zip(outputs, packed, strict=True)
-    ]
+    return run_compressed(lambda packed: kernel(call, packed, op, factors), dense, compression)
 
 
-def reduce_sparse(call: Call, tensors: Sequence[Any], op: int) -> list[Any]:
+def reduce_sparse(call: Call, tensors: Tensors, op: int) -> list[Any]:
     """Gathers all ranks' slices, whose concatenation represents the sum."""
     if not tensors:
         return []
@@ -45,12 +44,12 @@ def reduce_sparse(call: Call, tensors: Sequence[Any], op: int) -> list[Any]:
     values, indices = parts[::2], parts[1::2]
     if op == _native.Average:
         members = job_info(call.process_set_id).size
-        values = [each / tf.cast(members, each.dtype) for each in values]
+        values = [divide(each, members) for each in values]
     return list(map(tf.IndexedSlices, values, indices, [t.dense_shape for t in tensors]))
 
 
 def reduce_mixed(
-    call: Call, tensors: Sequence[Any], details: Reduction, compression: type[Compressor]
+    call: Call, tensors: Tensors, details: Reduction, compression: type[Compressor]
 ) -> list[Any]:
     """Reduces dense and sparse tensors. The scale factors apply only to the dense ones."""
     dense = [tensor for tensor in tensors if not is_sparse(tensor)]

@@ -1,11 +1,11 @@
 """Accumulates and reduces gradients before the update of a Keras optimizer on TensorFlow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from roundel._policy import ReductionPolicy
+from roundel._policy import ReductionPolicy, Skip, Tensors, Update
 from roundel.tensorflow import _access
 from roundel.tensorflow._accumulator import GradientAccumulator
 from roundel.tensorflow._library import no_autograph
@@ -20,10 +20,10 @@ class Updater:
     @no_autograph
     def step(
         self,
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
-        update: Callable[[list[Any]], Any],
-        skip: Callable[[], Any],
+        gradients: Tensors,
+        variables: Tensors,
+        update: Update,
+        skip: Skip,
         reduced: bool = False,
     ) -> Any:
         """Calls `update` with reduced gradients on a window's last pass, and `skip` on others."""

@@ -86,11 +86,7 @@ def _is_reference(variable: Any) -> bool:
 
 
 def _broadcast(
-    variables: list[Any],
-    root_rank: int,
-    name: str | None,
-    members: ProcessSet,
-    timeout: float | None,
+    variables: list[Any], root: int, name: str | None, members: ProcessSet, timeout: float | None
 ) -> list[Any]:
     results: list[Any] = []
     previous: list[Any] = []
@@ -99,7 +95,7 @@ def _broadcast(
         call = Call(id_of(members), name and f"{name}.{part}", False, timeout, f"variables.{part}")
         # Send one bucket at a time, to bound the extra memory.
         with tf.control_dependencies(previous):
-            values = _kernels.broadcast(call, [variables[index] for index in bucket], root_rank)
+            values = _kernels.broadcast(call, [variables[index] for index in bucket], root)
         previous = list(map(_assign_one, [variables[index] for index in bucket], values))
         results += previous
     return results

@@ -10,13 +10,11 @@ __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "Non
 
 
 class _Casting(CastingCompressor):
+    _cast = staticmethod(tf.cast)
+
     @staticmethod
     def _is_floating(tensor: Any) -> bool:
         return bool(tensor.dtype.is_floating)
-
-    @staticmethod
-    def _cast(tensor: Any, dtype: Any) -> Any:
-        return tf.cast(tensor, dtype)
 
 
 class FP16Compressor(_Casting):

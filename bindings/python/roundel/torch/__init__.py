@@ -1,6 +1,5 @@
 """Roundel for PyTorch, with the interface of `horovod.torch`."""
 
-from roundel._point_to_point import PointToPoint as _PointToPoint
 from roundel._shared import *  # noqa: F403
 from roundel._store import Store as _Store
 from roundel.torch import _distributed
@@ -45,9 +44,7 @@ reducescatter = _collectives.reducescatter
 reducescatter_async = _collectives.reducescatter_async
 grouped_reducescatter = _collectives.grouped_reducescatter
 grouped_reducescatter_async = _collectives.grouped_reducescatter_async
-
-_point_to_point = _PointToPoint(_TorchAdapter())
-send = _point_to_point.send
-send_async = _point_to_point.send_async
-recv = _point_to_point.recv
-recv_async = _point_to_point.recv_async
+send = _collectives.send
+send_async = _collectives.send_async
+recv = _collectives.recv
+recv_async = _collectives.recv_async

@@ -1,18 +1,14 @@
 """The adapter for PyTorch tensors."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd.graph import increment_version
 
+from roundel import _native
 from roundel._adapter import Adapter
 from roundel._native import DTYPE_NAMES
-
-if TYPE_CHECKING:
-    from roundel._native import View
 
 # Before PyTorch 2.3, uint8 is the only unsigned dtype.
 _CODES = {
@@ -30,7 +26,9 @@ def is_supported(tensor: torch.Tensor) -> bool:
     return _is_on_supported_device(tensor) and is_dense and tensor.dtype in _CODES
 
 
-def _check_supported(tensor: torch.Tensor) -> None:
+def _checked(tensor: object) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
     if not _is_on_supported_device(tensor):
         raise ValueError(
             f"tensors on {tensor.device} are not supported; move it to the CPU or CUDA"
@@ -40,6 +38,7 @@ def _check_supported(tensor: torch.Tensor) -> None:
     if tensor.dtype not in _CODES:
         supported = ", ".join(DTYPE_NAMES)
         raise ValueError(f"dtype {tensor.dtype} is not supported; these are: {supported}")
+    return tensor
 
 
 def _increment_versions(tensors: tuple[torch.Tensor, ...]) -> None:
@@ -64,15 +63,11 @@ class TorchAdapter(Adapter[torch.Tensor]):
     def to_input(self, value: object) -> torch.Tensor:
         if isinstance(value, np.ndarray | np.generic):
             value = torch.from_numpy(np.array(value))
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"expected a torch.Tensor, not {type(value).__name__}")
-        _check_supported(value)
+        value = _checked(value)
         return value.resolve_conj().resolve_neg() if value.is_conj() or value.is_neg() else value
 
-    def view(self, tensor: object, to_be_overwritten: bool) -> View:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
-        _check_supported(tensor)
+    def view(self, tensor: object, to_be_overwritten: bool) -> "_native.View":
+        tensor = _checked(tensor)
         if tensor.is_conj() or tensor.is_neg():
             raise ValueError("cannot write to a conjugate or negative view; clone() it first")
         size = tensor.element_size()

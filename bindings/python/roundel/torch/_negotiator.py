@@ -70,8 +70,7 @@ class Negotiator:
                 self._queued_bytes += grad.nbytes
         if self._queued_bytes >= _BATCH_BYTES:
             queued, self._queued, self._queued_bytes = self._queued, [], 0
-            for gradient in queued:
-                self._send(gradient, gradient.layout())
+            self._send({each: each.layout() for each in queued})
 
     def run_round(
         self,
@@ -98,11 +97,11 @@ class Negotiator:
 
         with self._completing() as sent:
             # Sparse gradients wait for the allgather, because another rank may have them dense.
-            self._send_all({each: own[each] for each in own if not own[each].sparse_dimensions})
+            self._send({each: own[each] for each in own if not own[each].sparse_dimensions})
             table = arrays.allgather(np.array([own_status], np.int64), _NAME, self.process_set)
             statuses = [RankStatus(*row) for row in table.tolist()]
             all_agree = all(status.checksum == checksum for status in statuses)
-            self._send_all(own if all_agree else self._union_over_ranks(own))
+            self._send(own if all_agree else self._union_over_ranks(own))
         if sent and min(status.phase for status in statuses) < phase:
             # Mark every gradient, because clipping one depends on all the others.
             for gradient in self.gradients.values():
@@ -159,14 +158,11 @@ class Negotiator:
                 )
         return {gradient: layouts[name] for name, gradient in known.items() if gradient}
 
-    def _send_all(self, layouts: dict[Gradient, Layout]) -> None:
+    def _send(self, layouts: dict[Gradient, Layout]) -> None:
         for gradient, layout in layouts.items():
-            self._send(gradient, layout)
-
-    def _send(self, gradient: Gradient, layout: Layout) -> None:
-        if gradient.handle is None:
-            gradient.send(layout)
-            self._in_flight[gradient] = layout
+            if gradient.handle is None:
+                gradient.send(layout)
+                self._in_flight[gradient] = layout
 
     @contextlib.contextmanager
     def _completing(self) -> Iterator[dict[Gradient, Layout]]:

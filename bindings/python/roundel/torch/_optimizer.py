@@ -14,6 +14,7 @@ import torch
 
 from roundel import _membership, _native
 from roundel._compression import Compressor, NoneCompressor
+from roundel._policy import Groups, check_passes
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._autograd import collectives
 from roundel.torch._gradient import ReductionOptions
@@ -22,7 +23,6 @@ from roundel.torch._reducer import Reducer
 from roundel.torch._replicas import warn_if_different
 from roundel.torch._state import preserve_containers
 
-Groups: TypeAlias = int | Sequence[Sequence[torch.Tensor]] | None
 Closure: TypeAlias = Callable[[], Any] | None
 
 
@@ -58,7 +58,7 @@ class _Distributed(torch.optim.Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Sets how many backward passes are accumulated before each reduction."""
-        _check_passes(passes)
+        check_passes(passes)
         if self._reducer:
             self._reducer.passes_per_step = passes
 
@@ -192,7 +192,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     if not hasattr(compression, "compress"):
         raise TypeError(f"compression must be such as Compression.fp16, not {compression!r}")
     id_of(process_set)
-    _check_passes(backward_passes_per_step)
+    check_passes(backward_passes_per_step)
     params = _parameters(optimizer)
     names = _checked_names(named_parameters, params)
     lists = _checked_groups((num_groups or None) if groups is None else groups, params)
@@ -217,11 +217,6 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def _check_passes(passes: int) -> None:
-    if not isinstance(passes, int) or passes < 1:
-        raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes!r}")
 
 
 def _checked_names(

@@ -43,11 +43,17 @@ def broadcast_optimizer_state(
 ) -> None:
     """Loads the root's state and group settings into `optimizer`. `model` is ignored."""
     _check_same_shapes(optimizer, process_set, timeout)
+    broadcast_state(optimizer, root_rank, "optimizer", process_set, timeout)
+
+
+def broadcast_state(
+    target: Any, root_rank: int, name: str, members: ProcessSet, timeout: float | None
+) -> None:
     is_root = _info.rank() == root_rank
-    own = optimizer.state_dict() if is_root else None
-    state = broadcast_tree(own, root_rank, "optimizer", process_set, timeout)
+    own = target.state_dict() if is_root else None
+    state = broadcast_tree(own, root_rank, name, members, timeout)
     if not is_root:
-        load_state(optimizer, state)
+        load_state(target, state)
 
 
 def broadcast_tree(

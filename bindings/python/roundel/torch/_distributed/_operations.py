@@ -4,6 +4,7 @@ Tensors keep their shapes where possible, so that the runtime can compare them a
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -84,9 +85,7 @@ def all_gather_single(outputs: list[Tensor], inputs: list[Tensor], size: int) ->
     for output, tensor in zip(outputs, inputs, strict=True):
         _check_whole("all_gather", output, tensor, size)
     rows = tuple(map(_as_row, inputs))
-    return Operation(
-        _native.ALLGATHER, rows, None, None, outputs, lambda received: _copy_into(outputs, received)
-    )
+    return Operation(_native.ALLGATHER, rows, None, None, outputs, partial(_copy_into, outputs))
 
 
 def gather(parts: list[Tensor], tensor: Tensor, root: int, rank: int, size: int) -> Operation:
@@ -101,9 +100,7 @@ def gather_single(output: Tensor, tensor: Tensor, root: int, rank: int, size: in
     if rank != root:
         return _to_root(tensor, root, size, [], len)
     _check_whole("gather", output, tensor, size)
-    return _to_root(
-        tensor, root, size, [output], lambda received: _copy_into([output], received[:1])
-    )
+    return _to_root(tensor, root, size, [output], partial(_copy_first, output))
 
 
 def _to_root(tensor: Tensor, root: int, size: int, results: list[Tensor], finish: Any) -> Operation:
@@ -116,14 +113,8 @@ def scatter(output: Tensor, parts: list[Tensor], root: int, rank: int, size: int
         _check_parts("scatter", parts, output, size)
     rows = _stack(parts) if rank == root else output.new_empty((0, *output.shape))
     splits = (int(rank == root),) * size
-    return Operation(
-        _native.ALLTOALL,
-        (rows,),
-        None,
-        splits,
-        [output],
-        lambda received: _copy_into([output], received[:1]),
-    )
+    finish = partial(_copy_first, output)
+    return Operation(_native.ALLTOALL, (rows,), None, splits, [output], finish)
 
 
 def reduce_scatter(
@@ -183,7 +174,7 @@ def all_to_all_single(
 
     def finish(received: tuple[Tensor, ...]) -> None:
         _check_received([rows * row for rows in received[1].tolist()], expected, ranks)
-        _copy_into([output], received[:1])
+        _copy_first(output, received)
 
     return Operation(_native.ALLTOALL, (_readable(tensor),), None, tuple(splits), [output], finish)
 
@@ -209,6 +200,10 @@ def _copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     with torch.inference_mode():
         for target, source in zip(targets, sources, strict=True):
             target.data.copy_(source.view(target.shape))
+
+
+def _copy_first(target: Tensor, sources: Sequence[Tensor]) -> None:
+    _copy_into([target], sources[:1])
 
 
 def _describe(tensor: Tensor) -> str:

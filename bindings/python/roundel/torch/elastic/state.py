@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from roundel import _info
 from roundel._process_sets import global_process_set
 from roundel.common.elastic import ObjectState
-from roundel.torch._state import broadcast_tree, has_state, load_state
+from roundel.torch._state import broadcast_state, has_state, load_state
 from roundel.torch.elastic.sampler import ElasticSampler
 
 __all__ = ["StateHandler", "TorchState", "get_handler_registry", "set_handler_registry"]
@@ -54,11 +53,7 @@ class _StateDictHandler(StateHandler):
         load_state(self.value, copy.deepcopy(self._saved))
 
     def sync(self) -> None:
-        is_root = _info.rank() == 0
-        own = self.value.state_dict() if is_root else None
-        state = broadcast_tree(own, 0, "elastic state", global_process_set, None)
-        if not is_root:
-            load_state(self.value, state)
+        broadcast_state(self.value, 0, "elastic state", global_process_set, None)
 
 
 class _ModelHandler(_StateDictHandler):
