@@ -356,10 +356,7 @@ class Collectives(Generic[Tensor]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts a `send`, and returns a handle for `synchronize`."""
-        inputs = (self._adapter.to_input(tensor),)
-        return _native.submit(
-            self._framework, SEND, name, id_of(process_set), inputs, None, dst, lambda _: None
-        )
+        return self._submit((SEND, name, process_set, dst), (tensor,), lambda _: None)
 
     def recv(
         self,

@@ -149,9 +149,6 @@ def abort(reason: object) -> None:
 def reset(timeout: float | None = None) -> None:
     """Undoes an abort, and makes calls pair up again after a timeout. All ranks must call it.
 
-    Args:
-        timeout: How many seconds to wait for the other ranks. None sets no limit.
-
     Raises:
         CollectiveTimeoutError: Some ranks did not call `reset` in time.
     """

@@ -1,10 +1,11 @@
-"""Collectives on Python objects. Each sends the pickle's size, then its bytes.
+"""Collectives on Python objects and numbers, which every framework shares.
 
-A rank that cannot pickle its object sends a negative size and the error text, so that all ranks
-raise instead of waiting for it.
+An object is sent as its pickle's size, then its bytes. A rank that cannot pickle its object sends a
+negative size and the error text, so that all ranks raise instead of waiting for it.
 """
 
 import io
+import math
 import pickle
 import warnings
 from typing import Any, TypeVar
@@ -101,3 +102,30 @@ def broadcast_seed(
         message = f"rank {_info.rank()} had seed {seed!r}, and now has rank {root_rank}'s"
         warnings.warn(f"{message}, {root_seed!r}", stacklevel=2)
     return root_seed
+
+
+def weighted_mean(
+    value: Any,
+    weight: Any,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    timeout: float | None = None,
+) -> Any:
+    """Returns the weighted mean of the members' values, computed in float64.
+
+    Args:
+        value: A number, list or tensor, such as the mean over this rank's shard.
+        weight: For example, the shard's size. A value with weight 0 is ignored, even if it is NaN.
+
+    Returns:
+        A float or a list. It is NaN if all weights are 0.
+    """
+    weight = float(weight)
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"weight must be a finite number, 0 or more, not {weight}")
+    values = np.array(value.tolist() if hasattr(value, "tolist") else value, np.float64)
+    parts = [np.asarray(values * weight) if weight else np.zeros_like(values), np.array(weight)]
+    total, count = arrays.grouped_allreduce(
+        parts, name=name, op=_native.Sum, process_set=process_set, timeout=timeout
+    )
+    return (total / count if count else total * math.nan).tolist()

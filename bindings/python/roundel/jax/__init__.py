@@ -1,6 +1,6 @@
 """Roundel for JAX: collectives on pytrees, eagerly and under `jit` and `grad`."""
 
-from roundel import _metrics, _objects, _process_sets, _waiting
+from roundel import _objects, _process_sets, _waiting
 from roundel._basics import *  # noqa: F403
 from roundel.jax import _order
 from roundel.jax import elastic as elastic
@@ -28,4 +28,4 @@ allgather_object = _order.in_program_order(_objects.allgather_object)
 broadcast_object = _order.in_program_order(_objects.broadcast_object)
 broadcast_seed = _order.in_program_order(_objects.broadcast_seed)
 join = _order.in_program_order(_waiting.join)
-weighted_mean = _order.in_program_order(_metrics.weighted_mean)
+weighted_mean = _order.in_program_order(_objects.weighted_mean)

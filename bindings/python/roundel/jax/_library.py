@@ -1,6 +1,6 @@
 """Registers the XLA FFI handler that runs the collectives of compiled programs."""
 
-import ctypes
+from ctypes import CDLL, CFUNCTYPE, POINTER, c_char_p, c_int32, c_size_t
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,10 @@ from roundel import _errors, _native
 
 TARGET = "roundel_collective"
 
-_library = ctypes.CDLL(str(Path(_native.__file__).with_name("_lib") / "libroundel_jax.so"))
+_library = CDLL(str(Path(_native.__file__).with_name("_lib") / "libroundel_jax.so"))
 jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_library.roundel_jax_handler), platform="cpu")
 
-_FailureCallback = ctypes.CFUNCTYPE(
-    None,
-    ctypes.c_int32,
-    ctypes.c_char_p,
-    ctypes.c_char_p,
-    ctypes.POINTER(ctypes.c_int32),
-    ctypes.c_size_t,
-)
+_FailureCallback = CFUNCTYPE(None, c_int32, c_char_p, c_char_p, POINTER(c_int32), c_size_t)
 
 
 def to_roundel_error(wrapped: Exception) -> Exception | None:

@@ -2,12 +2,8 @@
 
 from typing import Any as _Any
 
-from roundel import _native, _process_sets
+from roundel import _compression, _native, _policy, _process_sets, _replicas
 from roundel._basics import *  # noqa: F403
-from roundel._compression import Compressor as _Compressor
-from roundel._compression import NoneCompressor as _NoneCompressor
-from roundel._policy import Groups as _Groups
-from roundel._replicas import check_replicas as _check_replicas
 from roundel.keras import _optimizer
 from roundel.keras import callbacks as callbacks
 from roundel.keras import elastic as elastic
@@ -27,7 +23,7 @@ allgather_object = _backend.binding.allgather_object
 barrier = _backend.binding.barrier
 broadcast_object = _backend.binding.broadcast_object
 broadcast_seed = _backend.binding.broadcast_seed
-check_replicas = _backend.with_binding_errors(_check_replicas)
+check_replicas = _backend.with_binding_errors(_replicas.check_replicas)
 join = _backend.binding.join
 store = _backend.binding.store
 weighted_mean = _backend.binding.weighted_mean
@@ -38,12 +34,12 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: type[_Compressor] = _NoneCompressor,
+    compression: type[_compression.Compressor] = _compression.NoneCompressor,
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
     op: int = _native.Average,
     num_groups: int = 0,
-    groups: _Groups = None,
+    groups: _policy.Groups = None,
     *,
     backward_passes_per_step: int = 1,
     average_aggregated_gradients: bool = False,

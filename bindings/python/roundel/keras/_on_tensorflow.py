@@ -5,10 +5,10 @@ from typing import Any
 import tensorflow as tf
 
 import roundel.tensorflow as binding
-from roundel.tensorflow._access import for_keras as access
 from roundel.tensorflow._accumulator import clear_accumulators
 from roundel.tensorflow._errors import with_tf_errors as with_binding_errors
 from roundel.tensorflow._updater import Updater
+from roundel.tensorflow._variables import keras_access as access
 
 __all__ = ["Updater", "access", "binding", "clear_accumulators", "with_binding_errors"]
 

@@ -171,7 +171,7 @@ def _reducescatter(call: Call, tensors: Any, details: Reduction, compression: An
     if details[0] not in (Sum, Average):
         problem = f"reducescatter takes Sum or Average, not op {details[0]!r}"
         raise tf.errors.AbortedError(None, None, problem)
-    return reduce_dense(_kernels.reducescatter, call, as_group(tensors), details, compression)
+    return reduce_dense("reducescatter", call, as_group(tensors), details, compression)
 
 
 @no_autograph

@@ -9,7 +9,7 @@ from roundel import _native
 from roundel.tensorflow._launch import Call, collective, job_info
 
 
-def _run_group(
+def run_group(
     kind: str, call: Call, tensors: Sequence[Any], *details: Any, **attributes: Any
 ) -> Any:
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
@@ -18,31 +18,16 @@ def _run_group(
     return list(collective(kind, call, tensors[0], *details, tensors, **attributes))
 
 
-def factors_of(prescale: Any, postscale: Any) -> Any:
-    if not tf.is_tensor(prescale) and not tf.is_tensor(postscale):
-        return [float(prescale), float(postscale)]
-    return tf.stack(
-        [
-            tf.cast(factor, tf.float64) if tf.is_tensor(factor) else tf.constant(factor, tf.float64)
-            for factor in (prescale, postscale)
-        ]
-    )
-
-
 def allreduce(call: Call, tensors: Sequence[Any], op: int, factors: Any = (1.0, 1.0)) -> Any:
-    return _run_group("allreduce", call, tensors, factors, reduce_op=op)
-
-
-def reducescatter(call: Call, tensors: Sequence[Any], op: int, factors: Any) -> Any:
-    return _run_group("reducescatter", call, tensors, factors, reduce_op=op)
+    return run_group("allreduce", call, tensors, factors, reduce_op=op)
 
 
 def allgather(call: Call, tensors: Sequence[Any]) -> Any:
-    return _run_group("allgather", call, tensors)
+    return run_group("allgather", call, tensors)
 
 
 def broadcast(call: Call, tensors: Sequence[Any], root_rank: int) -> Any:
-    return _run_group("broadcast", call, tensors, root_rank=root_rank)
+    return run_group("broadcast", call, tensors, root_rank=root_rank)
 
 
 def alltoall(call: Call, tensor: Any, splits: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from roundel import _metrics, _objects, _replicas
+from roundel import _objects, _replicas
 from roundel._numpy_adapter import Array, NumpyAdapter
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel._store import Store
@@ -57,7 +57,7 @@ def allgather_object(
 
 
 broadcast_seed = with_tf_errors(_objects.broadcast_seed)
-weighted_mean = with_tf_errors(_metrics.weighted_mean)
+weighted_mean = with_tf_errors(_objects.weighted_mean)
 check_replicas = with_tf_errors(_replicas.check_replicas)
 
 

@@ -1,5 +1,6 @@
 """Reduces tensors that may be compressed or sparse."""
 
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -24,12 +25,20 @@ def divide(tensor: Any, count: Any) -> Any:
 
 
 def reduce_dense(
-    kernel: Any, call: Call, tensors: Tensors, details: Reduction, compression: type[Compressor]
+    kind: str, call: Call, tensors: Tensors, details: Reduction, compression: type[Compressor]
 ) -> list[Any]:
     op, prescale, postscale = details
     dense = [tf.convert_to_tensor(tensor) for tensor in tensors]
-    factors = _kernels.factors_of(prescale, postscale)
-    return run_compressed(lambda packed: kernel(call, packed, op, factors), dense, compression)
+    if tf.is_tensor(prescale) or tf.is_tensor(postscale):
+        factors = tf.stack([_as_float64(prescale), _as_float64(postscale)])
+    else:
+        factors = [float(prescale), float(postscale)]
+    run = partial(_kernels.run_group, kind, call, reduce_op=op)
+    return run_compressed(lambda packed: run(packed, factors), dense, compression)
+
+
+def _as_float64(factor: Any) -> Any:
+    return tf.cast(factor, tf.float64) if tf.is_tensor(factor) else tf.constant(factor, tf.float64)
 
 
 def reduce_sparse(call: Call, tensors: Tensors, op: int) -> list[Any]:
@@ -55,6 +64,6 @@ def reduce_mixed(
     dense = [tensor for tensor in tensors if not is_sparse(tensor)]
     results = {
         True: iter(reduce_sparse(call, list(filter(is_sparse, tensors)), details[0])),
-        False: iter(reduce_dense(_kernels.allreduce, call, dense, details, compression)),
+        False: iter(reduce_dense("allreduce", call, dense, details, compression)),
     }
     return [next(results[is_sparse(tensor)]) for tensor in tensors]

@@ -6,10 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from roundel._policy import ReductionPolicy, Skip, Tensors, Update
-from roundel.tensorflow import _access
 from roundel.tensorflow._accumulator import GradientAccumulator
 from roundel.tensorflow._library import no_autograph
 from roundel.tensorflow._reducer import Reducer
+from roundel.tensorflow._variables import keras_access
 
 
 class Updater:
@@ -33,7 +33,7 @@ class Updater:
         is_last, sums = self._accumulator.add(gradients, variables)
         if not tf.compat.v1.executing_eagerly_outside_functions():
             with tf.init_scope():  # Keras's session initialises only Keras's own variables.
-                self._accumulator.clear(_access.for_keras())
+                self._accumulator.clear(keras_access())
         return cond_op(is_last, lambda: update(reduce(sums)), skip)
 
 

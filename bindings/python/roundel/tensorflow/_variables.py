@@ -1,4 +1,4 @@
-"""Broadcasts variables from the root."""
+"""Reads, writes and broadcasts variables, eagerly or through a v1 session."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,10 +6,27 @@ from typing import Any
 import tensorflow as tf
 
 from roundel._process_sets import ProcessSet, global_process_set, id_of
+from roundel._variables import EAGER, Access
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._buckets import split_into_buckets
 from roundel.tensorflow._launch import Call
 from roundel.tensorflow._library import no_autograph
+
+
+def session_access(session: Any) -> Access:
+    """Reads and writes without adding ops to the graph."""
+
+    def write(variable: Any, value: Any) -> None:
+        session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+
+    return Access(session.run, write, session.run)
+
+
+def keras_access() -> Access:
+    """Returns eager access, or access through the v1 session that Keras 2 may be running on."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return EAGER
+    return session_access(tf.compat.v1.keras.backend.get_session())
 
 
 @no_autograph

@@ -10,8 +10,8 @@ from roundel._variables import EAGER, VariableState
 from roundel.common import elastic
 from roundel.common.elastic import ObjectState, State
 from roundel.common.exceptions import HorovodInternalError
-from roundel.tensorflow import _access
 from roundel.tensorflow._accumulator import clear_accumulators
+from roundel.tensorflow._variables import session_access
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -42,7 +42,7 @@ class TensorFlowState(VariableState):
             raise ValueError("in a graph, TensorFlowState needs a session")
         self.variables = list(tf.compat.v1.global_variables() if variables is None else variables)
         self.session = session
-        access = EAGER if session is None else _access.in_session(session)
+        access = EAGER if session is None else session_access(session)
         super().__init__(self.variables, access, kwargs)
 
     def reset(self) -> None:

@@ -124,12 +124,9 @@ class _Distributed(torch.optim.Optimizer):
         self._synchronize_for_step()
         if isinstance(self, torch.optim.LBFGS) and self._reducer:
             # L-BFGS branches on the loss, so all ranks must see the same value.
-            return collectives.allreduce(
-                torch.as_tensor(loss).detach(),
-                name="L-BFGS loss",
-                op=self._reduction_options.op,
-                process_set=self._reduction_options.process_set,
-            )
+            op, members = self._reduction_options.op, self._reduction_options.process_set
+            value = torch.as_tensor(loss).detach()
+            return collectives.allreduce(value, name="L-BFGS loss", op=op, process_set=members)
         return loss
 
 

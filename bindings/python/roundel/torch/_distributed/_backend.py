@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from roundel.common.exceptions import DeadlockError
 from roundel.torch._adapter import TorchAdapter
 from roundel.torch._distributed import NAME, _operations
 from roundel.torch._distributed._names import OperationNames
-from roundel.torch._distributed._operations import Operation
+from roundel.torch._distributed._operations import Operation, Tensors
 from roundel.torch._distributed._work import Work, pending_works
+
+_Result: TypeAlias = Work | None  # A synchronous call blocks and returns None.
 
 
 class _Adapter(TorchAdapter):
@@ -32,7 +34,7 @@ _BARRIER = Operation(_native.BARRIER, (), None, None, [])
 
 
 class Backend(torch._C._distributed_c10d.Backend):
-    """Rank arguments are relative to the group. A synchronous call blocks and returns None."""
+    """Rank arguments are relative to the group."""
 
     # Before PyTorch 2.16, the inherited properties recurse without end.
     supports_coalescing = supports_splitting = supports_shrinking = False
@@ -61,80 +63,72 @@ class Backend(torch._C._distributed_c10d.Backend):
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout.total_seconds()
 
-    def allreduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
+    def allreduce(self, tensors: Tensors, opts: Any) -> _Result:
         details = _operations.reduction(opts.reduceOp, tensors)
         return self._call(_operations.in_place(_native.ALLREDUCE, tensors, details), opts)
 
     allreduce_coalesced = allreduce_sparse = allreduce
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work | None:
+    def broadcast(self, tensors: Tensors, opts: Any) -> _Result:
         root = self._global_rank(opts.rootRank)
         return self._call(_operations.in_place(_native.BROADCAST, tensors, root), opts)
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
+    def reduce(self, tensors: Tensors, opts: Any) -> _Result:
         op = _operations.reduce(_only(tensors), opts.reduceOp, opts.rootRank == self._rank)
         return self._call(op, opts, f"reduce to rank {self._global_rank(opts.rootRank)}")
 
-    def allgather(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
-    ) -> Work | None:
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> _Result:
         return self._call(_operations.all_gather(outputs, inputs, self._size), opts)
 
-    def allgather_coalesced(
-        self, by_member: list[list[Tensor]], inputs: list[Tensor], opts: Any
-    ) -> Work | None:
+    def allgather_coalesced(self, by_member: list[Tensors], inputs: Tensors, opts: Any) -> _Result:
         return self.allgather([list(each) for each in zip(*by_member, strict=True)], inputs, opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> _Result:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
-    def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
-    ) -> Work | None:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> _Result:
         return self._call(_operations.all_gather_single(outputs, inputs, self._size), opts)
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work | None:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> _Result:
         parts = _only(outputs) if outputs else []
         op = _operations.gather(parts, _only(inputs), opts.rootRank, self._rank, self._size)
         return self._call(op, opts, f"gather to rank {self._global_rank(opts.rootRank)}")
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> _Result:
         op = _operations.gather_single(output, tensor, opts.rootRank, self._rank, self._size)
         return self._call(op, opts, f"gather to rank {self._global_rank(opts.rootRank)}")
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work | None:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> _Result:
         parts = _only(inputs) if inputs else []
         op = _operations.scatter(_only(outputs), parts, opts.rootRank, self._rank, self._size)
         return self._call(op, opts, f"scatter from rank {self._global_rank(opts.rootRank)}")
 
-    def reduce_scatter(
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
-    ) -> Work | None:
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> _Result:
         output, parts = _only(outputs), _only(inputs)
         op = _operations.reduce_scatter(output, parts, opts.reduceOp, self._rank, self._size)
         return self._call(op, opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> _Result:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
-    ) -> Work | None:
+        self, outputs: Tensors, inputs: Tensors, opts: Any
+    ) -> _Result:
         op = _operations.reduce_scatter_single(
             outputs, inputs, opts.reduceOp, self._rank, self._size
         )
         return self._call(op, opts)
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work | None:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> _Result:
         return self._call(_operations.all_to_all(outputs, inputs, self._ranks), opts)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, out_splits: list[int], in_splits: list[int], opts: Any
-    ) -> Work | None:
+    ) -> _Result:
         op = _operations.all_to_all_single(output, tensor, out_splits, in_splits, self._ranks)
         return self._call(op, opts)
 
-    def barrier(self, opts: Any) -> Work | None:
+    def barrier(self, opts: Any) -> _Result:
         """As with Gloo, the barrier also completes the group's earlier asynchronous collectives."""
         earlier = pending_works(queue=self)
 
@@ -149,14 +143,14 @@ class Backend(torch._C._distributed_c10d.Backend):
         if work := self.barrier(opts):
             work.wait()
 
-    def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
+    def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
         return self._transfer(_operations.send(_only(tensors), self._global_rank(peer)), tag, None)
 
-    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
         op = _operations.in_place(_native.RECV, [_only(tensors)], self._global_rank(peer))
         return self._transfer(op, tag, peer)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise NotImplementedError(f"{NAME} does not support a recv from any source; give src")
 
     def shutdown(self) -> None:
@@ -179,7 +173,7 @@ class Backend(torch._C._distributed_c10d.Backend):
             raise ValueError("this process group has been destroyed")
         return self._names.next(label, channel)
 
-    def _call(self, op: Operation, opts: Any, label: str = "") -> Work | None:
+    def _call(self, op: Operation, opts: Any, label: str = "") -> _Result:
         """`label` goes into the name, for what must match but the runtime does not compare."""
         if getattr(opts, "config", None) is not None:
             raise NotImplementedError(f"{NAME} does not support a collective's config")

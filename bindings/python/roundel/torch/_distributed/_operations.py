@@ -5,7 +5,7 @@ Tensors keep their shapes where possible, so that the runtime can compare them a
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from roundel import _native
 from roundel._arguments import Reduction
 from roundel.common.exceptions import MismatchError
 
+Tensors: TypeAlias = list[Tensor]
+Ranks: TypeAlias = Sequence[int]
+
 
 class Operation(NamedTuple):
     """The arguments for `_native.run` or `_native.submit`, and how to deliver the result."""
@@ -23,7 +26,7 @@ class Operation(NamedTuple):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...] | None
     details: Any
-    results: list[Tensor]
+    results: Tensors
     """The caller's tensors that receive the result."""
     finish: Callable[[tuple[Tensor, ...]], object] = len
     """Copies the runtime's outputs into `results` if they differ. `len` is a fast no-op."""
@@ -56,7 +59,7 @@ def reduction(op: ReduceOp, tensors: Sequence[Tensor]) -> Reduction:
     raise NotImplementedError(f"roundel does not support ReduceOp.{kind.name} on {dtype}")
 
 
-def in_place(collective: int, tensors: list[Tensor], details: Any) -> Operation:
+def in_place(collective: int, tensors: Tensors, details: Any) -> Operation:
     return Operation(collective, tuple(tensors), None, details, tensors)
 
 
@@ -69,7 +72,7 @@ def send(tensor: Tensor, peer: int) -> Operation:
     return Operation(_native.SEND, (_readable(tensor),), None, peer, [tensor])
 
 
-def all_gather(outputs: list[list[Tensor]], inputs: list[Tensor], size: int) -> Operation:
+def all_gather(outputs: list[Tensors], inputs: Tensors, size: int) -> Operation:
     """`outputs[i][m]` gets member m's `inputs[i]`."""
     for parts, tensor in zip(outputs, inputs, strict=True):
         _check_parts("all_gather", parts, tensor, size)
@@ -81,14 +84,14 @@ def all_gather(outputs: list[list[Tensor]], inputs: list[Tensor], size: int) -> 
     return Operation(_native.ALLGATHER, tuple(map(_as_row, inputs)), None, None, results, finish)
 
 
-def all_gather_single(outputs: list[Tensor], inputs: list[Tensor], size: int) -> Operation:
+def all_gather_single(outputs: Tensors, inputs: Tensors, size: int) -> Operation:
     for output, tensor in zip(outputs, inputs, strict=True):
         _check_whole("all_gather", output, tensor, size)
     rows = tuple(map(_as_row, inputs))
     return Operation(_native.ALLGATHER, rows, None, None, outputs, partial(_copy_into, outputs))
 
 
-def gather(parts: list[Tensor], tensor: Tensor, root: int, rank: int, size: int) -> Operation:
+def gather(parts: Tensors, tensor: Tensor, root: int, rank: int, size: int) -> Operation:
     if rank == root:
         _check_parts("gather", parts, tensor, size)
     return _to_root(
@@ -103,12 +106,12 @@ def gather_single(output: Tensor, tensor: Tensor, root: int, rank: int, size: in
     return _to_root(tensor, root, size, [output], partial(_copy_first, output))
 
 
-def _to_root(tensor: Tensor, root: int, size: int, results: list[Tensor], finish: Any) -> Operation:
+def _to_root(tensor: Tensor, root: int, size: int, results: Tensors, finish: Any) -> Operation:
     splits = tuple(int(member == root) for member in range(size))
     return Operation(_native.ALLTOALL, (_as_row(tensor),), None, splits, results, finish)
 
 
-def scatter(output: Tensor, parts: list[Tensor], root: int, rank: int, size: int) -> Operation:
+def scatter(output: Tensor, parts: Tensors, root: int, rank: int, size: int) -> Operation:
     if rank == root:
         _check_parts("scatter", parts, output, size)
     rows = _stack(parts) if rank == root else output.new_empty((0, *output.shape))
@@ -117,15 +120,13 @@ def scatter(output: Tensor, parts: list[Tensor], root: int, rank: int, size: int
     return Operation(_native.ALLTOALL, (rows,), None, splits, [output], finish)
 
 
-def reduce_scatter(
-    output: Tensor, parts: list[Tensor], op: ReduceOp, rank: int, size: int
-) -> Operation:
+def reduce_scatter(output: Tensor, parts: Tensors, op: ReduceOp, rank: int, size: int) -> Operation:
     _check_parts("reduce_scatter", parts, output, size)
     return reduce_scatter_single([output], [_stack(parts)], op, rank, size)
 
 
 def reduce_scatter_single(
-    outputs: list[Tensor], inputs: list[Tensor], op: ReduceOp, rank: int, size: int
+    outputs: Tensors, inputs: Tensors, op: ReduceOp, rank: int, size: int
 ) -> Operation:
     stacks = []
     for output, tensor in zip(outputs, inputs, strict=True):
@@ -146,7 +147,7 @@ def reduce_scatter_single(
     return Operation(collective, tuple(stacks), scratch, details, outputs, finish)
 
 
-def all_to_all(outputs: list[Tensor], inputs: list[Tensor], ranks: Sequence[int]) -> Operation:
+def all_to_all(outputs: Tensors, inputs: Tensors, ranks: Ranks) -> Operation:
     for tensors in (outputs, inputs):
         _check_count("all_to_all", tensors, len(ranks))
     flat = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
@@ -161,11 +162,7 @@ def all_to_all(outputs: list[Tensor], inputs: list[Tensor], ranks: Sequence[int]
 
 
 def all_to_all_single(
-    output: Tensor,
-    tensor: Tensor,
-    out_splits: list[int],
-    in_splits: list[int],
-    ranks: Sequence[int],
+    output: Tensor, tensor: Tensor, out_splits: list[int], in_splits: list[int], ranks: Ranks
 ) -> Operation:
     splits = _split_rows("input", tensor, in_splits, len(ranks))
     output_rows = _split_rows("output", output, out_splits, len(ranks))
@@ -187,7 +184,7 @@ def _as_row(tensor: Tensor) -> Tensor:
     return _readable(tensor).unsqueeze(0)
 
 
-def _stack(parts: list[Tensor]) -> Tensor:
+def _stack(parts: Tensors) -> Tensor:
     return torch.stack([part.detach().reshape(parts[0].shape) for part in parts])
 
 
@@ -210,12 +207,12 @@ def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
 
-def _check_count(call: str, parts: list[Tensor], size: int) -> None:
+def _check_count(call: str, parts: Tensors, size: int) -> None:
     if len(parts) != size:
         raise ValueError(f"{call}: the list has {len(parts)} tensors for a group of {size}")
 
 
-def _check_parts(call: str, parts: list[Tensor], own: Tensor, size: int) -> None:
+def _check_parts(call: str, parts: Tensors, own: Tensor, size: int) -> None:
     _check_count(call, parts, size)
     for index, part in enumerate(parts):
         # Like Gloo, treat a scalar as a tensor of shape [1].
@@ -241,7 +238,7 @@ def _split_rows(side: str, tensor: Tensor, splits: list[int], size: int) -> list
     return rows
 
 
-def _check_received(received: list[int], expected: list[int], ranks: Sequence[int]) -> None:
+def _check_received(received: list[int], expected: list[int], ranks: Ranks) -> None:
     for rank, count, capacity in zip(ranks, received, expected, strict=True):
         if count != capacity:
             message = (
