@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import cases
 import plot
 import setups
-from cluster import Cluster, obstacle
+from cluster import Cluster, unavailable_reason
 from setups import (
     GLOO,
     HOROVOD,
@@ -145,7 +145,7 @@ def crowded(args: argparse.Namespace) -> None:
 
 
 def hosts(args: argparse.Namespace) -> None:
-    if reason := obstacle():
+    if reason := unavailable_reason():
         raise SystemExit(reason)
     with Cluster(2) as cluster:
         launcher = setups.roundelrun_on(cluster, 1, "--mpi")
