@@ -27,6 +27,10 @@ double Variable::number() const {
   throw refusal(*this, "a number, 0 or more");
 }
 
+Timeout Variable::timeout() const {
+  return number() == 0 ? std::nullopt : timeout_from_seconds(number());
+}
+
 bool Variable::is_on() const {
   if (const auto number = parse_number<std::int64_t>(value)) return *number > 0;
   throw refusal(*this, "0 or 1");

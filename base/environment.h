@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/time.h"
+
 namespace roundel {
 
 /// An environment variable. Each parsing method throws an error that names the variable if the
@@ -19,6 +21,8 @@ struct Variable {
   [[nodiscard]] std::int64_t integer(std::int64_t min, std::int64_t max) const;
   /// Accepts any number that is not negative.
   [[nodiscard]] double number() const;
+  /// Accepts a number of seconds, where 0 means no timeout.
+  [[nodiscard]] Timeout timeout() const;
   /// Accepts an integer, and returns whether it is positive.
   [[nodiscard]] bool is_on() const;
   /// Returns the index of the value in `choices`, ignoring case.

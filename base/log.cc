@@ -2,11 +2,6 @@
 
 #include <unistd.h>
 
-#include <chrono>
-#include <ctime>
-#include <iomanip>
-#include <sstream>
-
 #include "base/file.h"
 #include "base/text.h"
 
@@ -15,16 +10,9 @@ namespace {
 
 std::string timestamp(bool with_microseconds) {
   const auto now = std::chrono::system_clock::now();
-  const std::time_t seconds = std::chrono::system_clock::to_time_t(now);
-  std::tm local{};
-  if (localtime_r(&seconds, &local) == nullptr) return "";
-  std::ostringstream text;
-  text << std::put_time(&local, "%F %T");
-  if (with_microseconds) {
-    const auto microseconds = now.time_since_epoch() / std::chrono::microseconds(1) % 1'000'000;
-    text << '.' << std::setw(6) << std::setfill('0') << microseconds;
-  }
-  return text.str() + " ";
+  const auto microseconds = now.time_since_epoch() / std::chrono::microseconds(1) % 1'000'000;
+  const std::string fraction = "." + to_text(1'000'000 + microseconds).substr(1);
+  return concat(local_time(now, "%F %T"), with_microseconds ? fraction : "", " ");
 }
 
 /// Messages quote tensors' names, which must not be able to start a line or control the terminal.

@@ -31,10 +31,7 @@ Settings Settings::from(const Environment& environment) {
     }
   };
   const auto read_timeout = [&](std::string_view name, Timeout& field) {
-    if (const auto variable = environment.setting(name)) {
-      const double seconds = variable->number();
-      field = seconds == 0 ? std::nullopt : timeout_from_seconds(seconds);
-    }
+    if (const auto variable = environment.setting(name)) field = variable->timeout();
   };
   const auto is_on = [&](std::string_view name) {
     const auto variable = environment.setting(name);

@@ -1,12 +1,12 @@
 #include "base/text.h"
 
-#include <algorithm>
 #include <array>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/classification.hpp>
 #include <boost/algorithm/string/replace.hpp>
 #include <boost/algorithm/string/split.hpp>
 #include <boost/algorithm/string/trim.hpp>
+#include <ctime>
 
 namespace roundel {
 
@@ -18,6 +18,14 @@ std::string to_text(double value) {
 std::string to_text(std::chrono::nanoseconds duration) {
   const auto rounded = std::chrono::round<std::chrono::milliseconds>(duration);
   return concat(std::chrono::duration<double>(rounded).count(), " s");
+}
+
+std::string local_time(std::chrono::system_clock::time_point time, const char* format) {
+  const std::time_t seconds = std::chrono::system_clock::to_time_t(time);
+  std::tm local{};
+  std::array<char, 64> text{};
+  return {text.data(),
+          std::strftime(text.data(), text.size(), format, ::localtime_r(&seconds, &local))};
 }
 
 std::string lower_case(std::string_view text) {

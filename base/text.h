@@ -27,6 +27,9 @@ std::string to_text(double value);
 /// Formats as "1.5 s", rounded to the millisecond.
 std::string to_text(std::chrono::nanoseconds duration);
 
+/// Formats a time in the local time zone, as strftime does.
+std::string local_time(std::chrono::system_clock::time_point time, const char* format);
+
 /// Joins the `to_text` of each part.
 template <typename... Parts>
 std::string concat(const Parts&... parts) {

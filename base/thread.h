@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <thread>
+#include <vector>
 
 #include "base/time.h"
 
@@ -42,5 +43,8 @@ bool spin_until(Duration budget, const Predicate& ready) {
   }
   return false;
 }
+
+/// The processors that the calling thread may run on.
+std::vector<int> allowed_processors();
 
 }  // namespace roundel

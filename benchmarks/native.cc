@@ -7,7 +7,6 @@
 #include <roundel.h>
 
 #include <algorithm>
-#include <array>
 #include <boost/align/aligned_allocator.hpp>
 #include <chrono>
 #include <cstdio>

@@ -3,7 +3,6 @@
 
 #include <cstdio>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "test/controller/steady_job.h"

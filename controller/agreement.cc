@@ -1,7 +1,6 @@
 #include "controller/agreement.h"
 
 #include <algorithm>
-#include <functional>
 #include <span>
 #include <utility>
 

@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <mutex>
-#include <utility>
 
 #include "base/limits.h"
 #include "base/thread.h"

@@ -20,7 +20,7 @@ namespace roundel::net {
 /// Any thread may call `send` and `after`. Listeners and timers run on the control thread.
 class ControlLoop : NonMovable {
  public:
-  class Listener {
+  class Listener : NonMovable {
    public:
     /// If this throws, the link is reported as closed and is not read again.
     virtual void on_message(Rank from, std::span<const std::byte> message) = 0;
@@ -28,9 +28,6 @@ class ControlLoop : NonMovable {
     virtual void on_closed(Rank peer, std::string_view reason) = 0;
 
    protected:
-    Listener() = default;
-    Listener(const Listener&) = default;
-    Listener& operator=(const Listener&) = default;
     ~Listener() = default;
   };
 

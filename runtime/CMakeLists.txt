@@ -1,6 +1,6 @@
 add_library(roundel_engine STATIC
   checks.cc descriptor_cache.cc engine.cc executor.cc handles.cc
-  init/job.cc init/mpi_start.cc init/plugins.cc init/transports.cc
+  init/job.cc init/mpi_start.cc init/transports.cc
   negotiation/negotiator.cc negotiation/shm_negotiator.cc negotiation/wait_monitor.cc
   profiling/operation_log.cc profiling/recorder.cc profiling/report.cc profiling/timeline.cc
   store/protocol.cc store/store.cc store/table.cc)

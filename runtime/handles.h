@@ -5,7 +5,6 @@
 #include <memory>
 #include <memory_resource>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <unordered_map>
 #include <unordered_set>

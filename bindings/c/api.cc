@@ -7,7 +7,7 @@
 #include "bindings/c/arguments.h"
 #include "bindings/c/process.h"
 #include "bindings/c/status.h"
-#include "runtime/init/plugins.h"
+#include "runtime/init/transports.h"
 
 using namespace roundel;
 

@@ -6,7 +6,6 @@
 #include <cstring>
 #include <optional>
 #include <unordered_map>
-#include <utility>
 
 #include "base/limits.h"
 #include "runtime/checks.h"

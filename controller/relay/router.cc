@@ -1,7 +1,6 @@
 #include "controller/relay/router.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace roundel {
 namespace {

@@ -52,7 +52,7 @@ class PlainUplink final : public Uplink {
   }
 
   [[nodiscard]] std::optional<Duration> deadline() const override { return std::nullopt; }
-  void release(Duration /*now*/, SendQueue& /*mail*/) override {}
+  void release(Duration /*now*/, SendQueue& /*sends*/) override {}
 
  private:
   struct Sent {

@@ -10,7 +10,7 @@ namespace roundel::launcher {
 namespace {
 
 constexpr const char* kElasticGroup = "Elastic jobs, which the first two of these make";
-constexpr double kDefaultElasticTimeout = 600;
+constexpr Duration kDefaultElasticTimeout = std::chrono::seconds(600);
 
 std::optional<Variable> last_value(const CLI::App& parser, const std::string& flag) {
   if (parser.count(flag) == 0) return std::nullopt;
@@ -20,8 +20,7 @@ std::optional<Variable> last_value(const CLI::App& parser, const std::string& fl
 Timeout read_elastic_timeout(const CLI::App& parser) {
   auto given = last_value(parser, "--elastic-timeout");
   if (!given) given = Environment::current().setting("ELASTIC_TIMEOUT");
-  const double seconds = given ? given->number() : kDefaultElasticTimeout;
-  return seconds == 0 ? std::nullopt : timeout_from_seconds(seconds);
+  return given ? given->timeout() : kDefaultElasticTimeout;
 }
 
 std::optional<Cooldown> read_cooldown(const CLI::App& parser) {

@@ -146,14 +146,15 @@ class Parser : public CLI::App {
       throw CLI::ValidationError("there is no command to run");
     }
 
-    Options options{.command = std::move(words),
-                    .timeout = seconds("--timeout", 0),
-                    .grace_period = seconds("--grace-period", 5).value_or(Duration()),
-                    .output_folder = text("--output-filename"),
-                    .prefix_timestamp = is_given("--prefix-output-with-timestamp"),
-                    .task_folder = text("--task-folder"),
-                    .dry_run = is_given("--dry-run"),
-                    .verbose = is_given("--verbose")};
+    Options options{
+        .command = std::move(words),
+        .timeout = seconds("--timeout", std::nullopt),
+        .grace_period = seconds("--grace-period", std::chrono::seconds(5)).value_or(Duration()),
+        .output_folder = text("--output-filename"),
+        .prefix_timestamp = is_given("--prefix-output-with-timestamp"),
+        .task_folder = text("--task-folder"),
+        .dry_run = is_given("--dry-run"),
+        .verbose = is_given("--verbose")};
     read_hosts(options);
     read_tuning(options);
     read_network(options);
@@ -175,9 +176,8 @@ class Parser : public CLI::App {
   [[nodiscard]] std::string text(const std::string& flag) const {
     return is_given(flag) ? get_option(flag)->results().back() : "";
   }
-  [[nodiscard]] Timeout seconds(const std::string& flag, double fallback) const {
-    const double number = is_given(flag) ? Variable{flag, text(flag)}.number() : fallback;
-    return number == 0 ? std::nullopt : timeout_from_seconds(number);
+  [[nodiscard]] Timeout seconds(const std::string& flag, Timeout fallback) const {
+    return is_given(flag) ? Variable{flag, text(flag)}.timeout() : fallback;
   }
 
   void declare_general() {

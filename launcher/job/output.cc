@@ -4,9 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <climits>
-#include <ctime>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -24,14 +22,7 @@ constexpr std::size_t kMaxLineBytes = std::size_t{16} << 20;
 constexpr std::size_t kMaxLastLineBytes = 500;
 constexpr std::string_view kEraseRestOfLine = "\x1b[K";
 
-/// The current time in asctime's format.
-std::string timestamp() {
-  const std::time_t now = std::time(nullptr);
-  std::tm local{};
-  std::array<char, 64> text{};
-  return {text.data(), std::strftime(text.data(), text.size(), "%a %b %e %H:%M:%S %Y",
-                                     ::localtime_r(&now, &local))};
-}
+constexpr const char* kTimeFormat = "%a %b %e %H:%M:%S %Y";
 
 }  // namespace
 
@@ -99,7 +90,8 @@ std::string LineTagger::finish() {
 }
 
 std::string LineTagger::end_line(bool transient) {
-  const std::string tag = has_timestamps_ ? timestamp() + tag_ : tag_;
+  const std::string tag =
+      has_timestamps_ ? local_time(std::chrono::system_clock::now(), kTimeFormat) + tag_ : tag_;
   stream_->write_line(tag, line_, transient);
   if (line_.find_first_not_of(" \t") != std::string::npos) {
     last_line_ = line_.substr(0, kMaxLastLineBytes);

@@ -1,4 +1,4 @@
-#include "ops/collectives/adasum.h"
+#include "ops/collectives/collectives.h"
 
 #include <optional>
 #include <unordered_map>

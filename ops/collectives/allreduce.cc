@@ -1,8 +1,6 @@
 #include <algorithm>
 
-#include "ops/collectives/adasum.h"
 #include "ops/collectives/collectives.h"
-#include "ops/collectives/hierarchy.h"
 #include "ops/collectives/reducer.h"
 
 namespace roundel {

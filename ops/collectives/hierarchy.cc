@@ -1,4 +1,4 @@
-#include "ops/collectives/hierarchy.h"
+#include "ops/collectives/collectives.h"
 
 #include <algorithm>
 

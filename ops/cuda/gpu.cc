@@ -1,8 +1,5 @@
 #include "ops/cuda/gpu.h"
 
-#include <dlfcn.h>
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "base/environment.h"
@@ -14,14 +11,8 @@ namespace {
 constexpr const char* kPluginFile = "libroundel_nccl.so";
 constexpr std::size_t kMaxHostStagingBytes = std::size_t{4} << 20;
 
-/// The library is never closed, because a thread that timed out may still be running its code.
-void* find_symbol(const char* symbol) {
-  void* const library = ::dlopen(plugin_path(kPluginFile).c_str(), RTLD_NOW | RTLD_LOCAL);
-  return library != nullptr ? ::dlsym(library, symbol) : nullptr;
-}
-
 Plugin* make_plugin() {
-  if (::access(plugin_path(kPluginFile).c_str(), R_OK) != 0) {
+  if (!has_plugin(kPluginFile)) {
     throw Error(ErrorCode::system,
                 "this Roundel was built without NCCL, so it takes no CUDA tensors. Install the "
                 "CUDA toolkit and NCCL's header, then install Roundel again");
@@ -31,14 +22,7 @@ Plugin* make_plugin() {
     throw invalid_argument(
         "NCCL_COMM_BLOCKING is 1, with which a lost rank would hang the others; unset it");
   }
-  void* const open = find_symbol(kOpenPlugin);
-  if (open == nullptr) {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
-    throw Error(ErrorCode::system, concat("cannot load the NCCL plugin: ", ::dlerror()));
-  }
-  Plugin* const plugin = reinterpret_cast<OpenPlugin*>(open)();
-  if (plugin == nullptr) throw std::bad_alloc();
-  return plugin;
+  return load_plugin<Plugin>(kPluginFile, kOpenPlugin, "the NCCL plugin");
 }
 
 }  // namespace
@@ -67,7 +51,8 @@ Gpu::Gpu(int ordinal, std::size_t staging_bytes)
 }
 
 int Gpu::built_version() {
-  const auto* const version = static_cast<const int*>(find_symbol(kBuiltVersion));
+  const auto* const version =
+      static_cast<const int*>(find_plugin_symbol(kPluginFile, kBuiltVersion));
   return version != nullptr ? *version : 0;
 }
 

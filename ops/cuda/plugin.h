@@ -99,13 +99,11 @@ class Plugin : NonMovable {
   virtual void abort(ncclComm* const* comms, std::size_t count) noexcept = 0;
 
  protected:
-  Plugin() = default;
   ~Plugin() = default;
 };
 
 /// The library exports two symbols: a function that returns a new plugin or null, and an int with
 /// the NCCL version that the library was built with.
-using OpenPlugin = Plugin*();
 inline constexpr const char* kOpenPlugin = "roundel_open_nccl_plugin";
 inline constexpr const char* kBuiltVersion = "roundel_nccl_plugin_version";
 

@@ -1,6 +1,5 @@
 #include "ops/cuda/watchdog.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/thread.h"

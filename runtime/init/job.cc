@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "base/processors.h"
+#include "base/thread.h"
 #include "net/bootstrap/mesh.h"
 #include "runtime/init/transports.h"
 

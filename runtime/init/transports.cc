@@ -3,6 +3,7 @@
 #include <map>
 
 #include "net/bootstrap/mesh.h"
+#include "ops/cuda/gpu.h"
 #include "ops/transport/shm/shm_transport.h"
 #include "ops/transport/tcp/tcp_transport.h"
 
@@ -78,6 +79,14 @@ Fabric open_transports(net::Bootstrap& bootstrap, const Job& job, MpiStart& mpi)
     fabric.network = open_network(bootstrap, job, mpi);
   }
   return fabric;
+}
+
+bool has_mpi_plugin() {
+  return mpi::Library::is_built();
+}
+
+int nccl_plugin_version() {
+  return cuda::Gpu::built_version();
 }
 
 }  // namespace roundel

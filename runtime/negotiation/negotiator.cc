@@ -3,7 +3,6 @@
 #include "runtime/profiling/operation_log.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace roundel {
 namespace {

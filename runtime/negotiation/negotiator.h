@@ -30,7 +30,7 @@ enum class ShutdownMode : std::uint8_t {
 /// Drives the controller's state machines with a lock, a clock and the network: this rank's
 /// `ControllerClient`, and on rank 0 the `Coordinator`. The thread that delivers an event also
 /// sends the messages that result from it. Thread-safe.
-class Negotiator final : NonMovable, net::ControlLoop::Listener {
+class Negotiator final : net::ControlLoop::Listener {
  public:
   /// Called under the lock, which keeps them in order.
   struct Callbacks {

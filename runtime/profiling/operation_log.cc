@@ -19,7 +19,8 @@ std::string_view transport_of(const Descriptor& operation, const ProcessSet& set
 
 }  // namespace
 
-void OperationLog::write_submitted(const Descriptor& operation) const {
+void OperationLog::submitted(const Descriptor& operation) const {
+  if (!log_.shows(LogLevel::debug)) return;
   std::string line = concat(operation.label(), ": submitted");
   if (const std::size_t count = operation.tensors.size(); count == 1) {
     const TensorType& type = operation.tensors.front();
@@ -30,13 +31,15 @@ void OperationLog::write_submitted(const Descriptor& operation) const {
   log_.debug(line);
 }
 
-void OperationLog::write_requested(const Descriptor& operation, Rank from) const {
+void OperationLog::requested(const Descriptor& operation, Rank from) const {
+  if (!log_.shows(LogLevel::trace)) return;
   log_.trace(
       concat(operation.label(), ": the coordinator has the request of ", job_.topology.name(from)));
 }
 
-void OperationLog::write_agreed(const Batch& batch, std::span<Work* const> works,
-                                const ProcessSet& set) const {
+void OperationLog::agreed(const Batch& batch, std::span<Work* const> works,
+                          const ProcessSet& set) const {
+  if (!log_.shows(LogLevel::debug)) return;
   std::size_t bytes = 0;
   for (const Work* work : works) bytes += work->descriptor->bytes();
   for (const Work* work : works) {
@@ -51,14 +54,16 @@ void OperationLog::write_agreed(const Batch& batch, std::span<Work* const> works
   }
 }
 
-void OperationLog::write_agreed_with_data(const Descriptor& operation) const {
+void OperationLog::agreed_with_data(const Descriptor& operation) const {
+  if (!log_.shows(LogLevel::debug)) return;
   log_.debug(concat(operation.label(), kAgreedByVote));
   if (!moves_data(operation.kind)) return;
   log_.trace(concat(operation.label(), ": its data came with the vote, over shared memory"));
 }
 
-void OperationLog::write_finished(const Descriptor& operation,
-                                  const std::optional<Error>& failure) const {
+void OperationLog::finished(const Descriptor& operation,
+                            const std::optional<Error>& failure) const {
+  if (!log_.shows(LogLevel::debug)) return;
   log_.debug(concat(operation.label(), failure ? concat(": failed: ", failure->what()) : ": done"));
 }
 

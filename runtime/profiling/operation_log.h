@@ -16,32 +16,16 @@ class OperationLog {
  public:
   explicit OperationLog(const Job& job) : job_(job), log_(job.settings.log, job.launch_info.rank) {}
 
-  void submitted(const Descriptor& operation) const {
-    if (log_.shows(LogLevel::debug)) write_submitted(operation);
-  }
+  void submitted(const Descriptor& operation) const;
   /// On rank 0: the coordinator has received a rank's request.
-  void requested(const Descriptor& operation, Rank from) const {
-    if (log_.shows(LogLevel::trace)) write_requested(operation, from);
-  }
+  void requested(const Descriptor& operation, Rank from) const;
   /// This rank is about to run a batch.
-  void agreed(const Batch& batch, std::span<Work* const> works, const ProcessSet& set) const {
-    if (log_.shows(LogLevel::debug)) write_agreed(batch, works, set);
-  }
+  void agreed(const Batch& batch, std::span<Work* const> works, const ProcessSet& set) const;
   /// The operation has been agreed by a vote that also carried its data.
-  void agreed_with_data(const Descriptor& operation) const {
-    if (log_.shows(LogLevel::debug)) write_agreed_with_data(operation);
-  }
-  void finished(const Descriptor& operation, const std::optional<Error>& failure) const {
-    if (log_.shows(LogLevel::debug)) write_finished(operation, failure);
-  }
+  void agreed_with_data(const Descriptor& operation) const;
+  void finished(const Descriptor& operation, const std::optional<Error>& failure) const;
 
  private:
-  void write_submitted(const Descriptor& operation) const;
-  void write_requested(const Descriptor& operation, Rank from) const;
-  void write_agreed(const Batch& batch, std::span<Work* const> works, const ProcessSet& set) const;
-  void write_agreed_with_data(const Descriptor& operation) const;
-  void write_finished(const Descriptor& operation, const std::optional<Error>& failure) const;
-
   const Job& job_;
   Log log_;
 };

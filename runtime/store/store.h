@@ -14,7 +14,7 @@ namespace roundel {
 
 /// One rank's access to the job's key-value store. The table lives on rank 0, whose control thread
 /// serves it even while the application there is busy. Thread-safe.
-class Store final : NonMovable, net::ControlLoop::Listener {
+class Store final : net::ControlLoop::Listener {
  public:
   Store(const Job& job, net::ControlLoop& control_loop, const InterruptCheck& interrupted);
 

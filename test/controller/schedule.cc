@@ -169,22 +169,23 @@ class Author {
   }
 
   void add_faults() {
-    const auto strike = [&](Verb verb) {
+    const auto inject = [&](Verb verb) {
       const Rank rank = random_.below(schedule_.ranks);
       auto& steps = program(rank);
       steps.insert(steps.begin() + random_.below(std::ssize(steps) + 1), {verb});
       return rank;
     };
     for (int i = random_.one_in(3) ? 1 + random_.below(2) : 0; i > 0; --i) {
-      strike(Verb::abort);
+      inject(Verb::abort);
       schedule_.has_abort = true;
     }
     if (random_.one_in(4)) {
       // A departure would fail the join and leave the other sets running, but out of step.
-      const std::size_t fates = has_join_ ? 2 : 3;
-      const Verb fate = std::array{Verb::crash, Verb::freeze, Verb::leave}.at(random_.below(fates));
-      schedule_.victim = strike(fate);
-      schedule_.can_halt = fate != Verb::leave;
+      const std::size_t faults = has_join_ ? 2 : 3;
+      const Verb fault =
+          std::array{Verb::crash, Verb::freeze, Verb::leave}.at(random_.below(faults));
+      schedule_.victim = inject(fault);
+      schedule_.can_halt = fault != Verb::leave;
     }
   }
 

@@ -217,12 +217,12 @@ class Simulator {
     const Request request{OperationId{node.submitted.size()},
                           std::make_shared<const Descriptor>(descriptor)};
     const bool votes = schedule_.has_shm_negotiation && may_be_voted_on(descriptor) &&
-                       !ballot_.disabled && (node.open.empty() || bug_.votes_while_busy) &&
+                       !vote_state_.disabled && (node.open.empty() || bug_.votes_while_busy) &&
                        node.actions.empty() && node.client.accepts_requests() && is_blocking(node);
     node.submitted.push_back(operation);
     node.open.insert(request.id);
     if (votes) {
-      node.vote = std::make_unique<Vote>(Vote{.seen = ballot_, .requests = {request}});
+      node.vote = std::make_unique<Vote>(Vote{.seen = vote_state_, .requests = {request}});
     } else {
       ask_coordinator(node, request);
     }
@@ -246,10 +246,11 @@ class Simulator {
   }
 
   bool vote_on_burst(Node& node) {
-    if (!schedule_.has_shm_negotiation || ballot_.disabled || !node.actions.empty()) return false;
+    if (!schedule_.has_shm_negotiation || vote_state_.disabled || !node.actions.empty())
+      return false;
     std::vector<Request> requests = node.client.propose();
     if (requests.empty()) return false;
-    node.vote = std::make_unique<Vote>(Vote{ballot_, std::move(requests), /*is_burst=*/true});
+    node.vote = std::make_unique<Vote>(Vote{vote_state_, std::move(requests), /*is_burst=*/true});
     return true;
   }
 
@@ -257,17 +258,17 @@ class Simulator {
     Vote& vote = *node.vote;
     if (vote.is_agreed) return transfer_voted(node);
     if (!std::exchange(vote.is_cast, true)) {
-      Proposal& paper = node.proposals.at(vote.seen.parity) = {vote.is_burst, {}};
-      for (const Request& request : vote.requests) paper.second.push_back(*request.descriptor);
-      const std::optional<VoteState> next = ballot_.with_vote(vote.seen, schedule_.ranks);
+      Proposal& proposal = node.proposals.at(vote.seen.parity) = {vote.is_burst, {}};
+      for (const Request& request : vote.requests) proposal.second.push_back(*request.descriptor);
+      const std::optional<VoteState> next = vote_state_.with_vote(vote.seen, schedule_.ranks);
       if (!next) return give_up_vote(node);
-      ballot_ = *next;
+      vote_state_ = *next;
       return true;
     }
-    const VoteState::Result fate = ballot_.result_of(vote.seen);
-    if (fate == VoteState::Result::open) return random_.one_in(50) && time_out_vote();
+    const VoteState::Result result = vote_state_.result_of(vote.seen);
+    if (result == VoteState::Result::open) return random_.one_in(50) && time_out_vote();
     vote.is_agreed =
-        fate == VoteState::Result::completed && std::ranges::all_of(nodes_, [&](const Node& n) {
+        result == VoteState::Result::completed && std::ranges::all_of(nodes_, [&](const Node& n) {
           return n.proposals.at(vote.seen.parity) == node.proposals.at(vote.seen.parity);
         });
     if (!vote.is_agreed) return give_up_vote(node);
@@ -292,10 +293,10 @@ class Simulator {
   bool time_out_vote() {
     const auto waits = [&](const Node& node) {
       return node.runs && node.vote &&
-             ballot_.result_of(node.vote->seen) == VoteState::Result::open;
+             vote_state_.result_of(node.vote->seen) == VoteState::Result::open;
     };
     if (std::ranges::none_of(nodes_, waits)) return false;
-    ballot_ = ballot_.closed();
+    vote_state_ = vote_state_.closed();
     return true;
   }
 
@@ -349,8 +350,8 @@ class Simulator {
       if (const auto* batch = std::get_if<Batch>(&message)) members_[batch->number].push_back(to);
     }
     if (bug_.tamper) bug_.tamper(envelopes);
-    ballot_ = ballot_.after_coordinator(!envelopes.empty(),
-                                        coordinator_.is_idle() || bug_.never_disables);
+    vote_state_ = vote_state_.after_coordinator(!envelopes.empty(),
+                                                coordinator_.is_idle() || bug_.never_disables);
     if (envelopes.empty()) return false;
     network_.send(std::move(envelopes));
     return true;
@@ -476,7 +477,7 @@ class Simulator {
   const Bug& bug_;
   Result& result_;
   std::vector<Node> nodes_;
-  VoteState ballot_;
+  VoteState vote_state_;
   Duration now_{};
   std::map<std::uint64_t, std::vector<Rank>> members_;
   std::map<std::size_t, Outcome> outcomes_;

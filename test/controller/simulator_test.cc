@@ -60,13 +60,13 @@ TEST(Simulator, CatchesARankThatGetsTwoBatchesInTheWrongOrder) {
 }
 
 TEST(Simulator, CatchesARankThatFusesInAnotherOrder) {
-  const Tamper reverse_tickets = [](std::vector<Envelope>& envelopes) {
+  const Tamper reverse_ids = [](std::vector<Envelope>& envelopes) {
     for (auto& [to, message] : envelopes) {
       auto* const batch = std::get_if<Batch>(&message);
       if (batch != nullptr && to == 1) std::ranges::reverse(batch->ids);
     }
   };
-  EXPECT_THAT(violations({reverse_tickets}), testing::Contains(testing::HasSubstr("different")));
+  EXPECT_THAT(violations({reverse_ids}), testing::Contains(testing::HasSubstr("different")));
 }
 
 TEST(Simulator, CatchesARankThatVotesWithAnOperationOpen) {

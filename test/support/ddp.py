@@ -31,11 +31,11 @@ def train(rank, hook=None, **options):
     return layers.state_dict()
 
 
-def main(rank, folder, backends, meeting):
+def main(rank, folder, backends, init_method):
     torch.set_num_threads(1)  # The launchers' defaults differ, and with them the rounding.
     for backend in backends:
-        if meeting:
-            dist.init_process_group(backend, meeting, rank=rank, world_size=2)
+        if init_method:
+            dist.init_process_group(backend, init_method, rank=rank, world_size=2)
         else:
             dist.init_process_group(backend)
         results = {
@@ -44,13 +44,13 @@ def main(rank, folder, backends, meeting):
             "hook": train(rank, fp16_compress_hook),
         }
         torch.save(results, Path(folder, f"{backend}-{dist.get_rank()}.pt"))
-        if backend != backends[-1] or not meeting:  # Some scripts just exit.
+        if backend != backends[-1] or not init_method:  # Some scripts just exit.
             dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     folder, how, *backends = sys.argv[1:]
     if how == "spawn":
-        torch.multiprocessing.spawn(main, (folder, backends, f"file://{folder}/meeting"), nprocs=2)
+        torch.multiprocessing.spawn(main, (folder, backends, f"file://{folder}/store"), nprocs=2)
     else:
         main(int(os.environ["LOCAL_RANK"]), folder, backends, None)

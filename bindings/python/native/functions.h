@@ -1,7 +1,6 @@
 #pragma once
 
 #include <boost/container/small_vector.hpp>
-#include <memory>
 #include <optional>
 #include <unordered_map>
 #include <vector>

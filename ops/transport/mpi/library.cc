@@ -1,7 +1,6 @@
 #include "ops/transport/mpi/library.h"
 
 #include <dlfcn.h>
-#include <unistd.h>
 
 #include <future>
 #include <memory>
@@ -28,17 +27,8 @@ Plugin* open_plugin(const Environment& environment) {
   if (folder && ::dlopen(kOpenMpi, RTLD_NOW | RTLD_NOLOAD) == nullptr) {
     ::dlopen(concat(folder->value, "/", kOpenMpi).c_str(), RTLD_NOW | RTLD_LOCAL);
   }
-  void* const library = ::dlopen(plugin_path(kPluginFile).c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* const open = library != nullptr ? ::dlsym(library, kOpenPlugin) : nullptr;
-  if (open == nullptr) {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
-    const std::string cause = ::dlerror();
-    throw Error(ErrorCode::system, concat("cannot load Open MPI: ", cause,
-                                          ". Run `sudo apt-get install openmpi-bin`"));
-  }
-  Plugin* const plugin = reinterpret_cast<OpenPlugin*>(open)();
-  if (plugin == nullptr) throw std::bad_alloc();
-  return plugin;
+  return load_plugin<Plugin>(kPluginFile, kOpenPlugin, "Open MPI",
+                             ". Run `sudo apt-get install openmpi-bin`");
 }
 
 }  // namespace
@@ -52,7 +42,7 @@ Library::Library(const Environment& environment) : plugin_(open_plugin(environme
 }
 
 bool Library::is_built() {
-  return ::access(plugin_path(kPluginFile).c_str(), R_OK) == 0;
+  return has_plugin(kPluginFile);
 }
 
 template <typename Call>

@@ -40,13 +40,11 @@ class Plugin : NonMovable {
   virtual void abandon() noexcept = 0;
 
  protected:
-  Plugin() = default;
   ~Plugin() = default;
 };
 
 /// The plugin's only exported function. Its result is never freed and the library is never closed,
 /// because MPI cannot be initialized twice.
-using OpenPlugin = Plugin*();
 inline constexpr const char* kOpenPlugin = "roundel_open_mpi_plugin";
 
 }  // namespace roundel::mpi

@@ -12,7 +12,7 @@
 
 namespace roundel::tcp {
 
-/// The data connection to one peer. A round's parcels travel as one frame in each direction. Only
+/// The data connection to one peer. A round's transfers travel as one frame in each direction. Only
 /// the thread that drives the transport uses it.
 ///
 /// An abort may come in the middle of a frame, and the connection must survive it. Frames are

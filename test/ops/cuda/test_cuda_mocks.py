@@ -174,8 +174,8 @@ def test_a_rank_that_is_lost_in_the_middle_of_a_kernel_is_named(number, cause):
         hvd.shutdown()
         return str(error), error.ranks
 
-    patience = {"ROUNDEL_PEER_TIMEOUT": 2} if number == signal.SIGSTOP else {}
-    with Job(2, LD_LIBRARY_PATH=MOCKS, **patience) as job:
+    timeouts = {"ROUNDEL_PEER_TIMEOUT": 2} if number == signal.SIGSTOP else {}
+    with Job(2, LD_LIBRARY_PATH=MOCKS, **timeouts) as job:
         job.run(launch)
         job.start(outcome, ranks=[0])
         job.signal(1, number)

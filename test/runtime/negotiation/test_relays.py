@@ -24,7 +24,7 @@ def test_a_mismatch_a_timeout_and_the_report_name_one_rank_of_a_host():
         late = raised(hvd.CollectiveTimeoutError, hvd.allreduce, 1, timeout=timeout)
         hvd.store.set("gave up", 1)
         for _ in range(20):
-            time.sleep(0.02 if hvd.rank() == 2 else 0)  # Within the relay's patience.
+            time.sleep(0.02 if hvd.rank() == 2 else 0)  # A relay holds requests for longer.
             assert hvd.allreduce(1, op=hvd.Sum) == 4
         return odd.ranks, late.ranks, hvd.report()
 
@@ -70,9 +70,9 @@ def test_its_host_goes_on_while_the_relay_is_stopped():
     assert job.output.count("rank 1 does not seem to be running") == 1
 
 
-@pytest.mark.parametrize(("fate", "word"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "froze")])
+@pytest.mark.parametrize(("number", "word"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "froze")])
 @pytest.mark.parametrize("victim", [1, 2])
-def test_a_lost_rank_is_named_whether_it_relays_or_is_relayed(victim, fate, word):
+def test_a_lost_rank_is_named_whether_it_relays_or_is_relayed(victim, number, word):
     def use():
         error = raised(hvd.PeerError, hvd.allreduce, 1)
         return error.ranks, word in str(error)
@@ -80,5 +80,5 @@ def test_a_lost_rank_is_named_whether_it_relays_or_is_relayed(victim, fate, word
     others = [rank for rank in range(4) if rank != victim]
     with relayed_job(ROUNDEL_PEER_TIMEOUT=2) as job:
         job.start(use, ranks=others)
-        job.signal(victim, fate)
+        job.signal(victim, number)
         assert job.results(others) == [([victim], True)] * 3

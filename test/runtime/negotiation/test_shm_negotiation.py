@@ -1,4 +1,4 @@
-"""Calls that change lanes all the time, since ranks are late or busy with other operations."""
+"""Calls that alternate between votes and the coordinator, because ranks are late or busy."""
 
 import random
 import signal

@@ -31,7 +31,7 @@ def tracks_of(path):
     return tracks
 
 
-def test_every_operation_has_each_ranks_arrival_in_either_lane(tmp_path):
+def test_every_operation_has_each_ranks_arrival_however_it_is_agreed(tmp_path):
     def use():
         for _ in range(20):
             hvd.allreduce(np.ones(3, np.float32), name='small "one"')

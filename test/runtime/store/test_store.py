@@ -26,12 +26,12 @@ def test_values_come_back_as_they_were_set(shared_job):
 
 def test_additions_are_atomic(shared_job):
     def use():
-        tickets = [hvd.store.add("counter", 1) for _ in range(200)]
+        counts = [hvd.store.add("counter", 1) for _ in range(200)]
         for _ in range(20):
             hvd.store.add("weights", np.full((2, 1000), hvd.rank() + 1.0))
         hvd.barrier()
         assert (hvd.store.get("weights") == 20 * (1 + 2 + 3)).all()
-        return tickets
+        return counts
 
     assert sorted(np.concatenate(shared_job(use, size=3))) == list(range(1, 601))
 
