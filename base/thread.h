@@ -17,7 +17,7 @@ bool finishes_within(Duration limit, std::function<void()> call);
 
 /// Tells the processor that this thread is polling.
 inline void relax() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");

@@ -1,5 +1,5 @@
 add_library(roundel_engine STATIC
-  checks.cc descriptor_cache.cc engine.cc executor.cc handles.cc
+  checks.cc descriptor_pool.cc engine.cc executor.cc handles.cc
   init/job.cc init/mpi_start.cc init/transports.cc
   negotiation/negotiator.cc negotiation/shm_negotiator.cc negotiation/wait_monitor.cc
   profiling/operation_log.cc profiling/recorder.cc profiling/report.cc profiling/timeline.cc

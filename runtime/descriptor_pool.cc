@@ -1,16 +1,16 @@
-#include "runtime/descriptor_cache.h"
+#include "runtime/descriptor_pool.h"
 
 #include <algorithm>
 #include <utility>
 
 namespace roundel {
 
-void DescriptorCache::clear_draft() {
+void DescriptorPool::clear_draft() {
   draft_.name.clear();
   draft_ = {.name = std::move(draft_.name), .tensors = std::move(draft_.tensors)};
 }
 
-SharedDescriptor DescriptorCache::share_draft() {
+SharedDescriptor DescriptorPool::share_draft() {
   if (draft_.tensors.size() > 1) {
     return std::make_shared<const Descriptor>(std::exchange(draft_, {}));
   }

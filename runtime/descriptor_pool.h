@@ -11,7 +11,7 @@ namespace roundel {
 
 /// Builds this rank's descriptors. Applications repeat their calls, so recent single-tensor
 /// descriptors are kept in a set-associative cache, and reused without allocating. Thread-safe.
-class DescriptorCache : NonMovable {
+class DescriptorPool : NonMovable {
  public:
   /// `fill` gets a descriptor with default values, except for `tensors`, which it must overwrite.
   template <typename Fill>

@@ -70,11 +70,11 @@ OperationId Engine::submit(Task&& task, bool released) {
 std::int32_t Engine::run(Task&& task, Timeout timeout) {
   check_may_wait();
   log_.submitted(*task.work.descriptor);
-  const std::optional<Duration> age = run_by_vote(task, timeout);
-  if (!age) return 0;
+  Duration age{};
+  if (run_by_vote(task, timeout, age)) return 0;
   const auto operation = std::make_shared<Operation>(std::move(task));
-  start(operation, /*will_wait=*/true, *age);
-  await(*operation, timeout, std::nullopt, /*may_vote=*/*age == Duration());
+  start(operation, /*will_wait=*/true, age);
+  await(*operation, timeout, std::nullopt, /*may_vote=*/age == Duration());
   return operation->value;
 }
 
@@ -100,20 +100,21 @@ void Engine::release(OperationId id) {
 }
 
 std::int32_t Engine::add_set(std::vector<Rank> ranks) {
-  return negotiate({.kind = Kind::add_set, .members = job_.sets.normalize(std::move(ranks))},
-                   find_set(0), std::nullopt);
+  return run_control_operation(
+      {.kind = Kind::add_set, .members = job_.sets.normalize(std::move(ranks))}, find_set(0),
+      std::nullopt);
 }
 
 void Engine::remove_set(std::int32_t public_id) {
-  negotiate({.kind = Kind::remove_set, .members = find_set(public_id)->ranks}, find_set(0),
-            std::nullopt);
+  run_control_operation({.kind = Kind::remove_set, .members = find_set(public_id)->ranks},
+                        find_set(0), std::nullopt);
 }
 
 Rank Engine::join(std::int32_t public_id, Timeout timeout) {
   const SharedSet set = find_set(public_id);
   Descriptor descriptor{.kind = Kind::join, .set = set->id};
   check_operation(descriptor, *set, placement_.rank, /*equal_splits=*/false);
-  return negotiate(std::move(descriptor), set, timeout);
+  return run_control_operation(std::move(descriptor), set, timeout);
 }
 
 void Engine::abort(std::string_view reason) {
@@ -127,7 +128,7 @@ void Engine::abort(std::string_view reason) {
 bool Engine::reset(Timeout timeout) {
   while (true) {
     try {
-      return negotiate({.kind = Kind::reset}, find_set(0), timeout) != 0;
+      return run_control_operation({.kind = Kind::reset}, find_set(0), timeout) != 0;
     } catch (const Error& error) {
       // The abort to undo reached this rank only during the call, so try again.
       if (error.code() != ErrorCode::aborted) throw;
@@ -166,22 +167,25 @@ Engine::ShutdownResult Engine::shutdown(ShutdownMode mode) {
           .halted = negotiator_.query(std::mem_fn(&ControllerClient::halted))};
 }
 
-std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
-  if (!shm_.exists() || !may_be_voted_on(*task.work.descriptor) || task.on_done) return Duration();
+bool Engine::run_by_vote(Task& task, Timeout timeout, Duration& waited) {
+  if (!shm_.exists() || !may_be_voted_on(*task.work.descriptor) || task.on_done) return false;
   // Rule 1 of `VoteState` requires this order.
   Executor::Reservation reservation(executor_);
   const std::optional<VoteState> seen = reservation ? shm_.read_state() : std::nullopt;
   if (!seen || !handles_.is_empty() ||
       !negotiator_.query(std::mem_fn(&ControllerClient::accepts_requests))) {
-    return Duration();
+    return false;
   }
   const Clock::time_point arrival = Clock::now();
   const ShmNegotiator::Outcome outcome = shm_.vote(*seen, arrival, task.work, timeout);
-  if (outcome == ShmNegotiator::Outcome::undecided) return Clock::now() - arrival;
+  if (outcome == ShmNegotiator::Outcome::undecided) {
+    waited = Clock::now() - arrival;
+    return false;
+  }
   if (outcome == ShmNegotiator::Outcome::done) {
     log_.agreed_with_data(*task.work.descriptor);
     log_.finished(*task.work.descriptor, std::nullopt);
-    return std::nullopt;
+    return true;
   }
 
   Operation operation(std::move(task));
@@ -193,7 +197,7 @@ std::optional<Duration> Engine::run_by_vote(Task& task, Timeout timeout) {
   if (const auto error = monitor.overriding_error(work.failure.has_value()))
     throw work.descriptor->blame(*error);
   if (work.failure) throw work.descriptor->blame(*work.failure);
-  return std::nullopt;
+  return true;
 }
 
 void Engine::vote_on_burst(Timeout timeout) try {
@@ -216,12 +220,12 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
   const SharedDescriptor& descriptor = operation->work.descriptor;
   try {
     if (descriptor->device == Device::cuda) cuda_.prepare(operation->work);
-    const bool in_burst = handles_.open(operation);
+    const bool others_are_open = handles_.open(operation);
     // Hold the request back: if the application waits for it next, a vote beats the coordinator.
     const bool may_vote = shm_.exists() && may_be_voted_on(*descriptor) && !operation->on_done;
-    const Send unless_waiting = in_burst || may_vote ? Send::soon : Send::now;
-    negotiator_.submit({operation->id, descriptor, age},
-                       will_wait ? Send::on_flush : unless_waiting);
+    Send send = others_are_open || may_vote ? Send::with_burst : Send::now;
+    if (will_wait) send = Send::on_flush;
+    negotiator_.submit({operation->id, descriptor, age}, send);
   } catch (const Error& error) {
     if (operation->id != OperationId{}) handles_.discard(*operation);
     log_.finished(*descriptor, error);
@@ -256,7 +260,7 @@ void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> s
   if (done && operation.work.failure) throw Error(*operation.work.failure);
 }
 
-std::int32_t Engine::negotiate(Descriptor descriptor, SharedSet set, Timeout timeout) {
+std::int32_t Engine::run_control_operation(Descriptor descriptor, SharedSet set, Timeout timeout) {
   return run({std::move(set), {std::make_shared<const Descriptor>(std::move(descriptor))}},
              timeout);
 }

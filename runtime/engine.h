@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "net/control_loop.h"
-#include "runtime/descriptor_cache.h"
+#include "runtime/descriptor_pool.h"
 #include "runtime/executor.h"
 #include "runtime/handles.h"
 #include "runtime/init/job.h"
@@ -24,7 +24,7 @@ class Engine : NonMovable {
 
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] const Job& job() const { return job_; }
-  DescriptorCache& descriptor_cache() { return descriptor_cache_; }
+  DescriptorPool& descriptor_pool() { return descriptor_pool_; }
   Store& store() { return store_; }
   profiling::Recorder& recorder() { return recorder_; }
   SharedSet find_set(std::int32_t public_id);
@@ -69,9 +69,9 @@ class Engine : NonMovable {
   void close_after_fork() noexcept { control_loop_.close_after_fork(); }
 
  private:
-  /// Tries to agree on and run a blocking call through shared memory. Returns nothing on success.
-  /// Otherwise the task must go to the coordinator, and the result is the time spent on the vote.
-  std::optional<Duration> run_by_vote(Task& task, Timeout timeout);
+  /// Tries to agree on and run a blocking call through shared memory. If this returns false, the
+  /// task must go to the coordinator, and `waited` has the time spent on a vote, if there was one.
+  bool run_by_vote(Task& task, Timeout timeout, Duration& waited);
   /// Tries to agree on the unsent requests through shared memory.
   void vote_on_burst(Timeout timeout);
   void start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age = {});
@@ -79,7 +79,7 @@ class Engine : NonMovable {
   void await(Operation& operation, Timeout timeout, std::optional<void*> stream = std::nullopt,
              bool may_vote = true);
   /// Runs an operation that moves no data. Returns `Finish::value`.
-  std::int32_t negotiate(Descriptor descriptor, SharedSet set, Timeout timeout);
+  std::int32_t run_control_operation(Descriptor descriptor, SharedSet set, Timeout timeout);
   /// Halts the job after a CUDA or NCCL error, or aborts it after an NCCL timeout.
   void handle_gpu_failure(const Error& error);
   void halt(std::string_view what_this_rank_did);
@@ -89,7 +89,7 @@ class Engine : NonMovable {
   InterruptCheck interrupted_;
   std::atomic<bool> has_reported_failure_ = false;
 
-  DescriptorCache descriptor_cache_;
+  DescriptorPool descriptor_pool_;
   profiling::OperationLog log_;
   profiling::Recorder recorder_;
   CudaBackend cuda_;

@@ -18,7 +18,7 @@
 
 namespace roundel {
 
-/// An operation as the caller describes it.
+/// An operation as the caller describes it. `work` is the part that the collectives see.
 struct Task {
   SharedSet set;
   Work work;
@@ -31,7 +31,7 @@ struct Operation : Task {
   explicit Operation(Task&& task) : Task(std::move(task)) {}
 
   OperationId id{};
-  /// See `Finish::value`.
+  /// The result of an operation that moves no data, such as a new process set's id.
   std::int32_t value = 0;
   /// Whether the operation is done or queued on a GPU. In the second case `work.gpu` has its event.
   std::atomic<bool> launched = false;

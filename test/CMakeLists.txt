@@ -45,6 +45,8 @@ roundel_test_program(job_tests
   SOURCES bindings/c/c_api_test.cc bindings/c/rendezvous_test.cc
           ops/collectives/collectives_test.cc support/job_main.cc
   USES roundel Threads::Threads)
+# Unlike the other tests, it runs many times.
+target_compile_options(job_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 
 # Open MPI is not instrumented and does not free all that it allocates.
 set(mpi_environment ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=ignore_noninstrumented_modules=1)

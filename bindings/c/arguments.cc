@@ -230,7 +230,7 @@ Task to_task(const roundel_request* given, Engine& engine) {
   const Kind kind = to_kind(request.collective);
   const std::string_view name = to_name(request.name, "the name");
   Task task;
-  task.work.descriptor = engine.descriptor_cache().make([&](Descriptor& descriptor) {
+  task.work.descriptor = engine.descriptor_pool().make([&](Descriptor& descriptor) {
     descriptor.kind = kind;
     descriptor.name = name;
     try {

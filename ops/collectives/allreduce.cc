@@ -20,7 +20,7 @@ void one_shot(const RankGroup& group, const Reduction& reduction, const BufferLi
     for (std::size_t member = 0; member < group.size(); ++member) {
       rounds.receive(member, 0, chunk.size);
     }
-    reducer.reduce(reduction, chunk, {group.me, inputs, /*goes_on=*/true}, rounds.exchange());
+    reducer.reduce(reduction, chunk, {group.me, inputs, /*prefetch_next=*/true}, rounds.exchange());
   }
 }
 

@@ -17,7 +17,7 @@ void reduce_shards(const RankGroup& group, const Reduction& reduction,
       rounds.send(member, member, shards[member], shards[member].part(offset, step));
       rounds.receive(member, group.me, mine.size);
     }
-    reducer.reduce(reduction, mine, {group.me, shards[group.me], /*goes_on=*/true},
+    reducer.reduce(reduction, mine, {group.me, shards[group.me], /*prefetch_next=*/true},
                    rounds.exchange());
   }
 }

@@ -128,7 +128,7 @@ HWY_INLINE V combine(V a, V b) {
 
 template <typename Format, ReduceOp kOp>
 void fold(const Reduction& reduction, const Operands& operands) {
-  using Stored = typename Format::Stored;
+  using Stored = Format::Stored;
   using Lane = hn::TFromD<typename Format::Lanes>;
   constexpr bool kFloats = std::is_floating_point_v<Lane>;
   const typename Format::Lanes lanes;
@@ -200,7 +200,7 @@ void reduce_as(const Reduction& reduction, const Operands& operands) {
 /// Calls `visit(first element, count, stored, lanes)` for each vector, with two scratch arrays.
 template <typename Format, typename Visit>
 void for_each_vector(std::size_t elements, Visit visit) {
-  using Lanes = typename Format::Lanes;
+  using Lanes = Format::Lanes;
   std::array<typename Format::Stored, hn::MaxLanes(Lanes())> stored{};
   std::array<hn::TFromD<Lanes>, hn::MaxLanes(Lanes())> lanes{};
   for (std::size_t first = 0; first < elements; first += hn::Lanes(Lanes())) {
@@ -257,7 +257,7 @@ void widen_on_target(DType dtype, const std::byte* from, std::span<double> to) {
 
 void narrow_on_target(DType dtype, std::span<const double> from, std::byte* to) {
   with_float_format(dtype, [&]<typename Format>(Format) HWY_ATTR {
-    using Lanes = typename Format::Lanes;
+    using Lanes = Format::Lanes;
     for_each_vector<Format>(
         from.size(), [&](auto first, auto count, auto* stored, auto* lanes) HWY_ATTR {
           for (std::size_t i = 0; i < count; ++i)

@@ -28,6 +28,8 @@ struct Fabric {
   const shm::Segment* segment = nullptr;
   /// Reaches every rank of the job. Null if `memory` already reaches them all.
   std::unique_ptr<Transport> network;
+  /// "MPI" or "TCP", for messages.
+  std::string_view network_name;
   /// Whether reductions across hosts must combine in rank order, as those within a host do.
   bool deterministic = false;
 

@@ -52,6 +52,7 @@ class Transport : NonMovable {
   virtual void post(std::span<const Transfer> sends, std::span<Transfer> receives) = 0;
   /// Waits for the posted `receives`. Their data and the outbox stay readable until the round ends.
   virtual void await(std::span<Transfer> receives, const WaitCallback& on_wait) = 0;
+  /// Lets peers reuse the outboxes that this rank has been reading. Only shared memory needs this.
   virtual void end_round() = 0;
 
   /// Makes current and later calls throw instead of wait, until `rewind`.

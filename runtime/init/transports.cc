@@ -42,7 +42,7 @@ std::unique_ptr<ShmTransport> open_memory(net::Bootstrap& bootstrap, const Job& 
                                     .spin = job.spin});
 }
 
-std::unique_ptr<Transport> open_network(net::Bootstrap& bootstrap, const Job& job, MpiStart& mpi) {
+bool chooses_mpi(const Job& job, const MpiStart& mpi) {
   const Log log(job.settings.log, job.launch_info.rank);
   const TransportKind requested = job.settings.transport;
   if (requested == TransportKind::shm) {
@@ -52,15 +52,15 @@ std::unique_ptr<Transport> open_network(net::Bootstrap& bootstrap, const Job& jo
     throw invalid_argument("ROUNDEL_CPU_OPERATIONS is mpi, but ", mpi.unavailable_reason());
   }
   if (requested == TransportKind::mpi || requested == TransportKind::automatic) {
-    if (mpi.unavailable_reason().empty()) {
-      log.info("the network transport is MPI");
-      return mpi.open_transport(bootstrap, job);
-    }
+    if (mpi.unavailable_reason().empty()) return true;
     if (job.launch_info.mpi != net::MpiLauncher::none && job.launch_info.rank == kCoordinatorRank) {
       log.warning(concat("data goes between hosts over TCP, not MPI: ", mpi.unavailable_reason()));
     }
   }
-  log.info("the network transport is TCP");
+  return false;
+}
+
+std::unique_ptr<Transport> open_tcp(net::Bootstrap& bootstrap, const Job& job) {
   return std::make_unique<TcpTransport>(
       net::connect_all(bootstrap, job.settings.interfaces), job.topology,
       TcpTransport::Options{.staging_bytes = job.settings.staging_bytes,
@@ -76,7 +76,11 @@ Fabric open_transports(net::Bootstrap& bootstrap, const Job& job, MpiStart& mpi)
   fabric.segment = &memory->segment();
   fabric.memory = std::move(memory);
   if (std::ranges::max(fabric.locations, {}, &RankLocation::host).host != 0) {
-    fabric.network = open_network(bootstrap, job, mpi);
+    const bool use_mpi = chooses_mpi(job, mpi);
+    fabric.network_name = use_mpi ? "MPI" : "TCP";
+    Log(job.settings.log, job.launch_info.rank)
+        .info(concat("the network transport is ", fabric.network_name));
+    fabric.network = use_mpi ? mpi.open_transport(bootstrap, job) : open_tcp(bootstrap, job);
   }
   return fabric;
 }

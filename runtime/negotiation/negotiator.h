@@ -43,7 +43,7 @@ class Negotiator final : net::ControlLoop::Listener {
   enum class Send : std::uint8_t {
     now,
     /// With the rest of its burst: at the next `flush`, or when the burst's timer expires.
-    soon,
+    with_burst,
     /// The caller is about to call `flush`.
     on_flush,
   };

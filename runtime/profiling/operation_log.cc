@@ -7,14 +7,14 @@ namespace {
 
 constexpr std::string_view kAgreedByVote = ": agreed through shared memory";
 
-std::string_view transport_of(const Descriptor& operation, const ProcessSet& set,
-                              const Fabric& fabric) {
+std::string transport_of(const Descriptor& operation, const ProcessSet& set, const Fabric& fabric) {
   if (operation.device == Device::cuda) return "on the GPU";
   const auto host_of = [&](Rank rank) {
     return fabric.locations[static_cast<std::size_t>(rank)].host;
   };
   const auto [lowest, highest] = std::ranges::minmax(set.ranks, {}, host_of);
-  return host_of(lowest) == host_of(highest) ? "over shared memory" : "over the network transport";
+  return host_of(lowest) == host_of(highest) ? "over shared memory"
+                                             : concat("between hosts over ", fabric.network_name);
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ TEST(Wire, CarriesTheFieldsOfAStruct) {
 }
 
 TEST(Wire, RefusesADescriptorPastItsLimits) {
-  const auto decoding = [](Descriptor descriptor) {
+  const auto decoding = [](const Descriptor& descriptor) {
     return [=] { wire::decode<Descriptor>(wire::encode(descriptor)); };
   };
   EXPECT_THAT(decoding({.name = std::string(limits::kNameBytes + 1, 'a')}), fails_with("too long"));

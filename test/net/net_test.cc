@@ -74,6 +74,7 @@ Connection connect_raw(const LaunchInfo& job, std::span<const std::byte> header 
 Connection connect_authenticated(const LaunchInfo& job, const std::string& message) {
   Connector connector(test_loop(), {Address::parse(job.address)}, {job.token, "rendezvous"});
   Waiter waiter(test_loop(), std::nullopt);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): an exception fails the test.
   Connection connection = connector.connect(waiter).value();
   connection.send(message, waiter);
   return connection;

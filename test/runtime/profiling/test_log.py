@@ -28,13 +28,13 @@ def test_the_debug_level_tells_each_step_on_each_rank():
 
 
 @pytest.mark.parametrize(
-    ("transport", "way"), [("shm", "shared memory"), ("tcp", "the network transport")]
+    ("transport", "way"), [("shm", "over shared memory"), ("tcp", "between hosts over TCP")]
 )
 def test_the_trace_level_adds_the_requests_and_the_batch(transport, way):
     # Without a cache, the ranks do not vote.
     ranks = logged(sum_one_tensor, "trace", transport, ROUNDEL_CACHE_CAPACITY=0)
     for lines in ranks:
-        run = f'allreduce "w": runs over {way}, in batch 0 of 1 operation and 2400 bytes'
+        run = f'allreduce "w": runs {way}, in batch 0 of 1 operation and 2400 bytes'
         assert lines[-2:] == [run, 'allreduce "w": done']
     request = r'"w": the coordinator has the request of rank (\d)'
     assert [sorted(re.findall(request, "\n".join(lines))) for lines in ranks] == [["0", "1"], []]

@@ -15,6 +15,7 @@ namespace mock {
 template <typename Body>
 auto with_type(ncclDataType_t type, Body body) {
   switch (type) {
+    // NOLINTNEXTLINE(bugprone-branch-clone): the types differ.
     case ncclInt8: return body(std::int8_t());
     case ncclUint8: return body(std::uint8_t());
     case ncclInt32: return body(std::int32_t());

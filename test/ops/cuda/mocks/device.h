@@ -26,7 +26,7 @@ void require(bool holds, const std::string& rule);
 int current_ordinal();
 
 /// Enqueues a task, after checking that it is ordered with every other task that uses its memory.
-void enqueue(CUstream stream, std::span<const Access> accesses, std::function<void()> task);
+void enqueue(CUstream handle, std::span<const Access> accesses, std::function<void()> task);
 /// Reserves a stream for a deferred NCCL launch. Nothing else may be enqueued on it meanwhile.
 void reserve(CUstream stream, bool reserved);
 
