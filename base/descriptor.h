@@ -112,7 +112,7 @@ struct Descriptor {
   /// How messages name the operation, such as `allreduce "fc1.weight"`.
   [[nodiscard]] std::string label() const;
   /// Returns `error` with this operation's label in front of its message.
-  [[nodiscard]] Error blame(const Error& error) const { return error.about(label(), name); }
+  [[nodiscard]] Error with_label(const Error& error) const { return error.about(label(), name); }
   /// Refuses a name or a group that exceeds its limit.
   void check() const;
 

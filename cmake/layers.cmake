@@ -60,6 +60,7 @@ roundel_layer(runtime
   USES ${below_runtime} runtime/init runtime/profiling runtime/store runtime/negotiation)
 
 # The other bindings reach the runtime through <roundel.h> alone.
+roundel_layer(bindings/c/include)
 roundel_layer(bindings/c USES base net runtime runtime/init)
 roundel_layer(bindings/common)
 roundel_layer(bindings/tensorflow USES third_party bindings/common)
@@ -74,3 +75,15 @@ list(APPEND below_launcher launcher/common launcher/cli launcher/agent)
 roundel_layer(launcher/job USES ${below_launcher})
 roundel_layer(launcher/elastic USES ${below_launcher} launcher/job)
 roundel_layer(launcher USES ${below_launcher} launcher/job launcher/elastic)
+
+# A folder that has no line above would escape the check.
+foreach(top third_party base net process_sets controller ops runtime bindings launcher)
+  file(GLOB_RECURSE files RELATIVE ${PROJECT_SOURCE_DIR} ${top}/*.h ${top}/*.cc ${top}/*.cu)
+  foreach(file ${files})
+    cmake_path(GET file PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER layer_${folder} target)
+    if(NOT TARGET ${target})
+      message(FATAL_ERROR "Add the folder ${folder} to cmake/layers.cmake.")
+    endif()
+  endforeach()
+endforeach()

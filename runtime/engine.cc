@@ -195,8 +195,8 @@ bool Engine::run_by_vote(Task& task, Timeout timeout, Duration& waited) {
   add_voted_rows(*work.descriptor, placement_.rank, placement_.size, batch);
   reservation.run(batch, operation, [&monitor] { monitor.check(); });
   if (const auto error = monitor.overriding_error(work.failure.has_value()))
-    throw work.descriptor->blame(*error);
-  if (work.failure) throw work.descriptor->blame(*work.failure);
+    throw work.descriptor->with_label(*error);
+  if (work.failure) throw work.descriptor->with_label(*work.failure);
   return true;
 }
 
@@ -229,7 +229,7 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
   } catch (const Error& error) {
     if (operation->id != OperationId{}) handles_.discard(*operation);
     log_.finished(*descriptor, error);
-    throw descriptor->blame(error);
+    throw descriptor->with_label(error);
   }
 }
 
@@ -256,7 +256,7 @@ void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> s
   if (stream && !done) cuda_.make_stream_wait(operation.work, *stream);
   handles_.release(operation);
   handles_.free_names();
-  if (overriding_error) throw operation.work.descriptor->blame(*overriding_error);
+  if (overriding_error) throw operation.work.descriptor->with_label(*overriding_error);
   if (done && operation.work.failure) throw Error(*operation.work.failure);
 }
 

@@ -56,7 +56,7 @@ void Handles::launch(std::span<Operation* const> operations) {
 void Handles::complete(std::span<Operation* const> operations) {
   for (Operation* operation : operations) {
     Work& work = operation->work;
-    if (work.failure) work.failure = work.descriptor->blame(*work.failure);
+    if (work.failure) work.failure = work.descriptor->with_label(*work.failure);
     if (!operation->on_done) continue;
     {
       // Free the name first, because the callback may submit it again.

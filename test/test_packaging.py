@@ -94,3 +94,13 @@ def test_missing_build_dependencies_are_named_with_their_command(tmp_path):
     assert done.returncode != 0
     assert "sudo apt-get install libhwy-dev libcli11-dev" in done.stderr
     assert re.search(r"CMake Warning .*\n  NCCL is left out", done.stderr)
+
+
+@pytest.mark.parametrize("include", ['"runtime/engine.h"', "<ops/work.h>", '"../base/ids.h"'])
+def test_the_build_refuses_an_include_from_a_layer_that_is_not_listed(include, tmp_path):
+    source = tmp_path / "kernel.cc"
+    source.write_text(f'#include <vector>\n#include "base/ids.h"\n#include {include}\n')
+    options = ["-DLAYER=ops/kernels", "-DUSES=base", f"-DFILES={source}"]
+    done = run("cmake", *options, "-P", ROOT / "cmake/check_includes.cmake", check=False)
+    assert done.returncode != 0
+    assert re.findall(r"includes\s+(\S+),", done.stderr) == [include[1:-1]]

@@ -236,7 +236,7 @@ Task to_task(const roundel_request* given, Engine& engine) {
     try {
       read_request(request, engine, descriptor, task);
     } catch (const Error& error) {
-      throw descriptor.blame(error);
+      throw descriptor.with_label(error);
     }
   });
   return task;

@@ -46,15 +46,15 @@ void RelayRouter::send(std::vector<Envelope> envelopes, bool with_ages, SendQueu
   for (auto& [to, message] : envelopes) {
     GroupState* const group = rank_state(to).group;
     const auto* const heartbeat = std::get_if<CoordinatorHeartbeat>(&message);
-    const bool is_dismissal = std::holds_alternative<ShutdownNotice>(message);
+    const bool is_shutdown = std::holds_alternative<ShutdownNotice>(message);
     if (group != nullptr && to == group->relay()) {
       const bool is_silent =
           heartbeat != nullptr && std::ranges::binary_search(heartbeat->silent, to);
       if (is_silent && !group->is_bypassed) silent_relays_.push_back(to);
-      if (is_silent || is_dismissal) bypass_group(*group, sends);
-    } else if (group == nullptr || is_dismissal || skips_relay(message)) {
+      if (is_silent || is_shutdown) bypass_group(*group, sends);
+    } else if (group == nullptr || is_shutdown || skips_relay(message)) {
       // Bypass first, so that the `ShutdownAck` arrives before the rank's own connection closes.
-      if (is_dismissal) bypass(to, sends);
+      if (is_shutdown) bypass(to, sends);
       if (group != nullptr && heartbeat != nullptr)
         send_directly(to, RelayAck{rank_state(to).received}, sends);
       send_directly(to, message, sends);

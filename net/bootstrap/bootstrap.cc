@@ -19,10 +19,11 @@ struct BootstrapMessage {
 /// Only the launcher notices a rank that dies before it has connected to rank 0, so the launcher
 /// must be able to cancel the wait.
 RendezvousOptions with_launcher_cancellation(RendezvousOptions options) {
-  if (options.launch_info.recall < 0) return options;
-  options.on_wait = [recall = options.launch_info.recall, on_wait = std::move(options.on_wait)] {
+  if (options.launch_info.cancel_fd < 0) return options;
+  options.on_wait = [cancel_fd = options.launch_info.cancel_fd,
+                     on_wait = std::move(options.on_wait)] {
     on_wait();
-    if (is_ready(recall, POLLIN)) throw Error(ErrorCode::peer, "the launcher has lost a rank");
+    if (is_ready(cancel_fd, POLLIN)) throw Error(ErrorCode::peer, "the launcher has lost a rank");
   };
   return options;
 }

@@ -148,8 +148,8 @@ LaunchInfo LaunchInfo::from(const Environment& environment) {
   if (launcher == &kLaunchers.front()) {
     launch_info.agent = environment.text(kAgentVariable);
     if (const auto host = environment.find("ROUNDEL_HOSTNAME")) launch_info.host = host->value;
-    if (const auto recall = environment.find("ROUNDEL_RECALL")) {
-      launch_info.recall = static_cast<int>(recall->integer(0, INT_MAX));
+    if (const auto cancel_fd = environment.find("ROUNDEL_RECALL")) {
+      launch_info.cancel_fd = static_cast<int>(cancel_fd->integer(0, INT_MAX));
     }
   }
 

@@ -26,7 +26,7 @@ struct LaunchInfo {
   /// Where roundelrun's agent receives peer failures. Empty under other launchers.
   std::string agent;
   /// In an elastic job, a descriptor that becomes readable if the launcher cancels the rendezvous.
-  int recall = -1;
+  int cancel_fd = -1;
   /// The launcher's number for each rank. The numbers differ after `narrowed`.
   std::vector<Rank> launcher_ranks;
 

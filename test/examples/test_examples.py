@@ -53,19 +53,20 @@ def test_fashion_mnist_is_downloaded_once_and_learnt(mirror, tmp_path):
     assert "[1]<" not in done.stdout + done.stderr
 
 
-@pytest.mark.long
-def test_a_run_that_is_killed_and_resumed_ends_with_the_same_bits(tmp_path):
+@pytest.mark.parametrize(("epochs", "steps"), [(1, 469), (2, 938)])
+@pytest.mark.long_except("469")
+def test_a_run_that_is_killed_and_resumed_ends_with_the_same_bits(tmp_path, epochs, steps):
     whole, killed = tmp_path / "whole.pt", tmp_path / "killed.pt"
-    example("pytorch_fashion_mnist", 2, "--checkpoint", whole)
+    example("pytorch_fashion_mnist", 2, "--epochs", epochs, "--checkpoint", whole)
     script = ROOT / "examples/pytorch_fashion_mnist.py"
-    command = ["roundelrun", "-np", "2", sys.executable, script, "--checkpoint", killed]
-    with subprocess.Popen(command, env=environment()) as launcher:
+    command = ["roundelrun", "-np", "2", sys.executable, script, f"--epochs={epochs}"]
+    with subprocess.Popen([*command, "--checkpoint", killed], env=environment()) as launcher:
         wait_until(killed.exists)
         launcher.kill()
-    done = example("pytorch_fashion_mnist", 2, "--checkpoint", killed)
+    done = example("pytorch_fashion_mnist", 2, "--epochs", epochs, "--checkpoint", killed)
     assert re.search(r"resuming after step \d00\n", done.stdout)
     expected, got = (torch.load(file, weights_only=True) for file in (whole, killed))
-    assert got["step"] == expected["step"] == 938
+    assert got["step"] == expected["step"] == steps
     torch.testing.assert_close(got["model"], expected["model"], rtol=0, atol=0)
 
 
@@ -102,18 +103,24 @@ def test_the_parameter_server_learns(mode):
     assert sum(steps) == (0 if mode else 1000)
 
 
+def train_mobilenet(tmp_path, steps):
+    # Each rank has a folder of its own, as on hosts that share no files.
+    arguments = (
+        f"--data {DATA} --width 0.125 --steps {steps} --checkpoints {tmp_path}/$ROUNDEL_RANK"
+    )
+    script = f"{sys.executable} {ROOT}/examples/tensorflow_mobilenet.py {arguments}"
+    return run("roundelrun", "-np", 2, "sh", "-c", script).stdout
+
+
+def test_only_the_chief_saves_mobilenet(tmp_path):
+    assert "step 2: validation accuracy" in train_mobilenet(tmp_path, 2)
+    assert [folder.name for folder in tmp_path.iterdir()] == ["0"]
+
+
 @pytest.mark.long
 def test_mobilenet_learns_and_only_the_chief_saves_and_restores(tmp_path):
-    def train(steps):
-        # Each rank has a folder of its own, as on hosts that share no files.
-        arguments = (
-            f"--data {DATA} --width 0.125 --steps {steps} --checkpoints {tmp_path}/$ROUNDEL_RANK"
-        )
-        script = f"{sys.executable} {ROOT}/examples/tensorflow_mobilenet.py {arguments}"
-        return run("roundelrun", "-np", 2, "sh", "-c", script).stdout
-
-    train(100)
-    output = train(150)
+    train_mobilenet(tmp_path, 100)
+    output = train_mobilenet(tmp_path, 150)
     assert "resuming after step 100" in output
     assert float(re.findall(r"step 150: validation accuracy ([\d.]+)", output)[0]) >= 0.5
     assert [folder.name for folder in tmp_path.iterdir()] == ["0"]

@@ -154,10 +154,10 @@ TEST_P(Rendezvous, NoticesARankThatDiesWhileItWaits) {
 }
 
 TEST_P(Rendezvous, IsCancelledByTheLauncher) {
-  const TestPipe recall;
-  job.recall = recall.read_end.get();
+  const TestPipe cancel_fd;
+  job.cancel_fd = cancel_fd.read_end.get();
   auto rank0 = start_rank(job, 0, std::nullopt);
-  write_all(recall.write_end.get(), "recall");
+  write_all(cancel_fd.write_end.get(), "recall");
   EXPECT_THAT([&] { rank0.get(); }, fails_with("the launcher has lost a rank"));
 }
 
