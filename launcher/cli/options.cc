@@ -2,13 +2,12 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <climits>
 #include <map>
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "launcher/cli/build.h"
 #include "launcher/cli/config_file.h"
-#include "launcher/cli/elastic_options.h"
 #include "launcher/cli/text_file.h"
 
 namespace roundel::launcher {
@@ -30,6 +29,20 @@ constexpr const char* kFooter =
 
 These options of horovodrun are accepted and have no effect:)";
 
+constexpr const char* kElasticGroup = "Elastic jobs, which the first two of these make";
+constexpr Duration kDefaultElasticTimeout = std::chrono::seconds(600);
+
+/// What --check-build prints, in horovodrun's form.
+std::string describe_build() {
+  const std::string_view mpi = ROUNDEL_MPI_BUILT != 0 ? "    [X] MPI\n" : "    [ ] MPI\n";
+  const std::string_view nccl = ROUNDEL_NCCL_BUILT != 0 ? "    [X] NCCL\n" : "    [ ] NCCL\n";
+  return concat("Roundel v" ROUNDEL_VERSION ":\n\n",
+                "Available Frameworks:\n    [X] TensorFlow\n    [X] PyTorch\n    [ ] MXNet\n",
+                "    [X] JAX\n\n", "Available Controllers:\n", mpi, "    [X] Gloo\n\n",
+                "Available Tensor Operations:\n", nccl, "    [ ] DDL\n    [ ] CCL\n", mpi,
+                "    [X] Gloo\n\nGloo stands for Roundel's own transports: shared memory and TCP.");
+}
+
 /// CLI11 has no long flags with one dash.
 std::string long_name(const std::string& flag) {
   const std::map<std::string, std::string> long_names{
@@ -38,10 +51,6 @@ std::string long_name(const std::string& flag) {
       {"-hostfile", "--hostfile"},
       {"-prefix-timestamp", "--prefix-output-with-timestamp"}};
   return long_names.contains(flag) ? long_names.at(flag) : flag;
-}
-
-void refuse_unsupported(const std::string& flag) {
-  if (flag == "--jsrun") throw invalid_argument(flag, ": Roundel does not support LSF");
 }
 
 /// Removes and returns the launcher's arguments. The command, which stays in `words`, starts at the
@@ -54,7 +63,7 @@ std::vector<std::string> take_own_arguments(const CLI::App& app, std::vector<std
     if (given == "--") break;
     std::size_t end = std::min(given.find('='), given.size());
     std::string flag = long_name(given.substr(0, end));
-    refuse_unsupported(flag);
+    if (flag == "--jsrun") throw invalid_argument(flag, ": Roundel does not support LSF");
     // As in -p2222.
     const bool has_attached_value = !flag.starts_with("--") && flag.size() > 2;
     if (has_attached_value) flag.resize(end = 2);
@@ -125,7 +134,7 @@ class Parser : public CLI::App {
     });
     declare_general();
     declare_hosts();
-    declare_elastic_options(*this);
+    declare_elastic();
     declare_job();
     declare_network();
     declare_tunables();
@@ -176,8 +185,9 @@ class Parser : public CLI::App {
   [[nodiscard]] std::string text(const std::string& flag) const {
     return is_given(flag) ? get_option(flag)->results().back() : "";
   }
+  [[nodiscard]] Variable variable(const std::string& flag) const { return {flag, text(flag)}; }
   [[nodiscard]] Timeout seconds(const std::string& flag, Timeout fallback) const {
-    return is_given(flag) ? Variable{flag, text(flag)}.timeout() : fallback;
+    return is_given(flag) ? variable(flag).timeout() : fallback;
   }
 
   void declare_general() {
@@ -197,6 +207,18 @@ class Parser : public CLI::App {
     value("--hostfile", "FILE", "Or from lines such as \"node1 slots=4\"");
     value("-p,--ssh-port", "PORT", "The port of the hosts' ssh servers");
     value("-i,--ssh-identity-file", "FILE", "The private key for ssh");
+  }
+
+  void declare_elastic() {
+    section(kElasticGroup);
+    value("--host-discovery-script", "COMMAND", "Runs each second, and prints HOST[:SLOTS] lines");
+    value("--min-np,--min-num-proc", "N", "Train with as few workers as this (-np)");
+    value("--max-np,--max-num-proc", "N", "Take no more workers than this (all slots)");
+    value("--slots-per-host,--slots", "N", "For a host that the script gives no number (1)");
+    value("--elastic-timeout", "SECONDS", "How long to wait for enough workers (600)");
+    value("--reset-limit", "N", "Fail rather than change the ranks more often than this");
+    value("--blacklist-cooldown-range", "SECONDS", "Retry a failed host after MIN, doubling to MAX")
+        ->expected(2);
   }
 
   void declare_job() {
@@ -244,7 +266,7 @@ class Parser : public CLI::App {
   void read_hosts(Options& options) const {
     const auto ranks =
         static_cast<Rank>(Variable{"-np", text("--num-proc")}.integer(1, limits::kRanks));
-    options.elastic = read_elastic_options(*this, ranks, options.warnings);
+    options.elastic = read_elastic(ranks, options.warnings);
     if (is_given("--host-discovery-script")) return;
     const Rank needed = options.elastic ? options.elastic->initial_slots : ranks;
     Hosts hosts{{.destination = "localhost", .slots = needed}};
@@ -253,6 +275,59 @@ class Parser : public CLI::App {
     hosts = merge_aliases(hosts);
     const Hosts filled = assign_slots(hosts, needed);
     options.hosts = options.elastic ? hosts : filled;
+  }
+
+  /// Returns nothing if the flags do not make the job elastic, and warns of those that then have no
+  /// effect.
+  std::optional<ElasticOptions> read_elastic(Rank ranks, std::vector<std::string>& warnings) const {
+    const Variable script = variable("--host-discovery-script");
+    if (!is_given(script.name) && !is_given("--min-np")) {
+      for (const CLI::Option* option : get_options()) {
+        if (option->get_group() != kElasticGroup || option->count() == 0) continue;
+        warnings.push_back(concat("--", option->get_lnames().front(),
+                                  " has no effect without --min-np or --host-discovery-script"));
+      }
+      return std::nullopt;
+    }
+    if (is_given(script.name) && trimmed(script.value).empty()) {
+      throw invalid_argument(script.name, " is empty");
+    }
+
+    const auto workers = [&](const std::string& flag, Rank fallback) {
+      return is_given(flag) ? static_cast<Rank>(variable(flag).integer(1, limits::kRanks))
+                            : fallback;
+    };
+    const auto timeout = is_given("--elastic-timeout")
+                             ? variable("--elastic-timeout")
+                             : Environment::current().setting("ELASTIC_TIMEOUT");
+    const Rank min_workers = workers("--min-np", ranks);
+    ElasticOptions elastic{.initial_slots = std::max(ranks, min_workers),
+                           .min_workers = min_workers,
+                           .max_workers = workers("--max-np", limits::kRanks),
+                           .discovery_script = script.value,
+                           .slots = workers("--slots-per-host", 1),
+                           .timeout = timeout ? timeout->timeout() : kDefaultElasticTimeout,
+                           .cooldown = read_cooldown()};
+    if (elastic.max_workers < elastic.initial_slots) {
+      throw invalid_argument("--max-np is ", elastic.max_workers, ", which is less than ",
+                             min_workers > ranks ? "--min-np" : "-np");
+    }
+    if (is_given("--reset-limit")) {
+      elastic.max_resets = static_cast<int>(variable("--reset-limit").integer(0, INT_MAX));
+    }
+    return elastic;
+  }
+
+  [[nodiscard]] std::optional<Cooldown> read_cooldown() const {
+    const std::string flag = "--blacklist-cooldown-range";
+    if (!is_given(flag)) return std::nullopt;
+    const std::vector<std::string>& words = get_option(flag)->results();
+    const Timeout shortest = timeout_from_seconds(Variable{flag, words.end()[-2]}.number());
+    const Timeout longest = timeout_from_seconds(Variable{flag, words.back()}.number());
+    if (!shortest || !longest || *shortest == Duration() || *shortest > *longest) {
+      throw invalid_argument(flag, " takes two times in seconds, with 0 < MIN <= MAX");
+    }
+    return Cooldown{*shortest, *longest};
   }
 
   void read_tuning(Options& options) const {
@@ -288,8 +363,7 @@ class Parser : public CLI::App {
 
   void read_network(Options& options) const {
     if (is_given("--start-timeout")) {
-      options.variables["ROUNDEL_START_TIMEOUT"] =
-          to_text(Variable{"--start-timeout", text("--start-timeout")}.number());
+      options.variables["ROUNDEL_START_TIMEOUT"] = to_text(variable("--start-timeout").number());
     }
     if (is_given("--network-interfaces")) {
       const auto names = split(join(get_option("--network-interfaces")->results(), ","), ',');
@@ -300,7 +374,7 @@ class Parser : public CLI::App {
 
     std::vector<std::string>& ssh = options.ssh_arguments;
     if (is_given("-p")) {
-      ssh = {"-p", to_text(Variable{"--ssh-port", text("-p")}.integer(1, 65'535))};
+      ssh = {"-p", to_text(variable("--ssh-port").integer(1, 65'535))};
     }
     if (is_given("-i")) {
       read_file(text("-i"));  // ssh would only warn, and go on without.
