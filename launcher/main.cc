@@ -46,6 +46,13 @@ JobSpec make_job_spec(const Options& options) {
   return spec;
 }
 
+/// Whether the options allow MPI, so that the agents should look for it.
+bool may_use_mpi(const Options& options, const Settings& settings) {
+  const bool is_default = settings.transport == TransportKind::automatic &&
+                          (options.hosts.size() > 1 || !options.mpirun_arguments.empty());
+  return options.use_mpi.value_or(settings.transport == TransportKind::mpi || is_default);
+}
+
 void check_transports(const Options& options, const Settings& settings) {
   if (settings.transport == TransportKind::mpi && options.use_mpi == false) {
     throw invalid_argument("ROUNDEL_CPU_OPERATIONS is mpi, which --gloo rules out");
@@ -116,7 +123,7 @@ int run_job(const Options& options, const Settings& settings, const JobSpec& spe
     }
 
     for (const Host& host : options.hosts) agents.add(host);
-    const Plan plan = probe_hosts(agents, signals, options, settings, spec);
+    const Plan plan = probe_hosts(context, spec);
     if (plan.hosts.size() > 1 || options.verbose) print("data goes through " + plan.transports);
     const std::vector<std::string>& mpirun = plan.hosts.front().start.mpirun;
     if (options.verbose && !mpirun.empty()) {

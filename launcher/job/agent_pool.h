@@ -42,7 +42,6 @@ class AgentPool : NonMovable {
   /// Whether `pid` is the process of a live agent, which this pool will reap.
   [[nodiscard]] bool owns(pid_t pid) const;
 
-  [[nodiscard]] net::EventLoop& loop() const { return loop_; }
   /// Returns the new events. A lost agent's last event is an `AgentError`.
   std::vector<AgentEvent> take();
 

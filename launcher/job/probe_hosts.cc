@@ -17,20 +17,17 @@ constexpr Duration kErrorCollectionTime = 1s;
 
 class HostProber {
  public:
-  HostProber(AgentPool& agents, Signals& signals, const Options& options, const Settings& settings,
-             const JobSpec& spec)
-      : agents_(agents), signals_(signals), options_(options), settings_(settings), spec_(spec) {}
+  HostProber(const JobContext& context, const JobSpec& spec) : context_(context), spec_(spec) {}
 
   Plan run() {
     collect_host_info();
-    addresses_.assign(hosts_.size(), spec_.socket_prefix);
     if (hosts_.size() > 1) find_routes();
-    const std::string mpi_error = may_use_mpi(options_, settings_) ? find_mpi_error() : "";
+    const std::string mpi_error = spec_.may_use_mpi ? find_mpi_error() : "";
     const bool must_use_mpi = options_.use_mpi.value_or(settings_.transport == TransportKind::mpi);
     if (must_use_mpi && !mpi_error.empty()) {
       throw Error(ErrorCode::system, concat("cannot use MPI: ", mpi_error));
     }
-    const bool use_mpi = may_use_mpi(options_, settings_) && mpi_error.empty();
+    const bool use_mpi = spec_.may_use_mpi && mpi_error.empty();
     place_ranks();
     if (use_mpi) plan_mpirun();
     return {.hosts = hosts_, .transports = describe_transports(use_mpi, mpi_error)};
@@ -42,14 +39,14 @@ class HostProber {
   std::vector<Answer> collect(std::span<const HostPlan> asked, Timeout timeout) {
     std::map<std::size_t, Answer> answers;
     std::map<std::size_t, std::string> errors;
-    net::Waiter waiter(agents_.loop(), timeout, [this] { check_signals(); });
+    net::Waiter waiter(context_.loop, timeout, [this] { check_signals(); });
     while (answers.size() + errors.size() < asked.size()) {
       if (!waiter.wait()) break;
       for (auto& [agent, event] : agents_.take()) {
         if (auto* answer = std::get_if<Answer>(&event)) answers.emplace(agent, std::move(*answer));
         if (const auto* failure = std::get_if<AgentError>(&event)) {
           if (errors.empty()) {
-            waiter = {agents_.loop(), kErrorCollectionTime, [this] { check_signals(); }};
+            waiter = {context_.loop, kErrorCollectionTime, [this] { check_signals(); }};
           }
           errors.emplace(agent, failure->message);
         }
@@ -66,20 +63,16 @@ class HostProber {
                                     " (--start-timeout)", agents_.ssh_error_suffix(node.agent));
       }
     }
-    if (!errors.empty()) throw combined_error(errors);
-    return in_order;
-  }
-
-  [[nodiscard]] Error combined_error(const std::map<std::size_t, std::string>& errors) const {
+    if (errors.empty()) return in_order;
     std::vector<std::string> lines;
     for (const auto& [agent, message] : errors) {
       lines.push_back(concat("host ", options_.hosts[agent].name(), ": ", message));
     }
-    return {ErrorCode::peer, join(lines, "\n")};
+    throw Error(ErrorCode::peer, join(lines, "\n"));
   }
 
   void check_signals() {
-    while (const auto signal = signals_.take()) {
+    while (const auto signal = context_.signals.take()) {
       if (is_termination_signal(*signal)) throw Interruption{*signal};
     }
   }
@@ -91,6 +84,7 @@ class HostProber {
     const std::vector<HostInfo> answers = collect<HostInfo>(listed, settings_.start_timeout);
     for (HostPlan& node : listed) {
       node.info = answers[node.agent];
+      node.rendezvous = spec_.socket_prefix;
       const auto duplicate = std::ranges::find_if(hosts_, [&](const HostPlan& other) {
         return other.info.machine == node.info.machine && !other.host.is_simulated() &&
                other.info.host_name == node.info.host_name;
@@ -110,7 +104,7 @@ class HostProber {
   }
 
   void find_routes() {
-    const HostPlan& first = hosts_.front();
+    HostPlan& first = hosts_.front();
     const auto others = std::span(hosts_).subspan(1);
     agents_.send(first.agent, Listen{.on_loopback = is_one_machine()});
     const auto listening = collect<Listening>({&first, 1}, settings_.start_timeout).front();
@@ -122,12 +116,12 @@ class HostProber {
 
     // The agents should time out first, because their errors list the addresses that they tried.
     const auto routes = collect<Route>(others, net::extended(settings_.start_timeout, 1s));
-    route_addresses_.resize(hosts_.size());
-    for (std::size_t index = hosts_.size(); index-- > 1;) {
-      const Route& route = routes[index - 1];
-      addresses_.front() = addresses_[index] = to_text(net::Endpoint{route.to, listening.port});
-      route_addresses_.front().push_back(route.to);
-      route_addresses_[index].push_back(route.from);
+    for (std::size_t index = others.size(); index-- > 0;) {
+      const Route& route = routes[index];
+      first.rendezvous = others[index].rendezvous =
+          to_text(net::Endpoint{route.to, listening.port});
+      first.route_addresses.push_back(route.to);
+      others[index].route_addresses.push_back(route.from);
     }
   }
 
@@ -147,7 +141,7 @@ class HostProber {
                       node.info.host_name, ", which Open MPI cannot tell apart");
       }
     }
-    const bool is_ipv6 = addresses_.front().starts_with('[');
+    const bool is_ipv6 = first.rendezvous.starts_with('[');
     return is_ipv6 && !options_.use_mpi ? "the route is IPv6, which many builds of it lack" : "";
   }
 
@@ -157,9 +151,8 @@ class HostProber {
       ranks_on_kernel[node.info.machine.kernel] += node.host.slots;
     const Topology topology = topology_of(hosts_);
     Rank rank = 0;
-    for (std::size_t index = 0; index < hosts_.size(); ++index) {
-      HostPlan& node = hosts_[index];
-      Environment::Values shared{{std::string(net::kAddressVariable), addresses_[index]},
+    for (HostPlan& node : hosts_) {
+      Environment::Values shared{{std::string(net::kAddressVariable), node.rendezvous},
                                  {std::string(net::kTokenVariable), spec_.token}};
       // By default, every rank would start a compute thread for every core.
       if (topology.size() > 1 && !spec_.environment.contains("OMP_NUM_THREADS")) {
@@ -167,7 +160,7 @@ class HostProber {
         shared.emplace("OMP_NUM_THREADS", to_text(std::max(share, 1)));
       }
       const net::Endpoint store{
-          hosts_.size() == 1 ? "127.0.0.1" : net::Endpoint::parse(addresses_[index]).host,
+          hosts_.size() == 1 ? "127.0.0.1" : net::Endpoint::parse(node.rendezvous).host,
           hosts_.front().info.store_port};
       node.start.first_rank = rank;
       for (; rank < node.start.first_rank + node.host.slots; ++rank) {
@@ -187,11 +180,10 @@ class HostProber {
                                     });
     std::vector<std::string> slots;
     Rank ranks = 0;
-    for (std::size_t index = 0; index < hosts_.size(); ++index) {
-      HostPlan& node = hosts_[index];
+    for (HostPlan& node : hosts_) {
       node.start.use_mpi = true;
       if (!has_own_interfaces && !is_one_machine()) {
-        node.start.route_addresses = route_addresses_[index];
+        node.start.route_addresses = node.route_addresses;
       }
       slots.push_back(concat(node.info.host_name, ":", node.host.slots));
       ranks += node.host.slots;
@@ -222,16 +214,12 @@ class HostProber {
                   mpi_error.empty() ? "" : concat(" (not Open MPI: ", mpi_error, ")"));
   }
 
-  AgentPool& agents_;
-  Signals& signals_;
-  const Options& options_;
-  const Settings& settings_;
+  const JobContext& context_;
   const JobSpec& spec_;
-
+  AgentPool& agents_ = context_.agents;
+  const Options& options_ = context_.options;
+  const Settings& settings_ = context_.settings;
   std::vector<HostPlan> hosts_;
-  /// For each host: rank 0's address as seen from there, and the host's addresses on its routes.
-  std::vector<std::string> addresses_;
-  std::vector<std::vector<std::string>> route_addresses_;
 };
 
 }  // namespace
@@ -242,15 +230,8 @@ Topology topology_of(const std::vector<HostPlan>& plans) {
   return Topology(host_of_each_rank(hosts));
 }
 
-bool may_use_mpi(const Options& options, const Settings& settings) {
-  const bool is_default = settings.transport == TransportKind::automatic &&
-                          (options.hosts.size() > 1 || !options.mpirun_arguments.empty());
-  return options.use_mpi.value_or(settings.transport == TransportKind::mpi || is_default);
-}
-
-Plan probe_hosts(AgentPool& agents, Signals& signals, const Options& options,
-                 const Settings& settings, const JobSpec& spec) {
-  return HostProber(agents, signals, options, settings, spec).run();
+Plan probe_hosts(const JobContext& context, const JobSpec& spec) {
+  return HostProber(context, spec).run();
 }
 
 }  // namespace roundel::launcher

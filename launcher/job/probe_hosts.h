@@ -3,9 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "base/settings.h"
-#include "launcher/common/processes.h"
-#include "launcher/job/agent_pool.h"
+#include "launcher/job/worker_group.h"
 #include "process_sets/topology.h"
 
 namespace roundel::launcher {
@@ -15,6 +13,9 @@ struct HostPlan {
   std::size_t agent;
   Host host;
   HostInfo info;
+  /// Rank 0's address as seen from this host, and the host's addresses on its routes.
+  std::string rendezvous;
+  std::vector<std::string> route_addresses;
   Start start;
 };
 
@@ -31,12 +32,8 @@ struct Interruption {
   int signal;
 };
 
-/// Whether the options allow MPI, so that the agents should look for it.
-bool may_use_mpi(const Options& options, const Settings& settings);
-
 /// Waits for every agent's `HostInfo`, finds the routes between the hosts, and plans what each host
 /// starts. Throws, naming the hosts, if some cannot take part.
-Plan probe_hosts(AgentPool& agents, Signals& signals, const Options& options,
-                 const Settings& settings, const JobSpec& spec);
+Plan probe_hosts(const JobContext& context, const JobSpec& spec);
 
 }  // namespace roundel::launcher

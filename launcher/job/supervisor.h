@@ -1,7 +1,6 @@
 #pragma once
 
 #include "launcher/job/probe_hosts.h"
-#include "launcher/job/worker_group.h"
 
 namespace roundel::launcher {
 
