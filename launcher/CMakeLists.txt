@@ -3,8 +3,7 @@ add_library(roundel_launcher STATIC
   agent/route_finder.cc
   cli/config_file.cc cli/hosts.cc cli/options.cc cli/text_file.cc cli/tunables.cc
   common/channel.cc common/processes.cc
-  elastic/discovery.cc elastic/driver.cc elastic/host_table.cc elastic/membership.cc
-  elastic/worker_messages.cc
+  elastic/discovery.cc elastic/driver.cc elastic/membership.cc elastic/worker_messages.cc
   job/agent_pool.cc job/job_files.cc job/output.cc job/placement.cc job/probe_hosts.cc
   job/root_cause_finder.cc job/supervisor.cc job/worker_group.cc)
 target_link_libraries(roundel_launcher PUBLIC roundel_net roundel_process_sets)

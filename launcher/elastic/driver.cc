@@ -3,12 +3,14 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <list>
 #include <set>
 
+#include "base/limits.h"
 #include "base/overloaded.h"
 #include "launcher/agent/message_relay.h"
 #include "launcher/elastic/discovery.h"
-#include "launcher/elastic/host_table.h"
+#include "launcher/elastic/host_state.h"
 #include "launcher/elastic/membership.h"
 #include "launcher/job/placement.h"
 #include "net/bootstrap/launch_info.h"
@@ -43,9 +45,10 @@ class Driver : NonMovable {
       const bool awaits_script = discovery_ && discovery_->is_exiting();
       const Duration limit = awaits_script ? std::chrono::milliseconds(5) : kWaitPeriod;
       for (const AgentEvent& received : workers_.wait_for_events(limit)) {
-        if (HostState* const node = hosts_.with_agent(received.agent)) {
-          std::visit([&](const auto& event) { handle(*node, event); }, received.event);
-        }
+        const auto node =
+            std::ranges::find(hosts_, std::optional(received.agent), &HostState::agent);
+        if (node == hosts_.end()) continue;  // The agent has been removed.
+        std::visit([&](const auto& event) { handle(*node, event); }, received.event);
       }
       workers_.advance();
     }
@@ -97,16 +100,30 @@ class Driver : NonMovable {
   }
 
   void set_hosts(const Hosts& hosts) {
-    hosts_.update(hosts);
+    std::map<std::string, HostState*> known;
+    for (HostState& node : hosts_) {
+      node.host.slots = 0;
+      known.emplace(node.host.name(), &node);
+    }
+    for (const Host& host : hosts) {
+      (known.contains(host.name()) ? *known.at(host.name()) : hosts_.emplace_back()).host = host;
+    }
     has_list_ = true;
   }
 
+  [[nodiscard]] Rank listed_slots() const {
+    Rank slots = 0;
+    for (const HostState& node : hosts_) {
+      slots = std::min<Rank>(slots + node.host.slots, limits::kRanks);
+    }
+    return slots;
+  }
+
   void wait_for_slots() {
-    has_begun_ = hosts_.listed_slots() >= limits_.initial_slots;
+    has_begun_ = listed_slots() >= limits_.initial_slots;
     if (has_begun_ || !has_list_ || membership_.is_over()) return;
-    const std::string shortage =
-        concat("the job needs ", limits_.initial_slots, " slots to start, but the hosts have ",
-               hosts_.listed_slots());
+    const std::string shortage = concat("the job needs ", limits_.initial_slots,
+                                        " slots to start, but the hosts have ", listed_slots());
     if (!std::exchange(has_reported_shortage_, true)) {
       workers_.print(shortage + "; waiting for more");
     }
@@ -318,7 +335,8 @@ class Driver : NonMovable {
   const JobSpec& spec_;
   WorkerGroup workers_;
   Membership membership_;
-  HostTable hosts_;
+  /// All hosts ever listed, oldest first. A host is never removed, so that its blacklisting lasts.
+  std::list<HostState> hosts_;
   /// The host of each worker that holds a slot.
   std::map<WorkerId, HostState*> node_of_;
   std::set<WorkerId> succeeded_;

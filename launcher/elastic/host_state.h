@@ -1,6 +1,6 @@
 #pragma once
 
-#include <list>
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -25,25 +25,27 @@ struct HostState {
   /// The host gets no new workers until this time.
   Duration blacklisted_until{};
 
-  [[nodiscard]] std::vector<Rank> free_slots() const;
+  [[nodiscard]] std::vector<Rank> free_slots() const {
+    std::vector<Rank> slots = ranks_below(host.slots);
+    for (const auto& [worker, slot] : workers) std::erase(slots, slot);
+    return slots;
+  }
+
   /// Blacklists the host for twice as long as last time, and returns a message that says so.
   /// Failures while it is blacklisted do not extend the time.
-  std::string blacklist(Duration now, const std::optional<Cooldown>& cooldown);
-};
-
-/// All hosts ever listed, oldest first. A host is never removed, so that its blacklisting lasts.
-class HostTable {
- public:
-  void update(const Hosts& hosts);
-  [[nodiscard]] Rank listed_slots() const;
-
-  auto begin() { return hosts_.begin(); }
-  auto end() { return hosts_.end(); }
-  /// Returns null if that agent has been removed.
-  HostState* with_agent(std::size_t agent);
-
- private:
-  std::list<HostState> hosts_;
+  std::string blacklist(Duration now, const std::optional<Cooldown>& cooldown) {
+    if (!cooldown) {
+      blacklisted_until = Duration::max();
+      return concat(host.name(), " gets no new workers");
+    }
+    if (now >= blacklisted_until) {
+      Duration time = cooldown->shortest;
+      for (int doubling = 0; doubling < failures && time < cooldown->longest; ++doubling) time *= 2;
+      blacklisted_until = now + std::min(time, cooldown->longest);
+      ++failures;
+    }
+    return concat(host.name(), " gets no new workers for ", blacklisted_until - now);
+  }
 };
 
 }  // namespace roundel::launcher
