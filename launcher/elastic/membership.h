@@ -9,7 +9,7 @@
 
 #include "launcher/cli/options.h"
 #include "launcher/elastic/worker_messages.h"
-#include "launcher/job/root_cause_finder.h"
+#include "launcher/job/job_files.h"
 
 namespace roundel::launcher {
 

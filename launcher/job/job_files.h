@@ -8,9 +8,16 @@
 #include <vector>
 
 #include "launcher/cli/options.h"
-#include "launcher/job/root_cause_finder.h"
+#include "launcher/common/protocol.h"
 
 namespace roundel::launcher {
+
+/// Why a job has ended early.
+struct Cause {
+  std::string message;
+  /// The rank at fault, if there is one.
+  std::optional<Rank> rank;
+};
 
 /// How a job has ended.
 struct Summary {

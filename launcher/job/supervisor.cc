@@ -1,10 +1,56 @@
 #include "launcher/job/supervisor.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 namespace roundel::launcher {
 namespace {
+
+/// Works out why a job failed. The first rank to exit may only have lost a peer, so this follows
+/// the peer failure reports back to a rank that reported none.
+class RootCauseFinder {
+ public:
+  void record_peer_failure(const net::PeerFailure& report) {
+    reports_.try_emplace(report.from, report);
+  }
+  /// Both are only for ranks that exited before the launcher began to stop the job.
+  void record_success(Rank rank) { exits_.try_emplace(rank); }
+  void record_failure(Rank rank, const std::string& description) {
+    exits_.try_emplace(rank, description);
+    if (!first_failure_) first_failure_ = rank;
+  }
+
+  /// Nothing if no rank has failed.
+  [[nodiscard]] std::optional<Cause> result() const {
+    if (!first_failure_) return std::nullopt;
+    Rank rank = *first_failure_;
+    for (std::set<Rank> visited; reports_.contains(rank) && visited.insert(rank).second;) {
+      const net::PeerFailure& report = reports_.at(rank);
+      if (!has_failed(report.about) && !reports_.contains(report.about)) {
+        // The peer froze, or exited early with success. Only the report's message says which.
+        const std::string exit_note = exits_.contains(report.about)
+                                          ? concat("; rank ", report.about, " exited with status 0")
+                                          : "";
+        return Cause{concat(report.message, " (reported by rank ", rank, exit_note, ")"),
+                     report.about};
+      }
+      rank = report.about;
+    }
+    if (!has_failed(rank)) rank = *first_failure_;
+    return Cause{exits_.at(rank), rank};
+  }
+
+ private:
+  [[nodiscard]] bool has_failed(Rank rank) const {
+    return exits_.contains(rank) && !exits_.at(rank).empty();
+  }
+
+  std::map<Rank, net::PeerFailure> reports_;
+  /// How each rank ended, or an empty string for success.
+  std::map<Rank, std::string> exits_;
+  std::optional<Rank> first_failure_;
+};
 
 class Supervisor : NonMovable {
  public:
