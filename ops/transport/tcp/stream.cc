@@ -15,6 +15,20 @@ msghdr message_of(std::span<iovec> pieces) {
   return {.msg_iov = pieces.data(), .msg_iovlen = std::min<std::size_t>(pieces.size(), IOV_MAX)};
 }
 
+void append(std::vector<iovec>& pieces, void* data, std::size_t size) {
+  if (size != 0) pieces.push_back({.iov_base = data, .iov_len = size});
+}
+
+/// Drops `size` bytes from the front.
+void consume(std::vector<iovec>& pieces, std::size_t size) {
+  auto piece = pieces.begin();
+  for (; piece != pieces.end() && size >= piece->iov_len; ++piece) size -= piece->iov_len;
+  pieces.erase(pieces.begin(), piece);
+  if (size == 0) return;
+  pieces.front() = {.iov_base = static_cast<std::byte*>(pieces.front().iov_base) + size,
+                    .iov_len = pieces.front().iov_len - size};
+}
+
 }  // namespace
 
 Stream::Stream(net::EventLoop& loop, File socket, Timeout peer_timeout)
@@ -38,15 +52,15 @@ Stream::~Stream() {
 void Stream::send(std::span<std::byte> bytes) {
   if (outgoing_.empty()) {
     out_header_ = {.epoch = epoch_, .size = 0};
-    outgoing_.append(unsent_tail_.data(), unsent_tail_.size());
-    outgoing_.append(&out_header_, sizeof(out_header_));
+    append(outgoing_, unsent_tail_.data(), unsent_tail_.size());
+    append(outgoing_, &out_header_, sizeof(out_header_));
   }
   out_header_.size += static_cast<std::uint32_t>(bytes.size());
-  outgoing_.append(bytes.data(), bytes.size());
+  append(outgoing_, bytes.data(), bytes.size());
 }
 
 void Stream::receive(std::span<std::byte> into) {
-  incoming_.append(into.data(), into.size());
+  append(incoming_, into.data(), into.size());
 }
 
 bool Stream::advance() {
@@ -60,7 +74,7 @@ void Stream::rewind() {
   incoming_.clear();
   if (outgoing_.empty()) return;
   std::vector<std::byte> tail;
-  for (const iovec& piece : outgoing_.remaining()) {
+  for (const iovec& piece : outgoing_) {
     const auto* const bytes = static_cast<const std::byte*>(piece.iov_base);
     tail.insert(tail.end(), bytes, bytes + piece.iov_len);
   }
@@ -84,8 +98,8 @@ Duration Stream::time_lost() const {
 }
 
 void Stream::write() {
-  const msghdr message = message_of(outgoing_.remaining());
-  outgoing_.consume(bytes_transferred(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL)));
+  const msghdr message = message_of(outgoing_);
+  consume(outgoing_, bytes_transferred(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL)));
   if (outgoing_.empty()) unsent_tail_.clear();
 }
 
@@ -98,7 +112,7 @@ void Stream::read() {
       continue;
     }
     if (in_header_.epoch == epoch_) {
-      incoming_.consume(size = read_into(incoming_.remaining()));
+      consume(incoming_, size = read_into(incoming_));
     } else {
       // With this flag, TCP drops the bytes rather than copy them.
       iovec discard{nullptr, in_header_.size};
@@ -118,19 +132,6 @@ std::size_t Stream::bytes_transferred(ssize_t result) {
   if (result > 0) return static_cast<std::size_t>(result);
   if (result == 0 || (errno != EAGAIN && errno != EINTR)) ended_at_ = Clock::now();
   return 0;
-}
-
-void Stream::IovecQueue::append(void* data, std::size_t size) {
-  if (size != 0) pieces_.push_back({.iov_base = data, .iov_len = size});
-}
-
-void Stream::IovecQueue::consume(std::size_t size) {
-  auto piece = pieces_.begin();
-  for (; piece != pieces_.end() && size >= piece->iov_len; ++piece) size -= piece->iov_len;
-  pieces_.erase(pieces_.begin(), piece);
-  if (size == 0) return;
-  pieces_.front() = {.iov_base = static_cast<std::byte*>(pieces_.front().iov_base) + size,
-                     .iov_len = pieces_.front().iov_len - size};
 }
 
 }  // namespace roundel::tcp

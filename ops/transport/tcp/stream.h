@@ -44,19 +44,6 @@ class Stream : NonMovable {
     std::uint32_t size;
   };
 
-  /// A list of buffers that is consumed from the front.
-  class IovecQueue {
-   public:
-    void append(void* data, std::size_t size);
-    void consume(std::size_t size);
-    void clear() { pieces_.clear(); }
-    [[nodiscard]] bool empty() const { return pieces_.empty(); }
-    std::span<iovec> remaining() { return pieces_; }
-
-   private:
-    std::vector<iovec> pieces_;
-  };
-
   [[nodiscard]] bool is_sending() const { return !outgoing_.empty(); }
   [[nodiscard]] bool is_receiving() const { return !incoming_.empty(); }
   [[nodiscard]] bool has_ended() const { return ended_at_.has_value(); }
@@ -72,13 +59,13 @@ class Stream : NonMovable {
   std::optional<Clock::time_point> ended_at_;
 
   Header out_header_{};
-  IovecQueue outgoing_;
+  std::vector<iovec> outgoing_;
   /// The rest of a frame that a rewind interrupted. It is sent before the next frame.
   std::vector<std::byte> unsent_tail_;
 
   Header in_header_{};
   std::size_t header_read_ = 0;
-  IovecQueue incoming_;
+  std::vector<iovec> incoming_;
 };
 
 }  // namespace roundel::tcp
