@@ -4,7 +4,7 @@ add_library(roundel_ops STATIC
   collectives/rounds.cc collectives/schedule.cc collectives/transfers.cc
   cuda/backend.cc cuda/collectives.cc cuda/communicators.cc cuda/gpu.cc cuda/handshake.cc
   cuda/host_fallback.cc cuda/launch_context.cc cuda/nccl_reduction.cc cuda/packer.cc cuda/watchdog.cc
-  kernels/adasum.cc kernels/reduce.cc kernels/scalars.cc kernels/vectors.cc
+  kernels/adasum.cc kernels/reduce.cc kernels/vectors.cc
   transport/mpi/library.cc transport/mpi/mpi_transport.cc
   transport/shm/segment.cc transport/shm/shm_transport.cc
   transport/tcp/stream.cc transport/tcp/tcp_transport.cc)

@@ -9,8 +9,6 @@ namespace roundel::kernels {
 
 /// Handles real floats with any reduction, and integers with an unscaled Sum, Min or Max.
 void reduce_with_vectors(DType dtype, const Reduction& reduction, const Operands& operands);
-/// Handles integers with any reduction, and complex numbers with Product.
-void reduce_with_scalars(DType dtype, const Reduction& reduction, const Operands& operands);
 
 /// These convert between a real floating-point dtype and float64.
 void widen(DType dtype, const std::byte* from, std::span<double> to);

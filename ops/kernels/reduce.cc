@@ -1,8 +1,80 @@
 #include "ops/kernels/reduce.h"
 
+#include <algorithm>
+#include <complex>
+#include <cstring>
+#include <limits>
+
 #include "ops/kernels/internal.h"
 
 namespace roundel::kernels {
+namespace {
+
+using Wide = __int128_t;
+
+/// Stores `finish(combine(... combine(start(first), start(second)) ...))` for each element.
+template <typename T, typename Start, typename Combine, typename Finish>
+void fold(const Operands& operands, Start start, Combine combine, Finish finish) {
+  for (std::size_t at = 0; at < operands.into.size(); at += sizeof(T)) {
+    const auto load = [&](const std::byte* source) {
+      T value{};
+      std::memcpy(&value, source + at, sizeof(T));
+      return start(value);
+    };
+    auto total = load(operands.sources.front());
+    for (const std::byte* source : operands.sources.subspan(1)) {
+      total = combine(total, load(source));
+    }
+    const T result = finish(total);
+    std::memcpy(operands.into.data() + at, &result, sizeof(T));
+  }
+}
+
+Wide scale(Wide value, double factor) {
+  if (factor == 1) return value;
+  // Larger than any dtype's range, yet small enough that a sum over all ranks cannot overflow.
+  constexpr double kBound = 0x1p100;
+  return static_cast<Wide>(std::clamp(static_cast<double>(value) * factor, -kBound, kBound));
+}
+
+template <typename T>
+void reduce_integers(const Reduction& reduction, const Operands& operands) {
+  const auto divisor = static_cast<Rank>(operands.divisor(reduction.op));
+  const auto start = [&](T value) { return scale(value, reduction.prescale); };
+  const auto combine = [&](Wide a, Wide b) -> Wide {
+    switch (reduction.op) {
+      case ReduceOp::min: return std::min(a, b);
+      case ReduceOp::max: return std::max(a, b);
+      case ReduceOp::product:
+        return static_cast<T>(static_cast<std::uint64_t>(a) * static_cast<std::uint64_t>(b));
+      default: return a + b;
+    }
+  };
+  const auto finish = [&](Wide total) {
+    const Wide result = scale(total, reduction.postscale) / divisor;
+    return static_cast<T>(
+        std::clamp<Wide>(result, std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+  };
+  fold<T>(operands, start, combine, finish);
+}
+
+template <typename Real>
+void multiply_complex(const Reduction& reduction, const Operands& operands) {
+  using Complex = std::complex<Real>;
+  fold<Complex>(
+      operands, [&](Complex value) { return value * static_cast<Real>(reduction.prescale); },
+      std::multiplies<>(),
+      [&](Complex total) { return total * static_cast<Real>(reduction.postscale); });
+}
+
+/// Handles integers with any reduction, and complex numbers with Product.
+void reduce_with_scalars(DType dtype, const Reduction& reduction, const Operands& operands) {
+  if (dtype == DType::complex64) return multiply_complex<float>(reduction, operands);
+  if (dtype == DType::complex128) return multiply_complex<double>(reduction, operands);
+  with_integer(dtype, [&]<typename T>(T) { reduce_integers<T>(reduction, operands); });
+}
+
+}  // namespace
 
 void reduce(DType dtype, const Reduction& reduction, const Operands& operands) {
   const bool is_product = reduction.op == ReduceOp::product;
