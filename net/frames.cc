@@ -1,6 +1,7 @@
 #include "net/frames.h"
 
 #include <algorithm>
+#include <boost/endian/conversion.hpp>
 #include <utility>
 
 namespace roundel::net {
@@ -16,9 +17,8 @@ constexpr std::size_t kMaxIdleBytes = std::size_t{4} << 20;
 
 FrameHeader frame_header(Channel channel, std::size_t payload_size) {
   FrameHeader header{};
-  for (std::size_t i = 0; i < kSizeBytes; ++i) {
-    header.at(i) = static_cast<std::byte>(payload_size >> (8 * i));
-  }
+  boost::endian::store_little_u32(reinterpret_cast<unsigned char*>(header.data()),
+                                  static_cast<std::uint32_t>(payload_size));
   header.back() = static_cast<std::byte>(channel);
   return header;
 }
@@ -49,10 +49,8 @@ std::optional<Frame> FrameReader::next() {
 
 std::size_t FrameReader::frame_size() const {
   if (end_ - begin_ < kHeaderBytes) return kHeaderBytes;
-  std::size_t payload = 0;
-  for (std::size_t i = 0; i < kSizeBytes; ++i) {
-    payload |= std::to_integer<std::size_t>(buffer_[begin_ + i]) << (8 * i);
-  }
+  const std::size_t payload =
+      boost::endian::load_little_u32(reinterpret_cast<const unsigned char*>(&buffer_[begin_]));
   if (payload > max_payload_) throw wire::malformed(concat("it claims ", payload, " bytes"));
   return kHeaderBytes + payload;
 }

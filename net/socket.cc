@@ -129,9 +129,7 @@ bool is_connected(const File& socket) {
 std::optional<std::size_t> send_some(int socket, std::span<const std::byte> head,
                                      std::span<const std::byte> tail, const File& attachment) {
   std::array parts{to_iovec(head), to_iovec(tail)};
-  msghdr message{};
-  message.msg_iov = parts.data();
-  message.msg_iovlen = parts.size();
+  msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
   AncillaryData ancillary;
   if (attachment) {
     ancillary.attach_to(message);
@@ -150,9 +148,7 @@ std::optional<std::size_t> send_some(int socket, std::span<const std::byte> head
 
 std::optional<std::size_t> receive_some(int socket, std::span<std::byte> into, File& attachment) {
   iovec buffer{.iov_base = into.data(), .iov_len = into.size()};
-  msghdr message{};
-  message.msg_iov = &buffer;
-  message.msg_iovlen = 1;
+  msghdr message{.msg_iov = &buffer, .msg_iovlen = 1};
   AncillaryData ancillary;
   ancillary.attach_to(message);
   const ssize_t received = ::recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
