@@ -1,1 +1,1 @@
-roundel_framework_library(roundel_jax call.cc handler.cc)
+roundel_framework_library(roundel_jax handler.cc)
