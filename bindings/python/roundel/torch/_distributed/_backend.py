@@ -1,5 +1,6 @@
 """The back end of one process group. PyTorch defines the names and arguments of its methods."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from datetime import timedelta
 from functools import partial
@@ -12,7 +13,6 @@ from roundel import _job, _native
 from roundel.common.exceptions import DeadlockError
 from roundel.torch._adapter import TorchAdapter
 from roundel.torch._distributed import NAME, _operations
-from roundel.torch._distributed._names import OperationNames
 from roundel.torch._distributed._operations import Operation, Tensors
 from roundel.torch._distributed._work import Work, pending_works
 
@@ -31,6 +31,32 @@ class _Adapter(TorchAdapter):
 
 FRAMEWORK = _native.framework(_Adapter())
 _BARRIER = Operation(_native.BARRIER, (), None, None, [])
+
+
+class _OperationNames:
+    """Numbers named calls, because the runtime rejects a name that is still in flight.
+
+    Calls without a label stay unnamed, and the runtime matches them by their order.
+    """
+
+    def __init__(self, group_label: str) -> None:
+        self._group_label = group_label
+        self._calls: Counter[tuple[str, Hashable]] = Counter()
+
+    def next(self, label: str, channel: Hashable = None) -> str | None:
+        if not label and not self._group_label:
+            return None
+        self._calls[label, channel] += 1
+        return self._latest(label, channel)
+
+    def release(self, name: str | None, label: str, channel: Hashable = None) -> None:
+        """Takes back a deadlocked call's number, because the other ranks never made that call."""
+        if name == self._latest(label, channel):
+            self._calls[label, channel] -= 1
+
+    def _latest(self, label: str, channel: Hashable) -> str:
+        call = f"call {self._calls[label, channel]}"
+        return ", ".join(filter(None, (self._group_label, label, call)))
 
 
 class Backend(torch._C._distributed_c10d.Backend):
@@ -52,7 +78,7 @@ class Backend(torch._C._distributed_c10d.Backend):
         super().__init__(rank, len(ranks))
         self._ranks, self._rank, self._size = ranks, rank, len(ranks)
         self._set_id = set_id
-        self._names = OperationNames(group_label)
+        self._names = _OperationNames(group_label)
         self._on_close = on_close
         self._is_closed = False
         self.set_timeout(timeout)
