@@ -53,7 +53,7 @@ class Transport : NonMovable {
   /// Waits for the posted `receives`. Their data and the outbox stay readable until the round ends.
   virtual void await(std::span<Transfer> receives, const WaitCallback& on_wait) = 0;
   /// Lets peers reuse the outboxes that this rank has been reading. Only shared memory needs this.
-  virtual void end_round() = 0;
+  virtual void end_round() {}
 
   /// Makes current and later calls throw instead of wait, until `rewind`.
   virtual void interrupt() = 0;
@@ -64,7 +64,9 @@ class Transport : NonMovable {
   /// The default outbox size on a network, large enough to amortize the cost of a message.
   static constexpr std::size_t kNetworkCapacity = std::size_t{1} << 20;
 
-  explicit Transport(std::size_t capacity) : capacity_(capacity) {}
+  /// The outbox has about `wanted` bytes, or `fallback` if `wanted` is 0.
+  Transport(std::size_t wanted, std::size_t fallback, Rank ranks)
+      : capacity_(fit_capacity(wanted != 0 ? wanted : fallback, ranks)) {}
 
   void set_interrupted(bool interrupted) { interrupted_ = interrupted; }
   [[nodiscard]] bool interrupted() const { return interrupted_; }

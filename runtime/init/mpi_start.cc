@@ -65,11 +65,8 @@ std::optional<bool> MpiStart::is_multithreaded() const {
 std::unique_ptr<Transport> MpiStart::open_transport(net::Bootstrap& bootstrap, const Job& job) {
   library_->use_communicator(launch_info_.launcher_ranks,
                              with_deadline([&] { bootstrap.check(); }));
-  return std::make_unique<MpiTransport>(
-      *library_, job.topology,
-      MpiTransport::Options{.staging_bytes = job.settings.staging_bytes,
-                            .generation = bootstrap.generation(),
-                            .deadline = job.settings.stall_deadline});
+  return std::make_unique<MpiTransport>(*library_, job.topology, job.settings,
+                                        bootstrap.generation());
 }
 
 WaitCallback MpiStart::with_deadline(const WaitCallback& on_wait) const {

@@ -61,11 +61,8 @@ bool chooses_mpi(const Job& job, const MpiStart& mpi) {
 }
 
 std::unique_ptr<Transport> open_tcp(net::Bootstrap& bootstrap, const Job& job) {
-  return std::make_unique<TcpTransport>(
-      net::connect_all(bootstrap, job.settings.interfaces), job.topology,
-      TcpTransport::Options{.staging_bytes = job.settings.staging_bytes,
-                            .spin = job.spin,
-                            .peer_timeout = job.settings.peer_timeout});
+  return std::make_unique<TcpTransport>(net::connect_all(bootstrap, job.settings.interfaces),
+                                        job.topology, job.settings, job.spin);
 }
 
 }  // namespace

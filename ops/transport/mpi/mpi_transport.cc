@@ -18,14 +18,14 @@ constexpr std::uint64_t kEpochsPerGeneration = 4099;
 
 }  // namespace
 
-MpiTransport::MpiTransport(mpi::Library& library, Topology topology, const Options& options)
-    : Transport(fit_capacity(options.staging_bytes != 0 ? options.staging_bytes : kNetworkCapacity,
-                             topology.size())),
+MpiTransport::MpiTransport(mpi::Library& library, Topology topology, const Settings& settings,
+                           std::uint32_t generation)
+    : Transport(settings.staging_bytes, kNetworkCapacity, topology.size()),
       library_(library),
       topology_(std::move(topology)),
-      deadline_(options.deadline),
+      deadline_(settings.stall_deadline),
       tags_(static_cast<std::uint64_t>(library.plugin().max_tag()) + 1),
-      epoch_(options.generation * kEpochsPerGeneration) {}
+      epoch_(generation * kEpochsPerGeneration) {}
 
 std::byte* MpiTransport::begin_round(const WaitCallback& /*on_wait*/) {
   throw_if_interrupted();

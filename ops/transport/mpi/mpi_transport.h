@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/settings.h"
 #include "ops/transport/mpi/library.h"
 #include "ops/transport/transport.h"
 #include "process_sets/topology.h"
@@ -15,23 +16,15 @@ namespace roundel {
 /// rank can abandon nonblocking messages, provided that they use only the transport's buffers.
 class MpiTransport final : public Transport {
  public:
-  struct Options {
-    /// 0 for the default.
-    std::size_t staging_bytes = 0;
-    /// The same on all ranks and different for each init. It keeps out an earlier init's messages.
-    std::uint32_t generation = 0;
-    /// The timeout of a round, which is needed because MPI never reports a broken link.
-    Timeout deadline;
-  };
-
-  /// `library` must already have the communicator of the job's ranks.
-  MpiTransport(mpi::Library& library, Topology topology, const Options& options);
+  /// `library` must already have the communicator of the job's ranks. `generation` is the same on
+  /// all ranks and different for each init. It keeps out an earlier init's messages.
+  MpiTransport(mpi::Library& library, Topology topology, const Settings& settings,
+               std::uint32_t generation);
   ~MpiTransport() override { abandon(); }
 
   std::byte* begin_round(const WaitCallback& on_wait) override;
   void post(std::span<const Transfer> sends, std::span<Transfer> receives) override;
   void await(std::span<Transfer> receives, const WaitCallback& on_wait) override;
-  void end_round() override {}
   void interrupt() override { set_interrupted(true); }
   void rewind() override;
 
@@ -42,6 +35,7 @@ class MpiTransport final : public Transport {
 
   mpi::Library& library_;
   Topology topology_;
+  /// The timeout of a round, which is needed because MPI never reports a broken link.
   Timeout deadline_;
   bool in_flight_ = false;
   std::uint64_t tags_;

@@ -27,9 +27,7 @@ bool is_exclusive(std::span<const Transfer> sends, std::span<const Transfer> rec
 }  // namespace
 
 ShmTransport::ShmTransport(const File& memory, const Options& options)
-    : Transport(fit_capacity(
-          options.staging_bytes != 0 ? options.staging_bytes : default_capacity(options),
-          options.job_size)),
+    : Transport(options.staging_bytes, default_capacity(options), options.job_size),
       rank_(options.rank),
       spin_(options.spin),
       segment_(memory, options.ranks, capacity()),

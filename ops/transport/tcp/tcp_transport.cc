@@ -15,13 +15,13 @@ constexpr Duration kTimeForControllerReport = 3s;
 
 }  // namespace
 
-TcpTransport::TcpTransport(std::vector<net::Link> links, Topology topology, const Options& options)
-    : Transport(fit_capacity(options.staging_bytes != 0 ? options.staging_bytes : kNetworkCapacity,
-                             topology.size())),
+TcpTransport::TcpTransport(std::vector<net::Link> links, Topology topology,
+                           const Settings& settings, Duration spin)
+    : Transport(settings.staging_bytes, kNetworkCapacity, topology.size()),
       topology_(std::move(topology)),
-      options_(options) {
+      spin_(spin) {
   for (net::Link& link : std::exchange(links, {})) {
-    streams_.try_emplace(link.peer, loop_, std::move(link.socket), options.peer_timeout);
+    streams_.try_emplace(link.peer, loop_, std::move(link.socket), settings.peer_timeout);
   }
 }
 
@@ -44,7 +44,7 @@ void TcpTransport::post(std::span<const Transfer> sends, std::span<Transfer> rec
 }
 
 void TcpTransport::await(std::span<Transfer> /*receives*/, const WaitCallback& on_wait) {
-  if (spin_until(options_.spin, [this] { return advance(); })) return;
+  if (spin_until(spin_, [this] { return advance(); })) return;
   Stopwatch stopwatch;
   for (Duration next_callback = kWaitPeriod; !advance();) {
     throw_if_interrupted();

@@ -3,6 +3,7 @@
 #include <map>
 #include <vector>
 
+#include "base/settings.h"
 #include "net/socket.h"
 #include "ops/transport/tcp/stream.h"
 #include "ops/transport/transport.h"
@@ -14,22 +15,13 @@ namespace roundel {
 /// thread that runs the collective does the I/O.
 class TcpTransport final : public Transport {
  public:
-  struct Options {
-    /// 0 for the default.
-    std::size_t staging_bytes = 0;
-    /// How long a wait polls before it sleeps.
-    Duration spin{};
-    /// How long a peer's host may leave packets unacknowledged.
-    Timeout peer_timeout;
-  };
-
-  /// `links` has a connection to every other rank.
-  TcpTransport(std::vector<net::Link> links, Topology topology, const Options& options);
+  /// `links` has a connection to every other rank. A wait polls for `spin` before it sleeps.
+  TcpTransport(std::vector<net::Link> links, Topology topology, const Settings& settings,
+               Duration spin);
 
   std::byte* begin_round(const WaitCallback& on_wait) override;
   void post(std::span<const Transfer> sends, std::span<Transfer> receives) override;
   void await(std::span<Transfer> receives, const WaitCallback& on_wait) override;
-  void end_round() override {}
   void interrupt() override;
   void rewind() override;
 
@@ -41,7 +33,7 @@ class TcpTransport final : public Transport {
   void check_connections(Duration waited);
 
   Topology topology_;
-  Options options_;
+  Duration spin_;
   /// The outbox, followed by the receive buffers.
   std::vector<std::byte> buffer_;
   net::EventLoop loop_;
