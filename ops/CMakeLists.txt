@@ -1,7 +1,7 @@
 add_library(roundel_ops STATIC
   collectives/adasum.cc collectives/allreduce.cc collectives/context.cc collectives/execute.cc
   collectives/hierarchy.cc collectives/layout.cc collectives/reducer.cc collectives/reducescatter.cc
-  collectives/rounds.cc collectives/schedule.cc collectives/transfers.cc
+  collectives/rounds.cc collectives/transfers.cc
   cuda/backend.cc cuda/collectives.cc cuda/communicators.cc cuda/gpu.cc cuda/handshake.cc
   cuda/host_fallback.cc cuda/launch_context.cc cuda/nccl_reduction.cc cuda/packer.cc cuda/watchdog.cc
   kernels/adasum.cc kernels/reduce.cc kernels/vectors.cc

@@ -1,15 +1,83 @@
 #include "ops/collectives/collectives.h"
 
 #include <algorithm>
+#include <bit>
+#include <optional>
 
 #include "ops/collectives/reducer.h"
-#include "ops/collectives/schedule.h"
 
 namespace roundel {
 namespace {
 
 /// Up to this size, latency matters more than bandwidth.
 constexpr std::size_t kMaxSmallBytes = std::size_t{64} << 10;
+
+/// What one host does in one step.
+struct ScheduleStep {
+  struct Endpoint {
+    std::size_t host;
+    std::size_t part;
+  };
+  enum class Effect : std::uint8_t {
+    /// Reduce the received data into this host's part.
+    combine,
+    /// Like `combine`, but this is the part's last reduction, so the postscale is applied.
+    complete,
+    /// The received data is the final result, and overwrites the part.
+    replace,
+  };
+
+  std::optional<Endpoint> to;
+  std::optional<Endpoint> from;
+  Effect effect = Effect::replace;
+};
+
+/// An allreduce algorithm between hosts, as one host's sends and receives. All hosts have the same
+/// number of steps and take them in lockstep.
+struct Schedule {
+  /// The number of parts into which the data is cut.
+  std::size_t parts;
+  std::vector<ScheduleStep> steps;
+};
+
+using enum ScheduleStep::Effect;
+
+/// Minimizes bytes: each host sends less than twice the data, in 2 (hosts - 1) steps.
+Schedule ring(std::size_t host, std::size_t hosts) {
+  Schedule schedule{.parts = hosts};
+  const auto behind = [=](std::size_t distance) { return (host + 2 * hosts - distance) % hosts; };
+  // Each part travels around the ring twice: first to be reduced, then to be distributed.
+  for (std::size_t index = 0; index < 2 * (hosts - 1); ++index) {
+    ScheduleStep step{.to = {{.host = (host + 1) % hosts, .part = behind(index)}},
+                      .from = {{.host = behind(1), .part = behind(index + 1)}}};
+    if (index + 2 <= hosts) step.effect = index + 2 == hosts ? complete : combine;
+    schedule.steps.push_back(step);
+  }
+  return schedule;
+}
+
+/// Minimizes steps: log2(hosts), plus two if that is not whole. Each step sends all of the data.
+Schedule recursive_doubling(std::size_t host, std::size_t hosts) {
+  // Each host beyond the largest power of two sends its data to a partner, and awaits the result.
+  const std::size_t core = std::bit_floor(hosts);
+  const bool in_core = host < core;
+  const auto whole = [=](std::size_t peer, bool active) {
+    return active && peer < hosts ? std::optional(ScheduleStep::Endpoint{peer, 0}) : std::nullopt;
+  };
+
+  Schedule schedule{.parts = 1};
+  if (core != hosts) {
+    schedule.steps.push_back({whole(host ^ core, !in_core), whole(host ^ core, in_core), combine});
+  }
+  for (std::size_t bit = 1; bit < core; bit *= 2) {
+    const auto partner = whole(host ^ bit, in_core);
+    schedule.steps.push_back({partner, partner, 2 * bit == core ? complete : combine});
+  }
+  if (core != hosts) {
+    schedule.steps.push_back({whole(host ^ core, in_core), whole(host ^ core, !in_core), replace});
+  }
+  return schedule;
+}
 
 /// Splits a reduction into its three stages, so that each scale factor is applied exactly once.
 struct Stages {
