@@ -12,12 +12,6 @@ Owned<Tensor> input_of(Context* context, int index) {
   return Owned<Tensor>(tensor);
 }
 
-template <typename Element>
-std::span<const Element> elements_of(const Owned<Tensor>& tensor) {
-  return {static_cast<const Element*>(api().data(tensor.get())),
-          static_cast<std::size_t>(api().elements(tensor.get()))};
-}
-
 /// Returns the data of an input, after checking that it has `count` elements.
 const void* fixed_input(Context* context, int index, std::int64_t count) {
   const Owned<Tensor> tensor = input_of(context, index);
@@ -94,10 +88,10 @@ void Call::read_factors() {
 }
 
 void Call::read_splits() {
-  if (const auto splits = elements_of<std::int64_t>(input_of(context_, kDetailsInput));
-      !splits.empty()) {
-    request_.splits = splits.data();
-    request_.split_count = splits.size();
+  const Owned<Tensor> splits = input_of(context_, kDetailsInput);
+  if (const std::int64_t count = api().elements(splits.get()); count != 0) {
+    request_.splits = static_cast<const std::int64_t*>(api().data(splits.get()));
+    request_.split_count = static_cast<std::size_t>(count);
   }
   const auto members = static_cast<std::int64_t>(process_set_size(request_.process_set));
   request_.received_splits =

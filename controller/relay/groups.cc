@@ -22,11 +22,10 @@ std::vector<RelayGroup> form_relay_groups(const Topology& topology, std::size_t 
 }
 
 RelayGroup relay_group_of(Rank rank, const std::vector<RelayGroup>& relay_groups) {
-  const auto has_it = [=](const RelayGroup& group) {
-    return std::ranges::binary_search(group, rank);
-  };
-  const auto found = std::ranges::find_if(relay_groups, has_it);
-  return found != relay_groups.end() ? *found : RelayGroup();
+  for (const RelayGroup& group : relay_groups) {
+    if (std::ranges::binary_search(group, rank)) return group;
+  }
+  return {};
 }
 
 }  // namespace roundel

@@ -51,9 +51,6 @@ class PlainUplink final : public Uplink {
     if (is_relayed()) send_directly(RelayLinkLost{}, sends);
   }
 
-  [[nodiscard]] std::optional<Duration> deadline() const override { return std::nullopt; }
-  void release(Duration /*now*/, SendQueue& /*sends*/) override {}
-
  private:
   struct Sent {
     RankMessage message;

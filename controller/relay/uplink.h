@@ -29,8 +29,8 @@ class Uplink : NonMovable {
   virtual void link_lost(Duration now, SendQueue& sends) = 0;
 
   /// Returns when to call `release`, if any request is being held.
-  [[nodiscard]] virtual std::optional<Duration> deadline() const = 0;
-  virtual void release(Duration now, SendQueue& sends) = 0;
+  [[nodiscard]] virtual std::optional<Duration> deadline() const { return std::nullopt; }
+  virtual void release(Duration /*now*/, SendQueue& /*sends*/) {}
 };
 
 }  // namespace roundel

@@ -124,14 +124,6 @@ MpiLauncher find_mpi(const Environment& environment, const Launcher& launcher) {
   return has_mpi ? MpiLauncher::open_mpi : MpiLauncher::none;
 }
 
-Error no_rendezvous_error(const Launcher& launcher, Rank size) {
-  return invalid_argument(launcher.size, " is ", size, ", so this process seems to come from ",
-                          launcher.name,
-                          ", which does not say where the ranks can meet. Start the ",
-                          "job with roundelrun, or give all ranks ", kAddressVariable,
-                          "=<rank 0's host>:<a free port> and the same secret ", kTokenVariable);
-}
-
 }  // namespace
 
 LaunchInfo LaunchInfo::from(const Environment& environment) {
@@ -160,7 +152,11 @@ LaunchInfo LaunchInfo::from(const Environment& environment) {
     launcher->configure(environment, launch_info);
   }
   if (launch_info.address.empty() && size > 1 && launch_info.mpi != MpiLauncher::open_mpi) {
-    throw no_rendezvous_error(*launcher, launch_info.size);
+    throw invalid_argument(launcher->size, " is ", size, ", so this process seems to come from ",
+                           launcher->name,
+                           ", which does not say where the ranks can meet. Start the ",
+                           "job with roundelrun, or give all ranks ", kAddressVariable,
+                           "=<rank 0's host>:<a free port> and the same secret ", kTokenVariable);
   }
   return launch_info;
 }

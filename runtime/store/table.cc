@@ -20,11 +20,6 @@ std::int64_t integer_of(const Value& value) {
   return integer;
 }
 
-Value& required(std::optional<Value>& value) {
-  if (!value) throw invalid_argument("it needs a value");
-  return *value;
-}
-
 }  // namespace
 
 std::vector<Table::Answer> Table::apply(Rank from, Command command) {
@@ -65,7 +60,8 @@ Reply Table::change(Command& command) {
       reply.changed = erase(command.key);
       return reply;
     }
-    Value& value = required(command.value);
+    if (!command.value) throw invalid_argument("it needs a value");
+    Value& value = *command.value;
     if (command.verb == Verb::add) {
       value = sum(command.key, std::move(value));
       reply.value = value;
