@@ -5,7 +5,6 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-
 from elastic_jobs import ElasticJob
 from jobs import ROOT, environment, run, wait_until
 
