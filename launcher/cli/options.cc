@@ -43,8 +43,9 @@ std::string describe_build() {
                 "    [X] Gloo\n\nGloo stands for Roundel's own transports: shared memory and TCP.");
 }
 
-/// CLI11 has no long flags with one dash.
+/// CLI11 has no long flags with one dash. Throws for a flag of horovodrun that cannot be ignored.
 std::string long_name(const std::string& flag) {
+  if (flag == "--jsrun") throw invalid_argument(flag, ": Roundel does not support LSF");
   const std::map<std::string, std::string> long_names{
       {"-np", "--num-proc"},
       {"-cb", "--check-build"},
@@ -63,7 +64,6 @@ std::vector<std::string> take_own_arguments(const CLI::App& app, std::vector<std
     if (given == "--") break;
     std::size_t end = std::min(given.find('='), given.size());
     std::string flag = long_name(given.substr(0, end));
-    if (flag == "--jsrun") throw invalid_argument(flag, ": Roundel does not support LSF");
     // As in -p2222.
     const bool has_attached_value = !flag.starts_with("--") && flag.size() > 2;
     if (has_attached_value) flag.resize(end = 2);
