@@ -27,6 +27,11 @@ constexpr auto kTraits = std::to_array<Traits>({
     {"float64", 8},
     {"complex64", 8},
     {"complex128", 16},
+    {"float8_e4m3fn", 1},
+    {"float8_e4m3fnuz", 1},
+    {"float8_e5m2", 1},
+    {"float8_e5m2fnuz", 1},
+    {"float8_e8m0fnu", 1},
 });
 static_assert(kTraits.size() == static_cast<std::size_t>(DType::last) + 1);
 

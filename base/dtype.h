@@ -23,7 +23,12 @@ enum class DType : std::uint8_t {
   float64,
   complex64,
   complex128,
-  last = complex128,
+  float8_e4m3fn,
+  float8_e4m3fnuz,
+  float8_e5m2,
+  float8_e5m2fnuz,
+  float8_e8m0fnu,
+  last = float8_e8m0fnu,
 };
 
 std::size_t size_of(DType dtype);
@@ -33,6 +38,10 @@ inline bool is_real_float(DType dtype) {
   return dtype >= DType::float16 && dtype <= DType::float64;
 }
 
+/// Roundel moves these, but has no arithmetic for them.
+inline bool is_float8(DType dtype) {
+  return dtype >= DType::float8_e4m3fn && dtype <= DType::float8_e8m0fnu;
+}
 inline bool is_complex(DType dtype) {
   return dtype == DType::complex64 || dtype == DType::complex128;
 }

@@ -17,6 +17,10 @@ void check_reduction(const Descriptor& descriptor) {
   if (!std::isfinite(prescale)) throw invalid_argument("prescale_factor is ", prescale);
   if (!std::isfinite(postscale)) throw invalid_argument("postscale_factor is ", postscale);
   for (const TensorType& type : descriptor.tensors) {
+    if (is_float8(type.dtype)) {
+      throw invalid_argument(type.dtype, " tensors can be moved but not reduced; convert them to ",
+                             "bfloat16 or float32 first");
+    }
     if (type.dtype == DType::boolean && adds) {
       throw invalid_argument("bool tensors have no ", op,
                              "; use Max for any, Min for all, or convert to an integer");

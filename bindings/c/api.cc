@@ -149,7 +149,8 @@ roundel_status roundel_process_set_ranks(int32_t id, int32_t* ranks, size_t capa
 }
 
 size_t roundel_dtype_size(roundel_dtype dtype) {
-  return dtype >= 0 && dtype <= ROUNDEL_COMPLEX128 ? size_of(static_cast<DType>(dtype)) : 0;
+  const bool is_known = dtype >= 0 && dtype <= static_cast<int>(DType::last);
+  return is_known ? size_of(static_cast<DType>(dtype)) : 0;
 }
 
 roundel_status roundel_run(const roundel_request* request, double timeout) {

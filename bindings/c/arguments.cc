@@ -13,7 +13,7 @@
 namespace roundel {
 namespace {
 
-static_assert(ROUNDEL_COMPLEX128 == static_cast<int>(DType::last));
+static_assert(ROUNDEL_FLOAT8_E8M0FNU == static_cast<int>(DType::last));
 static_assert(ROUNDEL_PRODUCT == static_cast<int>(ReduceOp::product));
 static_assert(ROUNDEL_CUDA == static_cast<int>(Device::last));
 
@@ -33,7 +33,7 @@ Kind to_kind(roundel_collective collective) {
 
 /// Also refuses an unknown dtype.
 std::span<const std::int64_t> checked_shape(const roundel_tensor& tensor) {
-  if (tensor.dtype < 0 || tensor.dtype > ROUNDEL_COMPLEX128) {
+  if (tensor.dtype < 0 || tensor.dtype > static_cast<int>(DType::last)) {
     throw invalid_argument("dtype ", tensor.dtype, " is unknown");
   }
   const auto dimensions = static_cast<std::size_t>(tensor.ndim);

@@ -34,6 +34,11 @@ roundel_dtype to_dtype(DataType type) {
     case DataType::float64: return ROUNDEL_FLOAT64;
     case DataType::complex64: return ROUNDEL_COMPLEX64;
     case DataType::complex128: return ROUNDEL_COMPLEX128;
+    case DataType::float8_e4m3fn: return ROUNDEL_FLOAT8_E4M3FN;
+    case DataType::float8_e4m3fnuz: return ROUNDEL_FLOAT8_E4M3FNUZ;
+    case DataType::float8_e5m2: return ROUNDEL_FLOAT8_E5M2;
+    case DataType::float8_e5m2fnuz: return ROUNDEL_FLOAT8_E5M2FNUZ;
+    case DataType::float8_e8m0fnu: return ROUNDEL_FLOAT8_E8M0FNU;
     default: reject("an array of XLA's type " + std::to_string(static_cast<int>(type)));
   }
 }

@@ -81,7 +81,7 @@ Reply Table::change(Command& command) {
 
 Value Table::sum(const std::string& key, Value delta) const {
   if ((delta.kind != ValueKind::integer && delta.kind != ValueKind::array) ||
-      delta.type.dtype == DType::boolean) {
+      delta.type.dtype == DType::boolean || is_float8(delta.type.dtype)) {
     throw invalid_argument("cannot add ", delta.description());
   }
   const Value* const current = find(key);

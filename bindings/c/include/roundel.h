@@ -208,7 +208,13 @@ enum {
   ROUNDEL_FLOAT32 = 11,
   ROUNDEL_FLOAT64 = 12,
   ROUNDEL_COMPLEX64 = 13,
-  ROUNDEL_COMPLEX128 = 14
+  ROUNDEL_COMPLEX128 = 14,
+  /* These can be moved, but not reduced. */
+  ROUNDEL_FLOAT8_E4M3FN = 15,
+  ROUNDEL_FLOAT8_E4M3FNUZ = 16,
+  ROUNDEL_FLOAT8_E5M2 = 17,
+  ROUNDEL_FLOAT8_E5M2FNUZ = 18,
+  ROUNDEL_FLOAT8_E8M0FNU = 19
 };
 
 /* The bytes of one element; 0 if the dtype is unknown. */

@@ -29,7 +29,9 @@ constexpr auto kDtypes = std::to_array<Constant>({
     {"uint32", ROUNDEL_UINT32}, {"int64", ROUNDEL_INT64}, {"uint64", ROUNDEL_UINT64},
     {"float16", ROUNDEL_FLOAT16}, {"bfloat16", ROUNDEL_BFLOAT16}, {"float32", ROUNDEL_FLOAT32},
     {"float64", ROUNDEL_FLOAT64}, {"complex64", ROUNDEL_COMPLEX64},
-    {"complex128", ROUNDEL_COMPLEX128},
+    {"complex128", ROUNDEL_COMPLEX128}, {"float8_e4m3fn", ROUNDEL_FLOAT8_E4M3FN},
+    {"float8_e4m3fnuz", ROUNDEL_FLOAT8_E4M3FNUZ}, {"float8_e5m2", ROUNDEL_FLOAT8_E5M2},
+    {"float8_e5m2fnuz", ROUNDEL_FLOAT8_E5M2FNUZ}, {"float8_e8m0fnu", ROUNDEL_FLOAT8_E8M0FNU},
 });
 // clang-format on
 

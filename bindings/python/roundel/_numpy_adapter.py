@@ -24,7 +24,7 @@ def _code_of(dtype: np.dtype[Any]) -> int:
 
 @functools.cache
 def _dtype_of(code: int) -> np.dtype[Any]:
-    if DTYPE_NAMES[code] == "bfloat16":
+    if DTYPE_NAMES[code].startswith(("bfloat", "float8")):
         importlib.import_module("ml_dtypes")  # Registers the dtype's name with NumPy.
     return np.dtype(DTYPE_NAMES[code])
 

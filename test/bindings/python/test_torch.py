@@ -40,6 +40,23 @@ def test_every_dtype_goes_through_every_collective(shared_job):
     shared_job(use)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it has only some of these dtypes")
+def test_float8_is_moved_but_not_reduced(shared_job):
+    def use():
+        for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"):
+            dtype = getattr(torch, f"float8_{name}")
+            own = (torch.tensor([1.0, 2.0]) * 4 ** hvd.rank()).to(dtype)
+            moved = [hvd.broadcast(own, 1), hvd.allgather(own), hvd.alltoall(own)]
+            assert {each.dtype for each in moved} == {dtype}
+            exchanged = [[1, 4], [2, 8]][hvd.rank()]
+            assert [each.float().tolist() for each in moved] == [[4, 8], [1, 2, 4, 8], exchanged]
+            for reduce in (hvd.allreduce, hvd.reducescatter):
+                raised(ValueError, reduce, own, match=f"float8_{name} tensors can be moved but not")
+            raised(ValueError, hvd.store.add, "sum", own, match="cannot add")
+
+    shared_job(use)
+
+
 def test_ranks_may_lay_a_tensor_out_differently(shared_job):
     def use():
         values = torch.arange(2 * 3 * 4 * 5.0).view(2, 3, 4, 5)
@@ -71,7 +88,7 @@ def test_lazy_views_count_by_their_values(shared_job):
             (torch.ones(1).expand(3), "elements share memory"),
             (torch.ones(2, device="meta"), "tensors on meta are not supported"),
             (torch.ones(2).to_sparse(), "no sparse or nested tensor"),
-            (torch.empty(2, dtype=torch.float8_e5m2), "torch.float8_e5m2 is not supported"),
+            (torch.empty(2, dtype=torch.bits8), "torch.bits8 is not supported"),
         ]:
             with pytest.raises(ValueError, match=re.escape(words)):
                 hvd.allreduce_(tensor)

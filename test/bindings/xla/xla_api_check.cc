@@ -72,6 +72,11 @@ SAME_VALUE(DataType::float32, XLA_FFI_DataType_F32);
 SAME_VALUE(DataType::float64, XLA_FFI_DataType_F64);
 SAME_VALUE(DataType::complex64, XLA_FFI_DataType_C64);
 SAME_VALUE(DataType::complex128, XLA_FFI_DataType_C128);
+SAME_VALUE(DataType::float8_e4m3fn, XLA_FFI_DataType_F8E4M3FN);
+SAME_VALUE(DataType::float8_e4m3fnuz, XLA_FFI_DataType_F8E4M3FNUZ);
+SAME_VALUE(DataType::float8_e5m2, XLA_FFI_DataType_F8E5M2);
+SAME_VALUE(DataType::float8_e5m2fnuz, XLA_FFI_DataType_F8E5M2FNUZ);
+SAME_VALUE(DataType::float8_e8m0fnu, XLA_FFI_DataType_F8E8M0FNU);
 SAME_VALUE(DataType::token, XLA_FFI_DataType_TOKEN);
 
 }  // namespace roundel::xla
