@@ -104,6 +104,8 @@ struct Descriptor {
   std::vector<std::int64_t> splits;
   /// add_set, remove_set: the ranks of that set. send_recv: its two ranks. Sorted.
   std::vector<Rank> members;
+  /// Whether this only creates a plan for the operation, and so has no tensor data.
+  bool is_plan = false;
 
   /// The total size of the tensors.
   [[nodiscard]] std::size_t bytes() const;
@@ -118,7 +120,7 @@ struct Descriptor {
 
   static auto fields(auto& self) {
     return std::tie(self.kind, self.set, self.name, self.tensors, self.device, self.reduction,
-                    self.root, self.splits, self.members);
+                    self.root, self.splits, self.members, self.is_plan);
   }
   bool operator==(const Descriptor&) const = default;
 };

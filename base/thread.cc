@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <csignal>
-#include <future>
 #include <memory>
 #include <utility>
 
@@ -39,16 +38,12 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   });
 }
 
-bool finishes_within(Duration limit, std::function<void()> call) {
-  const auto ended = std::make_shared<std::promise<void>>();
-  const std::future<void> end = ended->get_future();
-  std::thread thread = start_thread("roundel-close", [ended, call = std::move(call)] {
-    call();
-    ended->set_value();
-  });
-  const bool finished = end.wait_for(limit) == std::future_status::ready;
-  finished ? thread.join() : thread.detach();
-  return finished;
+std::future<void> run_detached(const char* name, std::function<void()> call) {
+  const auto task = std::make_shared<std::packaged_task<void()>>(
+      [call = std::move(call)]() mutable { std::exchange(call, nullptr)(); });
+  std::future<void> end = task->get_future();
+  start_thread(name, [task] { (*task)(); }).detach();
+  return end;
 }
 
 std::vector<int> allowed_processors() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <thread>
 #include <vector>
 
@@ -11,9 +12,9 @@ namespace roundel {
 /// Starts a named thread with signals blocked, so that signals reach the application's threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 
-/// Runs a call that may hang on a new thread, and returns whether it finished within `limit`. The
-/// call may outlive this function, so it must own everything that it uses.
-bool finishes_within(Duration limit, std::function<void()> call);
+/// Runs a call that may hang on a new thread. The call must own everything that it uses, and has
+/// released it by the time that the future is ready.
+std::future<void> run_detached(const char* name, std::function<void()> call);
 
 /// Tells the processor that this thread is polling.
 inline void relax() {

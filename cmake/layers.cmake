@@ -58,10 +58,11 @@ roundel_layer(runtime/store USES ${below_runtime} runtime/init)
 roundel_layer(runtime/negotiation USES ${below_runtime} runtime/init runtime/profiling)
 roundel_layer(runtime
   USES ${below_runtime} runtime/init runtime/profiling runtime/store runtime/negotiation)
+roundel_layer(runtime/gradients USES ${below_runtime} runtime)
 
 # The other bindings reach the runtime through <roundel.h> alone.
 roundel_layer(bindings/c/include)
-roundel_layer(bindings/c USES base net runtime runtime/init)
+roundel_layer(bindings/c USES base net runtime runtime/init runtime/gradients)
 roundel_layer(bindings/common)
 roundel_layer(bindings/tensorflow USES third_party bindings/common)
 roundel_layer(bindings/xla USES third_party bindings/common)

@@ -74,6 +74,13 @@ std::optional<Error> find_mismatch(const Entry& entry, const Topology& topology)
         concat("its root, ", topology.name(first.root), ", has joined and has nothing to send"),
         {first.root});
   }
+  if (first.is_plan && entry.slots_joined != 0) {
+    return Error(
+        ErrorCode::mismatch,
+        concat("a plan needs every member, but ", topology.name(entry.joined()), " called join"),
+        entry.joined());
+  }
+
   // Fast path: ranks behind a relay share one descriptor object, so compare each object only once.
   const Descriptor* checked = &first;
   const auto identical = [&](const Entry::Slot& slot) {
@@ -87,6 +94,9 @@ std::optional<Error> find_mismatch(const Entry& entry, const Topology& topology)
       "collectives", [](const Descriptor& a, const Descriptor& b) { return a.kind == b.kind; },
       [](const Descriptor& d) { return to_text(d.kind); },
       "; unnamed operations pair in the order of their calls");
+  comparison.compare("uses", [](const Descriptor& d) {
+    return std::string_view(d.is_plan ? "a plan or a CUDA graph" : "a single call");
+  });
   comparison.compare("group sizes", [](const Descriptor& d) { return d.tensors.size(); });
   comparison.compare("devices", [](const Descriptor& d) { return d.device; });
   comparison.compare("ops", [](const Descriptor& d) { return d.reduction.op; });

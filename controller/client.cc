@@ -22,13 +22,22 @@ ControllerClient::ControllerClient(Topology topology, SetRegistry sets, Timeout 
     : topology_(std::move(topology)), sets_(std::move(sets)), peer_timeout_(peer_timeout) {}
 
 void ControllerClient::submit(Request request) {
-  // Prefer the abort's error: a rank that has left since then most likely left because of it.
-  if (abort_ && !halted_ && request.descriptor->kind != Kind::reset) throw Error(*abort_);
-  if (close_reason_) throw Error(*close_reason_);
   const Kind kind = request.descriptor->kind;
+  if (kind != Kind::reset) check_accepts_requests();
+  if (close_reason_) throw Error(*close_reason_);
   if (kind == Kind::add_set || kind == Kind::remove_set) set_changes_.push_back(request.id);
   pending_.insert(request.id);
   send(std::move(request));
+}
+
+void ControllerClient::check_accepts_requests() const {
+  // Prefer the abort's error: a rank that has left since then most likely left because of it.
+  if (abort_ && !halted_) throw Error(*abort_);
+  if (close_reason_) throw Error(*close_reason_);
+}
+
+void ControllerClient::report(GpuProgress progress) {
+  if (!finished_) send(std::move(progress));
 }
 
 void ControllerClient::blocked(OperationId id) {
@@ -111,27 +120,30 @@ void ControllerClient::finish_vote(std::vector<Batch> batches, Duration waited) 
 void ControllerClient::receive(CoordinatorMessage message, Duration now) {
   if (finished_) return;
   last_heard_ = now;
-  std::visit(
-      Overloaded{[&](Batch& batch) { commit(std::move(batch)); },
-                 [&](const Rejection& rejection) { fail(rejection.id, rejection.error); },
-                 [&](const SetChange& change) { change_sets(change); },
-                 [&](const Abort& event) {
-                   enter_abort(event.error);
-                   for (const OperationId id : std::exchange(set_changes_, {}))
-                     fail(id, event.error);
-                 },
-                 [&](const ResetResponse& response) {
-                   // If a newer abort has already failed this reset, that abort stays in force.
-                   const bool undoes = abort_ && is_pending(response.id);
-                   if (undoes) abort_.reset();
-                   finish(response.id, undoes ? 1 : 0);
-                 },
-                 [&](const JoinResponse& response) { finish(response.id, response.last); },
-                 [&](const ShutdownNotice& notice) { begin_shutdown(notice); },
-                 [&](const Halt& event) { enter_halt(event.error); },
-                 [&](CoordinatorHeartbeat& heartbeat) { silent_ = std::move(heartbeat.silent); },
-                 [](RelayAck) { throw no_relay(); }, [](Bypass) { throw no_relay(); }},
-      message);
+  std::visit(Overloaded{[&](Batch& batch) { commit(std::move(batch)); },
+                        [&](const Rejection& rejection) { fail(rejection.id, rejection.error); },
+                        [&](const SetChange& change) { change_sets(change); },
+                        [&](const Abort& event) {
+                          enter_abort(event.error);
+                          for (const OperationId id : std::exchange(set_changes_, {}))
+                            fail(id, event.error);
+                        },
+                        [&](const ResetResponse& response) {
+                          // If a newer abort has already failed this reset, that abort stays in
+                          // force.
+                          const bool undoes = abort_ && is_pending(response.id);
+                          if (undoes) abort_.reset();
+                          finish(response.id, undoes ? 1 : 0);
+                        },
+                        [&](const JoinResponse& response) { finish(response.id, response.last); },
+                        [&](const ShutdownNotice& notice) { begin_shutdown(notice); },
+                        [&](const Halt& event) { enter_halt(event.error); },
+                        [&](CoordinatorHeartbeat& heartbeat) {
+                          silent_ = std::move(heartbeat.silent);
+                          stuck_ = std::move(heartbeat.stuck);
+                        },
+                        [](RelayAck) { throw no_relay(); }, [](Bypass) { throw no_relay(); }},
+             message);
 }
 
 void ControllerClient::lost(Rank peer, std::string_view reason) {
@@ -196,6 +208,7 @@ void ControllerClient::enter_abort(const Error& error) {
   if (abort_) return;
   finish_vote({});
   abort_ = error;
+  ++abort_count_;
   held_.emplace();
   actions_.emplace_back(Interrupt{error});
   fail_pending(error);

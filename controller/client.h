@@ -25,6 +25,9 @@ class ControllerClient {
 
   /// Throws, without keeping the request, if the job is aborted or over.
   void submit(Request request);
+  /// Throws the error with which `submit` would refuse a collective.
+  void check_accepts_requests() const;
+  void report(GpuProgress progress);
   /// Reports that a thread has been waiting for this operation for a while.
   void blocked(OperationId id);
   void cancel(OperationId id, std::string reason);
@@ -66,6 +69,10 @@ class ControllerClient {
   [[nodiscard]] bool is_pending(OperationId id) const { return pending_.contains(id); }
   /// The ranks whose heartbeats are overdue.
   [[nodiscard]] const std::vector<Rank>& silent() const { return silent_; }
+  /// The ranks whose GPUs have long kept an agreed operation from starting.
+  [[nodiscard]] const std::vector<Rank>& stuck() const { return stuck_; }
+  /// The number of aborts so far. Each one ends all plans.
+  [[nodiscard]] std::uint64_t abort_count() const { return abort_count_; }
 
  private:
   struct Proposal {
@@ -93,7 +100,9 @@ class ControllerClient {
   std::unordered_set<OperationId> pending_;
   std::vector<OperationId> set_changes_;
   std::vector<Rank> silent_;
+  std::vector<Rank> stuck_;
   std::optional<Error> abort_;
+  std::uint64_t abort_count_ = 0;
   std::optional<Error> close_reason_;
   bool finished_ = false;
   bool halted_ = false;

@@ -57,7 +57,8 @@ void Coordinator::receive(Rank from, RankMessage message, Duration now) {
             }
           },
           [&](const Abort& event) { abort(event.error); }, [&](AbortAck) { sender.stale = false; },
-          [&](ShutdownRequest) { leave(from); }, [&](ShutdownAck) { sender.state = State::gone; },
+          [&](ShutdownRequest) { leave(from); }, [&](ShutdownAck) { mark_gone(from); },
+          [&](const GpuProgress& progress) { record(from, progress, now); },
           [&](const Halt& event) { halt(event.error); }, [](Heartbeat) {},
           [](RelayAck) { throw wire::malformed("a RelayAck has come through a relay"); },
           [](RelayLinkLost) { throw wire::malformed("a RelayLinkLost has got past the router"); }},
@@ -73,9 +74,11 @@ std::optional<std::string> Coordinator::tick(Duration now) {
   for (Rank rank = 0; rank < topology_.size(); ++rank) {
     const bool is_silent = now - peer(rank).last_heard > kSilence;
     if (peer(rank).state != State::gone && is_silent) heartbeat.silent.push_back(rank);
+    if (peer(rank).is_stuck) heartbeat.stuck.push_back(rank);
   }
   broadcast(heartbeat);
   check_heartbeats(now);
+  if (auto warning = check_plans(now)) return warning;
   if (requests_.empty()) return std::nullopt;
   check_deadlock(now);
   return check_stalls(now);
@@ -123,6 +126,16 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
   complete_.clear();
 }
 
+void Coordinator::record(Rank from, const GpuProgress& progress, Duration now) {
+  peer(from).is_stuck = progress.is_stuck;
+  if (peer(from).stale) return;
+  for (const LaunchLog& log : progress.logs) {
+    const auto monitor = plans_.find(log.set);
+    if (monitor == plans_.end()) continue;  // The set has been removed.
+    if (const auto error = monitor->second.record(from, log, now)) return abort(*error);
+  }
+}
+
 void Coordinator::resolve(Entry entry) {
   if (const auto mismatch = find_mismatch(entry, topology_)) return entry.fail(*mismatch, out_);
   const Kind kind = entry.descriptor()->kind;
@@ -158,6 +171,7 @@ void Coordinator::change_sets(const Entry& entry) {
     sets_.add(change.members);
   } else {
     const SetId removed = sets_.remove(change.members)->id;
+    plans_.erase(removed);
     requests_.close([=](const ProcessSet& set) { return set.id == removed; }, set_removed(), out_);
   }
   for (std::size_t member = 0; member < entry.slots.size(); ++member) {
@@ -173,6 +187,11 @@ void Coordinator::commit_agreed() {
       if (entries.front()->slots[member].joined) continue;
       out_.push_back({set.ranks[member], make_batch(entries, member, next_batch_)});
     }
+    const Descriptor& first = *entries.front()->descriptor();
+    if (first.is_plan && first.device == Device::cuda) {
+      plans_.try_emplace(set.id, entries.front()->set, topology_, settings_)
+          .first->second.add(static_cast<PlanId>(next_batch_), first);
+    }
     ++next_batch_;
   }
   agreed_.clear();
@@ -182,6 +201,7 @@ void Coordinator::abort(const Error& error) {
   if (std::exchange(aborted_, true)) return;
   agreed_.clear();
   requests_.clear();
+  plans_.clear();
   for (Peer& each : peers_) each.stale = true;
   broadcast(Abort{error});
 }
@@ -206,8 +226,14 @@ void Coordinator::leave(Rank rank) {
   requests_.clear();
 }
 
+void Coordinator::mark_gone(Rank rank) {
+  peer(rank).state = State::gone;
+  for (auto& [set, monitor] : plans_) monitor.mark_gone(rank);
+}
+
 void Coordinator::halt(const Error& error) {
   halted_ = true;
+  plans_.clear();
   agreed_.clear();
   requests_.clear();
   broadcast(Halt{error});
@@ -240,6 +266,19 @@ void Coordinator::check_deadlock(Duration now) {
   if (auto deadlock = find_deadlock(requests_.open_entries(), is_overdue, topology_)) {
     requests_.break_deadlock(std::move(deadlock->operations), deadlock->error, out_);
   }
+}
+
+std::optional<std::string> Coordinator::check_plans(Duration now) {
+  for (auto& [set, monitor] : plans_) {
+    if (const auto error = monitor.check(now)) {
+      // If several ranks have left, the first is most likely why the others did.
+      const bool has_left = error->code() == ErrorCode::peer && !departed_.empty();
+      abort(has_left ? errors::left(topology_, departed_.front()) : *error);
+      break;
+    }
+    if (auto warning = monitor.take_warning(now)) return warning;
+  }
+  return std::nullopt;
 }
 
 std::optional<std::string> Coordinator::check_stalls(Duration now) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,6 +10,7 @@
 
 #include "base/settings.h"
 #include "controller/messages.h"
+#include "controller/plan_monitor.h"
 #include "controller/request_table.h"
 #include "process_sets/registry.h"
 #include "process_sets/topology.h"
@@ -58,22 +60,26 @@ class Coordinator {
     State state = State::active;
     /// Set from an abort until the rank's `AbortAck`. Requests in that time predate the abort.
     bool stale = false;
+    bool is_stuck = false;
     Duration last_heard{};
     /// When the rank last sent a request or began to wait.
     Duration last_active{};
   };
 
   void accept(Rank from, Request request, Duration now);
+  void record(Rank from, const GpuProgress& progress, Duration now);
   void resolve(Entry entry);
   void change_sets(const Entry& entry);
   void commit_agreed();
   void abort(const Error& error);
   void leave(Rank rank);
+  void mark_gone(Rank rank);
   void halt(const Error& error);
   void broadcast(const CoordinatorMessage& message);
 
   void check_heartbeats(Duration now);
   void check_deadlock(Duration now);
+  std::optional<std::string> check_plans(Duration now);
   std::optional<std::string> check_stalls(Duration now);
 
   Peer& peer(Rank rank) { return peers_.at(static_cast<std::size_t>(rank)); }
@@ -90,6 +96,8 @@ class Coordinator {
   bool halted_ = false;
 
   RequestTable requests_;
+  /// For each process set that has CUDA plans.
+  std::map<SetId, PlanMonitor> plans_;
   /// Scratch space, kept to reuse its allocation.
   std::vector<Entry> complete_;
   std::vector<Entry> agreed_;

@@ -17,6 +17,7 @@ class FusionPlanner {
   explicit FusionPlanner(std::size_t threshold) : threshold_(threshold) {}
 
   std::size_t place(const Descriptor& descriptor, std::size_t bytes, std::vector<Rank> joined) {
+    if (descriptor.is_plan) return batches_++;
     const auto& [op, prescale, postscale] = descriptor.reduction;
     const auto [found, is_first] =
         open_.try_emplace({descriptor.set, descriptor.kind, descriptor.device, op, prescale,

@@ -10,6 +10,7 @@
 #include "base/batch.h"
 #include "base/descriptor.h"
 #include "base/error.h"
+#include "base/gpu_progress.h"
 #include "base/time.h"
 
 // The messages between each rank and the coordinator. The protocol relies on every link delivering
@@ -80,15 +81,18 @@ struct ShutdownAck {};
 /// A link within the rank's relay group has closed. Only controller/relay sees this.
 struct RelayLinkLost {};
 
-using RankMessage = std::variant<Request, Heartbeat, Blocked, Cancel, Abort, AbortAck,
-                                 ShutdownRequest, ShutdownAck, Halt, RelayAck, RelayLinkLost>;
+using RankMessage =
+    std::variant<Request, Heartbeat, Blocked, Cancel, Abort, AbortAck, ShutdownRequest, ShutdownAck,
+                 Halt, RelayAck, RelayLinkLost, GpuProgress>;
 
 // From the coordinator to a rank. Sending a `Batch` commits its operations.
 
 struct CoordinatorHeartbeat {
   /// The ranks that the coordinator has not heard from for `kSilence`.
   std::vector<Rank> silent;
-  static auto fields(auto& self) { return std::tie(self.silent); }
+  /// The ranks that have reported `GpuProgress::is_stuck`.
+  std::vector<Rank> stuck;
+  static auto fields(auto& self) { return std::tie(self.silent, self.stuck); }
 };
 
 /// One operation has failed.

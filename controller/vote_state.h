@@ -64,7 +64,7 @@ struct VoteState {
 
 inline bool may_be_voted_on(const Descriptor& descriptor) {
   return descriptor.set == SetId::world && descriptor.device == Device::cpu &&
-         is_collective(descriptor.kind);
+         is_collective(descriptor.kind) && !descriptor.is_plan;
 }
 
 }  // namespace roundel

@@ -2,8 +2,9 @@ add_library(roundel_ops STATIC
   collectives/adasum.cc collectives/allreduce.cc collectives/context.cc collectives/execute.cc
   collectives/hierarchy.cc collectives/layout.cc collectives/reducer.cc collectives/reducescatter.cc
   collectives/rounds.cc collectives/transfers.cc
-  cuda/backend.cc cuda/collectives.cc cuda/communicators.cc cuda/gpu.cc cuda/handshake.cc
-  cuda/host_fallback.cc cuda/launch_context.cc cuda/nccl_reduction.cc cuda/packer.cc cuda/watchdog.cc
+  cuda/backend.cc cuda/collectives.cc cuda/communicator.cc cuda/communicators.cc cuda/gpu.cc
+  cuda/handshake.cc cuda/host_fallback.cc cuda/launch_context.cc cuda/nccl_reduction.cc
+  cuda/packer.cc cuda/plan_launcher.cc cuda/watchdog.cc
   kernels/adasum.cc kernels/reduce.cc kernels/vectors.cc
   transport/mpi/library.cc transport/mpi/mpi_transport.cc
   transport/shm/segment.cc transport/shm/shm_transport.cc
@@ -25,7 +26,8 @@ endif()
 
 if(TARGET nccl_headers)
   list(APPEND plugins roundel_nccl)
-  roundel_kernel_image(cuda/kernel.cu image DEPENDS cuda/kernel.h cuda/pack_args.h)
+  roundel_kernel_image(cuda/kernel.cu image
+                       DEPENDS ../base/gpu_progress.h cuda/device_log.h cuda/kernel.h cuda/pack_args.h)
   add_library(roundel_nccl MODULE cuda/plugin.cc ${image})
   target_compile_definitions(roundel_nccl PRIVATE ROUNDEL_KERNEL_IMAGE="${image}")
   set_source_files_properties(cuda/plugin.cc PROPERTIES OBJECT_DEPENDS ${image}

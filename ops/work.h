@@ -22,9 +22,13 @@ struct GpuWork {
   int ordinal = 0;
   /// The caller's stream.
   void* stream = nullptr;
+  /// The stream on which the memory from `allocate` becomes usable.
+  void* allocation_stream = nullptr;
+  /// Whether the operation was added to a CUDA graph, instead of being run.
+  bool is_captured = false;
   /// Recorded on the caller's stream at submission. The tensors may be used after it.
   std::shared_ptr<CUevent_st> ready;
-  /// Recorded on Roundel's stream at launch. The outputs are complete after it.
+  /// Recorded at launch. The outputs are complete after it.
   std::shared_ptr<CUevent_st> done;
 };
 

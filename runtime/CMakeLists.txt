@@ -1,5 +1,6 @@
 add_library(roundel_engine STATIC
-  checks.cc descriptor_pool.cc engine.cc executor.cc handles.cc
+  checks.cc descriptor_pool.cc engine.cc engine_plans.cc executor.cc handles.cc
+  gradients/agreement.cc gradients/buckets.cc gradients/reducer.cc gradients/schedule.cc
   init/job.cc init/mpi_start.cc init/transports.cc
   negotiation/negotiator.cc negotiation/shm_negotiator.cc negotiation/wait_monitor.cc
   profiling/operation_log.cc profiling/recorder.cc profiling/report.cc profiling/timeline.cc

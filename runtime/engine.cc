@@ -1,5 +1,7 @@
 #include "runtime/engine.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "controller/fusion.h"
@@ -29,7 +31,9 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
       cuda_(placement_.rank, job_.topology, job_.settings, job_.fabric, job_.spin,
             {.done = [this](const auto& ids) { executor_.finish(ids); },
              .failed = [this](const auto& ids, const auto& own) { executor_.fail(ids, own); },
-             .on_error = [this](const Error& error) { handle_gpu_failure(error); }}),
+             .on_error = [this](const Error& error) { handle_gpu_failure(error); },
+             .stuck_ranks =
+                 [this] { return negotiator_.query(std::mem_fn(&ControllerClient::stuck)); }}),
       handles_(first_id),
       control_loop_(std::move(job_.links)),
       store_(job_, control_loop_, interrupted_),
@@ -37,6 +41,7 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
           job_, cuda_, handles_, recorder_,
           {.drained =
                [this](Drain drain) {
+                 negotiator_.report_gpu_progress();
                  negotiator_.update([=](ControllerClient& client) { client.drained(drain); });
                },
            .on_error = [this](const Error& error) { halt(concat("failed: ", error.what())); }}),
@@ -44,7 +49,8 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
       negotiator_(
           job_, control_loop_, shm_, recorder_,
           {.act = [this](std::vector<Action> actions) { executor_.post(std::move(actions)); },
-           .closed = [this](const Error& error) { store_.close(error); }}) {
+           .closed = [this](const Error& error) { store_.close(error); },
+           .take_gpu_progress = [this] { return cuda_.take_progress(); }}) {
   control_loop_.start();
 }
 
@@ -71,10 +77,15 @@ std::int32_t Engine::run(Task&& task, Timeout timeout) {
   check_may_wait();
   log_.submitted(*task.work.descriptor);
   Duration age{};
-  if (run_by_vote(task, timeout, age)) return 0;
+  const bool verifies_plans = task.work.descriptor->kind == Kind::barrier && cuda_.has_plans();
+  if (verifies_plans) {
+    verify_plans(timeout);
+  } else if (run_by_vote(task, timeout, age)) {
+    return 0;
+  }
   const auto operation = std::make_shared<Operation>(std::move(task));
   start(operation, /*will_wait=*/true, age);
-  await(*operation, timeout, std::nullopt, /*may_vote=*/age == Duration());
+  await(*operation, timeout, std::nullopt, /*may_vote=*/!verifies_plans && age == Duration());
   return operation->value;
 }
 
@@ -218,6 +229,7 @@ void Engine::vote_on_burst(Timeout timeout) try {
 void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age) {
   using Send = Negotiator::Send;
   const SharedDescriptor& descriptor = operation->work.descriptor;
+  if (is_captured(operation->work)) return capture(operation);
   try {
     if (descriptor->device == Device::cuda) cuda_.prepare(operation->work);
     const bool others_are_open = handles_.open(operation);
@@ -253,7 +265,9 @@ void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> s
     overriding_error = monitor.overriding_error(operation.done && operation.work.failure);
   }
   const bool done = operation.done;
-  if (stream && !done) cuda_.make_stream_wait(operation.work, *stream);
+  if (stream && (!done || operation.work.gpu.is_captured)) {
+    cuda_.make_stream_wait(operation.work, *stream);
+  }
   handles_.release(operation);
   handles_.free_names();
   if (overriding_error) throw operation.work.descriptor->with_label(*overriding_error);
@@ -268,10 +282,13 @@ std::int32_t Engine::run_control_operation(Descriptor descriptor, SharedSet set,
 void Engine::handle_gpu_failure(const Error& error) {
   if (error.code() != ErrorCode::timeout) return halt(concat("failed: ", error.what()));
   // No rank is known to be lost, so new communicators may well work.
-  const Error reason(ErrorCode::aborted,
-                     concat(job_.topology.name(placement_.rank), " gave up: ", error.what()),
-                     {placement_.rank});
-  negotiator_.update([&](ControllerClient& client) { client.abort(reason); });
+  negotiator_.update([&](ControllerClient& client) {
+    std::vector<Rank> blamed;
+    std::ranges::set_intersection(client.stuck(), error.ranks(), std::back_inserter(blamed));
+    if (blamed.empty()) blamed = {placement_.rank};
+    client.abort({ErrorCode::aborted,
+                  concat(job_.topology.name(placement_.rank), " gave up: ", error.what()), blamed});
+  });
 }
 
 void Engine::halt(std::string_view what_this_rank_did) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string_view>
 #include <vector>
 
@@ -11,6 +12,7 @@
 #include "runtime/handles.h"
 #include "runtime/init/job.h"
 #include "runtime/negotiation/negotiator.h"
+#include "runtime/plan.h"
 #include "runtime/store/store.h"
 
 namespace roundel {
@@ -25,11 +27,13 @@ class Engine : NonMovable {
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] const Job& job() const { return job_; }
   DescriptorPool& descriptor_pool() { return descriptor_pool_; }
+  CudaBackend& cuda() { return cuda_; }
   Store& store() { return store_; }
   profiling::Recorder& recorder() { return recorder_; }
   SharedSet find_set(std::int32_t public_id);
 
   /// The task must have passed `check_operation`. `released` means that nobody will wait for it.
+  /// If its stream is being captured, this blocks until it has added a plan to the graph.
   OperationId submit(Task&& task, bool released);
   /// Submits and waits. Returns `Finish::value`.
   std::int32_t run(Task&& task, Timeout timeout);
@@ -40,6 +44,15 @@ class Engine : NonMovable {
   void wait_on_stream(OperationId id, void* stream, Timeout timeout);
   bool poll(OperationId id);
   void release(OperationId id);
+
+  /// Blocks until all members have created the plan. `gpu` is the ordinal for CUDA tensors.
+  Plan create_plan(SharedSet set, Descriptor descriptor, int gpu, Timeout timeout);
+  /// Enqueues a CUDA plan on the work's stream, or runs a CPU plan to its end. The work's tensors
+  /// must have the plan's types.
+  void launch(const Plan& plan, Work& work);
+  Epoch epoch();
+  /// Throws the error that a collective would now fail with, if there is one.
+  void check_accepts_requests();
 
   /// All ranks must call these two. `add_set` returns the new set's public id.
   std::int32_t add_set(std::vector<Rank> ranks);
@@ -75,6 +88,11 @@ class Engine : NonMovable {
   /// Tries to agree on the unsent requests through shared memory.
   void vote_on_burst(Timeout timeout);
   void start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age = {});
+  bool is_captured(const Work& work);
+  /// Adds an operation to the CUDA graph that its stream is capturing, and completes it.
+  void capture(const std::shared_ptr<Operation>& operation);
+  /// Waits for the GPU to finish the plans, and has the coordinator check that they matched.
+  void verify_plans(Timeout timeout);
   /// With a `stream`, returns as soon as the operation is queued on the GPU.
   void await(Operation& operation, Timeout timeout, std::optional<void*> stream = std::nullopt,
              bool may_vote = true);
@@ -94,6 +112,9 @@ class Engine : NonMovable {
   profiling::Recorder recorder_;
   CudaBackend cuda_;
   Handles handles_;
+  std::mutex capture_mutex_;
+  /// The plans that `capture` has created, for later captures of the same operations.
+  std::vector<Plan> captured_plans_;
   net::ControlLoop control_loop_;
   Store store_;
   Executor executor_;

@@ -162,7 +162,10 @@ void Executor::run(const Batch& batch, const WaitCallback& on_wait) {
   const std::vector<Operation*> operations = handles_.claim(batch.ids);
   std::vector<Work*> works;
   works.reserve(operations.size());
-  for (Operation* operation : operations) works.push_back(&operation->work);
+  for (Operation* operation : operations) {
+    operation->batch = batch.number;
+    works.push_back(&operation->work);
+  }
   const Descriptor& first = *works.front()->descriptor;
   const ProcessSet& set = *operations.front()->set;
   log_.agreed(batch, works, set);
@@ -173,7 +176,7 @@ void Executor::run(const Batch& batch, const WaitCallback& on_wait) {
       return;
     }
     if (first.kind == Kind::barrier) cuda_.flush(on_wait);
-    execute(batch, works, set, rank_, fabric_, on_wait);
+    if (!first.is_plan) execute(batch, works, set, rank_, fabric_, on_wait);
   } catch (...) {
     fail_in_transfer(works);
   }
@@ -199,6 +202,8 @@ void Executor::drain(Drain drain, const WaitCallback& on_wait) {
     interruption_.reset();
     fabric_.rewind();
     cuda_.rewind();
+  } else {
+    cuda_.forbid_plans();
   }
   callbacks_.drained(drain);
 }

@@ -33,6 +33,8 @@ struct Operation : Task {
   OperationId id{};
   /// The result of an operation that moves no data, such as a new process set's id.
   std::int32_t value = 0;
+  /// The `Batch::number` under which it ran.
+  std::uint64_t batch = 0;
   /// Whether the operation is done or queued on a GPU. In the second case `work.gpu` has its event.
   std::atomic<bool> launched = false;
   std::atomic<bool> done = false;

@@ -1,4 +1,4 @@
-// The C functions for the job, its process sets and its collectives.
+// The C functions for the job, its process sets, its collectives and its plans.
 
 #include <roundel.h>
 
@@ -190,4 +190,39 @@ roundel_status roundel_join(int32_t process_set, double timeout, int32_t* last) 
 
 roundel_status roundel_release(roundel_handle handle) {
   return guarded([&] { engine()->release(OperationId{handle}); });
+}
+
+roundel_status roundel_check() {
+  return guarded([] { engine()->check_accepts_requests(); });
+}
+
+struct roundel_plan {  // NOLINT(readability-identifier-naming): as roundel.h names it.
+  Plan plan;
+  int gpu;
+};
+
+roundel_status roundel_plan_create(const roundel_request* request, double timeout,
+                                   roundel_plan** plan) {
+  return guarded([&] {
+    roundel_plan*& result = required(plan, "plan");
+    const auto runtime = engine();
+    const Task task = to_task(request, *runtime, /*is_plan=*/true);
+    const int gpu = task.work.gpu.ordinal;
+    result = new roundel_plan{
+        runtime->create_plan(task.set, *task.work.descriptor, gpu, to_timeout(timeout)), gpu};
+  });
+}
+
+roundel_status roundel_plan_launch(const roundel_plan* plan, const roundel_tensor* inputs,
+                                   const roundel_tensor* outputs, void* stream) {
+  return guarded([&] {
+    const auto runtime = engine();
+    Work work = to_work(required(plan, "plan").plan, inputs, outputs, runtime->placement().rank);
+    work.gpu = {.ordinal = plan->gpu, .stream = stream};
+    runtime->launch(plan->plan, work);
+  });
+}
+
+void roundel_plan_destroy(roundel_plan* plan) {
+  delete plan;
 }

@@ -44,35 +44,28 @@ std::span<const std::int64_t> checked_shape(const roundel_tensor& tensor) {
   return to_span(tensor.shape, dimensions, "a tensor's shape");
 }
 
-void read_type(const roundel_tensor& tensor, TensorType& type) {
-  const auto shape = checked_shape(tensor);
-  type.dtype = static_cast<DType>(tensor.dtype);
-  type.shape.assign(shape.begin(), shape.end());
-  type.check();
-}
-
 void read_device(const roundel_request& request, Descriptor& descriptor, Work& work) {
-  if (request.device < 0 || request.device > ROUNDEL_CUDA) {
-    throw invalid_argument("device ", request.device, " is not CPU or CUDA");
-  }
-  if (!moves_data(descriptor.kind) || request.device == ROUNDEL_CPU) return;
-  if (request.device_index < 0) throw invalid_argument("device_index is ", request.device_index);
+  const bool has_tensors = moves_data(descriptor.kind);
+  if (to_device(request.device, has_tensors ? request.device_index : 0) == Device::cpu ||
+      !has_tensors)
+    return;
   // 2 is cudaStreamPerThread, which would mean a different stream on the library's threads.
-  if (reinterpret_cast<std::uintptr_t>(request.stream) == 2 && has_uneven_rows(descriptor.kind)) {
+  void* const allocation_stream =
+      request.allocation_stream != nullptr ? request.allocation_stream : request.stream;
+  if (reinterpret_cast<std::uintptr_t>(allocation_stream) == 2 &&
+      has_uneven_rows(descriptor.kind)) {
     throw invalid_argument("its stream cannot be the per-thread default stream; create one");
   }
   descriptor.device = Device::cuda;
-  work.gpu = {.ordinal = request.device_index, .stream = request.stream};
+  work.gpu = {.ordinal = request.device_index,
+              .stream = request.stream,
+              .allocation_stream = allocation_stream};
 }
 
 /// Copies only the fields that this collective uses, so that the others cannot cause a mismatch.
 void read_parameters(const roundel_request& request, Rank rank, Descriptor& descriptor) {
   if (reduces(descriptor.kind)) {
-    if (request.op < 0 || request.op > ROUNDEL_PRODUCT) {
-      throw invalid_argument("op ", request.op,
-                             " is not Average, Sum, Adasum, Min, Max or Product");
-    }
-    descriptor.reduction = {static_cast<ReduceOp>(request.op), request.prescale, request.postscale};
+    descriptor.reduction = to_reduction(request.op, request.prescale, request.postscale);
   } else if (descriptor.kind == Kind::broadcast) {
     descriptor.root = request.root;
   } else if (descriptor.kind == Kind::send_recv) {
@@ -80,16 +73,6 @@ void read_parameters(const roundel_request& request, Rank rank, Descriptor& desc
     descriptor.members = {std::min(rank, request.root), std::max(rank, request.root)};
   } else if (descriptor.kind == Kind::alltoall && request.splits != nullptr) {
     descriptor.splits.assign(request.splits, request.splits + request.split_count);
-  }
-}
-
-void check_writable(const roundel_tensor& tensor, const TensorType& type) {
-  if (tensor.strides == nullptr || type.bytes() == 0) return;
-  for (std::size_t axis = 0; axis < type.shape.size(); ++axis) {
-    if (type.shape[axis] > 1 && tensor.strides[axis] == 0) {
-      throw invalid_argument("cannot write to a tensor whose elements share memory (dimension ",
-                             axis, " has stride 0); make a copy first");
-    }
   }
 }
 
@@ -106,9 +89,20 @@ void check_distinct(const Work& work, const Descriptor& descriptor) {
   }
 }
 
-void read_outputs(const roundel_request& request, const Descriptor& descriptor, Rank rank,
-                  Task& task) {
-  Work& work = task.work;
+/// Returns the view of a tensor that must have the type `expected`.
+TensorView checked_view(const roundel_tensor& tensor, const TensorType& expected,
+                        const char* what) {
+  const auto shape = checked_shape(tensor);
+  if (static_cast<DType>(tensor.dtype) != expected.dtype ||
+      !std::ranges::equal(shape, expected.shape)) {
+    throw invalid_argument(what, " is ", static_cast<DType>(tensor.dtype), " ", bracketed(shape),
+                           " but must be ", expected.dtype, " ", bracketed(expected.shape));
+  }
+  return to_view(tensor, expected);
+}
+
+void read_outputs(const roundel_request& request, const Descriptor& descriptor,
+                  const ProcessSet& set, Rank rank, Work& work) {
   if (has_uneven_rows(descriptor.kind)) {
     if (request.allocate == nullptr) throw invalid_argument("allocate is null");
     work.allocate = [allocate = request.allocate, context = request.context](
@@ -135,17 +129,10 @@ void read_outputs(const roundel_request& request, const Descriptor& descriptor, 
     const roundel_tensor output = read_versioned(request.outputs, i, "outputs");
     const TensorType& input = descriptor.tensors[i];
     std::optional<TensorType> share;
-    if (descriptor.kind == Kind::reducescatter) share = scattered_type(input, *task.set, rank);
+    if (descriptor.kind == Kind::reducescatter) share = scattered_type(input, set, rank);
     const TensorType& expected = share ? *share : input;
-    const auto shape = checked_shape(output);
-    if (static_cast<DType>(output.dtype) != expected.dtype ||
-        !std::ranges::equal(shape, expected.shape)) {
-      throw invalid_argument("an output is ", static_cast<DType>(output.dtype), " ",
-                             bracketed(shape), " but must be ", expected.dtype, " ",
-                             bracketed(expected.shape));
-    }
+    work.outputs.push_back(checked_view(output, expected, "an output"));
     check_writable(output, expected);
-    work.outputs.push_back(to_view(output, expected));
   }
 }
 
@@ -162,14 +149,18 @@ void read_request(const roundel_request& request, Engine& engine, Descriptor& de
     const roundel_tensor input = read_versioned(request.inputs, i, "inputs");
     TensorType& type = descriptor.tensors[i];
     read_type(input, type);
-    task.work.inputs.push_back(to_view(input, type));
+    if (!descriptor.is_plan) task.work.inputs.push_back(to_view(input, type));
   }
   const Rank rank = engine.placement().rank;
   read_parameters(request, rank, descriptor);
   read_device(request, descriptor, task.work);
   check_operation(descriptor, *task.set, rank, /*equal_splits=*/request.splits == nullptr);
   if (descriptor.kind == Kind::send_recv) task.set = subset_of(*task.set, descriptor.members);
-  read_outputs(request, descriptor, rank, task);
+  if (descriptor.is_plan) {
+    if (request.on_done != nullptr) throw invalid_argument("a plan cannot call on_done");
+    return;
+  }
+  read_outputs(request, descriptor, *task.set, rank, task.work);
   check_distinct(task.work, descriptor);
 
   if (request.on_done == nullptr) return;
@@ -203,6 +194,23 @@ std::string_view to_name(const char* name, std::string_view argument) {
                          limits::kNameBytes, " bytes");
 }
 
+void read_type(const roundel_tensor& tensor, TensorType& type) {
+  const auto shape = checked_shape(tensor);
+  type.dtype = static_cast<DType>(tensor.dtype);
+  type.shape.assign(shape.begin(), shape.end());
+  type.check();
+}
+
+void check_writable(const roundel_tensor& tensor, const TensorType& type) {
+  if (tensor.strides == nullptr || type.bytes() == 0) return;
+  for (std::size_t axis = 0; axis < type.shape.size(); ++axis) {
+    if (type.shape[axis] > 1 && tensor.strides[axis] == 0) {
+      throw invalid_argument("cannot write to a tensor whose elements share memory (dimension ",
+                             axis, " has stride 0); make a copy first");
+    }
+  }
+}
+
 TensorType to_type(const roundel_tensor& tensor) {
   TensorType type;
   read_type(tensor, type);
@@ -225,7 +233,39 @@ roundel_tensor to_c(const TensorType& type, void* data) {
   return tensor;
 }
 
-Task to_task(const roundel_request* given, Engine& engine) {
+Device to_device(roundel_device device, std::int32_t index) {
+  if (device < 0 || device > ROUNDEL_CUDA) {
+    throw invalid_argument("device ", device, " is not CPU or CUDA");
+  }
+  if (device == ROUNDEL_CUDA && index < 0) throw invalid_argument("device_index is ", index);
+  return static_cast<Device>(device);
+}
+
+Reduction to_reduction(roundel_op op, double prescale, double postscale) {
+  if (op < 0 || op > ROUNDEL_PRODUCT) {
+    throw invalid_argument("op ", op, " is not Average, Sum, Adasum, Min, Max or Product");
+  }
+  return {static_cast<ReduceOp>(op), prescale, postscale};
+}
+
+Work to_work(const Plan& plan, const roundel_tensor* inputs, const roundel_tensor* outputs,
+             Rank rank) try {
+  const Descriptor& descriptor = *plan.descriptor;
+  Work work;
+  for (std::size_t i = 0; i < descriptor.tensors.size(); ++i) {
+    work.inputs.push_back(
+        checked_view(read_versioned(inputs, i, "inputs"), descriptor.tensors[i], "an input"));
+  }
+  const roundel_request request{
+      .count = descriptor.tensors.size(), .inputs = inputs, .outputs = outputs};
+  read_outputs(request, descriptor, *plan.set, rank, work);
+  check_distinct(work, descriptor);
+  return work;
+} catch (const Error& error) {
+  throw plan.descriptor->with_label(error);
+}
+
+Task to_task(const roundel_request* given, Engine& engine, bool is_plan) {
   const roundel_request request = read_versioned(given, "the request");
   const Kind kind = to_kind(request.collective);
   const std::string_view name = to_name(request.name, "the name");
@@ -233,6 +273,7 @@ Task to_task(const roundel_request* given, Engine& engine) {
   task.work.descriptor = engine.descriptor_pool().make([&](Descriptor& descriptor) {
     descriptor.kind = kind;
     descriptor.name = name;
+    descriptor.is_plan = is_plan;
     try {
       read_request(request, engine, descriptor, task);
     } catch (const Error& error) {

@@ -46,7 +46,19 @@ struct Versions<roundel_tensor> {
 template <>
 struct Versions<roundel_request> {
   static constexpr roundel_request kDefaults = ROUNDEL_REQUEST_INIT;
-  static constexpr std::array kSizes{128UL, 144UL};
+  static constexpr std::array kSizes{128UL, 144UL, 152UL};
+};
+
+template <>
+struct Versions<roundel_parameter> {
+  static constexpr roundel_parameter kDefaults = ROUNDEL_PARAMETER_INIT;
+  static constexpr std::array kSizes{48UL};
+};
+
+template <>
+struct Versions<roundel_agreement> {
+  static constexpr roundel_agreement kDefaults = ROUNDEL_AGREEMENT_INIT;
+  static constexpr std::array kSizes{40UL};
 };
 
 /// Returns the size of the caller's struct. Throws unless some released header has that size.

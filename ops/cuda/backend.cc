@@ -67,30 +67,55 @@ CudaBackend::~CudaBackend() {
   std::shared_ptr<cuda::Gpu> gpu = owned_state_->gpu;
   owned_state_.reset();
   // Freeing memory synchronizes with the device, which may be stuck.
-  finishes_within(cleanup_timeout_of(settings_), [gpu = std::move(gpu)]() mutable { gpu.reset(); });
+  run_detached("roundel-close", [gpu = std::move(gpu)]() mutable {
+    gpu.reset();
+  }).wait_for(cleanup_timeout_of(settings_));
+}
+
+bool CudaBackend::needs_host(const Descriptor& descriptor) {
+  const auto runs_in_nccl = [&](const TensorType& type) {
+    return cuda::to_nccl_reduction(type.dtype, descriptor.reduction, /*members=*/1).has_value();
+  };
+  return reduces(descriptor.kind) && !std::ranges::all_of(descriptor.tensors, runs_in_nccl);
 }
 
 void CudaBackend::prepare(Work& work) {
-  cuda::Gpu& gpu = *open(work.gpu.ordinal).gpu;
-  if (work.gpu.ordinal != gpu.ordinal()) {
-    throw invalid_argument("its tensors are on GPU ", work.gpu.ordinal, ", but this rank uses GPU ",
-                           gpu.ordinal(), ", where its first were. A rank has one GPU");
+  cuda::Gpu& gpu = *validate(work).gpu;
+  const Descriptor& descriptor = *work.descriptor;
+  if (descriptor.is_plan && needs_host(descriptor)) {
+    throw invalid_argument("NCCL cannot compute this ", descriptor.reduction.op,
+                           ", so it cannot be a plan or part of a CUDA graph");
   }
-  const std::vector<TensorType>& types = work.descriptor->tensors;
-  for (std::size_t i = 0; i < types.size(); ++i) {
-    if (types[i].bytes() == 0) continue;
-    validate_pointer(gpu, work.inputs[i], types[i].dtype);
-    // A reducescatter's output may be empty, and then has no address.
-    if (i < work.outputs.size() && work.outputs[i].run() != 0 &&
-        work.outputs[i] != work.inputs[i]) {
-      validate_pointer(gpu, work.outputs[i], types[i].dtype);
-    }
-  }
+  if (descriptor.is_plan) return;
+  work.gpu.ready = gpu.record(static_cast<cuda::Stream>(work.gpu.stream));
+}
+
+bool CudaBackend::is_capturing(const GpuWork& work) {
+  return open(work.ordinal).gpu->plugin().capture_id(static_cast<cuda::Stream>(work.stream)) != 0;
+}
+
+cuda::SharedPlanLauncher CudaBackend::find_plan_launcher(SetId set) {
+  const std::vector<cuda::SharedPlanLauncher> all = plan_launchers();
+  const auto found = std::ranges::find(all, set, &cuda::PlanLauncher::set);
+  return found != all.end() ? *found : nullptr;
+}
+
+void CudaBackend::launch_plan(cuda::PlanLauncher& launcher, PlanId plan, Work& work) {
+  DeviceState& state = validate(work);
   auto* const stream = static_cast<cuda::Stream>(work.gpu.stream);
-  if (gpu.plugin().is_capturing(stream)) {
-    throw invalid_argument("its stream is being captured, and a CUDA graph cannot hold it");
+  work.gpu.is_captured = is_capturing(work.gpu);
+  if (!work.gpu.is_captured) {
+    // Kernels of two communicators can deadlock if ranks start them in different orders.
+    for (const cuda::Event& event : state.watchdog.unfinished())
+      state.gpu->wait_event(stream, event);
   }
-  work.gpu.ready = gpu.record(stream);
+  try {
+    work.gpu.done = launcher.launch(plan, work, stream);
+  } catch (const Error& error) {
+    // Part of the launch may be on the stream, unless it only went into a graph.
+    if (!work.gpu.is_captured) state.watchdog.report(error);
+    throw;
+  }
 }
 
 void CudaBackend::make_stream_wait(const Work& work, void* stream) {
@@ -106,7 +131,44 @@ void CudaBackend::interrupt() {
 }
 
 void CudaBackend::await_idle(const WaitCallback& on_wait) {
-  if (DeviceState* const state = state_) state->watchdog.await_idle(on_wait);
+  DeviceState* const state = state_;
+  if (state == nullptr) return;
+  for (Stopwatch watch; !are_plans_idle(); on_wait()) {
+    std::this_thread::sleep_for(cuda::poll_interval(watch.elapsed()));
+  }
+  state->watchdog.await_idle(on_wait);
+}
+
+bool CudaBackend::has_plans() {
+  return !plan_launchers().empty();
+}
+
+bool CudaBackend::are_plans_idle() try {
+  return interrupted_ || std::ranges::all_of(plan_launchers(), &cuda::PlanLauncher::is_idle);
+} catch (const Error& error) {
+  state_.load()->watchdog.report(error);
+  return true;
+}
+
+std::optional<GpuProgress> CudaBackend::take_progress() {
+  const DeviceState* const state = state_;
+  if (state == nullptr || interrupted_) return std::nullopt;
+  GpuProgress progress{.is_stuck = state->watchdog.is_stuck()};
+  for (const cuda::SharedPlanLauncher& launcher : plan_launchers()) {
+    if (auto log = launcher->take_log()) progress.logs.push_back(std::move(*log));
+  }
+  const bool was_stuck = std::exchange(reported_stuck_, progress.is_stuck);
+  if (was_stuck == progress.is_stuck && progress.logs.empty()) return std::nullopt;
+  return progress;
+}
+
+void* CudaBackend::gradient_stream(SetId set, int ordinal) {
+  return open(ordinal).gpu->gradient_stream(set);
+}
+
+void CudaBackend::order_streams(void* earlier, void* stream) {
+  cuda::Gpu& gpu = *state_.load()->gpu;
+  gpu.wait_event(static_cast<cuda::Stream>(stream), gpu.record(static_cast<cuda::Stream>(earlier)));
 }
 
 bool CudaBackend::launch(const Batch& batch, std::span<Work* const> works, const ProcessSet& set,
@@ -115,10 +177,10 @@ bool CudaBackend::launch(const Batch& batch, std::span<Work* const> works, const
   const CollectiveContext context(fabric_, set, batch.joined, rank_, on_wait);
   const cuda::LaunchContext launch{batch, works, context, on_wait, interrupted_, spin_};
   state.watchdog.begin_launch(launch);
+  if (!works.front()->descriptor->is_plan) launch_count_ += works.size();
   cuda::Event done;
   try {
-    enqueue(state, launch);
-    done = state.gpu->record(state.gpu->stream());
+    done = works.front()->descriptor->is_plan ? create_plan(state, launch) : enqueue(state, launch);
     for (Work* work : works) work->gpu.done = done;
   } catch (...) {
     const Error error = current_error();
@@ -143,6 +205,10 @@ void CudaBackend::close_set(std::span<const Rank> members, const WaitCallback& o
   if (DeviceState* const state = state_) state->communicators.close(members);
 }
 
+void CudaBackend::forbid_plans() {
+  if (DeviceState* const state = state_) state->watchdog.forbid_plans();
+}
+
 void CudaBackend::close() {
   if (DeviceState* const state = state_) state->communicators.close_all();
 }
@@ -158,20 +224,58 @@ CudaBackend::DeviceState& CudaBackend::open(int ordinal) {
   return *owned_state_;
 }
 
-void CudaBackend::enqueue(DeviceState& state, const cuda::LaunchContext& launch) {
+CudaBackend::DeviceState& CudaBackend::validate(const Work& work) {
+  DeviceState& state = open(work.gpu.ordinal);
+  const cuda::Gpu& gpu = *state.gpu;
+  if (work.gpu.ordinal != gpu.ordinal()) {
+    throw invalid_argument("its tensors are on GPU ", work.gpu.ordinal, ", but this rank uses GPU ",
+                           gpu.ordinal(), ", where its first were. A rank has one GPU");
+  }
+  if (work.descriptor->is_plan) return state;
+  const std::vector<TensorType>& types = work.descriptor->tensors;
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    if (types[i].bytes() == 0) continue;
+    validate_pointer(gpu, work.inputs[i], types[i].dtype);
+    // A reducescatter's output may be empty, and then has no address.
+    if (i < work.outputs.size() && work.outputs[i].run() != 0 &&
+        work.outputs[i] != work.inputs[i]) {
+      validate_pointer(gpu, work.outputs[i], types[i].dtype);
+    }
+  }
+  return state;
+}
+
+std::vector<cuda::SharedPlanLauncher> CudaBackend::plan_launchers() {
+  DeviceState* const state = state_;
+  if (state == nullptr) return {};
+  return state->communicators.plan_launchers();
+}
+
+cuda::Event CudaBackend::enqueue(DeviceState& state, const cuda::LaunchContext& launch) {
   cuda::Gpu& gpu = *state.gpu;
   const cuda::SharedCommunicator communicator = state.communicators.get_or_create(launch);
-  cuda::NcclCollective nccl(launch, gpu, [&](std::span<const cuda::Call> calls) {
-    state.communicators.enqueue(launch, *communicator, calls);
-  });
+  cuda::Stream stream = communicator->workspace().stream;
+  cuda::NcclCollective nccl(launch, *communicator, communicator->workspace());
   for (Work* work : launch.works) {
-    gpu.wait_event(gpu.stream(), std::exchange(work->gpu.ready, nullptr));
-    // A caching allocator may return memory that earlier work on the caller's stream still uses.
-    if (work->allocate)
-      gpu.wait_event(gpu.stream(), gpu.record(static_cast<cuda::Stream>(work->gpu.stream)));
+    gpu.wait_event(stream, std::exchange(work->gpu.ready, nullptr));
+    // A caching allocator may return memory that earlier work on its stream still uses.
+    if (work->allocate) {
+      gpu.wait_event(stream, gpu.record(static_cast<cuda::Stream>(work->gpu.allocation_stream)));
+    }
   }
-  state.watchdog.set_started(communicator, gpu.record(gpu.stream()));
+  state.watchdog.set_started(communicator, gpu.record(stream));
   nccl.run();
+  return gpu.record(stream);
+}
+
+/// Runs the plan once without tensors. NCCL connects to its peers at the first call of each kind
+/// and size, and a launch must not wait for that.
+cuda::Event CudaBackend::create_plan(DeviceState& state, const cuda::LaunchContext& launch) {
+  const cuda::SharedPlanLauncher launcher = state.communicators.get_or_create_plan_launcher(launch);
+  cuda::Stream stream = launcher->communicator()->workspace().stream;
+  for (const cuda::Event& event : state.watchdog.unfinished()) state.gpu->wait_event(stream, event);
+  state.watchdog.set_started(launcher->communicator(), state.gpu->record(stream));
+  return launcher->launch(static_cast<PlanId>(launch.batch.number), *launch.works.front(), stream);
 }
 
 }  // namespace roundel

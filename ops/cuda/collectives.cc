@@ -8,7 +8,6 @@
 #include "ops/collectives/layout.h"
 #include "ops/collectives/reducer.h"
 #include "ops/cuda/host_fallback.h"
-#include "ops/cuda/packer.h"
 
 namespace roundel::cuda {
 namespace {
@@ -43,12 +42,13 @@ std::vector<Bucket> make_buckets(Works works, std::optional<DType> only, std::si
 
 }  // namespace
 
-NcclCollective::NcclCollective(const LaunchContext& launch, Gpu& gpu, Enqueue enqueue)
+NcclCollective::NcclCollective(const LaunchContext& launch, Communicator& communicator,
+                               Workspace workspace)
     : launch_(launch),
-      gpu_(gpu),
-      enqueue_(std::move(enqueue)),
+      communicator_(communicator),
+      workspace_(workspace),
       descriptor_(*launch.works.front()->descriptor),
-      staging_(gpu.staging().data()),
+      staging_(workspace.staging.data()),
       members_(launch.collective.ranks().size()),
       me_(launch.collective.own_member()) {
   if (has_uneven_rows(descriptor_.kind)) {
@@ -64,7 +64,7 @@ void NcclCollective::run() {
     const auto reduction =
         to_nccl_reduction(dtype, descriptor_.reduction, launch_.collective.set().size());
     if (!reduction) {
-      reduce_on_host(launch_, gpu_, dtype);
+      reduce_on_host(launch_, communicator_.gpu(), workspace_.stream, dtype);
     } else if (descriptor_.kind == Kind::allreduce) {
       allreduce(dtype, *reduction);
     } else {
@@ -82,14 +82,14 @@ void NcclCollective::allreduce(DType dtype, const NcclReduction& reduction) {
       std::byte* const to = output != nullptr ? output : staging_;
       const std::byte* from = inputs.find_dense(chunk);
       if (from == nullptr || reduction.before.kind != Transform::Kind::none) {
-        Packer(gpu_, pack, to, reduction.before).add(inputs, chunk).launch();
+        make_packer(pack, to, reduction.before).add(inputs, chunk).launch();
         from = to;
       }
       const std::size_t count = chunk.size / size_of(reduction.dtype);
-      enqueue_(std::array{
+      enqueue(std::array{
           Call{Call::Kind::allreduce, from, to, count, 0, reduction.dtype, reduction.op}});
       if (output == nullptr || reduction.after.kind != Transform::Kind::none) {
-        Packer(gpu_, unpack, to, reduction.after).add(outputs, chunk).launch();
+        make_packer(unpack, to, reduction.after).add(outputs, chunk).launch();
       }
     }
   }
@@ -102,16 +102,16 @@ void NcclCollective::reducescatter(DType dtype, const NcclReduction& reduction) 
   const std::size_t step = slot_bytes(members_);
   for (std::size_t offset = 0, end = max_size(shards); offset < end; offset += step) {
     const std::size_t size = padded(std::min(step, end - offset));
-    Packer packer(gpu_, pack, staging_, reduction.before);
+    Packer packer = make_packer(pack, staging_, reduction.before);
     for (std::size_t member = 0; member < members_; ++member) {
       packer.add(shards[member], shards[member].part(offset, step), member * size);
     }
     packer.launch();
     std::byte* const mine = staging_ + me_ * size;
     const std::size_t count = size / size_of(reduction.dtype);
-    enqueue_(std::array{
+    enqueue(std::array{
         Call{Call::Kind::reducescatter, staging_, mine, count, 0, reduction.dtype, reduction.op}});
-    Packer(gpu_, unpack, mine, reduction.after).add(outputs, outputs.part(offset, step)).launch();
+    make_packer(unpack, mine, reduction.after).add(outputs, outputs.part(offset, step)).launch();
   }
 }
 
@@ -134,9 +134,9 @@ void NcclCollective::allgather() {
     const Range chunk = inputs.part(offset, step);
     const std::size_t size = padded(chunk.size);
     std::byte* const mine = staging_ + me_ * size;
-    Packer(gpu_, pack, mine).add(inputs, chunk).launch();
-    enqueue_(std::array{Call{Call::Kind::allgather, mine, staging_, size}});
-    Packer unpacker(gpu_, unpack, staging_);
+    make_packer(pack, mine).add(inputs, chunk).launch();
+    enqueue(std::array{Call{Call::Kind::allgather, mine, staging_, size}});
+    Packer unpacker = make_packer(unpack, staging_);
     for (std::size_t member = 0; member < members_; ++member) {
       unpacker.add(outputs_[member], chunk, member * size);
     }
@@ -160,13 +160,13 @@ void NcclCollective::allgatherv(const BufferList& input, std::span<const BufferL
       if (to == nullptr) to = staging_ + calls.size() * step;
       const std::byte* from = member == me_ ? input.find_dense(chunk) : to;
       if (from == nullptr) {
-        Packer(gpu_, pack, to).add(input, chunk).launch();
+        make_packer(pack, to).add(input, chunk).launch();
         from = to;
       }
       calls.push_back({Call::Kind::broadcast, from, to, chunk.size, member});
     }
-    enqueue_(calls);
-    Packer unpacker(gpu_, unpack, staging_);
+    enqueue(calls);
+    Packer unpacker = make_packer(unpack, staging_);
     for (std::size_t slot = 0; slot < calls.size(); ++slot) {
       const bool is_own_send = descriptor_.kind == Kind::send_recv && calls[slot].peer == me_;
       if (calls[slot].to != staging_ + slot * step || is_own_send) continue;
@@ -186,7 +186,7 @@ void NcclCollective::alltoall() {
   std::vector<Call> calls;
   for (std::size_t offset = 0; offset < end; offset += step) {
     calls.clear();
-    Packer packer(gpu_, pack, staging_);
+    Packer packer = make_packer(pack, staging_);
     for (std::size_t member = 0; member < members_; ++member) {
       if (const Range out = inputs[member].part(offset, step); out.size != 0) {
         const std::byte* from = inputs[member].find_dense(out);
@@ -203,8 +203,8 @@ void NcclCollective::alltoall() {
       }
     }
     packer.launch();
-    enqueue_(calls);
-    Packer unpacker(gpu_, unpack, inbox);
+    enqueue(calls);
+    Packer unpacker = make_packer(unpack, inbox);
     for (std::size_t member = 0; member < members_; ++member) {
       const Range in = outputs_[member].part(offset, step);
       if (outputs_[member].find_dense(in) == nullptr) {
@@ -216,7 +216,7 @@ void NcclCollective::alltoall() {
 }
 
 std::size_t NcclCollective::slot_bytes(std::size_t slots) const {
-  return gpu_.staging().size() / slots / kVectorBytes * kVectorBytes;
+  return workspace_.staging.size() / slots / kVectorBytes * kVectorBytes;
 }
 
 }  // namespace roundel::cuda

@@ -1,16 +1,16 @@
 #pragma once
 
-#include <functional>
 #include <span>
 #include <vector>
 
-#include "ops/cuda/gpu.h"
+#include "ops/cuda/communicator.h"
 #include "ops/cuda/launch_context.h"
 #include "ops/cuda/nccl_reduction.h"
+#include "ops/cuda/packer.h"
 
 namespace roundel::cuda {
 
-/// Enqueues one batch on Roundel's stream. Only the executor uses it.
+/// Enqueues one batch on a workspace's stream. Not thread-safe.
 ///
 /// The tensors are concatenated, each at a multiple of 16 bytes, and pass through the staging
 /// buffer in chunks: pack, call NCCL, unpack. The NCCL calls depend only on negotiated values. Each
@@ -18,10 +18,8 @@ namespace roundel::cuda {
 /// tensor.
 class NcclCollective {
  public:
-  using Enqueue = std::function<void(std::span<const Call>)>;
-
   /// Allocates the outputs of an allgather or alltoall, but enqueues nothing.
-  NcclCollective(const LaunchContext& launch, Gpu& gpu, Enqueue enqueue);
+  NcclCollective(const LaunchContext& launch, Communicator& communicator, Workspace workspace);
 
   void run();
 
@@ -34,12 +32,18 @@ class NcclCollective {
   /// Sends `input` to all, and fills `outputs[m]` from member m.
   void allgatherv(const BufferList& input, std::span<const BufferList> outputs);
 
+  void enqueue(std::span<const Call> calls) {
+    communicator_.enqueue(launch_, workspace_.stream, calls);
+  }
+  Packer make_packer(Packer::Direction direction, std::byte* flat, Transform transform = {}) {
+    return {communicator_.gpu(), workspace_.stream, direction, flat, transform};
+  }
   /// The size of a slot when the staging buffer is divided into `slots` equal slots.
   [[nodiscard]] std::size_t slot_bytes(std::size_t slots) const;
 
   const LaunchContext& launch_;
-  Gpu& gpu_;
-  Enqueue enqueue_;
+  Communicator& communicator_;
+  Workspace workspace_;
   const Descriptor& descriptor_;
   std::byte* staging_;
   std::size_t members_;

@@ -11,16 +11,18 @@ namespace {
 constexpr const char* kPluginFile = "libroundel_nccl.so";
 constexpr std::size_t kMaxHostStagingBytes = std::size_t{4} << 20;
 
+/// The version in PyTorch 2.8. Older versions keep an unfinished call in thread-local storage,
+/// which a second thread or communicator corrupts, and their nonblocking communicators are known to
+/// hang (https://github.com/pytorch/pytorch/pull/154055).
+constexpr int kNonblockingNcclVersion = 22'700;
+/// The first version that has NCCL_LAUNCH_ORDER_IMPLICIT.
+constexpr int kImplicitOrderNcclVersion = 22'600;
+
 Plugin* make_plugin() {
   if (!has_plugin(kPluginFile)) {
     throw Error(ErrorCode::system,
                 "this Roundel was built without NCCL, so it takes no CUDA tensors. Install the "
                 "CUDA toolkit and NCCL's header, then install Roundel again");
-  }
-  const auto blocking = Environment::current().find("NCCL_COMM_BLOCKING");
-  if (blocking && blocking->value == "1") {
-    throw invalid_argument(
-        "NCCL_COMM_BLOCKING is 1, with which a lost rank would hang the others; unset it");
   }
   return load_plugin<Plugin>(kPluginFile, kOpenPlugin, "the NCCL plugin");
 }
@@ -42,18 +44,53 @@ std::string version_text(int version) {
 }
 
 Gpu::Gpu(int ordinal, std::size_t staging_bytes)
-    : plugin_(make_plugin()),
-      ordinal_(ordinal),
-      host_id_(Environment::current().text("NCCL_HOSTID")),
-      staging_bytes_(staging_bytes),
-      host_staging_bytes_(std::min(staging_bytes, kMaxHostStagingBytes)) {
-  check(plugin_->start(ordinal, staging_bytes_, host_staging_bytes_, resources_));
+    : plugin_(make_plugin()), ordinal_(ordinal), staging_bytes_(staging_bytes) {
+  check(plugin_->start(ordinal, properties_));
+  const Environment environment = Environment::current();
+  host_id_ = environment.text("NCCL_HOSTID");
+  needs_blocking_calls_ = properties_.nccl_version < kNonblockingNcclVersion ||
+                          environment.text("NCCL_COMM_BLOCKING") == "1";
+  orders_communicators_ = properties_.nccl_version >= kImplicitOrderNcclVersion &&
+                          environment.text("NCCL_LAUNCH_ORDER_IMPLICIT") == "1";
+
+  const std::size_t host_bytes = std::min(staging_bytes, kMaxHostStagingBytes);
+  std::byte* host_memory = nullptr;
+  check(plugin_->allocate_pinned(host_bytes, host_memory));
+  host_staging_ = {host_memory, host_bytes};
+  main_ = take_workspace();
 }
 
 int Gpu::built_version() {
   const auto* const version =
       static_cast<const int*>(find_plugin_symbol(kPluginFile, kBuiltVersion));
   return version != nullptr ? *version : 0;
+}
+
+std::shared_ptr<const Workspace> Gpu::take_workspace() {
+  Workspace taken;
+  if (const std::scoped_lock lock(mutex_); !free_workspaces_.empty()) {
+    taken = free_workspaces_.back();
+    free_workspaces_.pop_back();
+  }
+  if (taken.stream == nullptr) {
+    std::byte* memory = nullptr;
+    check(plugin_->allocate(staging_bytes_, memory));
+    check(plugin_->create_stream(taken.stream));
+    taken.staging = {memory, staging_bytes_};
+  }
+  // Reuse is safe: the next owner's work goes on the same stream, behind this owner's.
+  return {new Workspace(taken), [this](const Workspace* released) {
+            const std::unique_ptr<const Workspace> owned(released);
+            const std::scoped_lock lock(mutex_);
+            free_workspaces_.push_back(*owned);
+          }};
+}
+
+Stream Gpu::gradient_stream(SetId set) {
+  const std::scoped_lock lock(mutex_);
+  Stream& stream = gradient_streams_[set];
+  if (stream == nullptr) check(plugin_->create_stream(stream));
+  return stream;
 }
 
 Event Gpu::record(Stream stream) {

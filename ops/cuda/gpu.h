@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -18,8 +19,15 @@ using Event = std::shared_ptr<CUevent_st>;
 /// `peer` if another rank may be the cause.
 bool check(Status status);
 
-/// This rank's GPU, with Roundel's stream and staging buffers. After the constructor it allocates
-/// only events, which it pools. Thread-safe.
+/// A stream, and a device buffer that tensors are packed into. Uses of the buffer never overlap,
+/// because they are all on that stream.
+struct Workspace {
+  Stream stream = nullptr;
+  std::span<std::byte> staging;
+};
+
+/// This rank's GPU. It pools its events and workspaces, and frees nothing before its own end,
+/// because freeing waits for the device. Thread-safe.
 class Gpu : NonMovable {
  public:
   /// Loads the plugin. If the plugin, the driver or NCCL is missing, the error says what to
@@ -31,18 +39,22 @@ class Gpu : NonMovable {
 
   [[nodiscard]] Plugin& plugin() const { return *plugin_; }
   [[nodiscard]] int ordinal() const { return ordinal_; }
-  [[nodiscard]] const Plugin::Resources& resources() const { return resources_; }
+  [[nodiscard]] const Plugin::Properties& properties() const { return properties_; }
   /// The value of NCCL_HOSTID, which is usually empty.
   [[nodiscard]] const std::string& host_id() const { return host_id_; }
-  [[nodiscard]] Stream stream() const { return resources_.stream; }
-  /// The device buffer that tensors are packed into. Only `stream` uses it, so uses never overlap.
-  [[nodiscard]] std::span<std::byte> staging() const {
-    return {resources_.device_buffer, staging_bytes_};
-  }
+  /// Whether NCCL's calls must wait for the other ranks, rather than return and be polled.
+  [[nodiscard]] bool needs_blocking_calls() const { return needs_blocking_calls_; }
+  /// Whether NCCL itself keeps communicators on different streams from deadlocking.
+  [[nodiscard]] bool orders_communicators() const { return orders_communicators_; }
+
+  /// The workspace of the operations that have none of their own.
+  [[nodiscard]] const std::shared_ptr<const Workspace>& main_workspace() const { return main_; }
+  /// Returns a workspace that is not in use. It must not outlive this object.
+  std::shared_ptr<const Workspace> take_workspace();
+  /// A stream for one process set's gradients, which is created at the first call.
+  Stream gradient_stream(SetId set);
   /// Pinned host memory, which kernels can also pack into.
-  [[nodiscard]] std::span<std::byte> host_staging() const {
-    return {resources_.host_buffer, host_staging_bytes_};
-  }
+  [[nodiscard]] std::span<std::byte> host_staging() const { return host_staging_; }
 
   /// Returns an event that completes after everything enqueued on `stream` so far.
   Event record(Stream stream);
@@ -53,7 +65,7 @@ class Gpu : NonMovable {
   [[nodiscard]] bool is_complete(const Event& event) const {
     return check(plugin_->query(event.get()));
   }
-  [[nodiscard]] bool is_idle() const { return check(plugin_->query(stream())); }
+  [[nodiscard]] bool is_idle(Stream stream) const { return check(plugin_->query(stream)); }
 
  private:
   struct Release {
@@ -62,13 +74,18 @@ class Gpu : NonMovable {
 
   std::unique_ptr<Plugin, Release> plugin_;
   int ordinal_;
-  std::string host_id_;
   std::size_t staging_bytes_;
-  std::size_t host_staging_bytes_;
-  Plugin::Resources resources_;
+  Plugin::Properties properties_;
+  std::string host_id_;
+  bool needs_blocking_calls_ = false;
+  bool orders_communicators_ = false;
+  std::span<std::byte> host_staging_;
 
   std::mutex mutex_;
   std::vector<CUevent_st*> free_events_;
+  std::vector<Workspace> free_workspaces_;
+  std::map<SetId, Stream> gradient_streams_;
+  std::shared_ptr<const Workspace> main_;
 };
 
 /// Formats an NCCL version code, such as 22809, as "2.28.9".

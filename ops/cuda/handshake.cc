@@ -13,7 +13,7 @@ struct RankInfo {
   std::int64_t version;
   /// A hash of NCCL_HOSTID. NCCL lets ranks share a GPU if their host ids differ.
   std::uint64_t host_id;
-  decltype(Plugin::Resources::uuid) uuid;
+  decltype(Plugin::Properties::uuid) uuid;
 };
 static_assert(std::has_unique_object_representations_v<RankInfo>);
 
@@ -67,9 +67,9 @@ void check_gpus(std::span<const RankInfo> infos, std::span<const Rank> ranks,
 bool handshake(const LaunchContext& launch, const Gpu& gpu, const Topology& topology,
                std::uint64_t serial) {
   const RankInfo own{.serial = serial,
-                     .version = gpu.resources().nccl_version,
+                     .version = gpu.properties().nccl_version,
                      .host_id = std::hash<std::string>()(gpu.host_id()),
-                     .uuid = gpu.resources().uuid};
+                     .uuid = gpu.properties().uuid};
   const std::vector<RankInfo> infos = allgather_info(launch, own);
   if (serial != 0 && std::ranges::count(infos, serial, &RankInfo::serial) == std::ssize(infos)) {
     return true;

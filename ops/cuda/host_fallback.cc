@@ -27,14 +27,14 @@ class HostMirror {
   }
 
   /// Copies to the host for `pack`, and back to the GPU for `unpack`.
-  void copy(const LaunchContext& launch, Gpu& gpu, Packer::Direction direction) {
+  void copy(const LaunchContext& launch, Gpu& gpu, Stream stream, Packer::Direction direction) {
     const std::span host_staging = gpu.host_staging();
     const bool to_host = direction == Packer::Direction::pack;
     for (std::size_t offset = 0; offset < on_gpu_.size(); offset += host_staging.size()) {
       const Range chunk = on_gpu_.part(offset, host_staging.size());
       if (!to_host) std::copy_n(&on_host_[offset], chunk.size, host_staging.data());
-      Packer(gpu, direction, host_staging.data()).add(on_gpu_, chunk).launch();
-      launch.await([&] { return gpu.is_idle(); });
+      Packer(gpu, stream, direction, host_staging.data()).add(on_gpu_, chunk).launch();
+      launch.await([&] { return gpu.is_idle(stream); });
       if (to_host) std::copy_n(host_staging.data(), chunk.size, &on_host_[offset]);
     }
   }
@@ -47,7 +47,7 @@ class HostMirror {
 
 }  // namespace
 
-void reduce_on_host(const LaunchContext& launch, Gpu& gpu, DType dtype) {
+void reduce_on_host(const LaunchContext& launch, Gpu& gpu, Stream stream, DType dtype) {
   const Descriptor& first = *launch.works.front()->descriptor;
   const CollectiveContext& collective = launch.collective;
   Descriptor descriptor{.kind = first.kind, .reduction = first.reduction};
@@ -68,9 +68,9 @@ void reduce_on_host(const LaunchContext& launch, Gpu& gpu, DType dtype) {
   }
   Work work{std::make_shared<const Descriptor>(std::move(descriptor)), inputs.views_on_host(),
             outputs.views_on_host()};
-  inputs.copy(launch, gpu, Packer::Direction::pack);
+  inputs.copy(launch, gpu, stream, Packer::Direction::pack);
   launch.run_on_host(work);
-  outputs.copy(launch, gpu, Packer::Direction::unpack);
+  outputs.copy(launch, gpu, stream, Packer::Direction::unpack);
 }
 
 }  // namespace roundel::cuda

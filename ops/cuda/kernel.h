@@ -5,10 +5,12 @@
 #include <vector_types.h>
 
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <limits>
 #include <type_traits>
 
+#include "ops/cuda/device_log.h"
 #include "ops/cuda/pack_args.h"
 
 #ifdef __CUDACC__
@@ -19,7 +21,7 @@
 #define ROUNDEL_UNROLL
 #endif
 
-// The pack and unpack kernel, written as the work of one thread. Threads share nothing, so the
+// The kernels, each written as the work of one thread. Threads share nothing, so the
 // tests can run the same code on the host, one thread after another.
 namespace roundel::cuda::kernel {
 
@@ -167,6 +169,28 @@ ROUNDEL_DEVICE void run_thread(const PackArgs& args, std::uint32_t tile, std::ui
     case 4: return copy_tile<std::uint32_t>(args, region, tile, thread, Identity());
     default: return copy_tile<std::uint64_t>(args, region, tile, thread, Identity());
   }
+}
+
+/// Stores a word that the host may be reading, and makes earlier stores visible first.
+ROUNDEL_DEVICE void publish(std::uint64_t& word, std::uint64_t value) {
+#ifdef __CUDACC__
+  __threadfence_system();
+  static_cast<volatile std::uint64_t&>(word) = value;
+#else
+  std::atomic_ref(word).store(value);
+#endif
+}
+
+/// The log kernel, which has one thread.
+ROUNDEL_DEVICE void write_log(const LogArgs& args) {
+  DeviceLog& log = *args.log;
+  if (!args.is_start) return publish(log.finished, log.finished + 1);
+  const std::uint64_t launch = log.started;
+  if (launch != log.finished) publish(log.has_overlap, 1);
+  const LogEntry previous{log.entries[(launch - 1) % DeviceLog::kEntries]};
+  publish(log.entries[launch % DeviceLog::kEntries],
+          static_cast<std::uint64_t>(next_entry(previous, args.plan)));
+  publish(log.started, launch + 1);
 }
 
 }  // namespace roundel::cuda::kernel

@@ -10,7 +10,7 @@
 
 namespace roundel::cuda {
 
-/// What the executor needs while it enqueues one batch of CUDA tensors. It owns nothing.
+/// What a thread needs while it enqueues one batch of CUDA tensors. It owns nothing.
 struct LaunchContext {
   const Batch& batch;
   Works works;

@@ -29,8 +29,9 @@ std::size_t widest_access(const TensorView& view, Range range, const std::byte* 
 
 }  // namespace
 
-Packer::Packer(Gpu& gpu, Direction direction, std::byte* flat, Transform transform)
+Packer::Packer(Gpu& gpu, Stream stream, Direction direction, std::byte* flat, Transform transform)
     : gpu_(gpu),
+      stream_(stream),
       args_{.flat = flat, .is_pack = direction == Direction::pack, .transform = transform} {}
 
 Packer& Packer::add(const BufferList& tensors, Range range, std::size_t offset) {
@@ -41,7 +42,7 @@ Packer& Packer::add(const BufferList& tensors, Range range, std::size_t offset) 
 }
 
 void Packer::launch() {
-  if (args_.tiles != 0) check(gpu_.plugin().launch(args_));
+  if (args_.tiles != 0) check(gpu_.plugin().launch(args_, stream_));
   args_.tiles = args_.region_count = args_.axis_count = 0;
 }
 

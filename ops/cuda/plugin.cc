@@ -23,10 +23,8 @@ namespace {
 
 using enum Status::Code;
 
-/// The version in PyTorch 2.8. Older versions keep an unfinished call in thread-local storage,
-/// which a second thread or communicator corrupts, and their nonblocking communicators are known to
-/// hang (https://github.com/pytorch/pytorch/pull/154055).
-constexpr int kMinNcclVersion = NCCL_VERSION(2, 27, 0);
+/// The version in PyTorch 2.1.
+constexpr int kMinNcclVersion = NCCL_VERSION(2, 18, 0);
 
 template <typename... Values>
 Status failure(Status::Code code, const char* format, Values... values) {
@@ -77,9 +75,8 @@ ncclRedOp_t to_nccl(ReduceOp op) {
 // NOLINTNEXTLINE(cppcoreguidelines-virtual-class-destructor): `release` destroys it.
 class CudaPlugin final : public Plugin {
  public:
-  Status start(int ordinal, std::size_t device_bytes, std::size_t host_bytes,
-               Resources& resources) noexcept override {
-    if (const Status status = load_libraries(resources); status.code != done) return status;
+  Status start(int ordinal, Properties& properties) noexcept override {
+    if (const Status status = load_libraries(properties); status.code != done) return status;
     CUuuid uuid{};
     CUresult result = cuda_.cuInit(0);
     if (result == CUDA_SUCCESS) result = cuda_.cuDeviceGet(&device_, ordinal);
@@ -89,31 +86,18 @@ class CudaPlugin final : public Plugin {
     if (result != CUDA_SUCCESS) return from_cuda(result, "open the GPU");
 
     const ContextGuard guard(*this);
-    // Load the kernel here, because lazy loading at the first launch could wait for the device.
+    // Load the kernels here, because lazy loading at the first launch could wait for the device.
     result = cuda_.cuModuleLoadData(&module_, &roundel_kernel_image);
-    if (result == CUDA_SUCCESS) result = cuda_.cuModuleGetFunction(&kernel_, module_, kKernelName);
+    if (result == CUDA_SUCCESS) result = cuda_.cuModuleGetFunction(&pack_, module_, kKernelName);
+    if (result == CUDA_SUCCESS) result = cuda_.cuModuleGetFunction(&log_, module_, kLogKernelName);
     if (result != CUDA_SUCCESS) {
       return failure(failed,
-                     "cannot load Roundel's kernel: %s. It needs compute capability 7.5, and a "
+                     "cannot load Roundel's kernels: %s. They need compute capability 7.5, and a "
                      "driver for CUDA %d or later",
                      describe(result), CUDA_VERSION / 1000);
     }
-    // Other ranks wait for this stream, so it gets priority over the application's work.
-    int least = 0;
-    int greatest = 0;
-    result = cuda_.cuCtxGetStreamPriorityRange(&least, &greatest);
-    if (result == CUDA_SUCCESS) {
-      result = cuda_.cuStreamCreateWithPriority(&stream_, CU_STREAM_NON_BLOCKING, greatest);
-    }
-    if (result != CUDA_SUCCESS) return from_cuda(result, "create a stream");
-    result = cuda_.cuMemAlloc(&device_buffer_, device_bytes);
-    if (result == CUDA_SUCCESS) result = cuda_.cuMemAllocHost(&host_buffer_, host_bytes);
-
-    resources.uuid = std::bit_cast<decltype(resources.uuid)>(uuid);
-    resources.stream = stream_;
-    resources.device_buffer = std::bit_cast<std::byte*>(device_buffer_);
-    resources.host_buffer = static_cast<std::byte*>(host_buffer_);
-    return from_cuda(result, "allocate the buffer that ROUNDEL_STAGING_BYTES sets");
+    properties.uuid = std::bit_cast<decltype(properties.uuid)>(uuid);
+    return {};
   }
 
   void release() noexcept override {
@@ -124,6 +108,16 @@ class CudaPlugin final : public Plugin {
     delete this;
   }
 
+  Status allocate(std::size_t bytes, std::byte*& memory) noexcept override {
+    return create(device_memory_, memory, "allocate the buffer that ROUNDEL_STAGING_BYTES sets",
+                  [&](CUdeviceptr* made) { return cuda_.cuMemAlloc(made, bytes); });
+  }
+
+  Status allocate_pinned(std::size_t bytes, std::byte*& memory) noexcept override {
+    return create(pinned_memory_, memory, "allocate pinned host memory",
+                  [&](void** made) { return cuda_.cuMemAllocHost(made, bytes); });
+  }
+
   int ordinal_of(const void* address) noexcept override {
     const ContextGuard guard(*this);
     int ordinal = -1;
@@ -132,22 +126,35 @@ class CudaPlugin final : public Plugin {
     return result == CUDA_SUCCESS ? ordinal : -1;
   }
 
-  bool is_capturing(Stream stream) noexcept override {
+  std::uint64_t capture_id(Stream stream) noexcept override { return capture_of(stream).id; }
+
+  Status attach_to_graph(Stream stream, void (*release)(void*), void* object) noexcept override {
+    CUgraph graph = capture_of(stream).graph;
     const ContextGuard guard(*this);
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUresult result = cuda_.cuStreamIsCapturing(stream, &status);
-    return result == CUDA_SUCCESS && status != CU_STREAM_CAPTURE_STATUS_NONE;
+    CUuserObject handle = nullptr;
+    CUresult result =
+        cuda_.cuUserObjectCreate(&handle, object, release, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    if (result == CUDA_SUCCESS) {
+      result = cuda_.cuGraphRetainUserObject(graph, handle, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    }
+    return from_cuda(result, "attach a plan to the graph");
   }
 
-  Status create_event(CUevent& event) noexcept override try {
-    const ContextGuard guard(*this);
-    const std::scoped_lock lock(mutex_);
-    CUevent& owned = events_.emplace_back();
-    const CUresult result = cuda_.cuEventCreate(&owned, CU_EVENT_DISABLE_TIMING);
-    event = owned;
-    return from_cuda(result, "create an event");
-  } catch (const std::bad_alloc&) {
-    return {failed, "out of memory"};
+  Status create_stream(Stream& stream) noexcept override {
+    return create(streams_, stream, "create a stream", [&](CUstream* made) {
+      // Other ranks wait for Roundel's streams, so they get priority over the application's work.
+      int least = 0;
+      int greatest = 0;
+      const CUresult result = cuda_.cuCtxGetStreamPriorityRange(&least, &greatest);
+      if (result != CUDA_SUCCESS) return result;
+      return cuda_.cuStreamCreateWithPriority(made, CU_STREAM_NON_BLOCKING, greatest);
+    });
+  }
+
+  Status create_event(CUevent& event) noexcept override {
+    return create(events_, event, "create an event", [&](CUevent* made) {
+      return cuda_.cuEventCreate(made, CU_EVENT_DISABLE_TIMING);
+    });
   }
 
   Status record(CUevent event, Stream stream) noexcept override {
@@ -170,13 +177,12 @@ class CudaPlugin final : public Plugin {
     return from_cuda(cuda_.cuStreamQuery(stream), "finish the GPU's work");
   }
 
-  Status launch(const PackArgs& args) noexcept override {
-    const ContextGuard guard(*this);
-    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the driver only copies it.
-    void* argument = const_cast<PackArgs*>(&args);
-    return from_cuda(cuda_.cuLaunchKernel(kernel_, args.tiles, 1, 1, kTileThreads, 1, 1, 0, stream_,
-                                          &argument, nullptr),
-                     "launch a kernel");
+  Status launch(const PackArgs& args, Stream stream) noexcept override {
+    return launch(pack_, args.tiles, kTileThreads, &args, stream);
+  }
+
+  Status launch(const LogArgs& args, Stream stream) noexcept override {
+    return launch(log_, 1, 1, &args, stream);
   }
 
   Status get_unique_id(UniqueId& id) noexcept override {
@@ -187,21 +193,23 @@ class CudaPlugin final : public Plugin {
     return from_nccl(result);
   }
 
-  Status init_comm(const UniqueId& id, int members, int member,
+  Status init_comm(const UniqueId& id, int members, int member, bool is_blocking,
                    ncclComm_t& comm) noexcept override {
     const ContextGuard guard(*this);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    config.blocking = is_blocking ? 1 : 0;
     return from_nccl(nccl_.ncclCommInitRankConfig(&comm, members, std::bit_cast<ncclUniqueId>(id),
                                                   member, &config));
   }
 
-  Status enqueue(ncclComm_t comm, const Call* calls, std::size_t count) noexcept override {
+  Status enqueue(ncclComm_t comm, Stream stream, const Call* calls,
+                 std::size_t count) noexcept override {
     const ContextGuard guard(*this);
     ncclResult_t result = nccl_.ncclGroupStart();
     if (result != ncclSuccess) return from_nccl(result);
     for (const Call& call : std::span(calls, count)) {
-      if (result == ncclSuccess || result == ncclInProgress) result = add_to_group(comm, call);
+      if (result == ncclSuccess || result == ncclInProgress)
+        result = add_to_group(comm, stream, call);
     }
     // End the group even after an error: it is thread-local, and the application may use the
     // thread.
@@ -226,12 +234,9 @@ class CudaPlugin final : public Plugin {
     nccl_.ncclCommDestroy(comm);
   }
 
-  void abort(const ncclComm_t* comms, std::size_t count) noexcept override {
+  void abort(ncclComm_t comm) noexcept override {
     const ContextGuard guard(*this);
-    // Group the aborts: a single abort waits for the stream, which another communicator may block.
-    nccl_.ncclGroupStart();
-    for (ncclComm* const comm : std::span(comms, count)) nccl_.ncclCommAbort(comm);
-    nccl_.ncclGroupEnd();
+    nccl_.ncclCommAbort(comm);
   }
 
  private:
@@ -255,47 +260,89 @@ class CudaPlugin final : public Plugin {
     CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
   };
 
+  struct Capture {
+    cuuint64_t id = 0;
+    CUgraph graph = nullptr;
+  };
+
   ~CudaPlugin() = default;
 
-  Status load_libraries(Resources& resources) {
+  /// Calls `make` to create a resource, which `owned` keeps until `release`.
+  template <typename Handle, typename Result, typename Make>
+  Status create(std::vector<Handle>& owned, Result& result, const char* attempt, Make make) try {
+    const ContextGuard guard(*this);
+    const std::scoped_lock lock(mutex_);
+    const CUresult outcome = make(&owned.emplace_back());
+    result = std::bit_cast<Result>(owned.back());
+    if (outcome != CUDA_SUCCESS) owned.pop_back();
+    return from_cuda(outcome, attempt);
+  } catch (const std::bad_alloc&) {
+    return {failed, "out of memory"};
+  }
+
+  Capture capture_of(Stream stream) {
+    const ContextGuard guard(*this);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    Capture capture;
+#if CUDA_VERSION >= 13000
+    const CUresult result = cuda_.cuStreamGetCaptureInfo(stream, &status, &capture.id,
+                                                         &capture.graph, nullptr, nullptr, nullptr);
+#else
+    const CUresult result = cuda_.cuStreamGetCaptureInfo(stream, &status, &capture.id,
+                                                         &capture.graph, nullptr, nullptr);
+#endif
+    if (result != CUDA_SUCCESS || status == CU_STREAM_CAPTURE_STATUS_NONE) return {};
+    ++capture.id;  // CUDA does not promise that its ids are nonzero.
+    return capture;
+  }
+
+  Status launch(CUfunction kernel, unsigned blocks, unsigned threads, const void* args,
+                Stream stream) {
+    const ContextGuard guard(*this);
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the driver only copies it.
+    void* argument = const_cast<void*>(args);
+    return from_cuda(
+        cuda_.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, &argument, nullptr),
+        "launch a kernel");
+  }
+
+  Status load_libraries(Properties& properties) {
     constexpr const char* kNcclRemedy =
-        "Install NCCL 2.27 or later and put its folder in LD_LIBRARY_PATH, or first import a "
-        "framework that brings it, as PyTorch does from 2.8 on";
+        "Install NCCL 2.18 or later and put its folder in LD_LIBRARY_PATH, or first import a "
+        "framework that brings it, as PyTorch does";
     Status status = load(cuda_, kCudaLibrary, "the CUDA driver",
                          "Install NVIDIA's driver, or start the container with its GPUs");
     if (status.code == done) status = load(nccl_, kNcclLibrary, "NCCL", kNcclRemedy);
-    if (status.code == done) status = from_nccl(nccl_.ncclGetVersion(&resources.nccl_version));
-    if (status.code != done || resources.nccl_version >= kMinNcclVersion) return status;
-    const int version = resources.nccl_version;
+    if (status.code == done) status = from_nccl(nccl_.ncclGetVersion(&properties.nccl_version));
+    if (status.code != done || properties.nccl_version >= kMinNcclVersion) return status;
+    const int version = properties.nccl_version;
     return failure(failed, "NCCL is too old: this process has loaded %d.%d.%d. %s",
                    version / 10'000, version / 100 % 100, version % 100, kNcclRemedy);
   }
 
   void free_resources() {
     const ContextGuard guard(*this);
-    for (CUevent event : events_) {
-      if (event != nullptr) cuda_.cuEventDestroy(event);
-    }
-    if (host_buffer_ != nullptr) cuda_.cuMemFreeHost(host_buffer_);
-    if (device_buffer_ != 0) cuda_.cuMemFree(device_buffer_);
-    if (stream_ != nullptr) cuda_.cuStreamDestroy(stream_);
+    for (CUevent event : events_) cuda_.cuEventDestroy(event);
+    for (void* const memory : pinned_memory_) cuda_.cuMemFreeHost(memory);
+    for (const CUdeviceptr memory : device_memory_) cuda_.cuMemFree(memory);
+    for (CUstream stream : streams_) cuda_.cuStreamDestroy(stream);
     if (module_ != nullptr) cuda_.cuModuleUnload(module_);
   }
 
-  ncclResult_t add_to_group(ncclComm_t comm, const Call& call) {
+  ncclResult_t add_to_group(ncclComm_t comm, Stream stream, const Call& call) {
     const auto [kind, from, to, count, member, dtype, op] = call;
     const ncclDataType_t type = to_nccl(dtype);
     const auto peer = static_cast<int>(member);
     switch (kind) {
       case Call::Kind::allreduce:
-        return nccl_.ncclAllReduce(from, to, count, type, to_nccl(op), comm, stream_);
+        return nccl_.ncclAllReduce(from, to, count, type, to_nccl(op), comm, stream);
       case Call::Kind::reducescatter:
-        return nccl_.ncclReduceScatter(from, to, count, type, to_nccl(op), comm, stream_);
-      case Call::Kind::allgather: return nccl_.ncclAllGather(from, to, count, type, comm, stream_);
+        return nccl_.ncclReduceScatter(from, to, count, type, to_nccl(op), comm, stream);
+      case Call::Kind::allgather: return nccl_.ncclAllGather(from, to, count, type, comm, stream);
       case Call::Kind::broadcast:
-        return nccl_.ncclBroadcast(from, to, count, type, peer, comm, stream_);
-      case Call::Kind::send: return nccl_.ncclSend(from, count, type, peer, comm, stream_);
-      case Call::Kind::receive: return nccl_.ncclRecv(to, count, type, peer, comm, stream_);
+        return nccl_.ncclBroadcast(from, to, count, type, peer, comm, stream);
+      case Call::Kind::send: return nccl_.ncclSend(from, count, type, peer, comm, stream);
+      case Call::Kind::receive: return nccl_.ncclRecv(to, count, type, peer, comm, stream);
     }
     return ncclInvalidArgument;
   }
@@ -328,11 +375,13 @@ class CudaPlugin final : public Plugin {
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   CUmodule module_ = nullptr;
-  CUfunction kernel_ = nullptr;
-  CUstream stream_ = nullptr;
-  CUdeviceptr device_buffer_ = 0;
-  void* host_buffer_ = nullptr;
+  CUfunction pack_ = nullptr;
+  CUfunction log_ = nullptr;
+
   std::mutex mutex_;
+  std::vector<CUdeviceptr> device_memory_;
+  std::vector<void*> pinned_memory_;
+  std::vector<CUstream> streams_;
   std::vector<CUevent> events_;
 };
 

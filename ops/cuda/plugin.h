@@ -6,6 +6,7 @@
 
 #include "base/descriptor.h"
 #include "base/non_movable.h"
+#include "ops/cuda/device_log.h"
 #include "ops/cuda/pack_args.h"
 
 // NOLINTBEGIN(readability-identifier-naming): as cuda.h and nccl.h name them.
@@ -53,50 +54,56 @@ struct Call {
 /// library, the only one built with those headers. The two libraries may each have their own C++
 /// runtime, so no exception and no owning type crosses this interface.
 ///
-/// Any thread may call it, whatever its current context, but only one at a time may call NCCL.
+/// Any thread may call it, whatever its current context, but only one at a time for a communicator.
 class Plugin : NonMovable {
  public:
-  struct Resources {
+  struct Properties {
     int nccl_version = 0;
     std::array<std::byte, 16> uuid{};
-    /// Roundel's stream, on which all kernels and NCCL calls are enqueued.
-    Stream stream = nullptr;
-    std::byte* device_buffer = nullptr;
-    /// Pinned, so kernels can access it.
-    std::byte* host_buffer = nullptr;
   };
 
-  /// Loads the driver, NCCL and the kernel, and creates the stream and the staging buffers.
-  virtual Status start(int ordinal, std::size_t device_bytes, std::size_t host_bytes,
-                       Resources& resources) noexcept = 0;
-  /// Frees the resources, the events and the plugin itself. May wait for the device.
+  /// Loads the driver, NCCL and the kernels.
+  virtual Status start(int ordinal, Properties& properties) noexcept = 0;
+  /// Frees all memory, streams and events, and the plugin itself. May wait for the device.
   virtual void release() noexcept = 0;
 
+  virtual Status allocate(std::size_t bytes, std::byte*& memory) noexcept = 0;
+  /// Allocates host memory that kernels can access.
+  virtual Status allocate_pinned(std::size_t bytes, std::byte*& memory) noexcept = 0;
   /// Returns the device that owns `address`, or -1 if CUDA does not know the address.
   virtual int ordinal_of(const void* address) noexcept = 0;
-  virtual bool is_capturing(Stream stream) noexcept = 0;
 
+  /// Returns the id of the graph capture that the stream is in, or 0 if there is none.
+  virtual std::uint64_t capture_id(Stream stream) noexcept = 0;
+  /// Has CUDA call `release` once the graph that `stream` is capturing, and every instance of it,
+  /// is destroyed. `release` must not call CUDA.
+  virtual Status attach_to_graph(Stream stream, void (*release)(void*), void* object) noexcept = 0;
+
+  virtual Status create_stream(Stream& stream) noexcept = 0;
   virtual Status create_event(CUevent_st*& event) noexcept = 0;
   virtual Status record(CUevent_st* event, Stream stream) noexcept = 0;
   /// Makes the stream wait, not the caller.
   virtual Status wait(Stream stream, CUevent_st* event) noexcept = 0;
   virtual Status query(CUevent_st* event) noexcept = 0;
   virtual Status query(Stream stream) noexcept = 0;
-  virtual Status launch(const PackArgs& args) noexcept = 0;
+  virtual Status launch(const PackArgs& args, Stream stream) noexcept = 0;
+  virtual Status launch(const LogArgs& args, Stream stream) noexcept = 0;
 
   // These call NCCL. After `init_comm`, `enqueue` or `finalize`, a communicator accepts only
-  // `query` and `abort` until `query` stops returning pending.
+  // `query` and `abort` until `query` stops returning pending. On a blocking communicator, those
+  // three calls wait for the other ranks instead.
   virtual Status get_unique_id(UniqueId& id) noexcept = 0;
   /// If this sets `comm` and then fails, the caller must still abort `comm`.
-  virtual Status init_comm(const UniqueId& id, int members, int member,
+  virtual Status init_comm(const UniqueId& id, int members, int member, bool is_blocking,
                            ncclComm*& comm) noexcept = 0;
   /// Issues the calls as one NCCL group.
-  virtual Status enqueue(ncclComm* comm, const Call* calls, std::size_t count) noexcept = 0;
+  virtual Status enqueue(ncclComm* comm, Stream stream, const Call* calls,
+                         std::size_t count) noexcept = 0;
   virtual Status query(ncclComm* comm) noexcept = 0;
   virtual Status finalize(ncclComm* comm) noexcept = 0;
-  // These two may wait forever for other ranks.
+  // These two may wait forever, for other ranks or for graphs that captured the communicator.
   virtual void destroy(ncclComm* comm) noexcept = 0;
-  virtual void abort(ncclComm* const* comms, std::size_t count) noexcept = 0;
+  virtual void abort(ncclComm* comm) noexcept = 0;
 
  protected:
   ~Plugin() = default;

@@ -10,35 +10,37 @@
 // The entries take both their types and their symbol names from the real headers, because cuda.h
 // renames functions that have changed (cuMemAlloc is cuMemAlloc_v2).
 
-#define ROUNDEL_CUDA_FUNCTIONS(X) \
-  X(cuCtxGetStreamPriorityRange)  \
-  X(cuCtxPopCurrent)              \
-  X(cuCtxPushCurrent)             \
-  X(cuDeviceGet)                  \
-  X(cuDeviceGetUuid)              \
-  X(cuDevicePrimaryCtxRelease)    \
-  X(cuDevicePrimaryCtxRetain)     \
-  X(cuEventCreate)                \
-  X(cuEventDestroy)               \
-  X(cuEventQuery)                 \
-  X(cuEventRecord)                \
-  X(cuGetErrorString)             \
-  X(cuInit)                       \
-  X(cuLaunchKernel)               \
-  X(cuMemAlloc)                   \
-  X(cuMemAllocHost)               \
-  X(cuMemFree)                    \
-  X(cuMemFreeHost)                \
-  X(cuModuleGetFunction)          \
-  X(cuModuleLoadData)             \
-  X(cuModuleUnload)               \
-  X(cuPointerGetAttribute)        \
-  X(cuStreamCreateWithPriority)   \
-  X(cuStreamDestroy)              \
-  X(cuStreamIsCapturing)          \
-  X(cuStreamQuery)                \
-  X(cuStreamWaitEvent)            \
-  X(cuThreadExchangeStreamCaptureMode)
+#define ROUNDEL_CUDA_FUNCTIONS(X)      \
+  X(cuCtxGetStreamPriorityRange)       \
+  X(cuCtxPopCurrent)                   \
+  X(cuCtxPushCurrent)                  \
+  X(cuDeviceGet)                       \
+  X(cuDeviceGetUuid)                   \
+  X(cuDevicePrimaryCtxRelease)         \
+  X(cuDevicePrimaryCtxRetain)          \
+  X(cuEventCreate)                     \
+  X(cuEventDestroy)                    \
+  X(cuEventQuery)                      \
+  X(cuEventRecord)                     \
+  X(cuGetErrorString)                  \
+  X(cuGraphRetainUserObject)           \
+  X(cuInit)                            \
+  X(cuLaunchKernel)                    \
+  X(cuMemAlloc)                        \
+  X(cuMemAllocHost)                    \
+  X(cuMemFree)                         \
+  X(cuMemFreeHost)                     \
+  X(cuModuleGetFunction)               \
+  X(cuModuleLoadData)                  \
+  X(cuModuleUnload)                    \
+  X(cuPointerGetAttribute)             \
+  X(cuStreamCreateWithPriority)        \
+  X(cuStreamDestroy)                   \
+  X(cuStreamGetCaptureInfo)            \
+  X(cuStreamQuery)                     \
+  X(cuStreamWaitEvent)                 \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuUserObjectCreate)
 
 #define ROUNDEL_NCCL_FUNCTIONS(X) \
   X(ncclAllGather)                \

@@ -1,5 +1,7 @@
 #include "ops/cuda/watchdog.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/thread.h"
@@ -85,49 +87,98 @@ void Watchdog::await_idle(const WaitCallback& on_wait) {
   }
 }
 
+std::vector<Event> Watchdog::unfinished() {
+  std::vector<Event> events;
+  const std::scoped_lock lock(mutex_);
+  for (const PendingBatch& batch : pending_) {
+    if (batch.progress.done) events.push_back(batch.progress.done);
+  }
+  return events;
+}
+
 void Watchdog::run() {
   while (true) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return stopping_ || !is_idle(); });
+    if (is_idle()) {
+      changed_.wait_for(lock, kWaitPeriod, [this] { return stopping_ || !is_idle(); });
+      last_activity_ = watch_.elapsed();
+    }
     if (stopping_) return;
+    const bool aborts = needs_abort();
     lock.unlock();
     try {
-      interrupted_ ? abort_pending() : poll_oldest();
+      aborts ? abort_pending() : poll();
     } catch (...) {
       report(current_error());
     }
   }
 }
 
-void Watchdog::poll_oldest() {
-  std::unique_lock lock(mutex_);
-  PendingBatch& batch = pending_.front();
-  lock.unlock();
-
-  Stopwatch watch;
-  Duration last_check{};
-  Duration busy_since{};
-  while (true) {
-    const auto [communicator, started, done, launch_ended] = progress_of(batch);
-    const Duration now = watch.elapsed();
-    const bool is_done = launch_ended && (!done || gpu_.is_complete(done));
-    if (interrupted_) return;
-    if (is_done || now - last_check >= kHealthPeriod) {
-      last_check = now;
-      if (communicator) communicators_.check_health(*communicator);
-      if (is_done) break;
-      // The timeout starts only once the application's earlier kernels have finished.
-      if (started && !gpu_.is_complete(started)) busy_since = now;
-      if (options_.nccl_timeout && now - busy_since >= *options_.nccl_timeout) {
-        return report(batch.failure.emplace(timeout_error(batch)));
-      }
-    }
-    std::this_thread::sleep_for(poll_interval(now));
+void Watchdog::poll() {
+  const Duration now = watch_.elapsed();
+  const bool checks_health = now - last_health_check_ >= kHealthPeriod;
+  if (checks_health) {
+    last_health_check_ = now;
+    check_plans();
   }
-  callbacks_.done(batch.ids);
-  lock.lock();
-  pending_.pop_front();
-  changed_.notify_all();
+
+  // A stream runs its batches in order, so only the oldest on each needs polling.
+  std::vector<Stream> busy;
+  std::unique_lock lock(mutex_);
+  for (auto batch = pending_.begin(); batch != pending_.end();) {
+    const Progress progress = batch->progress;
+    Stream stream = progress.communicator ? progress.communicator->workspace().stream : nullptr;
+    // A launch that has no communicator yet may be waiting for any earlier batch.
+    bool is_done = false;
+    if (stream == nullptr ? busy.empty() : std::ranges::count(busy, stream) == 0) {
+      lock.unlock();
+      is_done = poll(*batch, progress, checks_health);
+      if (interrupted_) return;
+      if (is_done) callbacks_.done(batch->ids);
+      lock.lock();
+      if (!is_done) busy.push_back(stream);
+    }
+    if (!is_done) {
+      ++batch;
+      continue;
+    }
+    batch = pending_.erase(batch);
+    last_activity_ = now;
+    is_stuck_ = false;
+    changed_.notify_all();
+  }
+  lock.unlock();
+  if (!busy.empty()) std::this_thread::sleep_for(poll_interval(now - last_activity_));
+}
+
+bool Watchdog::poll(PendingBatch& batch, const Progress& progress, bool checks_health) {
+  const auto& [communicator, started, done, launch_ended] = progress;
+  const Duration now = watch_.elapsed();
+  const Duration first_since = batch.first_since.value_or(now);
+  batch.first_since = first_since;
+
+  const bool is_done = launch_ended && (!done || gpu_.is_complete(done));
+  if (interrupted_ || (!is_done && !checks_health)) return false;
+  const bool is_healthy = !communicator || communicator->check_health();
+  if (is_done && is_healthy) return true;
+  if (!options_.nccl_timeout) return false;
+
+  // The timeout starts only once the application's earlier kernels have finished.
+  if (started && !gpu_.is_complete(started)) {
+    batch.last_waiting = now;
+    if (now - first_since >= *options_.nccl_timeout / 2) is_stuck_ = true;
+  }
+  if (now - std::max(first_since, batch.last_waiting) >= *options_.nccl_timeout) {
+    report(batch.failure.emplace(timeout_error(batch)));
+  }
+  return false;
+}
+
+void Watchdog::check_plans() {
+  for (const SharedPlanLauncher& launcher : communicators_.plan_launchers()) {
+    if (forbids_plans_ && launcher->is_running()) return communicators_.abort_all();
+    if (!interrupted_) launcher->check_health();
+  }
 }
 
 void Watchdog::abort_pending() {
@@ -135,13 +186,16 @@ void Watchdog::abort_pending() {
   // No batch can begin during an interruption, so the list can be read without the lock from here.
   const bool has_pending = !pending_.empty();
   lock.unlock();
-  if (has_pending) std::this_thread::sleep_for(kAbortDelay);
+  const bool has_running_plan =
+      std::ranges::any_of(communicators_.plan_launchers(), &PlanLauncher::is_running);
+  if (has_pending || has_running_plan) std::this_thread::sleep_for(kAbortDelay);
   communicators_.abort_all();
   drain_stream();
   for (const PendingBatch& batch : pending_) callbacks_.failed(batch.ids, batch.failure);
   lock.lock();
   pending_.clear();
   has_launched_ = false;
+  is_stuck_ = false;
   changed_.notify_all();
 }
 
@@ -152,7 +206,10 @@ void Watchdog::drain_stream() try {
     while (true) {
       const auto [communicator, started, done, launch_ended] = progress_of(batch);
       // An interrupted launch has no event, but may have left kernels on the stream.
-      if (launch_ended && (done ? gpu_.is_complete(done) : gpu_.is_idle())) break;
+      const auto is_idle = [&](const SharedCommunicator& used) {
+        return !used || gpu_.is_idle(used->workspace().stream);
+      };
+      if (launch_ended && (done ? gpu_.is_complete(done) : is_idle(communicator))) break;
       const Duration now = watch.elapsed();
       if (started && !gpu_.is_complete(started)) busy_since = now;
       if (now - busy_since >= options_.cleanup_timeout) {
@@ -170,12 +227,16 @@ void Watchdog::drain_stream() try {
 
 Error Watchdog::timeout_error(const PendingBatch& batch) const {
   const Duration timeout = options_.nccl_timeout.value_or(Duration());
+  std::vector<Rank> stuck;
+  std::ranges::set_intersection(callbacks_.stuck_ranks(), batch.ranks, std::back_inserter(stuck));
+  const std::string cause =
+      stuck.empty() ? "NCCL_DEBUG=INFO may show why"
+                    : concat("the GPU of ", topology_.name(stuck), " is stuck in earlier kernels");
   return {ErrorCode::timeout,
           concat("NCCL has not finished ", batch.first->label(), " among ",
-                 topology_.name(batch.ranks), " within ", timeout,
-                 " (ROUNDEL_NCCL_TIMEOUT); NCCL_DEBUG=INFO may show why. The job is aborted until "
-                 "all ranks call reset()"),
-          batch.ranks};
+                 topology_.name(batch.ranks), " within ", timeout, " (ROUNDEL_NCCL_TIMEOUT); ",
+                 cause, ". The job is aborted until all ranks call reset()"),
+          stuck.empty() ? batch.ranks : stuck};
 }
 
 Watchdog::Progress Watchdog::progress_of(const PendingBatch& batch) {

@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <deque>
 #include <functional>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -15,7 +15,8 @@ namespace roundel::cuda {
 
 /// A thread that tracks each batch from its launch until the GPU has finished with its tensors. It
 /// polls, because a blocking CUDA wait cannot be cancelled. When the job is interrupted, it aborts
-/// the communicators, even while the executor and the application are blocked. Thread-safe.
+/// the communicators, even while the executor and the application are blocked. It also checks the
+/// communicators of plans for errors. Thread-safe.
 class Watchdog : NonMovable {
  public:
   struct Callbacks {
@@ -24,6 +25,8 @@ class Watchdog : NonMovable {
     std::function<void(const std::vector<OperationId>&, const std::optional<Error>&)> failed;
     /// Reports a CUDA or NCCL failure. It must lead to a call of `CudaBackend::interrupt`.
     std::function<void(const Error&)> on_error;
+    /// Returns the ranks that have reported `is_stuck`.
+    std::function<std::vector<Rank>()> stuck_ranks;
   };
 
   struct Options {
@@ -42,7 +45,8 @@ class Watchdog : NonMovable {
   // The executor calls these for each batch, in this order.
   /// Throws if the job is interrupted. Otherwise the batch is sure to get a callback.
   void begin_launch(const LaunchContext& launch);
-  /// `started` completes when Roundel's stream has stopped waiting for the application's streams.
+  /// `started` completes when the communicator's stream has stopped waiting for the application's
+  /// streams.
   void set_started(SharedCommunicator communicator, Event started);
   /// `done` is null if the launch failed.
   void end_launch(Event done);
@@ -53,6 +57,12 @@ class Watchdog : NonMovable {
   void wake();
   /// Returns once every batch has had its callback, and any abort is complete.
   void await_idle(const WaitCallback& on_wait);
+  /// The events of the batches that have been launched and may not have finished.
+  std::vector<Event> unfinished();
+  /// Whether a batch has been waiting for the application's kernels for half the timeout.
+  [[nodiscard]] bool is_stuck() const { return is_stuck_; }
+  /// From now on, aborts any plan that a graph replays, because the other ranks may be gone.
+  void forbid_plans() { forbids_plans_ = true; }
 
  private:
   struct Progress {
@@ -68,10 +78,17 @@ class Watchdog : NonMovable {
     std::vector<Rank> ranks;
     Progress progress;
     std::optional<Error> failure;
+    /// When it became the oldest batch on its stream.
+    std::optional<Duration> first_since;
+    /// When the stream was last seen waiting for the application's kernels.
+    Duration last_waiting{};
   };
 
   void run();
-  void poll_oldest();
+  void poll();
+  /// Returns whether the batch is done.
+  bool poll(PendingBatch& batch, const Progress& progress, bool checks_health);
+  void check_plans();
   void abort_pending();
   void drain_stream();
   [[nodiscard]] Error timeout_error(const PendingBatch& batch) const;
@@ -90,11 +107,18 @@ class Watchdog : NonMovable {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  /// In stream order. Only the watchdog's thread removes entries.
-  std::deque<PendingBatch> pending_;
+  /// In launch order. Only the watchdog's thread removes entries.
+  std::list<PendingBatch> pending_;
   /// Whether a batch has been launched since the last abort.
   bool has_launched_ = false;
   bool stopping_ = false;
+  std::atomic<bool> is_stuck_ = false;
+  std::atomic<bool> forbids_plans_ = false;
+
+  // Only the watchdog's thread uses these.
+  Stopwatch watch_;
+  Duration last_activity_{};
+  Duration last_health_check_{};
   std::thread thread_;
 };
 

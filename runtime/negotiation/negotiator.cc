@@ -13,8 +13,9 @@ using namespace std::chrono_literals;
 /// receive its peers' heartbeats before it times them out.
 Duration tick_period(const Settings& settings) {
   Duration period = kMaxTickPeriod;
-  for (const Timeout& limit : {settings.peer_timeout, settings.deadlock_timeout,
-                               settings.stall_warning, settings.stall_deadline}) {
+  for (const Timeout& limit :
+       {settings.peer_timeout, settings.deadlock_timeout, settings.stall_warning,
+        settings.stall_deadline, settings.nccl_timeout}) {
     if (limit) period = std::min(period, *limit / 10);
   }
   return std::max<Duration>(period, 5ms);
@@ -90,6 +91,14 @@ void Negotiator::flush() {
   progress();
 }
 
+void Negotiator::report_gpu_progress() {
+  const std::scoped_lock lock(mutex_);
+  std::optional<GpuProgress> gpu = callbacks_.take_gpu_progress();
+  if (!gpu) return;
+  client_.report(std::move(*gpu));
+  progress();
+}
+
 std::vector<Request> Negotiator::propose() {
   const std::scoped_lock lock(mutex_);
   return client_.propose();
@@ -131,6 +140,7 @@ void Negotiator::on_closed(Rank peer, std::string_view reason) {
 }
 
 void Negotiator::tick() {
+  report_gpu_progress();
   std::optional<std::string> warning;
   std::vector<Rank> silent_relays;
   {

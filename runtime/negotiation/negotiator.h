@@ -37,6 +37,7 @@ class Negotiator final : net::ControlLoop::Listener {
     std::function<void(std::vector<Action>)> act;
     /// Called once, when the job stops accepting operations from this rank.
     std::function<void(const Error&)> closed;
+    std::function<std::optional<GpuProgress>()> take_gpu_progress;
   };
 
   /// When a request goes out.
@@ -53,6 +54,8 @@ class Negotiator final : net::ControlLoop::Listener {
 
   void submit(Request request, Send send);
   void flush();
+  /// Sends what the GPU has done since the last heartbeat, without waiting for the next one.
+  void report_gpu_progress();
   /// See `ControllerClient::propose`.
   std::vector<Request> propose();
 

@@ -31,6 +31,7 @@ class Author {
       if (random_.one_in(3)) steady_step();
       burst();
     }
+    if (random_.one_in(3)) launch_plans();
     add_faults();
     all_do({Verb::reset});
     all_do({Verb::submit, plan({.name = "last"}, {kSuccess})});
@@ -75,6 +76,32 @@ class Author {
     for (int index = 1 + random_.below(4); index >= 0; --index) {
       all_do({Verb::submit, plan_operation(*sets_.front(), index, /*is_send=*/false)});
     }
+    all_do({Verb::wait_for_all});
+  }
+
+  /// All create two CUDA plans, launch them in some order, and check the launches with a barrier.
+  void launch_plans() {
+    std::array<std::size_t, 2> plans{};
+    for (std::size_t& created : plans) {
+      created = plan({.tensors = {{DType::float32, {1}}}, .device = Device::cuda, .is_plan = true},
+                     {kSuccess});
+      all_do({Verb::submit, created});
+      all_do({Verb::wait_for_all});
+    }
+    const int launches = 1 + random_.below(8);
+    const int odd_launch = random_.one_in(2) ? random_.below(launches) : -1;
+    if (odd_launch >= 0) schedule_.deviant = random_.below(schedule_.ranks);
+    for (int launch = 0; launch < launches; ++launch) {
+      const std::size_t usual = random_.below(plans.size());
+      all_do({Verb::launch, plans.at(usual)});
+      if (launch != odd_launch || !schedule_.deviant) continue;
+      std::vector<Step>& steps = program(*schedule_.deviant);
+      steps.pop_back();
+      if (random_.one_in(2)) steps.push_back({Verb::launch, plans.at(1 - usual)});
+    }
+    all_do({Verb::verify_plans});
+    all_do({Verb::submit,
+            plan({.kind = Kind::barrier}, {schedule_.deviant ? ErrorCode::aborted : kSuccess})});
     all_do({Verb::wait_for_all});
   }
 
@@ -225,6 +252,7 @@ Schedule::Schedule(Random& random)
   settings.cache_capacity = std::array<std::size_t, 3>{0, 2, 1000}.at(random.below(3U));
   settings.peer_timeout = std::chrono::seconds(8);
   settings.deadlock_timeout = std::chrono::seconds(3);
+  settings.nccl_timeout = std::chrono::seconds(12);
   // The deadline would end a stuck job too, and so hide it.
   settings.stall_deadline = std::nullopt;
   has_shm_negotiation = random.one_in(2);

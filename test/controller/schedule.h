@@ -42,6 +42,10 @@ struct Step {
   enum class Verb : std::uint8_t {
     submit,
     cancel,
+    /// Launches the CUDA plan that the operation has created.
+    launch,
+    /// Waits for the GPU and reports its log, as a barrier does first.
+    verify_plans,
     wait_for_all,
     abort,
     reset,
@@ -50,7 +54,7 @@ struct Step {
     leave
   };
   Verb verb{};
-  /// For submit and cancel.
+  /// For submit, cancel and launch.
   std::size_t operation = 0;
 };
 
@@ -71,6 +75,8 @@ struct Schedule {
   bool can_halt = false;
   /// The rank that crashes, freezes or leaves early.
   std::optional<Rank> victim;
+  /// The rank that launches a different plan, or one launch too few.
+  std::optional<Rank> deviant;
 };
 
 }  // namespace roundel::simulation

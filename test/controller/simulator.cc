@@ -14,6 +14,7 @@
 #include "controller/vote_state.h"
 #include "test/controller/network.h"
 #include "test/controller/schedule.h"
+#include "test/controller/simulated_gpu.h"
 
 namespace roundel::simulation {
 namespace {
@@ -64,6 +65,9 @@ struct Node {
   std::optional<Error> interruption;
   std::unique_ptr<Vote> vote;
   std::array<Proposal, 2> proposals;
+  SimulatedGpu gpu;
+  /// By the operation that created each. An abort ends them.
+  std::map<std::size_t, PlanId> plans;
 
   [[nodiscard]] std::size_t operation(OperationId id) const {
     return submitted.at(static_cast<std::size_t>(id));
@@ -101,7 +105,7 @@ class Simulator {
   }
 
  private:
-  static constexpr int kEventKinds = 9;
+  static constexpr int kEventKinds = 10;
 
   bool try_random_events() {
     for (int attempt = 0; attempt < 50; ++attempt) {
@@ -129,6 +133,7 @@ class Simulator {
       case 5: return node.runs && node.vote && follow_vote(node);
       case 6: return relay && deliver(&Network::deliver_to_relay, node.rank, this->node(*relay));
       case 7: return relay && deliver(&Network::deliver_from_relay, node.rank, node);
+      case 8: return node.runs && step_gpu(node);
       default: return node.runs && execute(node);
     }
   }
@@ -148,6 +153,7 @@ class Simulator {
     now_ += std::chrono::seconds(1);
     for (Node& node : nodes_) {
       if (!node.runs) continue;
+      report_gpu(node);
       node.client.tick(now_);
       take_actions(node);
       const auto is_pending = [&](OperationId id) { return node.client.is_pending(id); };
@@ -175,6 +181,15 @@ class Simulator {
         for (const OperationId id : node.open) {
           if (node.operation(id) == step.operation) node.client.cancel(id, "timeout");
         }
+        break;
+      case Verb::launch:
+        if (node.client.accepts_requests() && node.plans.contains(step.operation)) {
+          node.gpu.queued.push_back(node.plans.at(step.operation));
+        }
+        break;
+      case Verb::verify_plans:
+        if (!node.gpu.is_idle()) return false;
+        if (!bug_.skips_launch_report) report_gpu(node);
         break;
       case Verb::wait_for_all:
         if (!node.open.empty()) return vote_on_burst(node);
@@ -218,7 +233,8 @@ class Simulator {
                           std::make_shared<const Descriptor>(descriptor)};
     const bool votes = schedule_.has_shm_negotiation && may_be_voted_on(descriptor) &&
                        !vote_state_.disabled && (node.open.empty() || bug_.votes_while_busy) &&
-                       node.actions.empty() && node.client.accepts_requests() && is_blocking(node);
+                       node.actions.empty() && node.client.accepts_requests() &&
+                       node.plans.empty() && is_blocking(node);
     node.submitted.push_back(operation);
     node.open.insert(request.id);
     if (votes) {
@@ -246,7 +262,8 @@ class Simulator {
   }
 
   bool vote_on_burst(Node& node) {
-    if (!schedule_.has_shm_negotiation || vote_state_.disabled || !node.actions.empty())
+    if (!schedule_.has_shm_negotiation || vote_state_.disabled || !node.actions.empty() ||
+        !node.plans.empty())
       return false;
     std::vector<Request> requests = node.client.propose();
     if (requests.empty()) return false;
@@ -335,6 +352,26 @@ class Simulator {
     network_.hang_up(node.rank);
   }
 
+  // The GPUs.
+
+  /// As in NCCL, a launch finishes once every rank has started one, whichever plan that is.
+  bool step_gpu(Node& node) {
+    SimulatedGpu& gpu = node.gpu;
+    const auto has_started = [&](const Node& each) { return each.gpu.log.size() > gpu.finished; };
+    const bool finishes = gpu.is_running() && std::ranges::all_of(nodes_, has_started);
+    if (!finishes && !gpu.start_next()) return false;
+    gpu.finished += finishes ? 1 : 0;
+    if (!node.vote && random_.one_in(8)) report_gpu(node);
+    return true;
+  }
+
+  void report_gpu(Node& node) const {
+    SimulatedGpu& gpu = node.gpu;
+    auto progress =
+        gpu.take_progress(bug_.hides_unfinished_launches ? gpu.finished : gpu.log.size());
+    if (progress) node.client.report(std::move(*progress));
+  }
+
   // The links.
 
   bool send_to_coordinator(Node& node) {
@@ -378,6 +415,8 @@ class Simulator {
     for (Action& action : node.client.take_actions()) {
       if (const auto* interrupt = std::get_if<Interrupt>(&action)) {
         node.interruption = interrupt->error;
+        node.gpu = {};
+        node.plans.clear();
         for (Action& queued : node.actions) {
           if (const auto* batch = std::get_if<Batch>(&queued)) {
             queued = Fail{batch->ids, interrupt->error};
@@ -392,6 +431,10 @@ class Simulator {
   bool execute(Node& node) {
     if (node.vote || node.actions.empty()) return false;
     if (const Batch* batch = node.batch()) return transfer(batch->number);
+    if (std::holds_alternative<Drain>(node.actions.front())) {
+      if (!node.gpu.is_idle()) return false;
+      report_gpu(node);
+    }
     std::visit(Overloaded{[&](const Finish& finish) { complete(node, finish.id, nullptr); },
                           [&](const Fail& fail) {
                             for (const OperationId id : fail.ids) complete(node, id, &fail.error);
@@ -423,6 +466,9 @@ class Simulator {
       std::vector<std::size_t> operations;
       for (const OperationId id : std::get<Batch>(member.actions.front()).ids) {
         operations.push_back(member.operation(id));
+        if (schedule_.operations[operations.back()].descriptor->is_plan) {
+          member.plans[operations.back()] = static_cast<PlanId>(number);
+        }
         complete(member, id, nullptr);
       }
       contents.insert(operations);
@@ -440,6 +486,14 @@ class Simulator {
     if (operation == kReset && outcome != ErrorCode::aborted) node.reset_succeeded = !outcome;
     if (operation != kReset && schedule_.operations[operation].descriptor->kind == Kind::add_set) {
       node.failed_to_add_set |= outcome.has_value();
+    }
+    if (outcome == ErrorCode::aborted && !error->ranks().empty()) {
+      // Only the plan monitor names ranks here. A tie between two names both.
+      const bool is_named = std::ranges::count(error->ranks(), schedule_.deviant) == 1;
+      require(schedule_.victim || (is_named && error->ranks().size() <= 2),
+              "wrong blame: ", error->what());
+      ++result_.deviants_named;
+      return;
     }
     if (error != nullptr && is_explained_by_fault(node, *error)) return;
 

@@ -19,6 +19,10 @@ struct Bug {
   /// Each breaks a rule of `VoteState`.
   bool votes_while_busy = false;
   bool never_disables = false;
+  /// A barrier does not report the launch log first.
+  bool skips_launch_report = false;
+  /// A launch log leaves out what it has not finished.
+  bool hides_unfinished_launches = false;
 };
 
 struct Result {
@@ -31,6 +35,8 @@ struct Result {
   int voted_bursts = 0;
   /// How many messages went from a relay to its group.
   int relayed = 0;
+  /// How many errors named a rank whose launches differed.
+  int deviants_named = 0;
   /// Every outcome that an operation had. An empty value stands for success.
   std::set<std::optional<ErrorCode>> outcomes;
 };
@@ -41,7 +47,8 @@ struct Result {
 /// 1. every rank runs its batches in the job-wide order, and members agree on each batch's
 ///    contents;
 /// 2. each operation completes exactly once, with an outcome that the schedule allows;
-/// 3. every rank that is alive reaches the end of its program and shuts down.
+/// 3. every rank that is alive reaches the end of its program and shuts down;
+/// 4. a rank whose launches of plans differ is named before any barrier succeeds.
 Result simulate(std::uint64_t seed, const Bug& bug = {});
 
 }  // namespace roundel::simulation

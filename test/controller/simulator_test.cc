@@ -18,12 +18,14 @@ TEST(Simulator, FindsNoViolationInRandomSchedules) {
   int voted = 0;
   int voted_bursts = 0;
   int relayed = 0;
+  int deviants_named = 0;
   for (std::int64_t seed = 0; seed < schedules; ++seed) {
     Result result = simulate(static_cast<std::uint64_t>(seed));
     ASSERT_EQ(result.violation, "") << "seed " << seed << ", " << result.ranks << " ranks";
     voted += result.voted;
     voted_bursts += result.voted_bursts;
     relayed += result.relayed;
+    deviants_named += result.deviants_named;
     outcomes.merge(result.outcomes);
     max_ranks = std::max(max_ranks, result.ranks);
   }
@@ -31,6 +33,7 @@ TEST(Simulator, FindsNoViolationInRandomSchedules) {
   EXPECT_GT(voted, schedules / 10);
   EXPECT_GT(voted_bursts, schedules / 100);
   EXPECT_GT(relayed, schedules);
+  EXPECT_GT(deviants_named, schedules / 10);
   using enum ErrorCode;
   EXPECT_THAT(outcomes,
               testing::UnorderedElementsAre(std::nullopt, invalid_argument, not_initialized,
@@ -77,6 +80,16 @@ TEST(Simulator, CatchesARankThatVotesWithAnOperationOpen) {
 TEST(Simulator, CatchesAVoteThatLetsALateRankSkipItsError) {
   EXPECT_THAT(violations({.never_disables = true}, 1000),
               testing::Contains(testing::HasSubstr("unexpected success")));
+}
+
+TEST(Simulator, CatchesABarrierThatPassesAfterDifferentPlans) {
+  EXPECT_THAT(violations({.skips_launch_report = true}),
+              testing::Contains(testing::ContainsRegex("barrier .* unexpected success")));
+}
+
+TEST(Simulator, CatchesALogThatHidesALaunchThatWaitsForever) {
+  EXPECT_THAT(violations({.hides_unfinished_launches = true}),
+              testing::Contains("the job is stuck"));
 }
 
 TEST(Simulator, FindsThatASteadyStepsTrafficDependsOnHostsAndNotOnRanks) {

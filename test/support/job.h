@@ -28,6 +28,9 @@ class TestDevice {
   virtual void* allocate(std::size_t bytes) = 0;
   virtual void deallocate(void* memory) = 0;
 
+  /// Waits for the work on `stream`.
+  virtual void synchronize() = 0;
+
   std::int32_t index = 0;
   void* stream = nullptr;
 };
@@ -113,6 +116,11 @@ inline roundel_status barrier() {
   return run(request);
 }
 
+/// Makes the results of what has been launched on `test_device` visible to the host.
+inline void synchronize() {
+  if (test_device != nullptr) test_device->synchronize();
+}
+
 /// Sums `value` over all ranks.
 inline roundel_status sum(std::int64_t& value, const char* name = nullptr,
                           double timeout = ROUNDEL_NO_TIMEOUT) {
@@ -126,6 +134,11 @@ inline roundel_status sum(std::int64_t& value, const char* name = nullptr,
 
 inline std::string last_message() {
   return roundel_last_error()->message;
+}
+
+inline std::vector<std::int32_t> last_ranks() {
+  const roundel_error& error = *roundel_last_error();
+  return {error.ranks, error.ranks + error.rank_count};
 }
 
 #define ASSERT_OK(call) ASSERT_EQ((call), ROUNDEL_OK) << ::roundel::last_message()

@@ -248,7 +248,7 @@ enum {
   /* A Sum or Average of d rows, of which each member gets d / N, and the first d % N one more. */
   ROUNDEL_REDUCESCATTER = 4,
   /* Done once all members have submitted it, and this rank's GPU has finished the operations that
-   * were agreed before it. It takes no tensors. */
+   * were agreed or launched before it. It takes no tensors. */
   ROUNDEL_BARRIER = 5,
   /* A send's inputs go to the outputs of a receive. Only their two ranks take part, and each gives
    * the other as `root`. They pair by process set, direction and name. Nothing is buffered, so a
@@ -321,8 +321,15 @@ typedef struct roundel_request {
   int32_t device_index;
   /* CUDA: a cudaStream_t of the GPU's primary context, where null is the legacy default stream. The
    * operation starts after the work that is on the stream at submission, and when `allocate`
-   * returns. The stream must exist until the handle is waited for, or the operation is done. */
+   * returns. The stream must exist until the handle is waited for, or the operation is done.
+   *
+   * If the stream is being captured, the operation is added to the CUDA graph as a plan (see
+   * below), and is done at once. Submitting then blocks until all members have captured the
+   * operation for the first time. */
   void* stream;
+  /* CUDA: if not null, the stream on which the memory from `allocate` becomes usable. The operation
+   * then waits for that stream when `allocate` returns, and not for later work on `stream`. */
+  void* allocation_stream;
 } roundel_request;
 #define ROUNDEL_REQUEST_INIT   \
   {sizeof(roundel_request),    \
@@ -344,6 +351,7 @@ typedef struct roundel_request {
    NULL,                       \
    ROUNDEL_CPU,                \
    0,                          \
+   NULL,                       \
    NULL}
 
 /* Never reused within a process. */
@@ -385,6 +393,133 @@ ROUNDEL_API roundel_status roundel_join(int32_t process_set, double timeout, int
 
 /* Gives up the handle. The operation goes on. */
 ROUNDEL_API roundel_status roundel_release(roundel_handle handle);
+
+/* Returns the error that a collective would now fail with, such as that of a lost rank. It is cheap
+ * and does not communicate. A program that only replays CUDA graphs calls it before each replay. */
+ROUNDEL_API roundel_status roundel_check(void);
+
+/* ---------------------------------------------------------------------------------------------
+ * Plans
+ *
+ * A plan is an allreduce, broadcast or reducescatter that the members agree on once, and then
+ * launch any number of times. All members of a process set must launch its plans in the same order,
+ * and none may be waiting in a join. An abort, a shutdown and the removal of the set end a plan.
+ */
+
+typedef struct roundel_plan roundel_plan;
+
+/* Blocks until all members have created the plan, and compares their requests as for any operation.
+ * It reads only the dtypes and shapes of `inputs`, and ignores `outputs` and `stream`. */
+ROUNDEL_API roundel_status roundel_plan_create(const roundel_request* request, double timeout,
+                                               roundel_plan** plan);
+
+/* Runs the plan on tensors of its dtypes and shapes. Null `outputs` means in place.
+ *
+ * On the CPU, this returns when the operation is done.
+ *
+ * On CUDA, it enqueues the operation on `stream`, which may be capturing a graph. It waits for no
+ * other rank and allocates no GPU memory. Ranks that launch different plans, or stop launching, are
+ * found afterwards: the job is aborted with an error that names them, and the outputs since then
+ * hold no meaningful values. A barrier from `roundel_run` that succeeds proves that the launches
+ * before it did. Wait for a graph's replays before that barrier, and destroy the graph before a
+ * reset or shutdown. */
+ROUNDEL_API roundel_status roundel_plan_launch(const roundel_plan* plan,
+                                               const roundel_tensor* inputs,
+                                               const roundel_tensor* outputs, void* stream);
+
+/* Frees the plan on this rank. Its launches and graphs go on. Does nothing if `plan` is null. */
+ROUNDEL_API void roundel_plan_destroy(roundel_plan* plan);
+
+/* ---------------------------------------------------------------------------------------------
+ * Gradients
+ *
+ * A reducer reduces gradients in place while backward is still producing them. It puts them into
+ * buckets in the order in which they arrive, and launches CUDA buckets as plans once the steps
+ * repeat. Ranks may differ in which gradients they have. Each step is one or more rounds:
+ *
+ *   1. `roundel_reducer_ready` for each gradient that this rank has.
+ *   2. `roundel_reducer_agree`, which lists the gradients that only other ranks have.
+ *   3. `roundel_reducer_ready` for each of those, with zeros.
+ *   4. `roundel_reducer_finish`.
+ *
+ * If one of these fails, the round is abandoned, and its tensors are no longer in use.
+ */
+
+typedef struct roundel_reducer roundel_reducer;
+
+/* Does not communicate. Reducers match across ranks by process set and `name`. A reducer stays
+ * usable after a reset, and after a shutdown and an init. */
+ROUNDEL_API roundel_status roundel_reducer_create(const char* name, int32_t process_set,
+                                                  roundel_reducer** reducer);
+/* Abandons the current round, if there is one, and moves the reducer to this process set. */
+ROUNDEL_API roundel_status roundel_reducer_reset(roundel_reducer* reducer, int32_t process_set);
+/* Does nothing if `reducer` is null. */
+ROUNDEL_API void roundel_reducer_destroy(roundel_reducer* reducer);
+
+typedef struct roundel_parameter {
+  size_t struct_size;
+  /* Parameters match across ranks by name. */
+  const char* name;
+  roundel_op op;
+  double prescale;
+  double postscale;
+  /* Parameters share a bucket only if this is equal. */
+  int64_t group;
+} roundel_parameter;
+
+#define ROUNDEL_PARAMETER_INIT {sizeof(roundel_parameter), NULL, ROUNDEL_AVERAGE, 1.0, 1.0, 0}
+
+/* These two do not communicate, and ranks may call them at different times. */
+ROUNDEL_API roundel_status roundel_reducer_add(roundel_reducer* reducer,
+                                               const roundel_parameter* parameter, size_t* index);
+ROUNDEL_API roundel_status roundel_reducer_remove(roundel_reducer* reducer, size_t index);
+
+/* Which gradient is meant, and how it is sent. If ranks differ in how, the minimum counts. */
+typedef struct roundel_gradient {
+  /* From `roundel_reducer_add`. */
+  size_t index;
+  /* If not 0, the gradient is sparse. The reducer only agrees on it, and the caller reduces it. */
+  int32_t sparse_dimensions;
+  /* 1 if the tensor is only what was added to a gradient that had been reduced already. */
+  int32_t is_increment;
+} roundel_gradient;
+
+/* Hands over a gradient, whose tensor is in use until the round ends. `tensor` is ignored if the
+ * gradient is sparse. `device`, `device_index` and `stream` are as in a request. */
+ROUNDEL_API roundel_status roundel_reducer_ready(roundel_reducer* reducer,
+                                                 roundel_gradient gradient,
+                                                 const roundel_tensor* tensor,
+                                                 roundel_device device, int32_t device_index,
+                                                 void* stream);
+
+/* Its pointers are valid until the round ends. */
+typedef struct roundel_agreement {
+  size_t struct_size;
+  /* For each flag, the lowest and the highest value that any member gave. */
+  const int64_t* lowest;
+  const int64_t* highest;
+  /* The gradients that some member has, and for which this rank has given no tensor. */
+  const roundel_gradient* wanted;
+  size_t wanted_count;
+} roundel_agreement;
+
+#define ROUNDEL_AGREEMENT_INIT {sizeof(roundel_agreement), NULL, NULL, NULL, 0}
+
+/* Blocks until all members have called it, but does not wait for a GPU. It also compares `flags`,
+ * of which all members must give the same number, at no extra cost. */
+ROUNDEL_API roundel_status roundel_reducer_agree(roundel_reducer* reducer, const int64_t* flags,
+                                                 size_t flag_count, double timeout,
+                                                 roundel_agreement* agreement);
+
+/* Waits for the round's reductions, and ends it. For CUDA gradients it returns once they are
+ * queued, and makes `stream` and the streams from `roundel_reducer_ready` wait for them. */
+ROUNDEL_API roundel_status roundel_reducer_finish(roundel_reducer* reducer, void* stream,
+                                                  double timeout);
+
+/* For a framework that compiles its collectives into a graph: splits tensors of these sizes in
+ * bytes into consecutive buckets as a reducer would, and stores each one's bucket in `buckets`. */
+ROUNDEL_API roundel_status roundel_assign_buckets(size_t count, const size_t* bytes,
+                                                  roundel_device device, size_t* buckets);
 
 /* ---------------------------------------------------------------------------------------------
  * The store

@@ -66,7 +66,7 @@ TEST_F(CApi, RefusesBadRequestsByName) {
   EXPECT_THAT(refusal([](auto& r, auto&) { r.process_set = -1; }), HasSubstr("has id -1"));
   EXPECT_THAT(refusal([](auto& r, auto&) { r.inputs = nullptr; }), HasSubstr("inputs is null"));
   EXPECT_THAT(refusal([](auto& r, auto&) { r.count = 1U << 20U; }), HasSubstr("at most 65536"));
-  EXPECT_THAT(refusal([](auto&, auto& t) { t.dtype = 15; }), HasSubstr("dtype 15"));
+  EXPECT_THAT(refusal([](auto&, auto& t) { t.dtype = 20; }), HasSubstr("dtype 20"));
   EXPECT_THAT(refusal([](auto&, auto& t) { t.ndim = -1; }), HasSubstr("-1 dimensions"));
   EXPECT_THAT(refusal([](auto&, auto& t) { t.data = nullptr; }), HasSubstr("no data"));
   EXPECT_THAT(refusal([&](auto&, auto& t) { t.ndim = 2, t.shape = huge.data(); }),

@@ -54,21 +54,100 @@ TEST_F(GpuFault, RejectsTwoRanksOnOneGpuUnlessHostIdsDiffer) {
 }
 
 TEST_F(GpuFault, NamesTheRankWhoseNcclDiffersOrIsTooOld) {
-  controls->nccl_version = 22'602;
+  controls->nccl_version = 21'701;
   ASSERT_EQ(sum_with(Fault::none), ROUNDEL_SYSTEM_ERROR);
-  EXPECT_THAT(last_message(), HasSubstr("NCCL is too old: this process has loaded 2.26.2"));
+  EXPECT_THAT(last_message(), HasSubstr("NCCL is too old: this process has loaded 2.17.1"));
   controls->nccl_version = rank == 1 ? 22'703 : 0;
   ASSERT_EQ(sum_with(Fault::none), ROUNDEL_MISMATCH);
   EXPECT_THAT(last_message(), testing::ContainsRegex("NCCL differ: .*rank 1 [^,]* gave 2.27.3"));
   controls->nccl_version = 0;
 }
 
-TEST_F(GpuFault, RejectsBlockingCommunicators) {
-  ::setenv("NCCL_COMM_BLOCKING", "1", 1);
-  EXPECT_EQ(sum_with(Fault::none), ROUNDEL_INVALID_ARGUMENT);
-  EXPECT_THAT(last_message(), HasSubstr("NCCL_COMM_BLOCKING is 1"));
-  ::unsetenv("NCCL_COMM_BLOCKING");
+TEST_F(GpuFault, UsesBlockingCallsWithAnOldNcclAndStillAborts) {
+  controls->nccl_version = 21'801;
   expect_working();
+  if (rank == size - 1) ::setenv("ROUNDEL_NCCL_TIMEOUT", "0.3", 1);
+  restart();
+  ::unsetenv("ROUNDEL_NCCL_TIMEOUT");
+  for (const Fault fault : {Fault::launch_blocks, Fault::kernel_hangs}) {
+    // Leaked: the timeout also bounds the wait for the stream, which may then still use them.
+    static auto& tensors = *new std::vector<Floats>();
+    if (rank == size - 1) controls->fault = fault;
+    const roundel_handle handle = submit_sum(tensors.emplace_back(filled_with_rank()), "w");
+    ASSERT_EQ(roundel_wait(handle, ROUNDEL_NO_TIMEOUT),
+              rank == size - 1 ? ROUNDEL_TIMEOUT : ROUNDEL_ABORTED);
+    controls->fault = Fault::none;
+    ASSERT_OK(roundel_reset(ROUNDEL_NO_TIMEOUT, nullptr));
+  }
+  restart();
+  expect_working();
+  controls->nccl_version = 0;
+}
+
+TEST_F(GpuFault, LeavesABlockingInitBehindAtAnAbort) {
+  ::setenv("NCCL_COMM_BLOCKING", "1", 1);
+  // One rank's init hangs, and that of the others would wait for it, so only it takes part.
+  const std::int32_t member = size - 1;
+  std::int32_t set = 0;
+  ASSERT_OK(roundel_add_process_set({&member, 1}, &set));
+  if (rank == member) {
+    controls->fault = Fault::init_hangs;
+    const int before = controls->communicators_created;
+    Floats tensor = filled_with_rank();
+    const roundel_handle handle = submit_sum(tensor, "w", set);
+    while (controls->communicators_created == before) std::this_thread::yield();
+    ASSERT_OK(roundel_abort("on purpose"));
+    EXPECT_EQ(roundel_wait(handle, ROUNDEL_NO_TIMEOUT), ROUNDEL_ABORTED);
+  }
+  ASSERT_OK(roundel_reset(ROUNDEL_NO_TIMEOUT, nullptr));
+  controls->fault = Fault::none;
+  expect_working();
+  ::unsetenv("NCCL_COMM_BLOCKING");
+}
+
+TEST_F(GpuFault, NamesTheRankWhoseStreamIsStuck) {
+  ::setenv("ROUNDEL_NCCL_TIMEOUT", "2", 1);
+  restart();
+  ::unsetenv("ROUNDEL_NCCL_TIMEOUT");
+  expect_working();
+  Floats tensor = filled_with_rank();
+  std::optional<Gate> gate;
+  if (rank == 1) gate.emplace(stream);
+  const roundel_handle handle = submit_sum(tensor, "w");
+  while (roundel_check() == ROUNDEL_OK) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  gate.reset();
+  EXPECT_THAT(roundel_wait(handle, ROUNDEL_NO_TIMEOUT),
+              testing::AnyOf(ROUNDEL_TIMEOUT, ROUNDEL_ABORTED));
+  EXPECT_THAT(last_message(), testing::ContainsRegex("the GPU of rank 1 .* is stuck"));
+  EXPECT_EQ(last_ranks(), std::vector{1});
+  ASSERT_OK(roundel_reset(ROUNDEL_NO_TIMEOUT, nullptr));
+}
+
+TEST_F(GpuFault, GivesAProcessSetItsOwnStreamIfNcclOrdersTheLaunches) {
+  ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1);
+  expect_working();
+  ::unsetenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+  const std::int32_t member = 0;
+  std::int32_t set = 0;
+  ASSERT_OK(roundel_add_process_set({&member, 1}, &set));
+  Floats held = filled_with_rank();
+  std::optional<Gate> gate;
+  roundel_handle in_set = 0;
+  if (rank == member) {
+    CUstream other = gpu->new_stream();
+    gate.emplace(other);
+    const roundel_tensor view = held.view();
+    roundel_request request = request_for(ROUNDEL_ALLREDUCE, view);
+    request.process_set = set;
+    request.stream = other;
+    ASSERT_OK(roundel_submit(&request, &in_set));
+  }
+  ASSERT_OK(sync_on_cpu());
+  expect_working();  // On one stream, this would wait for the gate forever.
+  gate.reset();
+  if (rank == member) {
+    ASSERT_OK(roundel_wait(in_set, ROUNDEL_NO_TIMEOUT));
+  }
 }
 
 TEST_F(GpuFault, EndsTheJobOnAnNcclErrorAndNamesItsRank) {
@@ -179,6 +258,30 @@ TEST_F(GpuMock, DetectsAMissingWaitAndAnEarlyFree) {
   ASSERT_EQ(gpu->cuda.cuStreamSynchronize(stream), CUDA_SUCCESS);
   gate.open();
   ASSERT_EQ(gpu->cuda.cuStreamSynchronize(other), CUDA_SUCCESS);
+}
+
+TEST_F(GpuMock, DetectsWhatWouldBreakACapture) {
+  const TestTable& cuda = gpu->cuda;
+  const Floats source = filled_with_rank();
+  Floats tensor = filled_with_rank();
+  CUstream other = gpu->new_stream();
+  CUevent event = nullptr;
+  cuda.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
+  const auto expect_in_capture = [&](const char* rule, const std::function<void()>& violate) {
+    expect_violation(rule, [&] { const Graph graph(stream, violate); });
+  };
+
+  cuda.cuEventRecord(event, other);
+  expect_in_capture("crosses the border", [&] { cuda.cuStreamWaitEvent(stream, event, 0); });
+  expect_in_capture("unsafe call", [&] { cuda.cuEventQuery(event); });
+  expect_in_capture("during its capture", [&] { cuda.cuStreamQuery(stream); });
+  expect_in_capture("has been joined", [&] {
+    cuda.cuEventRecord(event, stream);
+    cuda.cuStreamWaitEvent(other, event, 0);
+    copy(tensor, source, other);
+  });
+  expect_violation("crosses the border", [&] { cuda.cuStreamWaitEvent(other, event, 0); });
+  cuda.cuEventDestroy(event);
 }
 
 TEST_F(GpuMock, DetectsLaunchesInDifferentOrders) {

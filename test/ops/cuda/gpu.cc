@@ -46,6 +46,10 @@ void TestGpu::deallocate(void* memory) {
   with_context([&] { check_cuda(cuda.cuMemFree(std::bit_cast<CUdeviceptr>(memory))); });
 }
 
+void TestGpu::synchronize() {
+  check_cuda(cuda.cuStreamSynchronize(static_cast<CUstream>(stream)));
+}
+
 void TestGpu::with_context(const std::function<void()>& calls) const {
   check_cuda(cuda.cuCtxPushCurrent(context_));
   calls();

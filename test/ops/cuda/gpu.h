@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <boost/core/noncopyable.hpp>
 #include <future>
 
 #include "ops/cuda/tables.h"
@@ -10,14 +11,18 @@
 // Fixtures for tests of CUDA tensors, which run both on the mocks and on a real GPU.
 namespace roundel {
 
-#define TEST_CUDA_FUNCTIONS(X) \
-  ROUNDEL_CUDA_FUNCTIONS(X)    \
-  X(cuDeviceGetCount)          \
-  X(cuLaunchHostFunc)          \
-  X(cuMemAllocManaged)         \
-  X(cuMemcpyDtoDAsync)         \
-  X(cuStreamBeginCapture)      \
-  X(cuStreamEndCapture)        \
+#define TEST_CUDA_FUNCTIONS(X)   \
+  ROUNDEL_CUDA_FUNCTIONS(X)      \
+  X(cuDeviceGetCount)            \
+  X(cuGraphDestroy)              \
+  X(cuGraphExecDestroy)          \
+  X(cuGraphInstantiateWithFlags) \
+  X(cuGraphLaunch)               \
+  X(cuLaunchHostFunc)            \
+  X(cuMemAllocManaged)           \
+  X(cuMemcpyDtoDAsync)           \
+  X(cuStreamBeginCapture)        \
+  X(cuStreamEndCapture)          \
   X(cuStreamSynchronize)
 
 ROUNDEL_TABLE(TestTable, TEST_CUDA_FUNCTIONS);
@@ -31,6 +36,7 @@ class TestGpu final : public TestDevice {
 
   void* allocate(std::size_t bytes) override;
   void deallocate(void* memory) override;
+  void synchronize() override;
   /// For callbacks, which run on threads that have no context.
   void with_context(const std::function<void()>& calls) const;
   [[nodiscard]] CUstream new_stream() const;
@@ -57,6 +63,28 @@ class Gate {
 
  private:
   std::promise<void> opening_;
+};
+
+/// Captures what `enqueue` puts on `stream`, in the strict mode that PyTorch uses.
+class Graph : boost::noncopyable {
+ public:
+  Graph(CUstream stream, const std::function<void()>& enqueue) : stream_(stream) {
+    CUgraph graph = nullptr;
+    EXPECT_EQ(cuda_.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), CUDA_SUCCESS);
+    enqueue();
+    EXPECT_EQ(cuda_.cuStreamEndCapture(stream, &graph), CUDA_SUCCESS);
+    EXPECT_EQ(cuda_.cuGraphInstantiateWithFlags(&instance_, graph, 0), CUDA_SUCCESS);
+    cuda_.cuGraphDestroy(graph);
+  }
+  ~Graph() { cuda_.cuGraphExecDestroy(instance_); }
+
+  void replay() const { replay(stream_); }
+  void replay(CUstream on) const { EXPECT_EQ(cuda_.cuGraphLaunch(instance_, on), CUDA_SUCCESS); }
+
+ private:
+  const TestTable& cuda_ = TestGpu::get().cuda;
+  CUstream stream_;
+  CUgraphExec instance_ = nullptr;
 };
 
 class GpuTest : public JobTest {

@@ -94,6 +94,30 @@ TEST_F(GpuStream, WaitsForEarlierUsesOfAllocatedOutputs) {
   EXPECT_TRUE(cache.memory == Floats::of({1000L * size}, [](int i) { return i / 1000; }));
 }
 
+TEST_F(GpuStream, GathersWithoutWaitingForLaterWorkIfOutputsComeFromAnotherStream) {
+  Floats input = filled_with_rank();
+  Floats output = Floats::of({1000L * size}, [](int) { return -1; });
+  struct Context {
+    CUstream stream;
+    float* memory;
+    std::optional<Gate> later_work;
+  } context{stream, output.values.data()};
+  const roundel_tensor view = input.view();
+  roundel_request request = request_for(ROUNDEL_ALLGATHER, view);
+  request.context = &context;
+  request.allocation_stream = gpu->new_stream();
+  request.allocate = [](void* given, std::size_t, const roundel_tensor*) -> void* {
+    Context& own = *static_cast<Context*>(given);
+    TestGpu::get().with_context([&] { own.later_work.emplace(own.stream); });
+    return own.memory;
+  };
+  ASSERT_OK(run(request));
+  EXPECT_EQ(gpu->cuda.cuStreamQuery(stream), CUDA_ERROR_NOT_READY);
+  context.later_work.reset();
+  synchronize();
+  EXPECT_TRUE(output == Floats::of({1000L * size}, [](int i) { return i / 1000; }));
+}
+
 TEST_F(GpuStream, FinishesLaunchedWorkAtShutdown) {
   Floats tensor = filled_with_rank();
   ASSERT_OK(roundel_wait_on_stream(submit_sum(tensor), stream, ROUNDEL_NO_TIMEOUT));
@@ -166,10 +190,6 @@ TEST_F(GpuStream, RejectsInvalidPointersDevicesAndStreams) {
                 r.collective = ROUNDEL_ALLGATHER, r.stream = CU_STREAM_PER_THREAD;
               }),
               HasSubstr("per-thread"));
-  CUgraph graph = nullptr;
-  ASSERT_EQ(gpu->cuda.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), CUDA_SUCCESS);
-  EXPECT_THAT(rejection([](auto&, auto&) {}), HasSubstr("being captured"));
-  ASSERT_EQ(gpu->cuda.cuStreamEndCapture(stream, &graph), CUDA_SUCCESS);
   expect_working();
 }
 

@@ -3,7 +3,7 @@
 # One library serves as both libcuda and libnccl, from a folder that only these tests search.
 set(mocks ${PROJECT_BINARY_DIR}/mocks)
 add_library(mocks MODULE ops/cuda/mocks/cuda.cc ops/cuda/mocks/nccl.cc)
-target_link_libraries(mocks PRIVATE nccl_headers Threads::Threads)
+target_link_libraries(mocks PRIVATE Boost::headers nccl_headers Threads::Threads)
 # The kernel reads memory of any type as vectors, which CUDA allows.
 target_compile_options(mocks PRIVATE -fno-strict-aliasing)
 set_target_properties(mocks PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${mocks}
@@ -14,8 +14,9 @@ file(CREATE_LINK libcuda.so.1 ${mocks}/libnccl.so.2 SYMBOLIC)
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 REQUIRED
              HINTS ${NCCL_INCLUDE_DIR}/../lib ${CUDAToolkit_LIBRARY_DIR})
 target_sources(job_tests PRIVATE
-  ops/cuda/fault_test.cc ops/cuda/gpu.cc ops/cuda/kernel_test.cc ops/cuda/stream_test.cc)
-target_link_libraries(job_tests PRIVATE nccl_headers ${CMAKE_DL_LIBS})
+  ops/cuda/fault_test.cc ops/cuda/gpu.cc ops/cuda/kernel_test.cc ops/cuda/plan_test.cc
+  ops/cuda/stream_test.cc)
+target_link_libraries(job_tests PRIVATE Boost::headers nccl_headers ${CMAKE_DL_LIBS})
 target_compile_definitions(job_tests PRIVATE NCCL_LIBRARY="${NCCL_LIBRARY}"
                            CUDA_DRIVER_STUB="$<TARGET_FILE:CUDA::cuda_driver>")
 add_dependencies(job_tests mocks)
@@ -25,15 +26,16 @@ function(roundel_gpu_test name filter)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;LD_LIBRARY_PATH=${mocks}")
 endfunction()
 
+set(all Collectives.*:Gradients.*:Plans.*:Gpu*)
 if(ROUNDEL_SANITIZERS STREQUAL "thread")
-  roundel_gpu_test(nccl.3 Gpu*:Collectives.*Abort*:Collectives.*Sets*-GpuKernel.* -np 3)
+  roundel_gpu_test(nccl.3 Gpu*:Gradients.*:Collectives.*Abort*:Collectives.*Sets*-GpuKernel.* -np 3)
   set_property(TEST nccl.3 APPEND PROPERTY ENVIRONMENT
                TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_LIST_DIR}/tsan.supp:print_suppressions=1)
 elseif(ROUNDEL_SANITIZERS)
-  roundel_gpu_test(nccl.3 Collectives.*:Gpu* -np 3)
+  roundel_gpu_test(nccl.3 ${all} -np 3)
 else()
-  roundel_gpu_test(nccl.1 Collectives.*:Gpu* -np 1)
-  roundel_gpu_test(nccl.2 Collectives.*:Gpu* -np 2)
-  roundel_gpu_test(nccl.2+3 Collectives.*:Gpu* --gloo -np 5 -H 127.0.0.2:2,127.0.0.3:3)
+  roundel_gpu_test(nccl.1 ${all} -np 1)
+  roundel_gpu_test(nccl.2 ${all} -np 2)
+  roundel_gpu_test(nccl.2+3 ${all} --gloo -np 5 -H 127.0.0.2:2,127.0.0.3:3)
   add_test(NAME nccl.symbols COMMAND job_tests --gtest_filter=RealLibraries.*)
 endif()

@@ -17,6 +17,8 @@ enum class Fault : std::uint8_t {
   init_hangs,
   init_fails,
   launch_fails,
+  /// On a blocking communicator, the launch waits until the communicator is aborted.
+  launch_blocks,
   kernel_hangs,
   /// The kernel hangs, and the communicator reports a network error.
   network_fails,
@@ -35,6 +37,7 @@ struct Controls {
 
   std::atomic<int> allocations = 0;
   std::atomic<int> events = 0;
+  /// Launches of the kernel that packs and unpacks.
   std::atomic<int> kernels = 0;
   std::atomic<int> nccl_launches = 0;
   std::atomic<int> communicators_created = 0;

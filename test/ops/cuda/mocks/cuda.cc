@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <boost/core/noncopyable.hpp>
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
@@ -31,14 +32,52 @@ bool covers(Clock& later, const Clock& earlier) {
 }
 
 }  // namespace
+
+/// The latest tasks that have used some memory.
+struct Uses {
+  Clock writes;
+  Clock accesses;
+};
+
+/// A stream capture. It has clocks of its own, because its tasks do not run until a replay.
+struct Capture {
+  std::uint64_t id = 0;
+  CUstream origin = nullptr;
+  CUstreamCaptureMode mode{};
+  /// Null once the capture has ended.
+  CUgraph graph = nullptr;
+  /// For each stream that has joined the capture.
+  std::map<CUstream, Clock> clocks;
+  std::map<const void*, Uses> uses;
+};
+
 }  // namespace mock
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name,
 // readability-non-const-parameter): cuda.h has chosen the names and the types.
 struct CUctx_st {};
 
+struct CUfunc_st {};
+
+struct CUgraph_st {
+  /// In the order of capture, which respects every dependency.
+  std::vector<std::function<void(CUstream)>> nodes;
+  std::vector<std::shared_ptr<CUuserObject_st>> objects;
+};
+
+struct CUgraphExec_st : CUgraph_st {};
+
+struct CUuserObject_st : boost::noncopyable {
+  CUuserObject_st(void* object, CUhostFn destroy) : object(object), destroy(destroy) {}
+  ~CUuserObject_st() { destroy(object); }
+  void* object;
+  CUhostFn destroy;
+};
+
 struct CUevent_st {
   mock::Clock clock;
+  /// Set if it was last recorded in a capture, whose clocks `clock` then counts in.
+  std::shared_ptr<mock::Capture> capture;
 };
 
 struct CUstream_st {
@@ -47,7 +86,7 @@ struct CUstream_st {
   std::uint64_t finished = 0;
   bool has_thread = false;
   bool is_reserved = false;
-  bool is_capturing = false;
+  std::shared_ptr<mock::Capture> capture;
 };
 
 namespace mock {
@@ -56,8 +95,7 @@ namespace {
 struct Allocation {
   std::size_t size;
   int ordinal;
-  Clock writes;
-  Clock accesses;
+  Uses uses;
 };
 
 struct Driver {
@@ -69,6 +107,8 @@ struct Driver {
   std::map<const std::byte*, Allocation, std::greater<>> allocations;
   /// The tasks that the host has observed to be finished.
   Clock seen;
+  std::uint64_t captures = 0;
+  CUfunc_st log_kernel;
 
   CUstream_st& stream(CUstream handle) { return handle != nullptr ? *handle : streams.front(); }
 
@@ -100,11 +140,41 @@ Driver& driver() {
 }
 
 thread_local std::vector<CUcontext> context_stack;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 /// Checks that the thread has a context, and locks the driver.
 std::unique_lock<std::mutex> lock_with_context() {
   current_ordinal();
   return std::unique_lock(driver().mutex);
+}
+
+/// For calls such as allocations and queries, which would invalidate any thread's capture.
+std::unique_lock<std::mutex> lock_for_unsafe_call() {
+  auto lock = lock_with_context();
+  const auto is_strict = [](const CUstream_st& stream) {
+    return stream.capture && stream.capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+  };
+  require(capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
+              std::ranges::none_of(driver().streams, is_strict),
+          "an unsafe call is made during a capture");
+  return lock;
+}
+
+/// Counts a task on `clock`, and checks that it follows the other uses of its memory.
+template <typename UsesOf>
+void add_task(CUstream_st& stream, Clock& clock, std::span<const Access> accesses, UsesOf uses_of) {
+  require(!stream.is_reserved, "a stream is used while NCCL's launch on it is in progress");
+  const std::uint64_t number = ++clock[&stream];
+  for (const auto& [address, size, writes] : accesses) {
+    Allocation* const memory = driver().find(address, size);
+    require(memory != nullptr, "an access is out of bounds, or its memory is released");
+    if (memory == nullptr) continue;
+    Uses& uses = uses_of(*memory);
+    require(covers(clock, writes ? uses.accesses : uses.writes),
+            "two streams use the same memory with no event between them");
+    uses.accesses[&stream] = number;
+    if (writes) uses.writes[&stream] = number;
+  }
 }
 
 void run_stream(CUstream_st& stream) {
@@ -124,7 +194,7 @@ void run_stream(CUstream_st& stream) {
 }
 
 CUresult allocate(void** address, std::size_t size) {
-  const auto lock = lock_with_context();
+  const auto lock = lock_for_unsafe_call();
   if (::posix_memalign(address, 256, size) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
   driver().allocations.emplace(static_cast<std::byte*>(*address),
                                Allocation{size, current_ordinal()});
@@ -134,10 +204,10 @@ CUresult allocate(void** address, std::size_t size) {
 
 /// Stricter than CUDA, which would synchronize first. A framework's caching allocator does not.
 CUresult deallocate(void* address) {
-  const auto lock = lock_with_context();
+  const auto lock = lock_for_unsafe_call();
   const auto found = driver().allocations.find(static_cast<std::byte*>(address));
   if (found == driver().allocations.end()) return CUDA_ERROR_INVALID_VALUE;
-  if (!covers(driver().seen, found->second.accesses)) {
+  if (!covers(driver().seen, found->second.uses.accesses)) {
     require(false, "memory is released before the GPU is known to be done with it");
     return CUDA_ERROR_ILLEGAL_STATE;
   }
@@ -160,21 +230,28 @@ int current_ordinal() {
   return static_cast<int>(context_stack.back() - driver().contexts.data());
 }
 
-void enqueue(CUstream handle, std::span<const Access> accesses, std::function<void()> task) {
+bool capture(CUstream handle, std::span<const Access> accesses,
+             std::function<void(CUstream)> node) {
   const auto lock = lock_with_context();
   CUstream_st& stream = driver().stream(handle);
-  require(!stream.is_reserved, "a stream is used while NCCL's launch on it is in progress");
+  Capture* const state = stream.capture.get();
+  if (state == nullptr) return false;
+  add_task(stream, state->clocks[&stream], accesses,
+           [&](Allocation& memory) -> Uses& { return state->uses[&memory]; });
+  state->graph->nodes.push_back(std::move(node));
+  return true;
+}
+
+void enqueue(CUstream handle, std::span<const Access> accesses, std::function<void()> task) {
+  const auto replay = [task, used = std::vector(accesses.begin(), accesses.end())](CUstream on) {
+    enqueue(on, used, task);
+  };
+  if (capture(handle, accesses, replay)) return;
+
+  const auto lock = lock_with_context();
+  CUstream_st& stream = driver().stream(handle);
   merge(stream.clock, driver().seen);
-  const std::uint64_t number = ++stream.clock[&stream];
-  for (const auto& [address, size, writes] : accesses) {
-    Allocation* const memory = driver().find(address, size);
-    require(memory != nullptr, "an access is out of bounds, or its memory is released");
-    if (memory == nullptr) continue;
-    require(covers(stream.clock, writes ? memory->accesses : memory->writes),
-            "two streams use the same memory with no event between them");
-    memory->accesses[&stream] = number;
-    if (writes) memory->writes[&stream] = number;
-  }
+  add_task(stream, stream.clock, accesses, [](Allocation& memory) -> Uses& { return memory.uses; });
   stream.tasks.push_back(std::move(task));
   if (!std::exchange(stream.has_thread, true)) std::thread(run_stream, std::ref(stream)).detach();
   driver().progressed.notify_all();
@@ -233,7 +310,8 @@ CUresult cuCtxPopCurrent(CUcontext*) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) {
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
   return CUDA_SUCCESS;
 }
 
@@ -293,38 +371,96 @@ CUresult cuStreamDestroy(CUstream) {
 }
 
 CUresult cuStreamQuery(CUstream stream) {
-  const auto lock = lock_with_context();
+  const auto lock = lock_for_unsafe_call();
+  require(!driver().stream(stream).capture, "a stream is queried during its capture");
   return driver().observe(driver().stream(stream).clock);
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-  auto lock = lock_with_context();
+  auto lock = lock_for_unsafe_call();
+  require(!driver().stream(stream).capture, "a stream is synchronized during its capture");
   const Clock end = driver().stream(stream).clock;
   driver().progressed.wait(lock, [&] { return driver().observe(end) == CUDA_SUCCESS; });
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   const auto lock = lock_with_context();
-  driver().stream(stream).is_capturing = true;
+  if (stream == nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  stream->capture = std::make_shared<Capture>(Capture{
+      .id = driver().captures++, .origin = stream, .mode = mode, .graph = new CUgraph_st()});
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph*) {
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   const auto lock = lock_with_context();
-  driver().stream(stream).is_capturing = false;
+  const std::shared_ptr<Capture> ended = stream->capture;
+  if (!ended || ended->origin != stream) return CUDA_ERROR_STREAM_CAPTURE_UNMATCHED;
+  Clock& end = ended->clocks[stream];
+  for (const auto& [member, clock] : ended->clocks) {
+    require(covers(end, clock), "a capture ends before a stream that it forked has been joined");
+    member->capture = nullptr;
+  }
+  *graph = std::exchange(ended->graph, nullptr);
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph* graph, const CUgraphNode**,
+#if CUDA_VERSION >= 13000
+                                const CUgraphEdgeData**,
+#endif
+                                std::size_t*) {
   const auto lock = lock_with_context();
-  *status = driver().stream(stream).is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
-                                                 : CU_STREAM_CAPTURE_STATUS_NONE;
+  const Capture* const state = driver().stream(stream).capture.get();
+  *status = state != nullptr ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  if (state != nullptr) std::tie(*id, *graph) = std::tie(state->id, state->graph);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuUserObjectCreate(CUuserObject* made, void* object, CUhostFn destroy, unsigned,
+                            unsigned) {
+  *made = new CUuserObject_st(object, destroy);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned, unsigned) {
+  const auto lock = lock_with_context();
+  graph->objects.emplace_back(object);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph graph, unsigned long long) {
+  *instance = new CUgraphExec_st{*graph};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
+  for (const auto& node : instance->nodes) node(stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  delete graph;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec instance) {
+  delete instance;
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   auto lock = lock_with_context();
+  if (CUstream_st& waiter = driver().stream(stream); event->capture || waiter.capture) {
+    const bool is_live = event->capture && event->capture->graph != nullptr;
+    const bool is_same = is_live && (!waiter.capture || waiter.capture == event->capture);
+    require(is_same, "a wait crosses the border of a capture");
+    if (!is_same) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+    waiter.capture = event->capture;
+    merge(waiter.capture->clocks[&waiter], event->clock);
+    return CUDA_SUCCESS;
+  }
   const Clock point = event->clock;
   merge(driver().stream(stream).clock, point);
   lock.unlock();
@@ -355,14 +491,15 @@ CUresult cuEventDestroy(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream handle) {
   const auto lock = lock_with_context();
-  const CUstream_st& stream = driver().stream(handle);
+  CUstream_st& stream = driver().stream(handle);
   require(!stream.is_reserved, "an event is recorded while NCCL's launch is in progress");
-  event->clock = stream.clock;
+  *event = {stream.capture ? stream.capture->clocks[&stream] : stream.clock, stream.capture};
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventQuery(CUevent event) {
-  const auto lock = lock_with_context();
+  const auto lock = lock_for_unsafe_call();
+  require(!event->capture, "an event from a capture is queried");
   return driver().observe(event->clock);
 }
 
@@ -372,7 +509,9 @@ CUresult cuModuleLoadData(CUmodule*, const void* image) {
   return is_fatbin ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 
-CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char*) {
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
+  const bool is_log = std::string_view(name) == roundel::cuda::kLogKernelName;
+  *function = is_log ? &driver().log_kernel : nullptr;
   return CUDA_SUCCESS;
 }
 
@@ -380,10 +519,15 @@ CUresult cuModuleUnload(CUmodule) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
-                        unsigned, unsigned, CUstream stream, void** arguments, void**) {
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned threads,
+                        unsigned, unsigned, unsigned, CUstream stream, void** arguments, void**) {
   using namespace roundel::cuda;
   if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
+  if (function == &driver().log_kernel) {
+    enqueue(stream, {},
+            [args = *static_cast<const LogArgs*>(arguments[0])] { kernel::write_log(args); });
+    return CUDA_SUCCESS;
+  }
   const auto args = std::make_shared<const PackArgs>(*static_cast<const PackArgs*>(arguments[0]));
   std::vector<Access> accesses;
   for (const CopyRegion& region : std::span(args->regions).first(args->region_count)) {

@@ -27,6 +27,10 @@ int current_ordinal();
 
 /// Enqueues a task, after checking that it is ordered with every other task that uses its memory.
 void enqueue(CUstream handle, std::span<const Access> accesses, std::function<void()> task);
+/// If the stream is being captured, adds a node to its graph and returns true. Each replay calls
+/// `node` with its own stream, and the graph keeps `node` until it is destroyed.
+bool capture(CUstream handle, std::span<const Access> accesses, std::function<void(CUstream)> node);
+
 /// Reserves a stream for a deferred NCCL launch. Nothing else may be enqueued on it meanwhile.
 void reserve(CUstream stream, bool reserved);
 

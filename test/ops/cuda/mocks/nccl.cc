@@ -21,6 +21,7 @@ struct ncclComm {
   int members = 0;
   int me = 0;
   int ordinal = 0;
+  bool is_blocking = false;
   bool is_initialized = false;
   bool is_finalized = false;
   bool is_closed = false;
@@ -32,6 +33,8 @@ struct ncclComm {
   std::atomic<bool> in_call = false;
   std::atomic<bool> is_aborted = false;
   std::atomic<int> kernels = 0;
+  /// The graph nodes that have captured it.
+  std::atomic<int> nodes = 0;
   std::atomic<ncclResult_t> error = ncclSuccess;
 
   [[nodiscard]] mock::Link& link(int from, int to) const {
@@ -64,7 +67,6 @@ struct Group {
   ncclComm* comm = nullptr;
   cudaStream_t stream = nullptr;
   std::vector<Call> calls;
-  std::vector<ncclComm*> aborted;
 };
 
 thread_local Group group;
@@ -122,7 +124,8 @@ struct JournalEntry {
   std::uint64_t number;
 };
 
-std::vector<JournalEntry> write_journals(const ncclComm& comm, std::span<const Call> calls) {
+std::vector<JournalEntry> write_journals(const ncclComm& comm, std::span<const Call> calls,
+                                         bool is_replay) {
   const std::scoped_lock lock(library().mutex);
   std::vector<JournalEntry> entries;
   for (int member = 0; member < comm.members; ++member) {
@@ -131,7 +134,9 @@ std::vector<JournalEntry> write_journals(const ncclComm& comm, std::span<const C
     Link& link = comm.link(comm.me, member);
     const std::uint64_t order =
         library().launches[comm.processes()[static_cast<std::size_t>(member)]]++;
-    link.journal.at(link.launches % link.journal.size()) = digest * 1'000'003 + order;
+    // NCCL needs all ranks to capture a call, or none.
+    link.journal.at(link.launches % link.journal.size()) =
+        digest * 1'000'003 + 2 * order + (is_replay ? 1 : 0);
     entries.push_back({member, link.launches++});
   }
   return entries;
@@ -186,7 +191,8 @@ void run_kernel(const ncclComm& comm, std::span<const Call> calls) {
   }
 }
 
-void launch(ncclComm& comm, cudaStream_t stream, const std::vector<Call>& calls) {
+void launch(ncclComm& comm, cudaStream_t stream, const std::vector<Call>& calls,
+            bool is_replay = false) {
   std::vector<Access> accesses;
   for (const Call& call : calls) {
     for (int member = 0; member < comm.members; ++member) {
@@ -196,22 +202,31 @@ void launch(ncclComm& comm, cudaStream_t stream, const std::vector<Call>& calls)
       if (!received.empty()) accesses.push_back({received.data(), received.size(), true});
     }
   }
+  ++comm.nodes;
+  const std::shared_ptr<ncclComm> held(&comm, [](ncclComm* released) { --released->nodes; });
+  if (capture(stream, accesses,
+              [=](CUstream on) { launch(*held, on, calls, /*is_replay=*/true); })) {
+    return;
+  }
+  if (comm.is_aborted) return;
   ++comm.kernels;
   const Fault fault = mock_controls.fault;
-  enqueue(stream, accesses, [&comm, calls, fault, entries = write_journals(comm, calls)] {
-    if (fault == Fault::network_fails) comm.error = ncclSystemError;
-    if (fault >= Fault::kernel_hangs) {
-      poll(comm, [] { return false; });
-    } else if (!comm.is_aborted && journals_agree(comm, entries)) {
-      run_kernel(comm, calls);
-    }
-    --comm.kernels;
-  });
+  enqueue(stream, accesses,
+          [&comm, calls, fault, entries = write_journals(comm, calls, is_replay)] {
+            if (fault == Fault::network_fails) comm.error = ncclSystemError;
+            if (fault >= Fault::kernel_hangs) {
+              poll(comm, [] { return false; });
+            } else if (!comm.is_aborted && journals_agree(comm, entries)) {
+              run_kernel(comm, calls);
+            }
+            --comm.kernels;
+          });
 }
 
-/// As in NCCL, this waits for the communicator's kernels, even those that have not started.
+/// As in NCCL, this waits for the communicator's kernels, even those that have not started, and
+/// for the graphs that have captured it.
 void close(ncclComm& comm) {
-  while (comm.kernels > 0 || mock_controls.fault == Fault::abort_hangs) {
+  while (comm.kernels > 0 || comm.nodes > 0 || mock_controls.fault == Fault::abort_hangs) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
   ::munmap(comm.segment, sizeof(Segment));
@@ -280,15 +295,20 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int members, ncclUniqueId id, int me,
                                     ncclConfig_t* config) {
-  require(config->blocking == 0, "a communicator could block for ever");
+  int version = 0;
+  ncclGetVersion(&version);
+  require(config->blocking == 1 || version >= NCCL_VERSION(2, 27, 0),
+          "an old NCCL gets a nonblocking communicator");
   const int file = ::open(id.internal, O_RDWR | O_CLOEXEC);
   void* const memory =
       ::mmap(nullptr, sizeof(Segment), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   ::close(file);
   if (memory == MAP_FAILED) return ncclSystemError;
 
-  const std::scoped_lock lock(library().mutex);
+  std::unique_lock lock(library().mutex);
   ncclComm& comm = library().communicators.emplace_back();
+  lock.unlock();
+  comm.is_blocking = config->blocking == 1;
   comm.segment = static_cast<Segment*>(memory);
   comm.members = members;
   comm.me = me;
@@ -303,7 +323,15 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int members, ncclUniqueId 
   ++mock_controls.communicators_created;
   ++mock_controls.communicators_open;
   *made = &comm;
-  return ncclInProgress;
+  ncclResult_t state = ncclInProgress;
+  // A blocking call ignores everything but its peers. Here it also ends once a hang is cleared.
+  const bool hangs = mock_controls.fault == Fault::init_hangs;
+  while (comm.is_blocking && state == ncclInProgress) {
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+    if (hangs && mock_controls.fault != Fault::init_hangs) return ncclSystemError;
+    ncclCommGetAsyncError(&comm, &state);
+  }
+  return state;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
@@ -318,7 +346,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   if (*state != ncclSuccess) return ncclSuccess;
   if (comm->kernels > 0 && std::ranges::any_of(comm->segment->has_aborted, std::identity())) {
     *state = ncclRemoteError;
-  } else if (!comm->is_initialized || comm->deferred) {
+  } else if (!comm->is_initialized || comm->deferred || (comm->is_finalized && comm->nodes > 0)) {
     *state = ncclInProgress;
   }
   return ncclSuccess;
@@ -328,6 +356,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const CallGuard guard(comm);
   require_ready(*comm);
   comm->is_finalized = true;
+  if (comm->is_blocking) return ncclSuccess;
   comm->deferred = [] {};
   comm->polls_left = 2;
   return ncclInProgress;
@@ -343,7 +372,6 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  ncclGroupStart();
   {
     const CallGuard guard(comm);
     if (comm->deferred) reserve(comm->stream, false);
@@ -353,9 +381,9 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     }
     comm->is_closed = true;
     comm->is_aborted = true;
-    group.aborted.push_back(comm);
   }
-  return ncclGroupEnd();
+  close(*comm);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclGroupStart() {
@@ -367,13 +395,17 @@ ncclResult_t ncclGroupEnd() {
   require(group.depth > 0, "a group is ended twice");
   if (--group.depth > 0) return ncclSuccess;
   const Group ended = std::exchange(group, {});
-  for (ncclComm* const comm : ended.aborted) close(*comm);
   if (ended.calls.empty()) return ncclSuccess;
   if (mock_controls.fault == Fault::launch_fails) return ncclUnhandledCudaError;
 
+  if (mock_controls.fault == Fault::launch_blocks) {
+    require(ended.comm->is_blocking, "only a blocking communicator can block");
+    poll(*ended.comm, [] { return false; });
+    return ncclInternalError;
+  }
   const CallGuard guard(ended.comm);
   // NCCL may launch at once or later, so alternate between the two.
-  if (++mock_controls.nccl_launches % 2 == 0) {
+  if (++mock_controls.nccl_launches % 2 == 0 || ended.comm->is_blocking) {
     launch(*ended.comm, ended.stream, ended.calls);
     return ncclSuccess;
   }

@@ -1,0 +1,382 @@
+#include "runtime/gradients/reducer.h"
+
+#include <algorithm>
+#include <array>
+#include <boost/container_hash/hash.hpp>
+#include <iterator>
+#include <unordered_map>
+#include <utility>
+
+#include "runtime/checks.h"
+
+namespace roundel::gradients {
+namespace {
+
+/// The reducer's own words in the allreduce of `agree`. The caller's flags follow them.
+enum Word : std::uint8_t {
+  kGradientCount,
+  kGradientDigest,
+  kBucketDigest,
+  kOrderDigest,
+  kHasLoose,
+  kLaunches,
+  kIsCaptured,
+  kIsIrregular,
+  kWordCount,
+};
+
+void ignore_error(const std::function<void()>& call) try {
+  call();
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+}
+
+bool is_dense(const Parameter& parameter) {
+  return parameter.form && parameter.form->sparse_dimensions == 0;
+}
+
+bool is_on_gpu(const Bucket* bucket) {
+  return bucket->descriptor->device == Device::cuda;
+}
+
+/// Throws the same error on all members if any of them lacks a parameter that another has.
+/// `unknown` is the first such name on this rank, or empty.
+void check_known(const Agreement& agreement, Rank own_rank, const std::string& unknown) {
+  for (const auto& lacking : agreement.gather(std::map<Rank, std::string>{{own_rank, unknown}})) {
+    const auto& [rank, name] = *lacking.begin();
+    if (name.empty()) continue;
+    const Error error(ErrorCode::mismatch,
+                      concat("the parameters differ: rank ", rank, " does not have it. All ranks ",
+                             "must make the same optimizers in the same order"),
+                      {rank});
+    throw error.about(concat("gradient \"", name, "\""), name);
+  }
+}
+
+}  // namespace
+
+void Reducer::reset(Engine& engine, SharedSet set) {
+  abandon_round(engine);
+  const Epoch epoch = engine.epoch();
+  if (epoch != epoch_ || !set_ || set->id != set_->id) {
+    schedule_.clear();
+    table_.clear();
+    is_irregular_ = false;
+  }
+  epoch_ = epoch;
+  set_ = std::move(set);
+}
+
+void Reducer::abandon_round(Engine& engine) {
+  const Epoch epoch = engine.epoch();
+  if (epoch.generation != epoch_.generation) {
+    // These belonged to an engine that has been shut down.
+    round_.operations.clear();
+    round_.stream.reset();
+    schedule_ = {};
+  }
+  if (epoch == epoch_ && !round_.is_captured &&
+      std::max(schedule_.launched(), round_.launches) != 0) {
+    engine.abort("a reduction of gradients failed after some had been launched");
+  }
+  // The caller has had the round's first error already.
+  ignore_error([&] { wait_for_all(engine, Duration()); });
+  ignore_error([&] { join_streams(engine, std::nullopt); });
+  ignore_error([&] { schedule_.await_count(engine, Duration()); });
+  end_round();
+}
+
+void Reducer::remove(std::size_t parameter) {
+  table_.at(parameter);
+  round_.has_begun ? round_.removed.push_back(parameter) : table_.remove(parameter);
+}
+
+void Reducer::ready(Engine& engine, const Gradient& gradient) {
+  begin_round(engine, /*has_gradient=*/true);
+  Parameter& parameter = table_.at(gradient.parameter);
+  if (round_.is_agreed ? is_dense(parameter) : parameter.form.has_value()) {
+    throw invalid_argument("gradient \"", parameter.name, "\" is ready twice in one round");
+  }
+  if (!parameter.form) round_.ready.push_back(&parameter);
+  parameter.form = gradient.form;
+  if (!is_dense(parameter)) return;
+
+  parameter.type = gradient.type;
+  parameter.view = gradient.view;
+  parameter.device = gradient.gpu ? Device::cuda : Device::cpu;
+  if (gradient.gpu) {
+    if (round_.gpu.value_or(*gradient.gpu) != gradient.gpu) {
+      throw invalid_argument("gradient \"", parameter.name, "\" is on GPU ", *gradient.gpu,
+                             ", and others are not. A rank has one GPU");
+    }
+    round_.gpu = gradient.gpu;
+    if (std::ranges::count(round_.producers, gradient.stream) == 0) {
+      round_.producers.push_back(gradient.stream);
+      round_.is_captured |=
+          engine.cuda().is_capturing({.ordinal = *gradient.gpu, .stream = gradient.stream});
+    }
+  }
+  // After the agreement, `finish` sends everything.
+  if (round_.is_agreed) return;
+
+  Bucket* const bucket = parameter.bucket;
+  if (bucket != nullptr) {
+    if (bucket->fits(parameter)) ++bucket->ready;
+    if (!bucket->is_full()) return;
+    round_.full.push_back(bucket);
+  }
+  // Under a schedule, everything else waits for `finish`. Among the plans, a negotiated operation
+  // could have another place on each rank, and deadlock.
+  if (gradient.gpu && schedule_.is_in_force(engine)) return launch_scheduled(engine);
+  bucket != nullptr ? send(engine, *bucket) : submit(engine, std::array{&parameter}, nullptr);
+}
+
+std::vector<Range> Reducer::agree(Engine& engine, std::span<const std::int64_t> flags,
+                                  Timeout timeout) {
+  begin_round(engine, /*has_gradient=*/false);
+  if (round_.is_agreed) throw invalid_argument("the ranks have agreed on this round already");
+  schedule_.await_count(engine, timeout);
+  launch_scheduled(engine);
+
+  std::vector<std::int64_t> words = summarize();
+  words.insert(words.end(), flags.begin(), flags.end());
+  const Agreement agreement(engine, set_, name_, timeout);
+  std::vector<Range> ranges = agreement.compare(words);
+
+  round_.is_agreed = true;
+  round_.has_gradients = ranges[kGradientCount].highest != 0;
+  round_.launches = static_cast<std::size_t>(ranges[kLaunches].highest);
+  round_.is_any_irregular = ranges[kIsIrregular].highest != 0;
+  if (!ranges[kBucketDigest].is_same()) {
+    engine.abort("the ranks' gradient buckets differ, because only some finished an earlier step");
+    engine.check_accepts_requests();
+  }
+  if (!ranges[kIsCaptured].is_same()) {
+    throw Error(ErrorCode::mismatch,
+                "only some ranks are capturing their gradients' reduction in a CUDA graph");
+  }
+
+  const bool is_same = ranges[kGradientDigest].is_same();
+  is_irregular_ |= !is_same && schedule_.has_everyone();
+  const bool is_steady = is_same && ranges[kHasLoose].highest == 0;
+  round_.has_same_order = is_steady && ranges[kOrderDigest].is_same();
+  if (is_steady) {
+    round_.buckets = round_.full;
+    for (const Parameter* each : round_.ready) {
+      if (each->form && !is_dense(*each)) round_.wanted.push_back({each->index, *each->form});
+    }
+  } else {
+    exchange_details(agreement, engine.placement().rank, !is_same);
+  }
+  ranges.erase(ranges.begin(), ranges.begin() + kWordCount);
+  return ranges;
+}
+
+void Reducer::finish(Engine& engine, void* stream, Timeout timeout) {
+  if (!round_.is_agreed) throw invalid_argument("the ranks have not agreed on this round yet");
+  for (const auto& [index, form] : round_.wanted) {
+    if (form.sparse_dimensions != 0 || is_dense(table_.at(index))) continue;
+    throw invalid_argument("gradient \"", table_.at(index).name, "\" is wanted, but is not ready");
+  }
+  launch_scheduled(engine, round_.launches);
+  for (Bucket* bucket : round_.buckets) send(engine, *bucket);
+  for (Parameter* each : round_.ready) {
+    if (is_dense(*each) && !each->is_sent) submit(engine, std::array{each}, nullptr);
+  }
+  wait_for_all(engine, timeout);
+  join_streams(engine, stream);
+  learn(engine);
+  end_round();
+}
+
+void Reducer::begin_round(Engine& engine, bool has_gradient) {
+  if (round_.has_begun) return;
+  if (engine.epoch() != epoch_) {
+    engine.check_accepts_requests();
+    reset(engine, engine.find_set(set_->public_id));
+  }
+  if (table_.has_cuda_buckets()) schedule_.begin_round(engine, set_, name_, has_gradient);
+  round_.has_begun = true;
+  round_.expected_launches = engine.cuda().launch_count();
+}
+
+std::vector<std::int64_t> Reducer::summarize() const {
+  std::size_t gradients = 0;
+  bool has_loose = false;
+  for (const Parameter* each : round_.ready) {
+    const auto [sparse_dimensions, is_increment] = each->form.value_or(Form());
+    const bool is_loose = is_dense(*each) && (each->bucket == nullptr || !each->bucket->is_full());
+    std::size_t hash = each->name_hash;
+    boost::hash_combine(hash, 4 * sparse_dimensions + (is_increment ? 2 : 0) + (is_loose ? 1 : 0));
+    gradients += hash;  // A sum does not depend on the order.
+    has_loose |= is_loose;
+  }
+  std::size_t order = 0;
+  for (const Bucket* bucket : round_.full) {
+    if (is_on_gpu(bucket)) boost::hash_combine(order, bucket->id);
+  }
+
+  std::vector<std::int64_t> words(kWordCount);
+  words[kGradientCount] = std::ssize(round_.ready);
+  words[kGradientDigest] = static_cast<std::int64_t>(gradients);
+  words[kBucketDigest] = static_cast<std::int64_t>(table_.digest());
+  words[kOrderDigest] = static_cast<std::int64_t>(order);
+  words[kHasLoose] = has_loose ? 1 : 0;
+  words[kLaunches] = static_cast<std::int64_t>(schedule_.launched());
+  words[kIsCaptured] = round_.is_captured ? 1 : 0;
+  words[kIsIrregular] = is_irregular_ ? 1 : 0;
+  return words;
+}
+
+void Reducer::exchange_details(const Agreement& agreement, Rank rank, bool may_differ) {
+  RankDetails own{.rank = rank, .outdated_buckets = table_.outdated()};
+  for (const Parameter* each : round_.ready) {
+    own.gradients.push_back({each->name, each->form.value_or(Form())});
+  }
+  for (const Bucket* bucket : round_.full) own.full_buckets.push_back(bucket->id);
+  const std::vector<RankDetails> everyone = agreement.gather(own);
+
+  // The union of all ranks' gradients, in the order of the lowest rank that has each.
+  std::vector<std::pair<Parameter*, Form>> gradients;
+  std::unordered_map<const Parameter*, std::size_t> position_of;
+  std::string unknown;
+  for (const RankDetails& details : everyone) {
+    for (const auto& [name, form] : details.gradients) {
+      Parameter* const parameter = table_.find(name);
+      if (parameter == nullptr) {
+        if (unknown.empty()) unknown = name;
+        continue;
+      }
+      const auto [found, is_new] = position_of.try_emplace(parameter, gradients.size());
+      if (is_new) gradients.emplace_back(parameter, form);
+      Form& agreed = gradients[found->second].second;
+      agreed = {std::min(agreed.sparse_dimensions, form.sparse_dimensions),
+                agreed.is_increment && form.is_increment};
+    }
+    for (const std::uint64_t id : details.full_buckets) {
+      Bucket* const bucket = table_.find(id);
+      if (bucket == nullptr) throw wire::malformed("a rank has an unknown bucket");
+      if (std::ranges::count(round_.buckets, bucket) == 0) round_.buckets.push_back(bucket);
+    }
+    std::ranges::copy(details.outdated_buckets, std::back_inserter(round_.outdated));
+  }
+  if (may_differ) check_known(agreement, rank, unknown);
+
+  std::vector<Parameter*> loose;
+  for (const auto& [parameter, form] : gradients) {
+    if (!is_dense(*parameter)) round_.wanted.push_back({parameter->index, form});
+    const bool is_in_bucket = std::ranges::count(round_.buckets, parameter->bucket) != 0;
+    if (form.sparse_dimensions == 0 && !is_in_bucket) loose.push_back(parameter);
+  }
+  // A member that has joined does not see this round, and must keep the same buckets.
+  if (everyone.size() == set_->size() && !loose.empty()) round_.loose = std::move(loose);
+}
+
+void Reducer::launch_scheduled(Engine& engine, std::size_t count) {
+  while (Bucket* const bucket = schedule_.next()) {
+    if (round_.is_agreed ? schedule_.launched() >= count : !bucket->is_full()) return;
+    const auto fits = [&](const Parameter* member) { return bucket->fits(*member); };
+    if (!bucket->plan || !std::ranges::all_of(bucket->members, fits)) {
+      throw bucket->descriptor->with_label(
+          invalid_argument("a gradient has changed its type or device on this rank alone"));
+    }
+    Work work = make_work(engine, bucket->members);
+    schedule_.mark_launched();
+    bucket->is_sent = true;
+    engine.launch(*bucket->plan, work);
+  }
+}
+
+void Reducer::send(Engine& engine, Bucket& bucket) {
+  if (std::exchange(bucket.is_sent, true)) return;
+  // If a type differs on this rank, a new descriptor lets the coordinator name it.
+  const auto fits = [&](const Parameter* member) { return bucket.fits(*member); };
+  const bool is_as_expected = bucket.is_full() || std::ranges::all_of(bucket.members, fits);
+  submit(engine, bucket.members, is_as_expected ? bucket.descriptor : nullptr);
+}
+
+void Reducer::submit(Engine& engine, std::span<Parameter* const> parameters,
+                     SharedDescriptor descriptor) {
+  if (!descriptor) {
+    Descriptor made = describe(parameters, set_->id);
+    try {
+      check_operation(made, *set_, engine.placement().rank, /*equal_splits=*/false);
+    } catch (const Error& error) {
+      throw made.with_label(error);
+    }
+    descriptor = std::make_shared<const Descriptor>(std::move(made));
+  }
+  Task task{set_, make_work(engine, parameters)};
+  if (descriptor->device == Device::cuda && !round_.is_captured) ++round_.expected_launches;
+  task.work.descriptor = std::move(descriptor);
+  round_.operations.push_back(engine.submit(std::move(task), /*released=*/false));
+}
+
+Work Reducer::make_work(Engine& engine, std::span<Parameter* const> parameters) {
+  Work work;
+  work.inputs.reserve(parameters.size());
+  for (Parameter* each : parameters) {
+    work.inputs.push_back(each->view);
+    each->is_sent = true;
+  }
+  work.outputs = work.inputs;
+  if (parameters.front()->device == Device::cpu) return work;
+
+  // A stream of its own lets the reduction overlap with the rest of backward.
+  const int gpu = round_.gpu.value_or(0);
+  if (!round_.stream) round_.stream = engine.cuda().gradient_stream(set_->id, gpu);
+  for (void* producer : round_.producers) engine.cuda().order_streams(producer, *round_.stream);
+  work.gpu = {.ordinal = gpu, .stream = *round_.stream};
+  return work;
+}
+
+/// Waits for every operation even if one fails, so that nothing writes after this throws.
+void Reducer::wait_for_all(Engine& engine, Timeout timeout) {
+  std::optional<Error> first_error;
+  for (const OperationId id : std::exchange(round_.operations, {})) {
+    try {
+      round_.stream ? engine.wait_on_stream(id, *round_.stream, timeout) : engine.wait(id, timeout);
+    } catch (const Error& error) {
+      if (!first_error) first_error = error;
+      // After a mismatch, peers still submit the rest. After other errors they may not.
+      if (error.code() != ErrorCode::mismatch) timeout = Duration();
+    }
+  }
+  if (first_error) throw Error(*first_error);
+}
+
+/// The producers wait too, because a framework reuses a tensor's memory on the stream that made it.
+void Reducer::join_streams(Engine& engine, std::optional<void*> stream) {
+  if (!round_.stream) return;
+  std::vector<void*>& streams = round_.producers;
+  if (stream && std::ranges::count(streams, *stream) == 0) streams.push_back(*stream);
+  for (void* each : streams) engine.cuda().order_streams(*round_.stream, each);
+}
+
+void Reducer::learn(Engine& engine) {
+  is_irregular_ |= round_.gpu && engine.cuda().launch_count() > round_.expected_launches;
+  if (round_.loose) {
+    schedule_.clear();
+    return table_.rebuild(*round_.loose, round_.outdated, set_->id);
+  }
+  if (!round_.has_gradients) return;
+  std::vector<Bucket*> order;
+  if (round_.has_same_order && !round_.is_any_irregular) {
+    std::ranges::copy_if(round_.full, std::back_inserter(order), is_on_gpu);
+  }
+  schedule_.learn(engine, set_, order, round_.gpu.value_or(0));
+}
+
+void Reducer::end_round() {
+  const Round ended = std::exchange(round_, {});
+  schedule_.end_round();
+  for (Parameter* each : ended.ready) {
+    each->form.reset();
+    each->is_sent = false;
+    if (each->bucket == nullptr) continue;
+    each->bucket->ready = 0;
+    each->bucket->is_sent = false;
+  }
+  for (const std::size_t parameter : ended.removed) table_.remove(parameter);
+}
+
+}  // namespace roundel::gradients
