@@ -1,6 +1,5 @@
 """The collectives, send and receive, for any framework that has an `Adapter`."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias
 
@@ -14,7 +13,9 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of
 
 _ToResult: TypeAlias = Callable[[tuple[Any, ...]], Any]  # Outputs to the user's result.
 
-_first: _ToResult = operator.itemgetter(0)
+
+def _first(outputs: tuple[Any, ...]) -> Any:
+    return outputs[0]
 
 
 class Collectives(Generic[Tensor]):
@@ -264,7 +265,7 @@ class Collectives(Generic[Tensor]):
             The received rows in rank order. With `splits`, a pair of those rows and the number of
             rows from each member.
         """
-        pair = self._run((ALLTOALL, name, process_set, as_splits(splits)), (tensor,), timeout)
+        pair = self._run((ALLTOALL, name, process_set, splits), (tensor,), timeout)
         return pair[0] if splits is None else pair
 
     def alltoall_async(
@@ -275,7 +276,7 @@ class Collectives(Generic[Tensor]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts an `alltoall`. `synchronize` on the handle returns (rows, received splits)."""
-        return self._submit((ALLTOALL, name, process_set, as_splits(splits)), (tensor,), tuple)
+        return self._submit((ALLTOALL, name, process_set, splits), (tensor,), tuple)
 
     def reducescatter(
         self,
@@ -399,6 +400,7 @@ class Collectives(Generic[Tensor]):
         self, call: Call, tensors: Sequence[Tensor]
     ) -> tuple[Any, int, str | None, int, tuple[Tensor, ...], tuple[Tensor, ...] | None, Any]:
         collective, name, process_set, details = call
+        details = as_splits(details) if collective == ALLTOALL else details
         set_id = id_of(process_set)
         inputs = tuple(map(self._adapter.to_input, tensors))
         outputs = make_outputs(self._adapter, call, inputs)

@@ -50,6 +50,8 @@ global_process_set = ProcessSet([])
 """The set of all ranks, and the default of every `process_set` argument."""
 global_process_set.process_set_id = 0
 
+own_rank = 0
+"""`rank()`, as a variable that `torch.compile` can read and guard on."""
 _registered: dict[int, ProcessSet] = {0: global_process_set}
 _pinned: dict[tuple[int, ...], int] = {}
 """Ids, by ranks, of the sets that stay in the runtime for torch.distributed even if removed."""
@@ -136,7 +138,8 @@ def prepare_for_init(given: Sequence[ProcessSet], comm: Any) -> list[ProcessSet]
 
 
 def after_init(registered: Iterable[ProcessSet], given: Iterable[ProcessSet]) -> None:
-    global_process_set.ranks = list(range(_info.size()))
+    global own_rank
+    own_rank, global_process_set.ranks = _info.rank(), list(range(_info.size()))
     ids = {tuple(global_process_set.ranks): 0}
     duplicates = []
     for process_set in registered:

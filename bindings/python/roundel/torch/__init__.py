@@ -5,7 +5,6 @@ from roundel._store import Store as _Store
 from roundel.torch import _distributed
 from roundel.torch import elastic as elastic
 from roundel.torch._adapter import TorchAdapter as _TorchAdapter
-from roundel.torch._autograd import collectives as _collectives
 from roundel.torch._checkpoint import load_checkpoint as load_checkpoint
 from roundel.torch._checkpoint import save_checkpoint as save_checkpoint
 from roundel.torch._optimizer import DistributedOptimizer as DistributedOptimizer
@@ -15,6 +14,7 @@ from roundel.torch._sampler import ShardSampler as ShardSampler
 from roundel.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
 from roundel.torch._state import broadcast_optimizer_state as broadcast_optimizer_state
 from roundel.torch._state import broadcast_parameters as broadcast_parameters
+from roundel.torch._traceable import collectives as _collectives
 from roundel.torch.compression import Compression as Compression
 from roundel.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 

@@ -11,12 +11,11 @@ from roundel._collectives import Collectives
 from roundel.torch._adapter import TorchAdapter
 
 
-def _is_differentiable(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _input_gradients(ctx: Any, upstream: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    collective, _, members, details = ctx.call
+def input_gradients(
+    call: Call, upstream: Sequence[torch.Tensor], rows: list[int], received_splits: Any
+) -> Sequence[torch.Tensor]:
+    """`rows` has the first dimension of each input that has one."""
+    collective, _, members, details = call
     if collective == _native.ALLREDUCE:
         return collectives._run((collective, None, members, details), upstream, None)
     if collective == _native.REDUCESCATTER:
@@ -25,18 +24,24 @@ def _input_gradients(ctx: Any, upstream: Sequence[torch.Tensor]) -> Sequence[tor
         scaled = [gradient * factor for gradient in upstream]
         return list(collectives.grouped_allgather(scaled, process_set=members))
     if collective == _native.ALLTOALL:
-        back, _ = collectives.alltoall(upstream[0], ctx.received_splits, process_set=members)
-        unsent = back.new_zeros((ctx.rows[0] - len(back), *back.shape[1:]))
+        back, _ = collectives.alltoall(upstream[0], received_splits, process_set=members)
+        unsent = back.new_zeros((rows[0] - len(back), *back.shape[1:]))
         return [torch.cat([back, unsent]) if len(unsent) else back]
 
     means = collectives.grouped_allreduce(upstream, process_set=members)
     if collective == _native.BROADCAST:
         return means if _info.rank() == details else [torch.zeros_like(means[0])]
     # Each row includes its rank, because joined ranks contribute no row.
-    local_rows = torch.tensor([[_info.rank(), *ctx.rows]], device="cpu")
-    rows = collectives.allgather(local_rows, process_set=members)
-    starts = rows[rows[:, 0] < _info.rank(), 1:].sum(dim=0).tolist()
-    return [mean.narrow(0, *own) for mean, *own in zip(means, starts, ctx.rows, strict=True)]
+    local_rows = torch.tensor([[_info.rank(), *rows]], device="cpu")
+    table = collectives.allgather(local_rows, process_set=members)
+    starts = table[table[:, 0] < _info.rank(), 1:].sum(dim=0).tolist()
+    return [mean.narrow(0, *own) for mean, *own in zip(means, starts, rows, strict=True)]
+
+
+def save_for_gradients(ctx: Any, inputs: Sequence[torch.Tensor]) -> None:
+    # Select by dtype, on which all ranks agree. They may disagree on requires_grad.
+    kept = [i for i, each in enumerate(inputs) if each.is_floating_point() or each.is_complex()]
+    ctx.differentiable, ctx.rows = kept, [inputs[i].shape[0] for i in kept if inputs[i].dim()]
 
 
 class _Collective(torch.autograd.Function):
@@ -45,16 +50,14 @@ class _Collective(torch.autograd.Function):
         ctx.call = call
         # Autograd is disabled in forward(), so this call does not recurse.
         outputs = collectives._run(call, inputs, timeout)
-        # Select by dtype, on which all ranks agree. They may disagree on requires_grad.
-        ctx.differentiable = [i for i, tensor in enumerate(inputs) if _is_differentiable(tensor)]
-        ctx.rows = [len(inputs[index]) for index in ctx.differentiable if inputs[index].dim()]
-        if call[0] == _native.ALLTOALL:
-            ctx.received_splits = outputs[1].tolist()
+        save_for_gradients(ctx, inputs)
+        ctx.received_splits = outputs[1].tolist() if call[0] == _native.ALLTOALL else None
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients = _input_gradients(ctx, [upstream[index] for index in ctx.differentiable])
+        needed = [upstream[index] for index in ctx.differentiable]
+        gradients = input_gradients(ctx.call, needed, ctx.rows, ctx.received_splits)
         by_input = dict(zip(ctx.differentiable, gradients, strict=True))
         return (None, None, *map(by_input.get, range(len(ctx.needs_input_grad) - 2)))
 
