@@ -85,6 +85,8 @@ class Request {
         read_tensors(inputs, nullptr, op);
         if (op.gpu) {
           op.gpu_outputs.resize(request_.count);
+          request_.allocation_stream =
+              Framework::from_python(op.framework.get()).allocation_stream(*op.gpu);
           set_allocator<&allocate_on_gpu>(request_, op);
         } else {
           op.blocks.resize(request_.count);

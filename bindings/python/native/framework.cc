@@ -18,6 +18,12 @@ Ref call(const Ref& function, Objects*... arguments) {
   return own(PyObject_CallFunctionObjArgs(function.get(), arguments..., nullptr));
 }
 
+void* stream_handle(const Ref& stream) {
+  void* const handle = PyLong_AsVoidPtr(attribute(stream.get(), "cuda_stream").get());
+  if (handle == nullptr && PyErr_Occurred() != nullptr) throw PythonError();
+  return handle;
+}
+
 dlpack::Describe find_describe(PyObject* type) {
   const Ref capsule(PyObject_GetAttrString(type, dlpack::kTableAttribute));
   const auto* table = static_cast<const dlpack::Table*>(
@@ -51,6 +57,7 @@ Framework::Framework(PyObject* adapter)
       from_block_(attribute(adapter, "from_block")),
       from_splits_(attribute(adapter, "from_splits")),
       current_stream_(attribute(adapter, "current_stream")),
+      allocation_stream_(attribute(adapter, "allocation_stream")),
       empty_on_(attribute(adapter, "empty_on")),
       plain_types_(attribute(adapter, "plain_types")) {
   if (length(plain_types_.get()) == 0) return;
@@ -116,9 +123,12 @@ Ref Framework::tensor_from(std::span<const std::int64_t> splits) const {
 
 Framework::Stream Framework::current_stream(std::int32_t gpu) const {
   Ref object = call(current_stream_, own(PyLong_FromLong(gpu)).get());
-  void* const handle = PyLong_AsVoidPtr(attribute(object.get(), "cuda_stream").get());
-  if (handle == nullptr && PyErr_Occurred() != nullptr) throw PythonError();
+  void* const handle = stream_handle(object);
   return {std::move(object), handle};
+}
+
+void* Framework::allocation_stream(std::int32_t gpu) const {
+  return stream_handle(call(allocation_stream_, own(PyLong_FromLong(gpu)).get()));
 }
 
 Ref Framework::empty_on(const Stream& stream, const roundel_tensor& like) const {

@@ -29,6 +29,8 @@ class Framework {
     void* handle = nullptr;
   };
   [[nodiscard]] Stream current_stream(std::int32_t gpu) const;
+  /// The stream on which the memory from `empty_on` becomes usable.
+  [[nodiscard]] void* allocation_stream(std::int32_t gpu) const;
   /// Allocates a GPU tensor with the dtype and shape of `like`, for use on `stream`.
   [[nodiscard]] Ref empty_on(const Stream& stream, const roundel_tensor& like) const;
 
@@ -41,6 +43,7 @@ class Framework {
   Ref from_block_;
   Ref from_splits_;
   Ref current_stream_;
+  Ref allocation_stream_;
   Ref empty_on_;
 
   /// Null unless the framework's tensor type supports DLPack's C exchange API.

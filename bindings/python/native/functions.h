@@ -62,11 +62,15 @@ using Function = Ref(Module&, Arguments);
 
 // job.cc
 Function version, mpi_built, nccl_built, init, shutdown, is_initialized, info, abort, reset, join;
+Function check_job;
 Function add_process_set, remove_process_set, switch_timeline, report, machine_id, reserve_port;
 // collectives.cc
 Function framework, address, run, submit, wait, poll;
 // fast_path.cc
 Function fast_path;
+// reducer.cc
+Function reducer_create, reducer_reset, reducer_add, reducer_remove, reducer_ready, reducer_agree;
+Function reducer_finish, assign_buckets;
 // store.cc
 Function store_set, store_get, store_delete, store_add, store_compare_set;
 

@@ -93,6 +93,11 @@ Ref reset(Module& /*module*/, Arguments arguments) {
   return own(PyBool_FromLong(undid_abort));
 }
 
+Ref check_job(Module& /*module*/, Arguments /*arguments*/) {
+  check(roundel_check());
+  return share(Py_None);
+}
+
 Ref join(Module& /*module*/, Arguments arguments) {
   const std::int32_t id = to_int32(arguments[0], "a process set's id");
   const double timeout = to_timeout(arguments[1]);

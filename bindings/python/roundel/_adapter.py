@@ -44,8 +44,12 @@ class Adapter(ABC, Generic[Tensor]):
         """Returns an object with a `cuda_stream` handle. Required if `view` accepts GPU tensors."""
         raise NotImplementedError
 
+    def allocation_stream(self, gpu: int) -> Any:
+        """Returns the stream on which the memory from `empty_on` becomes usable."""
+        return self.current_stream(gpu)
+
     def empty_on(self, stream: Any, dtype: int, shape: tuple[int, ...]) -> Tensor:
-        """Allocates a dense tensor on a stream from `current_stream`. Any thread may call this."""
+        """Allocates a dense tensor for a stream from `current_stream`. Any thread may call this."""
         raise NotImplementedError
 
     def from_splits(self, rows: tuple[int, ...]) -> Tensor:

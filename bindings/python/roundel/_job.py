@@ -11,6 +11,8 @@ from roundel._process_sets import ProcessSet
 
 epoch = 0
 """Increases when per-step state becomes stale: at init, after a join, and on undoing an abort."""
+generation = 0
+"""Increases when plans become invalid: at init, and on undoing an abort."""
 
 shutdown_callbacks: list[Callable[[], None]] = []
 
@@ -72,7 +74,7 @@ def _join(comm: Any, sets: list[ProcessSet]) -> None:
         distinct = _process_sets.prepare_for_init(sets, comm)
         _rendezvous.configure_for_torchrun()
         _native.init(tuple(tuple(each.ranks) for each in distinct), members, _main_thread())
-        begin_epoch()
+        _begin_generation()
         _process_sets.after_init(distinct, sets)
 
     if not _membership.is_elastic():
@@ -153,12 +155,12 @@ def reset(timeout: float | None = None) -> None:
         CollectiveTimeoutError: Some ranks did not call `reset` in time.
     """
     if _native.reset(timeout):
-        begin_epoch()
+        _begin_generation()
 
 
-def begin_epoch() -> None:
-    global epoch
-    epoch += 1
+def _begin_generation() -> None:
+    global epoch, generation
+    epoch, generation = epoch + 1, generation + 1
 
 
 # Registered at import, so that it runs after the program's exit handlers, which may communicate.

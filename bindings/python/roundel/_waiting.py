@@ -1,5 +1,7 @@
 """Waits for asynchronous operations, and for other ranks."""
 
+import math
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,14 +10,33 @@ from roundel._fast_path import with_fast_path
 from roundel._native import BARRIER
 from roundel._numpy_adapter import NumpyAdapter
 from roundel._process_sets import ProcessSet, global_process_set, id_of
-from roundel.common.exceptions import MismatchError
+from roundel.common.exceptions import CollectiveTimeoutError, MismatchError
 
 _ANY_FRAMEWORK = _native.framework(NumpyAdapter())
+streams_to_wait_for: set[Any] = set()
+"""The CUDA streams that have replayed collectives since the last barrier."""
 
 
 def barrier(process_set: ProcessSet = global_process_set, timeout: float | None = None) -> None:
     """Blocks until all members have called it."""
+    if streams_to_wait_for:
+        timeout = _wait_for_replays(timeout)
     _native.run(_ANY_FRAMEWORK, BARRIER, None, id_of(process_set), (), None, None, timeout)
+    if streams_to_wait_for:
+        raise CollectiveTimeoutError("barrier: this rank's GPU has not finished its CUDA graphs")
+
+
+def _wait_for_replays(timeout: float | None) -> float | None:
+    """Returns what is left of the timeout."""
+    end = time.monotonic() + (math.inf if timeout is None else timeout)
+    while True:
+        streams_to_wait_for.difference_update(
+            [each for each in streams_to_wait_for if each.query()]
+        )
+        if not streams_to_wait_for or time.monotonic() >= end:
+            return timeout and max(end - time.monotonic(), 0)
+        _native.check_job()
+        time.sleep(0.0005)
 
 
 def join(
@@ -26,7 +47,7 @@ def join(
     Call it when this rank runs out of data. It returns the rank that joined last.
     """
     last = _native.join(id_of(process_set), timeout)
-    _job.begin_epoch()
+    _job.epoch += 1
     return last
 
 

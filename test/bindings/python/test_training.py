@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+import gc
+import random
+import tempfile
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
-from jobs import raised
+from jobs import Job, raised
 from training import (
     assert_like_one_process,
     batches,
@@ -83,6 +87,50 @@ def test_accumulation(like_one_process, way, op):
 
     passes = {"window": 3, "short window": 4}.get(way, 1)
     like_one_process(step, backward_passes_per_step=passes, op=op)
+
+
+@pytest.mark.parametrize("compression", [hvd.Compression.none, hvd.Compression.bf16])
+def test_steps_may_use_other_parameters_once_buckets_exist(shared_job, compression):
+    """The large parameters fill buckets during backward, on some ranks or on all."""
+
+    def use():
+        sizes = [3, 1_200_000, 5, 700_000, 700_000, 2]
+        params = [torch.nn.Parameter(torch.zeros(size)) for size in sizes]
+        optimizer = hvd.DistributedOptimizer(sgd(params), op=hvd.Sum, compression=compression)
+        choices = random.Random(0)
+        for step in range(24):
+            used = [
+                choices.sample(range(6), choices.randint(0, 6)) if step % 4 == 3 else range(6)
+                for _ in range(hvd.size())
+            ]
+            optimizer.zero_grad()
+            if own_used := used[hvd.rank()]:
+                sum(params[index].sum() * (hvd.rank() + 1) for index in own_used).backward()
+            optimizer.step()
+            for index, param in enumerate(params):
+                expected = sum(rank + 1 for rank, theirs in enumerate(used) if index in theirs)
+                got = [0] if param.grad is None else param.grad.unique().tolist()
+                assert (got, param.grad is None) == ([expected], expected == 0)
+
+    shared_job(use, size=3)
+
+
+def test_a_steady_step_is_one_operation_for_each_bucket_and_gathers_nothing():
+    def use():
+        model = network(0)
+        optimizer = hvd.DistributedOptimizer(sgd(model.parameters()), model.named_parameters())
+        clipped_step(model, optimizer, *next(batches(1)))
+        with tempfile.TemporaryDirectory() as folder:
+            hvd.start_timeline(f"{folder}/timeline.json")
+            clipped_step(model, optimizer, *next(batches(1)))
+            hvd.stop_timeline()
+            return Path(folder, "timeline.json").read_text() if hvd.rank() == 0 else None
+
+    with Job(2) as job:
+        timeline = job.run(use)[0]
+    assert "2.bias and 3 more" in timeline
+    assert "0.weight" not in timeline
+    assert "allgather" not in timeline.lower()
 
 
 def test_nothing_is_sent_before_the_last_pass_of_a_window(shared_job):
@@ -270,14 +318,68 @@ def test_parameters_may_be_replaced_and_backward_may_fail(shared_job):
         weight = torch.nn.Parameter(torch.zeros(1))
         optimizer.param_groups = [optimizer.param_groups[0] | {"params": [weight]}]
         optimizer.zero_grad()
-        failing = torch.ones(1, requires_grad=True) * 1
-        failing.register_hook(lambda _: 1 / 0)
-        raised(ZeroDivisionError, (weight * 1 + failing).backward)
+        failing_backward(weight)
         optimizer.zero_grad()
         ((weight + old) * hvd.rank()).backward()
         return weight.grad.item(), old.grad.item()
 
     assert shared_job(use) == [(0.5, 0), (0.5, 1)]
+
+
+def failing_backward(weight):
+    failing = torch.ones(1, requires_grad=True) * 1
+    failing.register_hook(lambda _: 1 / 0)
+    raised(ZeroDivisionError, (weight * 1 + failing).backward)
+
+
+def test_a_failed_backward_leaves_no_trace_in_a_new_optimizer_or_after_no_sync(shared_job):
+    def use():
+        weight, optimizer = scalar()
+        failing_backward(weight)
+        weight, optimizer = scalar()
+        gc.collect()
+        optimizer.zero_grad()
+        if hvd.rank() == 1:
+            with optimizer.no_sync():
+                failing_backward(weight)
+            optimizer.zero_grad()
+        (weight * 4 * hvd.rank()).backward()
+        optimizer.step()
+        return weight.item()
+
+    assert shared_job(use) == [-2, -2]
+
+
+def test_a_sparse_parameter_is_trained(shared_job):
+    def use():
+        weight = torch.nn.Parameter(torch.eye(2).to_sparse())
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+        (torch.sparse.sum(weight) * 4 * hvd.rank()).backward()
+        optimizer.step()
+        return weight.to_dense().tolist()
+
+    assert shared_job(use) == [[[-1, 0], [0, -1]]] * 2
+
+
+def test_gradients_that_are_zeroed_in_place_are_still_reduced_during_backward(shared_job):
+    def use():
+        layers = torch.nn.Sequential(*(torch.nn.Linear(400, 400) for _ in range(12)))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(layers.parameters(), 0))
+        seen = []
+
+        def look(_):
+            hvd.barrier()
+            seen.append(layers[-1].bias.grad[0].item())
+
+        for _ in range(3):
+            layers.zero_grad(set_to_none=False)
+            inputs = torch.ones(400, requires_grad=True) * 1
+            inputs.register_hook(look)
+            (layers(inputs).sum() * 4 * hvd.rank()).backward()
+            optimizer.step()
+        return seen
+
+    assert shared_job(use) == [[2, 2, 2]] * 2
 
 
 def test_uneven_batches_then_join(shared_job):

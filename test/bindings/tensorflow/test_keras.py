@@ -85,6 +85,25 @@ if IS_KERAS_2:
     OPTIMIZERS["legacy"] = lambda keras: keras.optimizers.legacy.Adam(0.02, clipnorm=0.1)
 
 
+@pytest.mark.parametrize("backend", [each for each in BACKENDS if each == "torch"])
+def test_gradients_match_by_position_whatever_a_rank_has_applied_before(on_ranks):
+    def use(keras, hvd):
+        base, head = keras.Variable(0.0), keras.Variable(0.0)
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+        optimizer.build([base, head])
+        own = keras.ops.convert_to_tensor(2.0 * hvd.rank())
+        if hvd.rank() == 0:
+            optimizer.apply_gradients([(own, head)])
+        importlib.import_module("roundel.torch").join()
+        for _ in range(2):
+            optimizer.apply_gradients([(own, base), (100 * own, head), (own, base)])
+        pairs = [(own, base), (own, head)][: 1 + hvd.rank()]
+        raised(hvd.MismatchError, optimizer.apply_gradients, pairs, match="different numbers")
+        return float(base.numpy()), float(head.numpy())
+
+    assert on_ranks(use) == [(-4, -200)] * 2
+
+
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_fifty_steps_of_fit_equal_one_process(on_ranks, kind):
     def use(keras, hvd):

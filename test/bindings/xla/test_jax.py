@@ -93,7 +93,10 @@ def test_every_dtype_random_keys_and_compression(on_ranks, mode):
             first = {name: int(name == "float8_e8m0fnu") for name in DTYPE_NAMES}
             own = {name: np.array([n + hvd.rank(), 1], name) for name, n in first.items()}
             for name, each in finished(mode, hvd.allgather, own).items():
-                assert (each.dtype.name, each.tolist()) == (name, [first[name], 1, first[name] + 1, 1])
+                assert (each.dtype.name, each.tolist()) == (
+                    name,
+                    [first[name], 1, first[name] + 1, 1],
+                )
         key = finished(mode, hvd.broadcast_parameters, jax.random.key(hvd.rank()))
         assert key == jax.random.key(0)
         squeeze = functools.partial(hvd.allreduce, compression=hvd.Compression.bf16, op=hvd.Sum)

@@ -1,6 +1,7 @@
 """The Python extension and lost ranks, with arrays in the memory of the mock for CUDA."""
 
 import ctypes
+import importlib.util
 import math
 import shutil
 import signal
@@ -8,6 +9,7 @@ import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -54,7 +56,7 @@ class MockAdapter(NumpyAdapter):
         return (address if tensor.size else 0, *layout, hvd.rank())
 
     def current_stream(self, gpu):
-        return SimpleNamespace(cuda_stream=0)
+        return SimpleNamespace(cuda_stream=self.stream.value or 0)
 
     def empty_on(self, stream, dtype, shape):
         if not self.has_memory:
@@ -81,6 +83,27 @@ class MockAdapter(NumpyAdapter):
         self.callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: gate.wait())
         self.cuda.cuLaunchHostFunc(self.stream, self.callback, None)
         return gate
+
+
+class MockGraph:
+    """Like `torch.cuda.CUDAGraph`, it captures the adapter's current stream."""
+
+    def __init__(self, gpu):
+        self.gpu, self.instance = gpu, ctypes.c_void_p()
+
+    def capture_begin(self):
+        # The default stream cannot be captured.
+        self.gpu.cuda.cuStreamCreateWithPriority(ctypes.byref(self.gpu.stream), 1, 0)
+        self.gpu.cuda.cuStreamBeginCapture_v2(self.gpu.stream, 0)
+
+    def capture_end(self):
+        graph, cuda = ctypes.c_void_p(), self.gpu.cuda
+        cuda.cuStreamEndCapture(self.gpu.stream, ctypes.byref(graph))
+        cuda.cuGraphInstantiateWithFlags(ctypes.byref(self.instance), graph, ctypes.c_uint64())
+        cuda.cuGraphDestroy(graph)
+
+    def replay(self):
+        self.gpu.cuda.cuGraphLaunch(self.instance, self.gpu.stream)
 
 
 def on_gpu():
@@ -183,6 +206,77 @@ def test_a_rank_that_is_lost_in_the_middle_of_a_kernel_is_named(number, cause):
     assert message.startswith('allreduce "w": rank 1 (')
     assert cause in message
     assert list(ranks) == [1]
+
+
+def capture_a_round():
+    """Captures a reduction of two gradients, as PyTorch's binding would, and keeps the graph."""
+    gpu, collectives = on_gpu()
+    # The real PyTorch would load the real NCCL, so the module gets a substitute.
+    stream = mock.Mock(query=lambda: gpu.cuda.cuStreamQuery(gpu.stream) != NOT_READY)
+    cuda = SimpleNamespace(CUDAGraph=MockGraph, current_stream=lambda: stream)
+    path = Path(roundel.__file__).parent / "torch/_graphs.py"
+    graphs = importlib.util.module_from_spec(importlib.util.spec_from_file_location("graphs", path))
+    with mock.patch.dict(sys.modules, torch=SimpleNamespace(cuda=cuda)):
+        graphs.__loader__.exec_module(graphs)
+    reducer = _native.reducer_create(collectives._framework, "step")
+    indices = tuple(_native.reducer_add(reducer, name, (hvd.Sum, 1, 1), 0) for name in "ab")
+    gradients = kept["gradients"] = gpu.upload([1.0]), gpu.upload([2.0, 3.0])
+    graph = kept["graph"] = MockGraph(gpu)
+    graph.capture_begin()
+    graphs.watch_capture()
+    _native.reducer_ready(reducer, indices, gradients, (0, False))
+    _native.reducer_agree(reducer, ())
+    _native.reducer_finish(reducer)
+    graph.capture_end()
+
+
+def test_a_replay_raises_once_a_rank_is_killed():
+    def replay_twice():
+        kept["graph"].replay()
+        kept["graph"].replay()
+        hvd.barrier()
+        return [each.tolist() for each in kept["gradients"]]
+
+    def replay_and_read():
+        kept["graph"].replay()
+        hvd.store.set("replayed", 1)
+        kept["gpu"].download(kept["gradients"][0])  # Blocks, as `loss.item()` does.
+        return list(raised(hvd.PeerError, kept["graph"].replay).ranks)
+
+    with Job(2, LD_LIBRARY_PATH=MOCKS) as job:
+        job.run(capture_a_round)
+        assert job.run(replay_twice) == [[[4], [8, 12]]] * 2
+        job.start(replay_and_read, ranks=[0])
+        job.run(lambda: hvd.store.get("replayed"), ranks=[1])
+        job.signal(1, signal.SIGKILL)
+        assert job.results([0]) == [[1]]
+
+
+def test_a_barrier_keeps_its_timeout_while_a_replay_is_held_up():
+    def program():
+        gate = kept["gpu"].hold_stream()
+        kept["graph"].replay()
+        raised(hvd.CollectiveTimeoutError, hvd.barrier, timeout=0.05)
+        gate.set()
+        hvd.reset()
+        hvd.barrier()
+        return kept["gradients"][0].item()
+
+    with Job(2, LD_LIBRARY_PATH=MOCKS) as job:
+        job.run(capture_a_round)
+        assert job.run(program) == [2, 2]
+
+
+def test_a_graph_from_before_a_reset_is_refused():
+    def abort_and_reset():
+        hvd.abort("on purpose")
+        raised(hvd.AbortedError, kept["graph"].replay)
+        hvd.reset()
+        raised(RuntimeError, kept["graph"].replay, match="capture it again")
+
+    with Job(2, LD_LIBRARY_PATH=MOCKS) as job:
+        job.run(capture_a_round)
+        job.run(abort_and_reset)
 
 
 FIRST_CUDA_TENSOR = """if True:

@@ -8,8 +8,13 @@ import keras
 import torch
 
 import roundel.torch as binding
+from roundel import _native
 from roundel._policy import ReductionPolicy, Skip, Tensors, Update
+from roundel._process_sets import id_of
 from roundel._variables import EAGER, Access
+from roundel.common.exceptions import MismatchError
+from roundel.torch._autograd import collectives
+from roundel.torch._gradient import DENSE
 
 is_stateless = False
 eager_scope = eager_variables = contextlib.nullcontext
@@ -38,6 +43,8 @@ class Updater:
         self._policy = policy
         # The pass count and gradient sums of the current window, keyed by the variables' ids.
         self.accumulated: dict[tuple[int, ...], tuple[int, list[Any]]] = {}
+        self._reducer: _native.Reducer | None = None
+        self._indices: list[int] = []  # In the reducer, by position.
         _updaters.add(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -64,19 +71,35 @@ class Updater:
                 if local[index] and gradient is not None:
                     gradients[index] = gradient / len(members.ranks)
 
-        # Agree on which gradients exist, because a branch may omit some on this rank.
-        own = torch.tensor([each is not None for each in gradients], device="cpu")
-        used = binding.allreduce_(own, name="gradients.kinds", op=binding.Max, process_set=members)
-        shared = [index for index, flag in enumerate(used.tolist()) if flag and not local[index]]
-        dense = [
-            torch.zeros_like(variables[i].value)
-            if gradients[i] is None
-            else gradients[i].to_dense()
-            for i in shared
-        ]
-        reduced = policy.allreduce(binding.grouped_allreduce, dense)
-        for index, gradient in zip(shared, reduced, strict=True):
-            gradients[index] = gradient
+        # Ranks match gradients by position, because they may name their layers differently.
+        reducer = self._reducer = self._reducer or _native.reducer_create(
+            collectives._framework, "gradients"
+        )
+        reduction, sent = (policy.op, 1 / policy.predivide, policy.predivide), {}
+        for position in range(len(self._indices), len(variables)):
+            self._indices.append(
+                _native.reducer_add(reducer, f"gradients.{position}", reduction, 0)
+            )
+
+        def send(position: int, gradient: Any) -> None:
+            # Clone, because the reduction is in place and the gradient is the program's.
+            sent[position] = tensor, _ = policy.compression.compress(gradient.to_dense().clone())
+            _native.reducer_ready(reducer, (self._indices[position],), (tensor,), DENSE)
+
+        _native.reducer_reset(reducer, id_of(members))
+        for position, gradient in enumerate(gradients):
+            if gradient is not None and not local[position]:
+                send(position, gradient)
+        lowest, highest, wanted = _native.reducer_agree(reducer, (hash(tuple(local)),))
+        if lowest != highest:
+            _native.reducer_reset(reducer, id_of(members))
+            raise MismatchError("the ranks apply gradients to different numbers of variables")
+        for index, _ in wanted:
+            position = self._indices.index(index)
+            send(position, torch.zeros_like(variables[position].value))
+        _native.reducer_finish(reducer)
+        for position, (tensor, context) in sent.items():
+            gradients[position] = policy.compression.decompress(tensor, context)
         return gradients
 
 

@@ -1,5 +1,6 @@
 """The adapter for PyTorch tensors."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.autograd.graph import increment_version
 from roundel import _native
 from roundel._adapter import Adapter
 from roundel._native import DTYPE_NAMES
+from roundel.torch import _graphs
 
 # Before PyTorch 2.3, uint8 is the only unsigned dtype.
 _CODES = {
@@ -76,15 +78,23 @@ class TorchAdapter(Adapter[torch.Tensor]):
         return view if tensor.is_cpu else (*view, tensor.get_device())
 
     def current_stream(self, gpu: int) -> torch.cuda.Stream:
+        if torch.cuda.is_current_stream_capturing():
+            _graphs.watch_capture()
         return torch.cuda.current_stream(gpu)
+
+    # A stream without work, so that a gather need not wait for the kernels queued after it.
+    allocation_stream = staticmethod(functools.cache(torch.cuda.Stream))
 
     def empty_on(
         self, stream: torch.cuda.Stream, dtype: int, shape: tuple[int, ...]
     ) -> torch.Tensor:
         torch_dtype = getattr(torch, DTYPE_NAMES[dtype])
         # Set the device first: querying a new thread's current stream would initialise GPU 0.
-        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-            return torch.empty(shape, dtype=torch_dtype, device=stream.device)
+        gpu = stream.device.index
+        with torch.cuda.device(gpu), torch.cuda.stream(self.allocation_stream(gpu)):
+            tensor = torch.empty(shape, dtype=torch_dtype, device=stream.device)
+        tensor.record_stream(stream)
+        return tensor
 
     def empty_like(self, tensor: torch.Tensor, rows: int | None = None) -> torch.Tensor:
         if rows is None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import math
 import warnings
 import weakref
@@ -18,9 +19,9 @@ from roundel._policy import Groups, check_passes
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._autograd import collectives
 from roundel.torch._gradient import ReductionOptions
-from roundel.torch._negotiator import Phase
 from roundel.torch._reducer import Reducer
 from roundel.torch._replicas import warn_if_different
+from roundel.torch._rounds import Phase
 from roundel.torch._state import preserve_containers
 
 Closure: TypeAlias = Callable[[], Any] | None
@@ -50,17 +51,18 @@ class _Distributed(torch.optim.Optimizer):
         if reducer is None:
             yield
             return
-        before, reducer.is_paused = reducer.is_paused, True
+        before = reducer.is_paused
+        reducer.set_window(reducer.passes_per_step, is_paused=True)
         try:
             yield
         finally:
-            reducer.is_paused = before
+            reducer.set_window(reducer.passes_per_step, before)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Sets how many backward passes are accumulated before each reduction."""
         check_passes(passes)
         if self._reducer:
-            self._reducer.passes_per_step = passes
+            self._reducer.set_window(passes, self._reducer.is_paused)
 
     def step(self, closure: Closure = None) -> Any:
         if closure is None:
@@ -213,7 +215,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    return list(itertools.chain(*(group["params"] for group in optimizer.param_groups)))
 
 
 def _checked_names(

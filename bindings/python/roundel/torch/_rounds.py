@@ -1,0 +1,175 @@
+"""Runs the rounds of the runtime's reducer for the optimizers of one process set.
+
+A rank runs one round after the last backward pass of an accumulation window. In `synchronize` or
+`step`, it runs rounds until every rank has reached that call, so a rank with fewer backward passes
+joins the others' remaining reductions from there.
+
+All optimizers of a process set share the rounds. Otherwise a rank in one optimizer's `step` could
+not take part in reductions for another optimizer's backward pass.
+"""
+
+import contextlib
+import enum
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from roundel import _info, _native
+from roundel._objects import allgather_object, broadcast_object
+from roundel._process_sets import ProcessSet, id_of
+from roundel._waiting import synchronize_all
+from roundel.common.exceptions import HorovodInternalError, MismatchError
+from roundel.torch._autograd import collectives
+from roundel.torch._gradient import DENSE, Gradient
+
+_NAME = "gradients of this step"
+_LATE = 1 << 32  # Greater than any rank.
+
+
+class Phase(enum.IntEnum):
+    BACKWARD = 0
+    SYNCHRONIZE = 1
+    STEP = 2
+
+
+class Flags(NamedTuple):
+    """What a rank tells the others in a round. It learns each flag's lowest and highest value."""
+
+    phase: int = Phase.BACKWARD
+    optimizer: int = 0
+    needs_replica_check: int = False
+    rank_unless_late: int = 0  # The lowest is a rank that had its gradients in time, if any did.
+    has_discarded: int = False
+
+
+class Rounds:
+    def __init__(self, process_set: ProcessSet) -> None:
+        self.process_set = process_set
+        self.has_discarded = False  # zero_grad() dropped reduced gradients since the last round.
+        self.gradients = weakref.WeakValueDictionary[int, Gradient]()  # By index in the reducer.
+        # Those that were reduced too late for this rank to clip or unscale them.
+        self.late = weakref.WeakSet[Gradient]()
+        self.reducer = _native.reducer_create(collectives._framework, _NAME)
+        self._unused_indices: list[int] = []
+        self._offered: list[Gradient] | None = None  # None between rounds.
+
+    def add(self, gradient: Gradient, group: int) -> None:
+        """Registers a gradient under its current name and options."""
+        options = gradient.options
+        reduction = (options.op, 1 / options.predivide, options.predivide)
+        gradient.unregister()
+        gradient.index = _native.reducer_add(self.reducer, gradient.name, reduction, group)
+        self.gradients[gradient.index] = gradient
+        gradient.unregister = weakref.finalize(
+            gradient, self._unused_indices.append, gradient.index
+        )
+
+    def offer(self, gradients: Iterable[Gradient]) -> list[Gradient]:
+        """Starts to reduce those that exist, and returns all that this round has so far."""
+        if self._offered is None:
+            _native.reducer_reset(self.reducer, id_of(self.process_set))
+            while self._unused_indices:
+                _native.reducer_remove(self.reducer, self._unused_indices.pop())
+            self._offered = []
+        indices, tensors = [], []
+        try:
+            for each in gradients:
+                if each.sent is not None or (grad := each.param.grad) is None:
+                    continue
+                self._offered.append(each)
+                if each.base is None and each.is_uncompressed and not grad.is_sparse:
+                    each.sent, each.has_local_part = grad, False
+                    indices.append(each.index)
+                    tensors.append(grad)
+                else:
+                    each.offer(self.reducer)
+            _native.reducer_ready(self.reducer, tuple(indices), tuple(tensors), DENSE)
+        except BaseException:
+            self.abandon()
+            raise
+        return self._offered
+
+    def run(
+        self, ready: Iterable[Gradient], own: Flags, is_late: bool = False
+    ) -> tuple[Flags, Flags]:
+        """Reduces `ready`, the offered gradients, and every gradient that another rank has."""
+        changed = [each.name for each in self._offered or () if each.was_modified()]
+        offered = self.offer(ready)
+        rank = _info.rank() + is_late * _LATE
+        own = own._replace(rank_unless_late=rank, has_discarded=self.has_discarded)
+        self.has_discarded = False
+        try:
+            *extremes, wanted = _native.reducer_agree(self.reducer, own)
+            for index, form in wanted:
+                if (gradient := self.gradients[index]).sent is None:
+                    offered.append(gradient)
+                gradient.send(self.reducer, form)
+            _native.reducer_finish(self.reducer)
+            with torch.no_grad():
+                for each in offered:
+                    sent = each.sent
+                    if each.pending is None and each.param.grad is sent:  # The usual case.
+                        each.result, each.consumed_by, each.sent = weakref.ref(sent), (), None
+                    else:
+                        each.receive()
+        except BaseException:
+            self.abandon()
+            raise
+        self._offered = None
+        lowest, highest = map(Flags._make, extremes)
+        if offered and lowest.phase < own.phase:
+            # Mark every gradient, because clipping one depends on all the others.
+            self.late.update(self.gradients.values())
+        self._check(own, lowest, highest)
+        if changed:
+            raise RuntimeError(
+                f'the gradient of "{changed[0]}" was changed while it was being reduced. '
+                "Change it after backward() has returned, not from a hook"
+            )
+        return lowest, highest
+
+    def abandon(self) -> None:
+        """Cancels the reductions in flight."""
+        offered, self._offered = self._offered or (), None
+        with contextlib.suppress(HorovodInternalError, ValueError):
+            _native.reducer_reset(self.reducer, id_of(self.process_set))
+        with contextlib.suppress(HorovodInternalError, ValueError):
+            synchronize_all([each.handle for each in offered if each.handle is not None], 0)
+        for gradient in offered:
+            gradient.sent = gradient.handle = gradient.pending = None
+
+    def update_late_ranks(
+        self, gradients: Sequence[Gradient], lowest: Flags, highest: Flags
+    ) -> None:
+        """Copies the gradients from a rank that had them in time to clip or unscale them."""
+        if highest.rank_unless_late < _LATE:
+            return
+        source, own = lowest.rank_unless_late % _LATE, None
+        if _info.rank() == source:
+            # Move to the CPU, or the pickle would refer to this rank's GPU.
+            own = [None if each.param.grad is None else each.param.grad.cpu() for each in gradients]
+        received = broadcast_object(own, source, _NAME, self.process_set)
+        with torch.no_grad():
+            for gradient, grad in zip(gradients, received, strict=True):
+                gradient.set_result(None if grad is None else grad.to(gradient.param.device))
+        self.late.difference_update(gradients)
+
+    def _check(self, own: Flags, lowest: Flags, highest: Flags) -> None:
+        skips_differ = lowest.has_discarded != highest.has_discarded
+        if not skips_differ and (lowest.optimizer == highest.optimizer or not lowest.phase):
+            return
+        by_rank = dict(allgather_object((_info.rank(), own), _NAME, self.process_set))
+        if skips_differ:
+            ranks = [rank for rank, flags in by_rank.items() if flags.has_discarded]
+            raise MismatchError(
+                f"ranks {ranks} called zero_grad() after backward() while the others did not, so "
+                "their gradients are of different batches. All ranks must skip the same steps",
+                ranks=ranks,
+            )
+        numbers = {rank: flags.optimizer for rank, flags in by_rank.items()}
+        raise MismatchError(
+            f"the optimizers differ: by rank, those that are to step are number {numbers}",
+            ranks=numbers,
+        )
