@@ -67,7 +67,7 @@ ONE_BY_ONE, GROUPED = "An op for each gradient", "One op for all"
 
 IN_FLIGHT = (10_000, 100_000)
 
-MODELS = ("Perceptron with 48 MiB of weights", "ResNet-20")
+MODELS = ("Perceptron with 48 MiB of weights", "ResNet-20", "400 tiny parameters")
 DDP_STEP = "A DDP step of the perceptron"
 ALONE = "alone"
 """The name of the baseline, in which the processes train without communicating."""

@@ -1,4 +1,4 @@
-"""Compares the pack kernel with a device copy, and a training step with DDP, on CUDA tensors.
+"""Compares the pack kernel with a device copy, and calls and steps with torch.distributed on NCCL.
 
 scripts/gpu runs this on every rank of a job.
 """
@@ -6,15 +6,21 @@ scripts/gpu runs this on every rank of a job.
 import argparse
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import roundel.torch as hvd
+from cases import FLOAT_BYTES, MIB
+from roundel import _membership
+from scaling_worker import resnet50
+from setups import print_table
 
 REPEATS = 20
 
@@ -72,20 +78,77 @@ def compare_with_copy(group: list[torch.Tensor], factor: float) -> tuple[float, 
     return 4 * source.nbytes / ours, 2 * source.nbytes / copy
 
 
-def make_step(device: torch.device, library: str) -> Callable[[], None]:
-    torch.manual_seed(0)
-    layers = (torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True) for _ in range(6))
-    model: torch.nn.Module = torch.nn.Sequential(*layers).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+def time_in_turns(calls: list[Callable[[], object]]) -> list[tuple[float, float]]:
+    """Returns the median seconds of each call: until it returns, and until the GPU is done."""
+
+    def time_once(call: Callable[[], object]) -> tuple[float, float]:
+        torch.cuda.synchronize()
+        hvd.barrier()
+        start = time.perf_counter()
+        for _ in range(REPEATS):
+            call()
+        returned = time.perf_counter()
+        torch.cuda.synchronize()
+        return (returned - start) / REPEATS, (time.perf_counter() - start) / REPEATS
+
+    # Alternate the calls, so that drift affects all equally. The first round warms up.
+    rounds = [[time_once(call) for call in calls] for _ in range(4)][1:]
+    return [
+        (statistics.median(host for host, _ in times), statistics.median(done for _, done in times))
+        for times in zip(*rounds, strict=True)
+    ]
+
+
+def report(header: list[str], rows: list[list[str]]) -> None:
+    if hvd.rank() == 0:
+        gpus = min(hvd.size(), torch.cuda.device_count())
+        print_table(
+            [f"{hvd.size()} ranks on {gpus} of {torch.cuda.get_device_name()}", *header], rows
+        )
+
+
+def measure_calls(device: torch.device) -> None:
+    def call(reduce: Callable[[torch.Tensor], object], tensor: torch.Tensor, reads: bool) -> None:
+        reduce(tensor)
+        if reads:
+            tensor.item()
+
+    rows = []
+    for label, size, reads in [
+        ("4 B", 4, False),
+        ("4 B, read back", 4, True),
+        ("1 MiB", MIB, False),
+        ("64 MiB", 64 * MIB, False),
+    ]:
+        tensor = torch.zeros(size // FLOAT_BYTES, device=device)
+        reductions = (partial(hvd.allreduce_, op=hvd.Sum), dist.all_reduce)
+        times = time_in_turns([partial(call, each, tensor, reads) for each in reductions])
+        rows.append([label, *(f"{seconds * 1e6:,.1f}" for pair in times for seconds in pair)])
+    report([f"{who} {what}, µs" for who in ("Roundel", "NCCL") for what in ("host", "total")], rows)
+
+
+def transformer(vocabulary: int) -> nn.Module:
+    """Has the layers and widths of BERT-base and of GPT-2, with tied embeddings."""
+    embedding, head = nn.Embedding(vocabulary, 768), nn.Linear(768, vocabulary)
+    head.weight = embedding.weight
+    layers = (nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True) for _ in range(12))
+    return nn.Sequential(embedding, *layers, head)
+
+
+def make_step(model: nn.Module, batch: torch.Tensor, library: str) -> Callable[[], None]:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     if library == "Roundel":
-        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        # Only an elastic job reduces even if it has one rank, which shows the library's own cost.
+        with mock.patch.object(_membership, "is_elastic", return_value=True):
+            optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     elif library == "DDP":
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    batch = torch.randn(32, 256, 768, device=device)
+        model = DistributedDataParallel(
+            model, gradient_as_bucket_view=True, broadcast_buffers=False
+        )
 
     def step() -> None:
         optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16):
+        with torch.autocast(batch.device.type, torch.bfloat16):
             loss = model(batch).square().mean()
         loss.backward()
         optimizer.step()
@@ -93,37 +156,32 @@ def make_step(device: torch.device, library: str) -> Callable[[], None]:
     return step
 
 
-def seconds_per_step(step: Callable[[], None]) -> float:
-    torch.cuda.synchronize()
-    hvd.barrier()
-    start = time.perf_counter()
-    for _ in range(REPEATS):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / REPEATS
-
-
 def measure_steps(device: torch.device) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        init_method = hvd.broadcast_object(f"file://{folder}/rendezvous")
-        dist.init_process_group("nccl", init_method, rank=hvd.rank(), world_size=hvd.size())
-        steps = {name: make_step(device, name) for name in ("No communication", "Roundel", "DDP")}
-        # Alternate the libraries, so that drift affects all equally. The first round warms up.
-        rounds = [[seconds_per_step(step) for step in steps.values()] for _ in range(4)][1:]
-        dist.destroy_process_group()
-        hvd.barrier()
-    if hvd.rank() == 0:
-        gpus = min(hvd.size(), torch.cuda.device_count())
-        print(f"| {hvd.size()} ranks on {gpus} of {torch.cuda.get_device_name()} | Step, ms |")
-        print("|---|--:|")
-        for name, *seconds in zip(steps, *rounds, strict=True):
-            print(f"| {name} | {1e3 * statistics.median(seconds):.1f} |")
+    libraries, rows = ["No communication", "Roundel", "DDP"], []
+    for label, build, batch in [
+        ("ResNet-50", resnet50, torch.randn(64, 3, 224, 224)),
+        ("BERT-sized", partial(transformer, 30_522), torch.randint(30_000, (16, 128))),
+        ("GPT-2-sized", partial(transformer, 50_257), torch.randint(30_000, (8, 1024))),
+    ]:
+        torch.manual_seed(0)
+        times = time_in_turns(
+            [make_step(build().to(device), batch.to(device), each) for each in libraries]
+        )
+        rows.append([label, *(f"{total * 1e3:.1f}" for _, total in times)])
+    report([f"{each}, ms" for each in libraries], rows)
 
 
 if __name__ == "__main__":
-    parts = {"packing": measure_packing, "steps": measure_steps}
+    parts: dict[str, Callable[[torch.device], None]] = {
+        "packing": measure_packing,
+        "calls": measure_calls,
+        "steps": measure_steps,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     measure = parts[parser.parse_args().part]
     hvd.init()
-    measure(select_device())
+    device = select_device()
+    if measure is not measure_packing:
+        dist.init_process_group("nccl")
+    measure(device)

@@ -54,6 +54,11 @@ def resnet20() -> tuple[nn.Module, tuple[int, ...]]:
     return nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1), *blocks, *head), (8, 3, 32, 32)
 
 
+def tiny_layers() -> tuple[nn.Module, tuple[int, ...]]:
+    """Layer norms, whose gradients neither vanish nor explode over 200 layers."""
+    return nn.Sequential(*(nn.LayerNorm(16) for _ in range(200))), (8, 16)
+
+
 def time_steps(
     library: Library, model: nn.Module, optimizer: Any, batch: torch.Tensor
 ) -> list[float]:
@@ -106,7 +111,7 @@ def main() -> None:
     # In the baseline, Gloo only synchronizes the processes and is idle during the steps.
     library: Library = Gloo() if name in ("gloo", ALONE) else HorovodInterface(f"{name}.torch")
     results: dict[str, float] = {}
-    for label, build in zip(MODELS, (perceptron, resnet20)):
+    for label, build in zip(MODELS, (perceptron, resnet20, tiny_layers)):
         results |= measure(library, name, label, build)
     Path(folder, f"{library.rank}.json").write_text(json.dumps(results))
     library.barrier()

@@ -1,27 +1,18 @@
 """PyTorch on a real GPU. scripts/gpu runs these."""
 
 import copy
-import os
 
 import pytest
 import torch
 
 import roundel.torch as hvd
-from jobs import raised
+from gpus import needs_gpu, own_device
+from jobs import Job, raised
 
-pytestmark = pytest.mark.skipif(os.environ.get("TEST_DEVICE") != "cuda", reason="it needs a GPU")
+pytestmark = needs_gpu
 
 LONG = 2_000_000_000
 """Clock cycles, which make about a second."""
-
-
-def own_device():
-    count = torch.cuda.device_count()
-    if hvd.size() > count:
-        os.environ["NCCL_HOSTID"] = str(hvd.rank())
-    device = torch.device("cuda", hvd.rank() % count)
-    torch.cuda.set_device(device)
-    return device
 
 
 @pytest.fixture(params=[1, 2], ids=["one_rank", "two_ranks"])
@@ -48,6 +39,41 @@ def test_every_collective_gives_what_it_does_on_the_cpu(on_ranks):
                 result = call(own.to(device))
                 assert result.device == device
                 torch.testing.assert_close(result.cpu(), call(own), rtol=0, atol=0)
+
+    on_ranks(program)
+
+
+def test_float8_and_more_than_two_gibibytes(on_ranks):
+    def program(device):
+        own = torch.full([2], 1.0 + hvd.rank(), device=device).to(torch.float8_e4m3fn)
+        assert hvd.broadcast(own, hvd.size() - 1).float().tolist() == [hvd.size()] * 2
+        assert hvd.allgather(own).float().tolist() == [1, 1, 2, 2][: 2 * hvd.size()]
+        large = torch.ones((1 << 31) + 3, dtype=torch.uint8, device=device)
+        hvd.allreduce_(large, op=hvd.Sum)
+        assert [each.item() for each in large.aminmax()] == [hvd.size()] * 2
+
+    on_ranks(program)
+
+
+def test_two_ranks_on_one_gpu_are_told_how_to_choose():
+    def program():
+        raised(hvd.MismatchError, hvd.allreduce, torch.ones(1, device="cuda:0"), match="set_device")
+
+    with Job(2) as job:
+        job.run(program)
+
+
+def test_a_gather_does_not_wait_for_later_kernels(on_ranks):
+    def program(device):
+        tensor = torch.ones(3, device=device)
+        hvd.allgather(tensor)
+        hvd.barrier()
+        handle = hvd.allgather_async(tensor)
+        torch.cuda._sleep(4 * LONG)
+        while not hvd.poll(handle):
+            pass
+        assert not torch.cuda.current_stream().query()
+        assert hvd.synchronize(handle).sum().item() == 3 * hvd.size()
 
     on_ranks(program)
 
@@ -91,7 +117,7 @@ def test_training_matches_one_process_and_never_waits_for_the_gpu(on_ranks):
         hvd.broadcast_parameters(model.state_dict(), 0)
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1, 0.9))
         reference = torch.optim.SGD(alone.parameters(), 0.1, 0.9)
-        batches = torch.randn(4, hvd.size(), 8, 512, dtype=torch.float64).to(device)
+        batches = torch.randn(6, hvd.size(), 8, 512, dtype=torch.float64).to(device)
 
         def step(network, its_optimizer, batch):
             its_optimizer.zero_grad()
