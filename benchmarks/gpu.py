@@ -158,11 +158,12 @@ def make_step(model: nn.Module, batch: torch.Tensor, library: str) -> Callable[[
 
 def measure_steps(device: torch.device) -> None:
     libraries, rows = ["No communication", "Roundel", "DDP"], []
-    for label, build, batch in [
+    models: list[tuple[str, Callable[[], nn.Module], torch.Tensor]] = [
         ("ResNet-50", resnet50, torch.randn(64, 3, 224, 224)),
         ("BERT-sized", partial(transformer, 30_522), torch.randint(30_000, (16, 128))),
         ("GPT-2-sized", partial(transformer, 50_257), torch.randint(30_000, (8, 1024))),
-    ]:
+    ]
+    for label, build, batch in models:
         torch.manual_seed(0)
         times = time_in_turns(
             [make_step(build().to(device), batch.to(device), each) for each in libraries]

@@ -72,8 +72,8 @@ class Hooks:
             self.rounds.abandon()
             self.rounds.has_discarded = False
             self.rounds.late.clear()
-            for gradient in self._gradient_of.values():
-                gradient.reset()
+            for stale in self._gradient_of.values():
+                stale.reset()
             for each in self.owners.values():
                 each.is_final_pass = False
 

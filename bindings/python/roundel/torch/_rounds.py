@@ -12,7 +12,7 @@ import contextlib
 import enum
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -109,8 +109,9 @@ class Rounds:
             _native.reducer_finish(self.reducer)
             with torch.no_grad():
                 for each in offered:
-                    sent = each.sent
-                    if each.pending is None and each.param.grad is sent:  # The usual case.
+                    sent: Any = each.sent
+                    is_in_place = each.pending is None and each.param.grad is sent
+                    if is_in_place:  # The usual case, which needs no call.
                         each.result, each.consumed_by, each.sent = weakref.ref(sent), (), None
                     else:
                         each.receive()
