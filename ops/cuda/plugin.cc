@@ -273,6 +273,7 @@ class CudaPlugin final : public Plugin {
     const ContextGuard guard(*this);
     const std::scoped_lock lock(mutex_);
     const CUresult outcome = make(&owned.emplace_back());
+    // NOLINTNEXTLINE(bugprone-bitwise-pointer-cast): only a device address is an integer.
     result = std::bit_cast<Result>(owned.back());
     if (outcome != CUDA_SUCCESS) owned.pop_back();
     return from_cuda(outcome, attempt);
@@ -329,7 +330,7 @@ class CudaPlugin final : public Plugin {
     if (module_ != nullptr) cuda_.cuModuleUnload(module_);
   }
 
-  ncclResult_t add_to_group(ncclComm_t comm, Stream stream, const Call& call) {
+  ncclResult_t add_to_group(ncclComm_t comm, Stream stream, const Call& call) const {
     const auto [kind, from, to, count, member, dtype, op] = call;
     const ncclDataType_t type = to_nccl(dtype);
     const auto peer = static_cast<int>(member);

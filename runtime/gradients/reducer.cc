@@ -38,6 +38,34 @@ bool is_on_gpu(const Bucket* bucket) {
   return bucket->descriptor->device == Device::cuda;
 }
 
+/// The gradients that any rank has.
+struct Union {
+  /// In the order of the lowest rank that has each, with the form that all ranks will use.
+  std::vector<std::pair<Parameter*, Form>> gradients;
+  /// The first name that this rank has no parameter for, or empty.
+  std::string unknown;
+};
+
+Union unite(std::span<const RankDetails> everyone, BucketTable& table) {
+  Union all;
+  std::unordered_map<const Parameter*, std::size_t> position_of;
+  for (const RankDetails& details : everyone) {
+    for (const auto& [name, form] : details.gradients) {
+      Parameter* const parameter = table.find(name);
+      if (parameter == nullptr) {
+        if (all.unknown.empty()) all.unknown = name;
+        continue;
+      }
+      const auto [found, is_new] = position_of.try_emplace(parameter, all.gradients.size());
+      if (is_new) all.gradients.emplace_back(parameter, form);
+      Form& agreed = all.gradients[found->second].second;
+      agreed = {std::min(agreed.sparse_dimensions, form.sparse_dimensions),
+                agreed.is_increment && form.is_increment};
+    }
+  }
+  return all;
+}
+
 /// Throws the same error on all members if any of them lacks a parameter that another has.
 /// `unknown` is the first such name on this rank, or empty.
 void check_known(const Agreement& agreement, Rank own_rank, const std::string& unknown) {
@@ -235,23 +263,9 @@ void Reducer::exchange_details(const Agreement& agreement, Rank rank, bool may_d
   for (const Bucket* bucket : round_.full) own.full_buckets.push_back(bucket->id);
   const std::vector<RankDetails> everyone = agreement.gather(own);
 
-  // The union of all ranks' gradients, in the order of the lowest rank that has each.
-  std::vector<std::pair<Parameter*, Form>> gradients;
-  std::unordered_map<const Parameter*, std::size_t> position_of;
-  std::string unknown;
+  const auto [gradients, unknown] = unite(everyone, table_);
+  if (may_differ) check_known(agreement, rank, unknown);
   for (const RankDetails& details : everyone) {
-    for (const auto& [name, form] : details.gradients) {
-      Parameter* const parameter = table_.find(name);
-      if (parameter == nullptr) {
-        if (unknown.empty()) unknown = name;
-        continue;
-      }
-      const auto [found, is_new] = position_of.try_emplace(parameter, gradients.size());
-      if (is_new) gradients.emplace_back(parameter, form);
-      Form& agreed = gradients[found->second].second;
-      agreed = {std::min(agreed.sparse_dimensions, form.sparse_dimensions),
-                agreed.is_increment && form.is_increment};
-    }
     for (const std::uint64_t id : details.full_buckets) {
       Bucket* const bucket = table_.find(id);
       if (bucket == nullptr) throw wire::malformed("a rank has an unknown bucket");
@@ -259,7 +273,6 @@ void Reducer::exchange_details(const Agreement& agreement, Rank rank, bool may_d
     }
     std::ranges::copy(details.outdated_buckets, std::back_inserter(round_.outdated));
   }
-  if (may_differ) check_known(agreement, rank, unknown);
 
   std::vector<Parameter*> loose;
   for (const auto& [parameter, form] : gradients) {

@@ -182,11 +182,7 @@ class Simulator {
           if (node.operation(id) == step.operation) node.client.cancel(id, "timeout");
         }
         break;
-      case Verb::launch:
-        if (node.client.accepts_requests() && node.plans.contains(step.operation)) {
-          node.gpu.queued.push_back(node.plans.at(step.operation));
-        }
-        break;
+      case Verb::launch: launch(node, step.operation); break;
       case Verb::verify_plans:
         if (!node.gpu.is_idle()) return false;
         if (!bug_.skips_launch_report) report_gpu(node);
@@ -353,6 +349,12 @@ class Simulator {
   }
 
   // The GPUs.
+
+  static void launch(Node& node, std::size_t creation) {
+    if (node.client.accepts_requests() && node.plans.contains(creation)) {
+      node.gpu.queued.push_back(node.plans.at(creation));
+    }
+  }
 
   /// As in NCCL, a launch finishes once every rank has started one, whichever plan that is.
   bool step_gpu(Node& node) {

@@ -6,7 +6,7 @@ import torch
 import roundel.torch as hvd
 from jobs import raised
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.5", reason="it has no ordered ops")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="a gather breaks its graphs")
 
 
 def every_collective(x):

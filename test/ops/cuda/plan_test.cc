@@ -62,7 +62,7 @@ TEST_F(GpuPlan, FollowsLaunchesOnOtherStreamsAndNegotiatedWork) {
   CUstream other = gpu->new_stream();
   Gate gate(stream);
   ASSERT_OK(roundel_wait_on_stream(submit_sum(negotiated), stream, ROUNDEL_NO_TIMEOUT));
-  ASSERT_OK(roundel_plan_launch(plan.get(), &views[0], nullptr, other));
+  ASSERT_OK(roundel_plan_launch(plan.get(), views.data(), nullptr, other));
   ASSERT_OK(roundel_plan_launch(plan.get(), &views[2], nullptr, gpu->new_stream()));
   ASSERT_OK(sync_on_cpu());
   EXPECT_EQ(gpu->cuda.cuStreamQuery(other), CUDA_ERROR_NOT_READY);

@@ -19,7 +19,7 @@ _SCHEMA = (
     " SymInt process_set, SymInt op, float prescale, float postscale) -> Tensor[]"
 )
 # Ranks may record Inductor's CUDA graphs at different steps, so the ops must stay outside them.
-_TAGS: Any = {"tags": torch.Tag.cudagraph_unsafe} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+_TAGS = [torch.Tag.cudagraph_unsafe]
 
 
 def trace(call: Call, tensors: Sequence[Any], timeout: float | None) -> tuple[Any, ...]:
@@ -72,7 +72,9 @@ def _fake_results(collective: int, tensors: Any, rows: Any, *rest: Any) -> list[
 
 def _define(name: str, collective: int, run: Callable[..., Any]) -> Any:
     body = partial(run, collective)
-    op = torch.library.custom_op(f"roundel::{name}", body, mutates_args=(), schema=_SCHEMA, **_TAGS)
+    op = torch.library.custom_op(
+        f"roundel::{name}", body, mutates_args=(), schema=_SCHEMA, tags=_TAGS
+    )
     op.register_fake(partial(_fake_results, collective))
     # An ordered effect keeps an op whose results are unused, and keeps all in the program's order.
     _register_effectful_op(op._opoverload, _EffectType.ORDERED)

@@ -9,8 +9,8 @@ from roundel._arguments import Call
 from roundel.torch._adapter import TorchAdapter
 from roundel.torch._autograd import _TorchCollectives
 
-# Older versions cannot order ops in backward, so there a collective breaks the graph.
-_HAS_OPS = torch.__version__ >= "2.5"
+# Older versions cannot keep an op out of Inductor's CUDA graphs, so there it breaks the graph.
+_HAS_OPS = torch.__version__ >= "2.8"
 
 
 class _TraceableCollectives(_TorchCollectives):
