@@ -8,26 +8,26 @@
 
 namespace roundel {
 
-Placement Topology::place(Rank rank) const {
-  std::map<std::string_view, Rank> ranks_on;
-  std::vector<Rank> local_ranks;
-  local_ranks.reserve(hosts_->size());
-  for (const std::string& each : *hosts_) local_ranks.push_back(ranks_on[each]++);
-
-  const Rank local_rank = local_ranks.at(static_cast<std::size_t>(rank));
-  const Rank local_size = ranks_on[host(rank)];
-  const auto cross_peers_below = [&](Rank end) {
-    return static_cast<Rank>(
-        std::count(local_ranks.begin(), local_ranks.begin() + end, local_rank));
-  };
-  return {.rank = rank,
-          .size = size(),
-          .local_rank = local_rank,
-          .local_size = local_size,
-          .cross_rank = cross_peers_below(rank),
-          .cross_size = cross_peers_below(size()),
-          .homogeneous = std::ranges::all_of(
-              ranks_on, [&](const auto& host) { return host.second == local_size; })};
+Topology::Topology(std::vector<std::string> host_of_rank) {
+  std::map<std::string, Rank> local_sizes;
+  std::map<Rank, Rank> cross_sizes;
+  std::vector<RankInfo> ranks;
+  ranks.reserve(host_of_rank.size());
+  for (std::string& host : host_of_rank) {
+    const Rank local_rank = local_sizes[host]++;
+    ranks.push_back({.host = std::move(host),
+                     .placement = {.rank = static_cast<Rank>(ranks.size()),
+                                   .local_rank = local_rank,
+                                   .cross_rank = cross_sizes[local_rank]++}});
+  }
+  for (auto& [host, placement] : ranks) {
+    placement.size = static_cast<Rank>(ranks.size());
+    placement.local_size = local_sizes.at(host);
+    placement.cross_size = cross_sizes.at(placement.local_rank);
+    // Only then does every host have every local rank.
+    placement.homogeneous = local_sizes.size() * cross_sizes.size() == ranks.size();
+  }
+  ranks_ = std::make_shared<const std::vector<RankInfo>>(std::move(ranks));
 }
 
 std::string Topology::name(Rank rank) const {

@@ -28,14 +28,11 @@ struct Placement {
 /// Maps each rank to its host. It is immutable and cheap to copy, so any thread may use it.
 class Topology {
  public:
-  explicit Topology(std::vector<std::string> host_of_rank)
-      : hosts_(std::make_shared<const std::vector<std::string>>(std::move(host_of_rank))) {}
+  explicit Topology(std::vector<std::string> host_of_rank);
 
-  [[nodiscard]] Rank size() const { return static_cast<Rank>(hosts_->size()); }
-  [[nodiscard]] const std::string& host(Rank rank) const {
-    return hosts_->at(static_cast<std::size_t>(rank));
-  }
-  [[nodiscard]] Placement place(Rank rank) const;
+  [[nodiscard]] Rank size() const { return static_cast<Rank>(ranks_->size()); }
+  [[nodiscard]] const std::string& host(Rank rank) const { return at(rank).host; }
+  [[nodiscard]] Placement place(Rank rank) const { return at(rank).placement; }
 
   /// "rank 3 (node7)"
   [[nodiscard]] std::string name(Rank rank) const;
@@ -53,7 +50,16 @@ class Topology {
                                            std::span<const std::string> values) const;
 
  private:
-  std::shared_ptr<const std::vector<std::string>> hosts_;
+  struct RankInfo {
+    std::string host;
+    Placement placement;
+  };
+
+  [[nodiscard]] const RankInfo& at(Rank rank) const {
+    return ranks_->at(static_cast<std::size_t>(rank));
+  }
+
+  std::shared_ptr<const std::vector<RankInfo>> ranks_;
 };
 
 }  // namespace roundel

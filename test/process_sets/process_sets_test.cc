@@ -38,6 +38,18 @@ TEST(Topology, PlacesRanksOnUnevenHosts) {
   EXPECT_TRUE(Topology({"a", "b", "a", "b"}).place(3).homogeneous);
 }
 
+/// It would take hours if each placement needed a pass over the ranks.
+TEST(Topology, PlacesEveryRankOfAHugeJob) {
+  constexpr Rank kHosts = 25'000;
+  std::vector<std::string> hosts;
+  for (const Rank rank : ranks_below(8 * kHosts)) hosts.push_back(to_text(rank % kHosts));
+  const Topology topology(std::move(hosts));
+  for (const Rank rank : ranks_below(8 * kHosts)) {
+    ASSERT_EQ(topology.place(rank),
+              (Placement{rank, 8 * kHosts, rank / kHosts, 8, rank % kHosts, kHosts, true}));
+  }
+}
+
 TEST(Topology, BlamesTheMinorityOrEveryoneInATie) {
   const Topology topology({"a", "a", "a", "b", "b"});
   const std::vector<std::string> values{"x", "x", "y", "x", "x"};
