@@ -130,12 +130,12 @@ Hosts read_hostfile(const std::string& path) {
 }
 
 Hosts parse_discovered(const std::string& text, Rank slots) {
-  Hosts hosts = parse_lines(text, "its output", slots);
-  std::set<std::string> seen;
-  for (const Host& host : hosts) {
-    if (!seen.insert(lower_case(host.name())).second) {
-      throw invalid_argument("it printed ", host.name(), " twice");
-    }
+  Hosts hosts;
+  std::map<std::string, std::size_t> index_of;
+  for (const Host& host : parse_lines(text, "its output", slots)) {
+    const auto [entry, is_new] = index_of.try_emplace(lower_case(host.name()), hosts.size());
+    if (is_new) hosts.push_back(host);
+    hosts[entry->second].slots = std::max(hosts[entry->second].slots, host.slots);
   }
   return hosts;
 }

@@ -27,7 +27,8 @@ using Hosts = std::vector<Host>;
 Hosts parse_host_list(std::string_view list);
 Hosts read_hostfile(const std::string& path);
 /// Parses a discovery script's output as a hostfile. The list may be empty, `slots` is the default
-/// for a host, and a repeated host is refused as ambiguous.
+/// for a host. A repeated host counts once, with its largest number of slots, because a script that
+/// merges several sources of hosts may well repeat one.
 Hosts parse_discovered(const std::string& text, Rank slots);
 
 /// Marks the local hosts, and merges names of the same machine, adding up their slots.

@@ -13,7 +13,6 @@ def test_a_script_that_misbehaves_is_reported_once_and_changes_nothing():
         faults = {
             f"echo {A}; echo no token >&2; exit 3": "it exited with status 3, saying: no token",
             "echo; echo ' '": "it printed no host",
-            f"echo {A}; echo {A}": f"it printed {A} twice",
             f"echo {A}; echo '<html>'": 'its output, line 2: "<html>" is not a host',
             "yes": "it printed more than 1 MiB",
             f"cd {job.folder}; mv good script; sleep 999& echo $! >pid; wait": "it did not finish",
@@ -35,6 +34,13 @@ def test_a_script_is_read_like_a_hostfile(tmp_path):
     flags = ["-np", 6, "--slots-per-host", 2, "--host-discovery-script", script]
     done = run("roundelrun", *flags, "printenv", "ROUNDEL_HOSTNAME")
     assert sorted(line.split(":")[1] for line in done.stdout.splitlines()) == [A, A, B, C, C, C]
+
+
+def test_a_host_that_is_printed_twice_counts_once():
+    script = f"echo {A}:1; echo {B}; echo {A}:2; echo {B}; echo {A}:1"
+    flags = ["-np", 3, "--host-discovery-script", script]
+    done = run("roundelrun", *flags, "printenv", "ROUNDEL_HOSTNAME")
+    assert sorted(line.split(":")[1] for line in done.stdout.splitlines()) == [A, A, B]
 
 
 @pytest.mark.parametrize(
