@@ -11,6 +11,7 @@
 #include "base/non_movable.h"
 #include "base/settings.h"
 #include "base/thread.h"
+#include "launcher/agent/interfaces.h"
 #include "launcher/agent/message_relay.h"
 #include "launcher/agent/mpirun.h"
 #include "launcher/agent/route_finder.h"
@@ -136,6 +137,9 @@ class Agent : NonMovable {
   void handle(const Start& start) {
     require(route_finder_).stop_listening();
     start_ = start;
+    // mpirun must not get these, or it might pass one host's interfaces on to the others.
+    const Environment::Values nccl = nccl_interfaces(start, Environment(spec_.environment));
+    for (Environment::Values& rank : start_.ranks) rank.insert(nccl.begin(), nccl.end());
     if (start.use_mpi) {
       mpi_.emplace(loop_, spec_, start);
     } else {

@@ -4,8 +4,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <set>
 #include <thread>
 #include <utility>
 
@@ -20,13 +18,21 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Open MPI 4 and 5 have different names for these, and each ignores the other's.
-Environment::Values mca_parameters(const std::string& shell) {
+/// Makes mpirun start its daemons through the placeholder `program`, on the hosts that it is given.
+/// These override the user's and the site's values, which are meant for an mpirun that runs ssh.
+/// Open MPI 4 and 5 have different names for them.
+Environment::Values launch_parameters(const std::string& program) {
+  // Open MPI 5 crashes if the arguments are empty.
+  const std::string flag(kShellPlaceholderFlag);
   return {
-      {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
-      {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
-      {"OMPI_MCA_plm_rsh_agent", shell},
-      {"PRTE_MCA_plm_ssh_agent", shell},
+      {"OMPI_MCA_plm", "rsh"},
+      {"PRTE_MCA_plm", "ssh"},
+      {"OMPI_MCA_plm_rsh_agent", program},
+      {"PRTE_MCA_plm_ssh_agent", program},
+      {"OMPI_MCA_plm_rsh_args", flag},
+      {"PRTE_MCA_plm_ssh_args", flag},
+      {"OMPI_MCA_orte_default_hostfile", "none"},
+      {"PRTE_MCA_prte_default_hostfile", "none"},
       {"OMPI_MCA_plm_rsh_no_tree_spawn", "1"},
       {"PRTE_MCA_plm_ssh_no_tree_spawn", "1"},
       // The daemons inherit this environment from their agents, untouched by any shell.
@@ -34,6 +40,13 @@ Environment::Values mca_parameters(const std::string& shell) {
       {"PRTE_MCA_plm_ssh_pass_environ_mca_params", "0"},
       {"OMPI_MCA_orte_keep_fqdn_hostnames", "1"},
       {"PRTE_MCA_prte_keep_fqdn_hostnames", "1"},
+  };
+}
+
+Environment::Values default_parameters() {
+  return {
+      {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
+      {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
       // Each host then only needs a route to the first host.
       {"OMPI_MCA_routed", "direct"},
       {"PRTE_MCA_rml_base_radix", "16384"},
@@ -42,21 +55,6 @@ Environment::Values mca_parameters(const std::string& shell) {
       {"PRTE_MCA_prte_allowed_exit_without_sync", "1"},
       {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
   };
-}
-
-/// By default Open MPI tries every interface, and hangs on those without a route.
-Environment::Values interface_parameters(const std::vector<std::string>& addresses) {
-  std::set<std::string> names;
-  for (const auto& [name, address] : net::interfaces()) {
-    if (std::ranges::count(addresses, address.host()) != 0) names.insert(name);
-  }
-  if (names.empty()) return {};
-  const std::string list = join(names, ",");
-  const bool is_ipv6 = addresses.front().find(':') != std::string::npos;
-  return {{"OMPI_MCA_btl_tcp_if_include", list},
-          {"OMPI_MCA_btl_tcp_disable_family", is_ipv6 ? "4" : "6"},
-          {"OMPI_MCA_oob_tcp_if_include", list},
-          {"PRTE_MCA_prte_if_include", list}};
 }
 
 /// The user's login shell, which sshd would use and for which mpirun writes its commands.
@@ -71,18 +69,7 @@ void detect_mpi(const Environment& environment, HostInfo& info) try {
   if (ROUNDEL_MPI_BUILT == 0) {
     throw invalid_argument("Roundel was built without MPI. Install libopenmpi-dev, then Roundel");
   }
-  Pipe pipe = Pipe::open();
-  const pid_t pid = spawn({.command = {"mpirun", "--version"},
-                           .environment = environment.values(),
-                           .files = {{STDOUT_FILENO, pipe.write_end.get()}}});
-  pipe.write_end = {};
-  std::string text;
-  net::EventLoop loop;
-  net::WatchedFile output(loop, std::move(pipe.read_end));
-  for (net::Waiter waiter(loop, 10s); output && waiter.wait();) text += drain(output);
-  ::kill(pid, SIGKILL);
-  ::waitpid(pid, nullptr, 0);
-
+  const std::string text = output_of({"mpirun", "--version"}, environment.values());
   // "mpirun (Open MPI) 4.1.4", or from some builds "mpirun (OpenRTE) 4.1.4"
   const std::string line = text.substr(0, text.find('\n'));
   const std::string version = line.substr(line.rfind(' ') + 1);
@@ -98,16 +85,23 @@ void detect_mpi(const Environment& environment, HostInfo& info) try {
 Mpirun::Mpirun(net::EventLoop& loop, const JobSpec& spec, const Start& start)
     : loop_(loop),
       environment_(spec.environment),
-      interface_variables_(interface_parameters(start.route_addresses)),
+      interfaces_(mpi_interfaces(start, Environment(spec.environment))),
       slots_(start.ranks.size()) {
   // Under a batch system, mpirun would start its daemons without the ssh placeholder.
   std::erase_if(environment_, [](const auto& entry) {
     return entry.first.starts_with("SLURM_") || entry.first.starts_with("PBS_");
   });
+  // These older names of plm_rsh_agent would compete with it.
+  for (const char* name : {"OMPI_MCA_orte_rsh_agent", "OMPI_MCA_pls_rsh_agent"}) {
+    environment_.erase(name);
+  }
   // Unlike the real path, this one cannot contain a space or colon, at which mpirun would split it.
   const std::string self = concat("/proc/", ::getpid(), "/exe");
-  environment_.merge(mca_parameters(concat(self, " ", kShellPlaceholderFlag)));
-  environment_.insert(interface_variables_.begin(), interface_variables_.end());
+  for (const auto& [name, value] : launch_parameters(self)) {
+    environment_[name] = value;
+  }
+  environment_.merge(default_parameters());
+  environment_.insert(interfaces_.daemons.begin(), interfaces_.daemons.end());
   environment_[std::string(kPlaceholderVariable)] = self;
   environment_[std::string(kSocketsVariable)] = spec.socket_prefix;
   environment_[std::string(net::kTokenVariable)] = spec.token;
@@ -134,10 +128,11 @@ Mpirun::~Mpirun() {
 
 void Mpirun::start_daemon(std::string shell_command) {
   // Open MPI 5 always forwards the first host's interface names, which may be wrong on this host.
-  constexpr std::string_view kInterfaces = "--prtemca prte_if_include \"";
-  const std::size_t begin = shell_command.find(kInterfaces);
-  if (begin != std::string::npos && !interface_variables_.empty()) {
-    shell_command.erase(begin, shell_command.find('"', begin + kInterfaces.size()) + 1 - begin);
+  for (const std::string_view option :
+       {"--prtemca prte_if_include \"", "--prtemca prte_if_exclude \""}) {
+    const std::size_t begin = shell_command.find(option);
+    if (begin == std::string::npos || interfaces_.are_daemons_set_by_arguments) continue;
+    shell_command.erase(begin, shell_command.find('"', begin + option.size()) + 1 - begin);
   }
   start({login_shell(), "-c", shell_command}, "Open MPI's daemon");
 }
@@ -192,7 +187,7 @@ MpiSlot Mpirun::added_by_mpirun(MpiSlot slot) const {
     const auto ours = environment_.find(name);
     return ours != environment_.end() && (ours->second == value || name.ends_with("PATH"));
   });
-  for (const auto& [name, value] : interface_variables_) slot.environment[name] = value;
+  for (const auto& [name, value] : interfaces_.ranks) slot.environment[name] = value;
   return slot;
 }
 

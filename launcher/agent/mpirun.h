@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/non_movable.h"
+#include "launcher/agent/interfaces.h"
 #include "launcher/common/protocol.h"
 #include "net/authentication.h"
 
@@ -44,8 +45,7 @@ class Mpirun : NonMovable {
 
   net::EventLoop& loop_;
   Environment::Values environment_;
-  /// The part of `environment_` that the ranks need in addition to the job's variables.
-  Environment::Values interface_variables_;
+  MpiInterfaces interfaces_;
   /// One for each local rank, and on the first host a last one for the ssh placeholder.
   std::list<net::Acceptor> acceptors_;
   std::vector<MpiSlot> slots_;

@@ -113,6 +113,12 @@ bool export_variable(const std::string& given, Options& options) {
   return true;
 }
 
+/// Whether an MCA parameter chooses the ssh of mpirun, or its arguments.
+bool is_ssh_parameter(std::string_view name) {
+  return name.ends_with("_rsh_agent") || name == "plm_ssh_agent" || name == "plm_rsh_args" ||
+         name == "plm_ssh_args";
+}
+
 class HelpFormatter : public CLI::Formatter {
   [[nodiscard]] std::string make_option_name(const CLI::Option* option,
                                              bool is_positional) const override {
@@ -391,6 +397,11 @@ class Parser : public CLI::App {
       }
       if (*word == "-x" && word + 1 != words.end()) {
         export_variable(*++word, options);
+      } else if (word->ends_with("mca") && words.end() - word > 2 && is_ssh_parameter(word[1])) {
+        options.warnings.push_back(concat(word[1],
+                                          " in --mpi-args has no effect, because roundelrun runs "
+                                          "ssh itself. Use -p, -i or ~/.ssh/config"));
+        word += 2;
       } else {
         options.mpirun_arguments.push_back(*word);
       }

@@ -23,6 +23,7 @@ namespace {
 
 /// Higher than any descriptor that a child is given.
 constexpr int kFirstUnusedDescriptor = 16;
+constexpr Duration kOutputTimeout = std::chrono::seconds(10);
 
 std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   std::vector<char*> pointers;
@@ -93,6 +94,13 @@ std::vector<pid_t> children() {
     if (rest >> state >> parent && parent == ::getpid()) found.push_back(std::stoi(status));
   }
   return found;
+}
+
+/// With ControlPersist, ssh leaves a process in the background, and titles it "ssh: PATH [mux]".
+bool is_ssh_master(pid_t pid) {
+  std::string title;
+  std::getline(std::ifstream(concat("/proc/", pid, "/cmdline")), title, '\0');
+  return title.starts_with("ssh: ") && trimmed(title).ends_with("mux]");
 }
 
 }  // namespace
@@ -180,6 +188,21 @@ void check_program(const std::string& program, const Environment& environment) {
   throw cannot_run(program);
 }
 
+std::string output_of(std::vector<std::string> command, Environment::Values environment) {
+  Pipe pipe = Pipe::open();
+  const pid_t pid = spawn({.command = std::move(command),
+                           .environment = std::move(environment),
+                           .files = {{STDOUT_FILENO, pipe.write_end.get()}}});
+  pipe.write_end = {};
+  std::string text;
+  net::EventLoop loop;
+  net::WatchedFile output(loop, std::move(pipe.read_end));
+  for (net::Waiter waiter(loop, kOutputTimeout); output && waiter.wait();) text += drain(output);
+  ::kill(pid, SIGKILL);
+  ::waitpid(pid, nullptr, 0);
+  return text;
+}
+
 std::string own_program() {
   return std::filesystem::read_symlink("/proc/self/exe");
 }
@@ -210,7 +233,8 @@ void kill_descendants() {
   // Only direct children are killed: their pids cannot be reused until this process reaps them.
   while (::waitpid(-1, nullptr, WNOHANG) >= 0) {
     std::vector<pid_t> killed = children();
-    std::erase_if(killed, [](pid_t child) { return ::kill(child, SIGKILL) != 0; });
+    std::erase_if(killed,
+                  [](pid_t child) { return is_ssh_master(child) || ::kill(child, SIGKILL) != 0; });
     if (killed.empty()) return;
     for (const pid_t child : killed) ::waitpid(child, nullptr, 0);
   }

@@ -47,6 +47,8 @@ pid_t fork_session(int kept, const std::function<int()>& body);
 
 /// If there is no such program, throws the error that `spawn` would.
 void check_program(const std::string& program, const Environment& environment);
+/// Runs a quick command, and returns what it prints within ten seconds. Throws if it cannot be run.
+std::string output_of(std::vector<std::string> command, Environment::Values environment);
 /// The path of the running executable.
 std::string own_program();
 
@@ -56,7 +58,8 @@ void become_subreaper();
 void reap_orphans(const std::function<bool(pid_t)>& will_reap);
 /// Kills a group only if a child of this process is in it, since the id may have been reused.
 void kill_group(pid_t group);
-/// Kills and reaps all children, and then the orphans that this process inherits from them.
+/// Kills and reaps all children, and then the orphans that this process inherits from them. Spares
+/// the master of a shared ssh connection, which other jobs may use and which ends by itself.
 void kill_descendants();
 
 /// "exited with status 3", "was killed by SIGSEGV"

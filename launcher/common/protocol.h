@@ -65,11 +65,14 @@ struct Start {
   bool use_mpi = false;
   /// mpirun's command line. Empty except on the first host, which runs it.
   std::vector<std::string> mpirun;
-  /// The host's addresses on the working routes. MPI is limited to their interfaces, if any.
+  /// The user's part of that command line, on every host.
+  std::vector<std::string> mpirun_arguments;
+  /// The host's addresses on the working routes. Empty if the job is on one machine.
   std::vector<std::string> route_addresses;
 
   static auto fields(auto& self) {
-    return std::tie(self.first_rank, self.ranks, self.use_mpi, self.mpirun, self.route_addresses);
+    return std::tie(self.first_rank, self.ranks, self.use_mpi, self.mpirun, self.mpirun_arguments,
+                    self.route_addresses);
   }
 };
 

@@ -27,10 +27,22 @@ std::string remote_command() {
                 replaced(own_program(), "'", R"('\'')"), "' ", kAgentFlag);
 }
 
+/// Runs ssh with the script's arguments. By default ssh asks about a new host key, and nobody can
+/// answer, so the script then has it accept the key. An option would also override the user's own
+/// choice, which only `ssh -G` knows. That may be slow, so the launcher does not run it itself.
+constexpr const char* kSshScript = R"(
+  case $(ssh -G "$@" </dev/null 2>&1) in
+    *"stricthostkeychecking ask"*) exec ssh -o StrictHostKeyChecking=accept-new "$@"
+  esac
+  exec ssh "$@")";
+
 std::vector<std::string> ssh_command(const Host& host, const Options& options) {
-  // ssh must not prompt, either for a password or to accept a new host key.
-  std::vector<std::string> command{"ssh",           "-T", "-o",
-                                   "BatchMode=yes", "-o", "StrictHostKeyChecking=accept-new"};
+  // Otherwise the shell's exit status would suggest that the host has no roundelrun.
+  check_program("ssh", Environment::current());
+  std::vector<std::string> command{"/bin/sh", "-c", kSshScript, "ssh", "-T"};
+  // ssh must not prompt for a password. It may use a shared connection, but must not offer its own
+  // to other jobs, because it is killed when this job ends.
+  command.insert(command.end(), {"-o", "BatchMode=yes", "-o", "ControlMaster=no"});
   command.insert(command.end(), options.ssh_arguments.begin(), options.ssh_arguments.end());
   command.insert(command.end(), {"--", host.destination, remote_command()});
   return command;

@@ -106,7 +106,8 @@ class HostProber {
   void find_routes() {
     HostPlan& first = hosts_.front();
     const auto others = std::span(hosts_).subspan(1);
-    agents_.send(first.agent, Listen{.on_loopback = is_one_machine()});
+    const bool on_loopback = is_one_machine();
+    agents_.send(first.agent, Listen{on_loopback});
     const auto listening = collect<Listening>({&first, 1}, settings_.start_timeout).front();
     for (const HostPlan& node : others) {
       // The address that ssh used is the most likely to work.
@@ -120,8 +121,9 @@ class HostProber {
       const Route& route = routes[index];
       first.rendezvous = others[index].rendezvous =
           to_text(net::Endpoint{route.to, listening.port});
-      first.route_addresses.push_back(route.to);
-      others[index].route_addresses.push_back(route.from);
+      if (on_loopback) continue;
+      first.start.route_addresses.push_back(route.to);
+      others[index].start.route_addresses.push_back(route.from);
     }
   }
 
@@ -173,18 +175,11 @@ class HostProber {
 
   void plan_mpirun() {
     const std::string given = join(options_.mpirun_arguments, " ");
-    const bool has_own_interfaces = given.find("_if_") != std::string::npos ||
-                                    std::ranges::any_of(spec_.environment, [](const auto& entry) {
-                                      return entry.first.find("_MCA_") != std::string::npos &&
-                                             entry.first.find("_if_") != std::string::npos;
-                                    });
     std::vector<std::string> slots;
     Rank ranks = 0;
     for (HostPlan& node : hosts_) {
       node.start.use_mpi = true;
-      if (!has_own_interfaces && !is_one_machine()) {
-        node.start.route_addresses = node.route_addresses;
-      }
+      node.start.mpirun_arguments = options_.mpirun_arguments;
       slots.push_back(concat(node.info.host_name, ":", node.host.slots));
       ranks += node.host.slots;
     }

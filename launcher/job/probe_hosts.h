@@ -13,9 +13,8 @@ struct HostPlan {
   std::size_t agent;
   Host host;
   HostInfo info;
-  /// Rank 0's address as seen from this host, and the host's addresses on its routes.
+  /// Rank 0's address as seen from this host.
   std::string rendezvous;
-  std::vector<std::string> route_addresses;
   Start start;
 };
 
