@@ -10,6 +10,7 @@ import importlib
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,10 +42,15 @@ def configure_for_torchrun() -> None:
     timeout = datetime.timedelta(seconds=min(seconds or 1e8, 1e8))
     try:
         distributed = importlib.import_module("torch.distributed")
-        store, rank, _ = next(distributed.rendezvous("env://", timeout=timeout))
+        store, rank, size = next(distributed.rendezvous("env://", timeout=timeout))
         _open_stores.append(store)
+        # Older versions of PyTorch prefix the keys with this host's count of restarts.
+        store = _without_prefixes(store)
+        key = f"{_agree_on_prefix(store, rank, size)}/port"
         # Only the port is shared, because each host may know rank 0's host by a different name.
-        port, token = _broadcast(store, _key_prefix(), rank, lambda: str(_native.reserve_port()))
+        port, token = _broadcast(store, key, rank, lambda: str(_native.reserve_port()))
+    except PeerError:
+        raise
     except RuntimeError as error:
         server = f"{host}:{os.environ['MASTER_PORT']}"
         message = (
@@ -80,9 +86,7 @@ def _agree_on_variables(store: Any, rank: int, size: int) -> dict[str, str]:
     given = [get("ROUNDEL_RANK", get("RANK")), get("ROUNDEL_SIZE", get("WORLD_SIZE"))]
     is_configured = bool(get("ROUNDEL_RENDEZVOUS")) and given == list(variables.values())
 
-    # The store can outlive a destroyed group, so each attempt needs fresh keys.
-    attempt = store.add(f"{_key_prefix()}/attempts/{rank}", 1)
-    prefix = f"{_key_prefix()}/{attempt}"
+    prefix = _agree_on_prefix(store, rank, size)
     store.set(f"{prefix}/{rank}", f"{is_configured:d} {_native.machine_id()}")
 
     def choose_address() -> str | None:
@@ -109,15 +113,60 @@ def _broadcast(store: Any, key: str, rank: int, choose: Callable[[], str | None]
     return str(store.get(key).decode()).split()
 
 
-def _key_prefix() -> str:
-    """Differs after torchrun restarts the ranks, because its store keeps the old keys."""
-    return f"roundel/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+def _agree_on_prefix(store: Any, rank: int, size: int) -> str:
+    """Returns a prefix for keys that no earlier rendezvous has used. All ranks must call it.
+
+    The store keeps its keys when a group is destroyed, and when torchrun restarts the ranks. The
+    ranks share no count of those events, since each host counts only its own failures. So each rank
+    draws a ticket, which no earlier rank 0 can have answered, and rank 0 answers with the prefix.
+    """
+    if rank == 0:
+        prefix = f"roundel/{secrets.token_hex(16)}"
+        store.set(f"{prefix}/missing", " ".join(map(str, _answer_tickets(store, prefix, size))))
+    else:
+        prefix = store.get(f"roundel/ticket/{store.add('roundel/tickets', 1)}").decode()
+        store.add(f"{prefix}/arrived/{rank}", 1)
+        # Rank 0 should time out first, because it can name the missing ranks.
+        store.wait([f"{prefix}/missing"], store.timeout + datetime.timedelta(seconds=2))
+    if missing := [int(each) for each in store.get(f"{prefix}/missing").split()]:
+        who = f"{'rank' if len(missing) == 1 else 'ranks'} {', '.join(map(str, missing))}"
+        seconds = store.timeout.total_seconds()
+        message = f"init: {who} did not call init, or reach PyTorch's store, within {seconds:g} s"
+        raise PeerError(message, ranks=missing)
+    return prefix
+
+
+def _answer_tickets(store: Any, prefix: str, size: int) -> list[int]:
+    """Returns the ranks that have not arrived when the store's timeout ends.
+
+    Ranks that have died may have drawn tickets too, so only the arrivals tell when to stop.
+    """
+
+    def has_arrived(rank: int) -> bool:
+        return bool(store.add(f"{prefix}/arrived/{rank}", 0))
+
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    answered = store.add("roundel/answered", 0)
+    for rank in range(1, size):
+        while not has_arrived(rank):
+            if time.monotonic() > deadline:
+                return [each for each in range(rank, size) if not has_arrived(each)]
+            for ticket in range(answered + 1, store.add("roundel/tickets", 0) + 1):
+                store.set(f"roundel/ticket/{ticket}", prefix)
+                answered = store.add("roundel/answered", 1)
+            time.sleep(0.005)
+    return []
+
+
+def _without_prefixes(store: Any) -> Any:
+    while isinstance(store, importlib.import_module("torch.distributed").PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def _host_of(store: Any) -> str:
     distributed = importlib.import_module("torch.distributed")
-    while isinstance(store, distributed.PrefixStore):
-        store = store.underlying_store
+    store = _without_prefixes(store)
     return str(store.host) if isinstance(store, distributed.TCPStore) else socket.gethostname()
 
 
