@@ -63,7 +63,7 @@ void configure_for_srun(const Environment& environment, LaunchInfo& launch_info)
   if (environment.text("SLURM_STEP_NUM_NODES") == "1") {
     return use_unix_socket(launch_info, concat("srun ", step));
   }
-  launch_info.address = slurm_address(required(environment, "SLURM_STEP_NODELIST").value, step);
+  launch_info.address = slurm_address(environment, step);
   if (launch_info.token.empty()) launch_info.token = concat(user_key(environment), step);
 }
 
@@ -113,6 +113,25 @@ const Launcher* find_launcher(const Environment& environment) {
   return found != kLaunchers.end() ? found : nullptr;
 }
 
+/// Some launchers, such as those based on PMIx alone, give a rank but no size. RANK and
+/// SLURM_PROCID prove nothing, since programs and batch scripts have them too.
+void check_is_alone(const Environment& environment) {
+  // MPI_Init in a process without a launcher sets PMIX_RANK.
+  if (environment.find("ROUNDEL_SIZE") || environment.text("OMPI_MCA_ess") == "singleton") return;
+  const bool has_size = std::ranges::any_of(kLaunchers, [&](const Launcher& launcher) {
+    return environment.find(launcher.rank) && environment.find(launcher.size);
+  });
+  for (const char* name :
+       {"ROUNDEL_RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}) {
+    const auto rank = environment.find(name);
+    if (!rank || (has_size && rank->value == "0")) continue;
+    throw invalid_argument(name, " is ", rank->value,
+                           ", but no variable gives the size of that job. Start the job with "
+                           "roundelrun, mpirun or srun, or set ROUNDEL_RANK and ROUNDEL_SIZE. To "
+                           "run this process alone, set ROUNDEL_SIZE=1");
+  }
+}
+
 MpiLauncher find_mpi(const Environment& environment, const Launcher& launcher) {
   if (launcher.rank == "PMI_RANK") return MpiLauncher::other;
   // If MPI's numbers differ, MPI belongs to an outer launcher and counts other processes.
@@ -129,7 +148,10 @@ MpiLauncher find_mpi(const Environment& environment, const Launcher& launcher) {
 LaunchInfo LaunchInfo::from(const Environment& environment) {
   LaunchInfo launch_info{.host = host_name(), .launcher_ranks = {0}};
   const Launcher* const launcher = find_launcher(environment);
-  if (launcher == nullptr) return launch_info;
+  if (launcher == nullptr) {
+    check_is_alone(environment);
+    return launch_info;
+  }
 
   const std::int64_t size = required(environment, launcher->size).integer(1, limits::kRanks);
   launch_info.size = static_cast<Rank>(size);

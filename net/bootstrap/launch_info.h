@@ -31,7 +31,7 @@ struct LaunchInfo {
   std::vector<Rank> launcher_ranks;
 
   /// Without a launcher, the process is a job of size 1. Throws if a launcher started several
-  /// processes but gave no rendezvous, because each would silently train alone.
+  /// processes but gave no size or no rendezvous, because each would silently train alone.
   static LaunchInfo from(const Environment& environment);
 
   /// Returns a job of only `members`, numbered in that order. Throws unless this rank is a member.

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
@@ -18,23 +19,72 @@ namespace {
 constexpr std::size_t kFirstPort = 20'000;
 constexpr std::size_t kPorts = 10'000;
 constexpr std::size_t kTries = 3;
+/// Every rank looks up each candidate and keeps trying it, so a large job cannot try all its hosts.
+constexpr std::size_t kMaxListedHosts = 16;
 
-std::string first_host(std::string_view nodes) {
-  std::string host;
-  bool in_range = false;
-  bool in_first_number = false;
-  for (const char letter : nodes) {
-    if (letter == '[' || letter == ']') {
-      in_range = in_first_number = letter == '[';
-    } else if (in_range && (letter == '-' || letter == ',')) {
-      in_first_number = false;
-    } else if (letter == ',') {
-      break;
-    } else if (!in_range || in_first_number) {
-      host += letter;
+/// Appends the names that a pattern such as "rack[2,4]-n[07-09]" stands for, up to the limit.
+void expand(std::string_view pattern, std::vector<std::string>& hosts) {
+  const std::size_t open = pattern.find('[');
+  if (open == std::string_view::npos) {
+    if (hosts.size() < kMaxListedHosts) hosts.emplace_back(pattern);
+    return;
+  }
+  const std::size_t close = pattern.find(']', open);
+  for (const std::string& range : split(pattern.substr(open + 1, close - open - 1), ',')) {
+    const std::string digits = range.substr(0, range.find('-'));
+    const auto first = parse_number<std::uint64_t>(digits);
+    const auto last = parse_number<std::uint64_t>(range.substr(range.find('-') + 1));
+    if (!first || !last || close == std::string_view::npos) {
+      throw invalid_argument("\"", pattern, "\" is not a list of Slurm's nodes");
+    }
+    for (auto number = *first; number <= *last && hosts.size() < kMaxListedHosts; ++number) {
+      std::string text = to_text(number);
+      text.insert(0, digits.size() - std::min(digits.size(), text.size()), '0');
+      expand(concat(pattern.substr(0, open), text, pattern.substr(close + 1)), hosts);
     }
   }
-  return host;
+}
+
+/// Returns the first hosts of a list like "node[07-09,12],gpu1".
+std::vector<std::string> first_hosts(std::string nodes) {
+  bool in_brackets = false;
+  for (char& letter : nodes) {
+    if (letter == '[' || letter == ']') in_brackets = letter == '[';
+    if (letter == ',' && !in_brackets) letter = ' ';
+  }
+  std::vector<std::string> hosts;
+  for (const std::string& pattern : split(nodes, ' ')) expand(pattern, hosts);
+  return hosts;
+}
+
+/// The first entry of srun's hostfile, without a count such as "*4". Empty if there is none.
+std::string first_hostfile_entry(const Environment& environment) {
+  std::ifstream file(environment.text("SLURM_HOSTFILE"));
+  for (std::string line; std::getline(file, line);) {
+    line = trimmed(line.substr(0, line.find_first_of("#*")));
+    if (!line.empty()) return line;
+  }
+  return "";
+}
+
+/// Slurm does not tell a task where the others run. Rank 0 is on the first host of the step's list,
+/// except with an arbitrary distribution or in a heterogeneous job: the list ignores their order.
+std::vector<std::string> candidate_hosts(const Environment& environment) {
+  std::vector<std::string> hosts = first_hosts(environment.text("SLURM_STEP_NODELIST"));
+  if (hosts.empty()) {
+    throw invalid_argument("SLURM_STEP_NODELIST is not set, although srun's other variables are");
+  }
+  if (!environment.text("SLURM_DISTRIBUTION").starts_with("arbitrary")) hosts.resize(1);
+  // The versions of Slurm differ in their name for the first component of a heterogeneous job.
+  for (const std::string& hint :
+       {environment.text("SLURM_JOB_NODELIST_PACK_GROUP_0"),
+        environment.text("SLURM_JOB_NODELIST_HET_GROUP_0"), first_hostfile_entry(environment)}) {
+    const std::vector<std::string> named = first_hosts(hint);
+    if (named.empty()) continue;
+    std::erase(hosts, named.front());
+    hosts.insert(hosts.begin(), named.front());
+  }
+  return hosts;
 }
 
 /// Ranks may race here. link() is atomic, so all of them read the winner's complete file.
@@ -54,11 +104,22 @@ void create_key(const std::filesystem::path& path) {
 
 }  // namespace
 
-std::string slurm_address(std::string_view nodes, std::string_view step) {
+std::string slurm_address(const Environment& environment, std::string_view step) {
+  const std::vector<std::string> hosts = candidate_hosts(environment);
+  const std::string own = environment.text("SLURMD_NODENAME");
+  if (environment.text("SLURM_PROCID") == "0" && !own.empty() &&
+      std::ranges::count(hosts, own) == 0) {
+    throw invalid_argument("srun has put rank 0 on ", own,
+                           ", but the other ranks look for it only on ", join(hosts, ", "),
+                           ". Give all ranks ROUNDEL_RENDEZVOUS=", own,
+                           ":<a free port> and the same secret ROUNDEL_JOB_TOKEN");
+  }
   std::vector<Endpoint> endpoints;
   for (std::size_t attempt = 0; attempt < kTries; ++attempt) {
     const std::size_t port = kFirstPort + std::hash<std::string>()(concat(step, attempt)) % kPorts;
-    endpoints.push_back({first_host(nodes), static_cast<std::uint16_t>(port)});
+    for (const std::string& host : hosts) {
+      endpoints.push_back({host, static_cast<std::uint16_t>(port)});
+    }
   }
   return join(endpoints, ",");
 }

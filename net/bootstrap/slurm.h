@@ -8,8 +8,9 @@
 // srun provides neither a port nor a secret, so each task derives the same ones.
 namespace roundel::net {
 
-/// Returns a few ports, derived from the step, on the first host of a list like "node[07-09],gpu1".
-std::string slurm_address(std::string_view nodes, std::string_view step);
+/// Returns the addresses at which rank 0 may listen: a few ports, derived from the step, on each
+/// host that is likely to be rank 0's. On rank 0, throws if its host is not among them.
+std::string slurm_address(const Environment& environment, std::string_view step);
 
 /// Returns a secret from the home folder, which a cluster's hosts share. Creates it on first use.
 std::string user_key(const Environment& environment);

@@ -256,13 +256,38 @@ TEST(Address, ReadsWhatItWrites) {
   }
 }
 
-TEST(Slurm, RankZeroIsOnTheFirstHostOfTheList) {
-  for (const auto& [nodes, first] : {std::pair{"a,b", "a:"},
-                                     {"node[07-09,12],gpu1", "node07:"},
-                                     {"rack[2,4]-n[10-20].lan", "rack2-n10.lan:"}}) {
-    EXPECT_THAT(slurm_address(nodes, "7.0"), testing::StartsWith(first));
+/// The hosts at which the ranks of a step look for rank 0, in order.
+std::vector<std::string> slurm_hosts(const std::string& nodes, Environment::Values values = {}) {
+  values.insert({{"SLURM_STEP_NODELIST", nodes}, {"SLURM_DISTRIBUTION", "arbitrary"}});
+  std::vector<std::string> hosts;
+  for (const std::string& endpoint : split(slurm_address(Environment(values), "7.0"), ',')) {
+    const std::string host = Endpoint::parse(endpoint).host;
+    if (std::ranges::count(hosts, host) == 0) hosts.push_back(host);
   }
-  EXPECT_NE(slurm_address("a", "7.0"), slurm_address("a", "7.1"));
+  return hosts;
+}
+
+TEST(Slurm, RankZeroIsOnTheFirstHostUnlessTheDistributionIsArbitrary) {
+  using testing::ElementsAre;
+  EXPECT_THAT(slurm_hosts("n[08-10,12],gpu1", {{"SLURM_DISTRIBUTION", ""}}), ElementsAre("n08"));
+  EXPECT_THAT(slurm_hosts("n[08-10,12],gpu1"), ElementsAre("n08", "n09", "n10", "n12", "gpu1"));
+  EXPECT_THAT(slurm_hosts("r[2,4]-n[9-10].lan"),
+              ElementsAre("r2-n9.lan", "r2-n10.lan", "r4-n9.lan", "r4-n10.lan"));
+  EXPECT_THAT([] { slurm_hosts("n[1-"); }, fails_with("is not a list of Slurm's nodes"));
+  const Environment environment(Environment::Values{{"SLURM_STEP_NODELIST", "a"}});
+  EXPECT_NE(slurm_address(environment, "7.0"), slurm_address(environment, "7.1"));
+}
+
+TEST(Slurm, RankZeroFarDownALongListIsFoundOrRefused) {
+  Environment::Values values{{"SLURM_PROCID", "0"}, {"SLURMD_NODENAME", "n500"}};
+  EXPECT_THAT([&] { slurm_hosts("n[1-999]", values); }, fails_with("has put rank 0 on n500"));
+
+  const TestPipe hostfile;
+  write_all(hostfile.write_end.get(), "# The order of the tasks\nn500*2\nn1\n");
+  values["SLURM_HOSTFILE"] = concat("/proc/self/fd/", hostfile.read_end.get());
+  EXPECT_EQ(slurm_hosts("n[1-999]", values).front(), "n500");
+  values = {{"SLURM_DISTRIBUTION", "block"}, {"SLURM_JOB_NODELIST_HET_GROUP_0", "n[70-80]"}};
+  EXPECT_THAT(slurm_hosts("n[1-999]", values), testing::ElementsAre("n70", "n1"));
 }
 
 LaunchInfo from(const Environment::Values& values) {
@@ -307,6 +332,19 @@ TEST(LaunchInfo, RefusesAMultiRankLaunchWithoutARendezvous) {
     EXPECT_THAT([&] { from(values); }, fails_with("does not say where the ranks can meet"));
   }
   EXPECT_THAT([] { from({{"WORLD_SIZE", "2"}}); }, fails_with("RANK is not set"));
+}
+
+TEST(LaunchInfo, RefusesARankWithoutASize) {
+  for (const char* name : {"PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "ROUNDEL_RANK"}) {
+    EXPECT_THAT([&] { from({{name, "0"}}); }, fails_with(concat(name, " is 0, but no variable")));
+    EXPECT_EQ(from({{name, "0"}, {"ROUNDEL_SIZE", "1"}}).size, 1);
+  }
+  Environment::Values step{
+      {"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "1"}, {"PMIX_RANK", "0"}};
+  EXPECT_EQ(from(step).size, 1);
+  step["PMIX_RANK"] = "2";
+  EXPECT_THAT([&] { from(step); }, fails_with("PMIX_RANK is 2"));
+  EXPECT_EQ(from({{"PMIX_RANK", "0"}, {"OMPI_MCA_ess", "singleton"}}).size, 1);
 }
 
 class Recorder final : public ControlLoop::Listener {

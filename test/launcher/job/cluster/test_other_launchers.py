@@ -68,6 +68,7 @@ StateSaveLocation=/run/slurm
 SlurmdSpoolDir=/run/slurmd
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
+SchedulerParameters=bf_interval=1
 NodeName=node[1-2] NodeAddr=10.1.0.[1-2] CPUs=4
 PartitionName=all Nodes=ALL Default=YES
 """
@@ -89,4 +90,9 @@ def test_srun(own_cluster):
     assert sorted(
         slurm("srun", "-N2", "--ntasks-per-node=2", "-m", "cyclic", *PROGRAM).splitlines()
     ) == expected(2)
+    # Slurm sorts its list of nodes, so rank 0 is not on the first.
+    arbitrary = ["-n4", "-m", "arbitrary", "-w", "node2,node1,node1,node2"]
+    heterogeneous = ["-n2", "-w", "node2", ":", "-n2", "-w", "node1"]
+    for placement in (arbitrary, heterogeneous):
+        assert sorted(slurm("srun", *placement, *PROGRAM).splitlines()) == expected(2)
     assert (own_cluster.folder / ".roundel-key").stat().st_mode & 0o777 == 0o600
