@@ -10,8 +10,8 @@
 
 namespace roundel::net {
 
-/// Which part of the runtime a frame is for.
-enum class Channel : std::uint8_t { rendezvous, negotiation, store, last = store };
+/// Which part of the runtime a frame is for. `fragment` is for the pieces of a bulk message.
+enum class Channel : std::uint8_t { rendezvous, negotiation, store, fragment, last = fragment };
 
 /// The payload's size in four bytes, least significant first, then the channel.
 using FrameHeader = std::array<std::byte, 5>;

@@ -163,6 +163,10 @@ std::optional<std::size_t> receive_some(int socket, std::span<std::byte> into, F
   return received;
 }
 
+void limit_unsent(const File& socket, int bytes) {
+  set_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, bytes);
+}
+
 bool has_unsent(int socket) {
   int bytes = 0;
   return ::ioctl(socket, SIOCOUTQNSD, &bytes) == 0 && bytes > 0;

@@ -38,6 +38,8 @@ std::optional<std::size_t> send_some(int socket, std::span<const std::byte> head
                                      std::span<const std::byte> tail, const File& attachment = {});
 /// Returns the number of bytes read, which may be 0, or nothing at the end of the stream.
 std::optional<std::size_t> receive_some(int socket, std::span<std::byte> into, File& attachment);
+/// Makes TCP take no more bytes while it holds this many unsent ones. Other sockets are unchanged.
+void limit_unsent(const File& socket, int bytes);
 /// Whether TCP still holds bytes that it has not sent. Closing the socket might lose them.
 bool has_unsent(int socket);
 

@@ -29,4 +29,12 @@ std::string Command::label() const {
   return concat("store.", kNames.at(static_cast<std::size_t>(verb)), " \"", key, "\"");
 }
 
+wire::Bytes encode_without_data(const Reply& reply, const Value& value) {
+  wire::Bytes bytes;
+  constexpr bool kHasValue = true;
+  wire::Writer(bytes).write(reply.id, reply.changed, reply.error, kHasValue, value.kind, value.type,
+                            value.data.size());
+  return bytes;
+}
+
 }  // namespace roundel::store

@@ -53,7 +53,16 @@ struct Reply {
   std::optional<Value> value;
   std::optional<Error> error;
 
-  static auto fields(auto& self) { return std::tie(self.id, self.changed, self.value, self.error); }
+  static auto fields(auto& self) { return std::tie(self.id, self.changed, self.error, self.value); }
 };
+
+/// Encodes `reply` as if it had `value`, but without the value's data, which must follow. The
+/// replies to many ranks can then share that data.
+wire::Bytes encode_without_data(const Reply& reply, const Value& value);
+
+/// Reads only the id of an encoded `Command` or `Reply`.
+inline std::uint64_t id_of(std::span<const std::byte> message) {
+  return wire::decode<std::uint64_t>(message);
+}
 
 }  // namespace roundel::store

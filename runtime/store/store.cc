@@ -11,14 +11,25 @@ using store::Verb;
 
 namespace {
 
-/// Enough for the largest value to arrive.
 constexpr Duration kTimeToAnswer = std::chrono::seconds(5);
+/// A transfer that has made no progress for this long is not worth waiting for.
+constexpr Duration kMaxFragmentGap = std::chrono::seconds(1);
+
+/// Only rank 0's replies to itself have a body, which is the table's own data.
+Reply decode_reply(const net::BulkMessage& message) {
+  return message.body ? wire::decode<Reply>(message.joined()) : wire::decode<Reply>(message.head);
+}
 
 }  // namespace
 
 Store::Store(const Job& job, net::ControlLoop& control_loop, const InterruptCheck& interrupted)
     : job_(job), control_loop_(control_loop), interrupted_(interrupted) {
-  if (job.launch_info.rank == kCoordinatorRank) table_.emplace();
+  if (job.launch_info.rank == kCoordinatorRank) {
+    server_.emplace(job.topology, [this](Rank to, net::BulkMessage reply) {
+      if (to == kCoordinatorRank) return deliver(std::move(reply));
+      control_loop_.send_bulk(to, net::Channel::store, std::move(reply));
+    });
+  }
   control_loop_.listen(net::Channel::store, *this);
 }
 
@@ -32,18 +43,26 @@ Reply Store::call(Command command, Timeout timeout) {
   if (close_reason_) throw close_reason_->about(label, key);
   const std::uint64_t id = command.id = next_id_++;
   calls_.emplace(id, std::nullopt);
+  lock.unlock();
+
   send(std::move(command));
-  std::optional<Reply> reply = await(lock, id, timeout);
+  std::optional<Reply> reply = await(id, timeout);
   if (is_get && !reply) {
     // The value may already be in transit, so ask the table to confirm the cancellation.
     send({.id = id, .verb = Verb::cancel});
-    reply = await(lock, id, kTimeToAnswer);
+    do {
+      reply = await(id, kTimeToAnswer);
+    } while (!reply && is_transferring());
     if (reply && !reply->error && !reply->value) {
       reply->error.emplace(ErrorCode::timeout,
                            concat("no rank set this key within ", timeout.value_or(Duration())));
     }
   }
+
+  lock.lock();
   calls_.erase(id);
+  const bool is_open = !close_reason_;
+  lock.unlock();
   if (!reply) {
     throw Error(
         ErrorCode::timeout,
@@ -52,7 +71,7 @@ Reply Store::call(Command command, Timeout timeout) {
         .about(label, key);
   }
   if (!reply->error) return std::move(*reply);
-  if (is_get && !close_reason_) send({.id = id, .verb = Verb::cancel});
+  if (is_get && is_open) send({.id = id, .verb = Verb::cancel});
   throw reply->error->about(label, key);
 }
 
@@ -62,63 +81,58 @@ void Store::close(const Error& error) {
   on_reply_.notify_all();
 }
 
-std::optional<Reply> Store::await(std::unique_lock<std::mutex>& lock, std::uint64_t id,
-                                  Timeout timeout) {
-  std::optional<Reply>& reply = calls_.at(id);
+bool Store::is_transferring() const {
+  return !server_ && control_loop_.is_moving_bulk(kMaxFragmentGap);
+}
+
+std::optional<Reply> Store::await(std::uint64_t id, Timeout timeout) {
+  // The news that the job has ended may overtake the reply.
+  const auto is_closed = [this] { return close_reason_ && !is_transferring(); };
   Stopwatch watch;
   for (Duration waited{};; waited = watch.elapsed()) {
     const Duration left = timeout ? *timeout - waited : kWaitPeriod;
-    on_reply_.wait_for(lock, std::min(left, kWaitPeriod), [&] { return reply || close_reason_; });
-    if (reply) return std::move(reply);
-    if (close_reason_) return Reply{.error = close_reason_};
+    std::unique_lock lock(mutex_);
+    std::optional<net::BulkMessage>& reply = calls_.at(id);
+    on_reply_.wait_for(lock, std::min(left, kWaitPeriod), [&] { return reply || is_closed(); });
+    if (reply) {
+      const net::BulkMessage message = std::move(*reply);
+      lock.unlock();
+      return decode_reply(message);
+    }
+    if (is_closed()) return Reply{.error = close_reason_};
     if (left <= Duration()) return std::nullopt;
     lock.unlock();
-    const bool interrupted = interrupted_ && interrupted_();
-    lock.lock();
-    if (interrupted) return Reply{.error = Error(ErrorCode::interrupted, "interrupted")};
-  }
-}
-
-void Store::on_message(Rank from, std::span<const std::byte> message) {
-  const std::scoped_lock lock(mutex_);
-  if (table_) return serve(*table_, from, wire::decode<store::Command>(message));
-  deliver(wire::decode<store::Reply>(message));
-}
-
-void Store::on_closed(Rank peer, std::string_view /*evidence*/) {
-  const std::scoped_lock lock(mutex_);
-  if (!table_ || close_reason_) return;
-  departed_.insert(std::ranges::upper_bound(departed_, peer), peer);
-  if (std::ssize(departed_) + 1 < job_.topology.size()) return;
-  no_writers_error_.emplace(ErrorCode::peer,
-                            concat(job_.topology.name(departed_), " left without setting this key"),
-                            departed_);
-  answer(table_->fail_waiting(*no_writers_error_));
-}
-
-void Store::send(Command command) {
-  if (table_) return serve(*table_, kCoordinatorRank, std::move(command));
-  control_loop_.send(kCoordinatorRank, net::Channel::store, wire::encode(command));
-}
-
-void Store::serve(store::Table& table, Rank from, Command command) {
-  answer(table.apply(from, std::move(command)));
-  if (no_writers_error_) answer(table.fail_waiting(*no_writers_error_));
-}
-
-void Store::answer(std::vector<store::Table::Answer> answers) {
-  for (auto& [to, reply] : answers) {
-    if (to == kCoordinatorRank) {
-      deliver(std::move(reply));
-    } else {
-      control_loop_.send(to, net::Channel::store, wire::encode(reply));
+    if (interrupted_ && interrupted_()) {
+      return Reply{.error = Error(ErrorCode::interrupted, "interrupted")};
     }
   }
 }
 
-void Store::deliver(Reply reply) {
+void Store::on_message(Rank from, std::span<const std::byte> message) {
+  on_bulk_message(from, {message.begin(), message.end()});
+}
+
+void Store::on_bulk_message(Rank from, wire::Bytes message) {
+  if (server_) return server_->serve(from, std::move(message));
+  deliver({.head = std::move(message)});
+}
+
+void Store::on_closed(Rank peer, std::string_view /*reason*/) {
+  std::unique_lock lock(mutex_);
+  if (!server_ || close_reason_) return;
+  lock.unlock();
+  server_->record_departure(peer);
+}
+
+void Store::send(Command command) {
+  if (server_) return server_->serve(std::move(command));
+  control_loop_.send_bulk(kCoordinatorRank, net::Channel::store, {.head = wire::encode(command)});
+}
+
+void Store::deliver(net::BulkMessage reply) {
+  const std::scoped_lock lock(mutex_);
   // A caller that has given up is no longer listed.
-  const auto call = calls_.find(reply.id);
+  const auto call = calls_.find(store::id_of(reply.head));
   if (call == calls_.end()) return;
   call->second = std::move(reply);
   on_reply_.notify_all();

@@ -8,12 +8,12 @@
 
 #include "net/control_loop.h"
 #include "runtime/init/job.h"
-#include "runtime/store/table.h"
+#include "runtime/store/server.h"
 
 namespace roundel {
 
-/// One rank's access to the job's key-value store. The table lives on rank 0, whose control thread
-/// serves it even while the application there is busy. Thread-safe.
+/// One rank's access to the job's key-value store. The table lives on rank 0, whose `Server`
+/// answers even while the application there is busy. Thread-safe.
 class Store final : net::ControlLoop::Listener {
  public:
   Store(const Job& job, net::ControlLoop& control_loop, const InterruptCheck& interrupted);
@@ -26,31 +26,30 @@ class Store final : net::ControlLoop::Listener {
 
  private:
   void on_message(Rank from, std::span<const std::byte> message) override;
+  void on_bulk_message(Rank from, wire::Bytes message) override;
   void on_closed(Rank peer, std::string_view reason) override;
 
+  /// Whether a long message is on its way to or from rank 0. A reply may be in it or behind it.
+  [[nodiscard]] bool is_transferring() const;
   /// Returns nothing if the timeout passes first.
-  std::optional<store::Reply> await(std::unique_lock<std::mutex>& lock, std::uint64_t id,
-                                    Timeout timeout);
+  std::optional<store::Reply> await(std::uint64_t id, Timeout timeout);
   void send(store::Command command);
-  void serve(store::Table& table, Rank from, store::Command command);
-  void answer(std::vector<store::Table::Answer> answers);
-  void deliver(store::Reply reply);
+  void deliver(net::BulkMessage reply);
 
   const Job& job_;
   net::ControlLoop& control_loop_;
   const InterruptCheck& interrupted_;
 
+  /// The control thread takes it, so it is never held while a value is copied.
   std::mutex mutex_;
   std::condition_variable on_reply_;
   std::uint64_t next_id_ = 0;
-  std::map<std::uint64_t, std::optional<store::Reply>> calls_;
+  /// The replies stay encoded until their callers take them.
+  std::map<std::uint64_t, std::optional<net::BulkMessage>> calls_;
   std::optional<Error> close_reason_;
 
-  /// These are only used on rank 0.
-  std::optional<store::Table> table_;
-  std::vector<Rank> departed_;
-  /// Set once no other rank is left to write a key that is waited for.
-  std::optional<Error> no_writers_error_;
+  /// Only on rank 0. It comes last, because its thread uses the other members.
+  std::optional<store::Server> server_;
 };
 
 }  // namespace roundel

@@ -32,13 +32,13 @@ std::vector<Table::Answer> Table::apply(Rank from, Command command) {
     };
     if (std::erase_if(waiters_, is_cancelled) != 0) answers.push_back({from, {.id = command.id}});
   } else {
-    answers.push_back({from, change(command)});
+    answers.push_back(change(from, command));
   }
 
-  if (const Value* const value = find(command.key)) {
+  if (const SharedValue value = find(command.key)) {
     const auto [first, last] = waiters_.equal_range(command.key);
     for (auto waiting = first; waiting != last; ++waiting) {
-      answers.push_back({waiting->second.rank, {.id = waiting->second.id, .value = *value}});
+      answers.push_back({waiting->second.rank, {.id = waiting->second.id}, value});
     }
     waiters_.erase(first, last);
   }
@@ -53,30 +53,22 @@ std::vector<Table::Answer> Table::fail_waiting(const Error& error) {
   return answers;
 }
 
-Reply Table::change(Command& command) {
-  Reply reply{.id = command.id};
-  try {
-    if (command.verb == Verb::erase) {
-      reply.changed = erase(command.key);
-      return reply;
+Table::Answer Table::change(Rank from, Command& command) try {
+  if (command.verb == Verb::erase) return {from, {.id = command.id, .changed = erase(command.key)}};
+  if (!command.value) throw invalid_argument("it needs a value");
+  if (command.verb == Verb::compare_set) {
+    const SharedValue current = find(command.key);
+    if (current == nullptr ? command.expected.has_value() : *current != command.expected) {
+      return {from, {.id = command.id}};
     }
-    if (!command.value) throw invalid_argument("it needs a value");
-    Value& value = *command.value;
-    if (command.verb == Verb::add) {
-      value = sum(command.key, std::move(value));
-      reply.value = value;
-    } else if (command.verb == Verb::compare_set) {
-      const Value* const current = find(command.key);
-      if (current == nullptr ? command.expected.has_value() : *current != command.expected) {
-        return reply;
-      }
-    }
-    put(command.key, std::move(value));
-    reply.changed = true;
-    return reply;
-  } catch (...) {
-    return {.id = command.id, .error = current_error()};
   }
+  const bool is_add = command.verb == Verb::add;
+  if (is_add) command.value = sum(command.key, std::move(*command.value));
+  const auto value = std::make_shared<const Value>(std::move(*command.value));
+  put(command.key, value);
+  return {from, {.id = command.id, .changed = true}, is_add ? value : nullptr};
+} catch (...) {
+  return {from, {.id = command.id, .error = current_error()}};
 }
 
 Value Table::sum(const std::string& key, Value delta) const {
@@ -84,7 +76,7 @@ Value Table::sum(const std::string& key, Value delta) const {
       delta.type.dtype == DType::boolean || is_float8(delta.type.dtype)) {
     throw invalid_argument("cannot add ", delta.description());
   }
-  const Value* const current = find(key);
+  const SharedValue current = find(key);
   if (current == nullptr) return delta;
   if (current->kind != delta.kind || current->type != delta.type) {
     throw invalid_argument("cannot add ", delta.description(), " to ", current->description());
@@ -103,9 +95,9 @@ Value Table::sum(const std::string& key, Value delta) const {
   return total;
 }
 
-void Table::put(const std::string& key, Value value) {
-  const Value* const old = find(key);
-  const std::size_t used = used_ - (old != nullptr ? cost(key, *old) : 0) + cost(key, value);
+void Table::put(const std::string& key, SharedValue value) {
+  const SharedValue old = find(key);
+  const std::size_t used = used_ - (old != nullptr ? cost(key, *old) : 0) + cost(key, *value);
   if (used > capacity_) {
     throw invalid_argument("the store is full: it holds ", used_, " of ", capacity_,
                            " bytes. Delete keys that are no longer needed");
@@ -116,13 +108,13 @@ void Table::put(const std::string& key, Value value) {
 
 bool Table::erase(const std::string& key) {
   const auto node = values_.extract(key);
-  if (node) used_ -= cost(key, node.mapped());
+  if (node) used_ -= cost(key, *node.mapped());
   return !node.empty();
 }
 
-const Value* Table::find(const std::string& key) const {
+SharedValue Table::find(const std::string& key) const {
   const auto found = values_.find(key);
-  return found == values_.end() ? nullptr : &found->second;
+  return found == values_.end() ? nullptr : found->second;
 }
 
 }  // namespace roundel::store

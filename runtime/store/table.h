@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <map>
+#include <memory>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -11,6 +12,8 @@
 
 namespace roundel::store {
 
+using SharedValue = std::shared_ptr<const Value>;
+
 /// The store's contents. Commands take effect one at a time, which is what makes each atomic.
 /// A pure state machine. Not thread-safe.
 class Table {
@@ -18,6 +21,8 @@ class Table {
   struct Answer {
     Rank to = 0;
     Reply reply;
+    /// In place of `reply.value`, so that no waiter costs a copy. May be null.
+    SharedValue value;
   };
 
   explicit Table(std::size_t capacity = limits::kStoreBytes) : capacity_(capacity) {}
@@ -34,15 +39,15 @@ class Table {
     std::uint64_t id;
   };
 
-  Reply change(Command& command);
+  Answer change(Rank from, Command& command);
   [[nodiscard]] Value sum(const std::string& key, Value delta) const;
-  void put(const std::string& key, Value value);
+  void put(const std::string& key, SharedValue value);
   bool erase(const std::string& key);
-  [[nodiscard]] const Value* find(const std::string& key) const;
+  [[nodiscard]] SharedValue find(const std::string& key) const;
 
   std::size_t capacity_;
   std::size_t used_ = 0;
-  std::unordered_map<std::string, Value> values_;
+  std::unordered_map<std::string, SharedValue> values_;
   std::multimap<std::string, Waiter> waiters_;
 };
 

@@ -10,6 +10,7 @@
 #include "controller/relay/router.h"
 #include "controller/relay/uplink.h"
 #include "net/bootstrap/handshake.h"
+#include "net/fragments.h"
 #include "net/frames.h"
 #include "runtime/store/protocol.h"
 
@@ -24,13 +25,15 @@ Topology two_ranks() {
 
 void frames(Input stream) {
   net::FrameReader reader(1000);
+  net::Reassembler reassembler(1000);
   while (!stream.empty()) {
     const auto space = reader.space();
     const std::size_t size = std::min<std::size_t>(stream.size(), 7);
     std::ranges::copy(stream.first(size), space.begin());
     reader.filled(size);
     stream = stream.subspan(size);
-    while (reader.next()) {
+    while (const auto frame = reader.next()) {
+      if (frame->channel == net::Channel::fragment) reassembler.add(frame->payload);
     }
   }
 }

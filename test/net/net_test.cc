@@ -381,5 +381,28 @@ TEST(ControlLoop, KeepsTheOrderOfMessagesThatDoNotFitTheSocket) {
   EXPECT_TRUE(recorder.messages == messages);
 }
 
+TEST(ControlLoop, LetsOtherMessagesOvertakeBulkOnes) {
+  const LaunchInfo job = new_job(2);
+  auto rank0 = start_rank(job, 0);
+  Recorder recorder;
+  ControlLoop receiver(start_rank(job, 1).get());
+  ControlLoop sender(rank0.get());
+  receiver.listen(Channel::store, recorder);
+  sender.start();
+
+  wire::Bytes body(9'000'000);
+  for (std::size_t index = 0; index < body.size(); index += 999) body[index] = std::byte{1};
+  const BulkMessage large{.head = {std::byte{2}}, .body = std::make_shared<wire::Bytes>(body)};
+  const wire::Bytes small{std::byte{3}};
+  const wire::Bytes heartbeat{std::byte{4}};
+  for (const BulkMessage& message : {large, {.head = small}, {.head = body}, {}}) {
+    sender.send_bulk(1, Channel::store, message);
+  }
+  sender.send(1, Channel::store, heartbeat);
+  receiver.start();
+  EXPECT_THAT(recorder.closed.get_future().get(), testing::HasSubstr("that is all"));
+  EXPECT_TRUE(recorder.messages == (std::vector{heartbeat, large.joined(), small, body}));
+}
+
 }  // namespace
 }  // namespace roundel::net

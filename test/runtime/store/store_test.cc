@@ -1,6 +1,8 @@
 #include <gmock/gmock.h>
 
-#include "runtime/store/table.h"
+#include <future>
+
+#include "runtime/store/server.h"
 
 namespace roundel::store {
 namespace {
@@ -13,11 +15,34 @@ TEST(StoreTable, AnswersWaitingGetsExceptCancelledOnes) {
   Table table;
   EXPECT_TRUE(table.apply(1, {.id = 5, .verb = Verb::get, .key = "k"}).empty());
   EXPECT_TRUE(table.apply(2, {.id = 5, .verb = Verb::get, .key = "k"}).empty());
-  EXPECT_FALSE(table.apply(1, {.id = 5, .verb = Verb::cancel}).at(0).reply.value);
+  EXPECT_FALSE(table.apply(1, {.id = 5, .verb = Verb::cancel}).at(0).value);
   const auto answers = table.apply(0, {.verb = Verb::set, .key = "k", .value = text(3)});
   ASSERT_EQ(answers.size(), 2U);
   EXPECT_EQ(answers[1].to, 2);
-  EXPECT_EQ(answers[1].reply.value, text(3));
+  EXPECT_THAT(answers[1].value, testing::Pointee(text(3)));
+}
+
+TEST(StoreServer, RunsLongCommandsElsewhereInOrderAndSharesTheValue) {
+  std::promise<void> returned;
+  std::promise<void> done;
+  std::vector<net::BulkMessage> replies;
+  Server server(Topology({"a", "a", "a", "a"}), [&](Rank /*to*/, net::BulkMessage reply) {
+    // This would never end if the caller ran the long command, or waited for it.
+    if (replies.empty()) returned.get_future().wait();
+    replies.push_back(std::move(reply));
+    if (replies.size() == 3) done.set_value();
+  });
+  const Value large = text(100'000);
+  server.serve(1, wire::encode(Command{.id = 7, .verb = Verb::get, .key = "k"}));
+  server.serve(2, wire::encode(Command{.verb = Verb::set, .key = "k", .value = large}));
+  server.serve(3, wire::encode(Command{.id = 8, .verb = Verb::get, .key = "k"}));
+  returned.set_value();
+  done.get_future().wait();
+
+  EXPECT_EQ(replies[0].joined(), wire::encode(Reply{.id = 7, .value = large}));
+  EXPECT_EQ(replies[1].joined(), wire::encode(Reply{.changed = true}));
+  EXPECT_EQ(id_of(replies[2].head), 8U);
+  EXPECT_EQ(replies[2].body, replies[0].body);
 }
 
 TEST(StoreTable, RefusesToOverflowAndKeepsWhatItHad) {
@@ -29,7 +54,8 @@ TEST(StoreTable, RefusesToOverflowAndKeepsWhatItHad) {
   EXPECT_TRUE(apply(Verb::set, "a", text(1500)).changed);
   const Reply refused = apply(Verb::set, "a", text(2000));
   EXPECT_THAT(refused.error ? refused.error->what() : "", testing::HasSubstr("store is full"));
-  EXPECT_EQ(apply(Verb::get, "a").value, text(1500));
+  EXPECT_THAT(table.apply(0, {.verb = Verb::get, .key = "a"}).at(0).value,
+              testing::Pointee(text(1500)));
 
   EXPECT_FALSE(apply(Verb::set, "b", text(1000)).changed);
   EXPECT_TRUE(apply(Verb::erase, "a").changed);

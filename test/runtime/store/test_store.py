@@ -1,6 +1,9 @@
 import ctypes
 import os
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,3 +115,46 @@ def test_a_get_finds_a_value_that_takes_longer_to_send_than_its_timeout(shared_j
         return len(hvd.store.get("large", timeout=0)), type(hvd.store.get("counter of NumPy's"))
 
     assert shared_job(use) == [(50_000_000, int)] * 2
+
+
+def test_a_get_times_out_while_another_thread_moves_long_values(shared_job):
+    def use():
+        key = f"moved by {hvd.rank()}"
+        with ThreadPoolExecutor(1) as executor:
+            hvd.store.set(key, b"x" * 1_000_000)
+            error = executor.submit(raised, hvd.CollectiveTimeoutError, hvd.store.get, "no", 0.1)
+            while not error.done():
+                hvd.store.get(key)
+        return str(error.result())
+
+    assert all("no rank set this key" in message for message in shared_job(use))
+
+
+def peak_memory():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def test_waiters_share_one_copy_of_a_value_and_get_it_though_rank_0_leaves():
+    size, threads = 16 << 20, 4
+
+    def wait():
+        with ThreadPoolExecutor(threads) as executor:
+            gets = [executor.submit(lambda: len(hvd.store.get("large"))) for _ in range(threads)]
+            time.sleep(0.2)  # No call tells whether the gets have begun to wait.
+            hvd.store.set(f"waiting {hvd.rank()}", 1)
+            return [each.result() for each in gets]
+
+    def write_and_leave():
+        for rank in (1, 2):
+            hvd.store.get(f"waiting {rank}")
+        value = b"x" * size
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = peak_memory()
+        hvd.store.set("large", value)
+        hvd.shutdown()
+        return peak_memory() - before
+
+    with Job(3) as job:
+        job.start(wait, ranks=[1, 2])
+        assert job.run(write_and_leave, ranks=[0])[0] < 2 * size
+        assert job.results([1, 2]) == [[size] * threads] * 2
