@@ -18,7 +18,7 @@ struct Batch {
   std::vector<std::int64_t> rows;
   /// The members that take no part because they have called join, sorted.
   std::vector<Rank> joined;
-  /// Whether the ranks agreed on it through shared memory, without the coordinator.
+  /// Whether the ranks agreed on it by a vote, without the coordinator.
   bool by_vote = false;
 
   static auto fields(auto& self) { return std::tie(self.number, self.ids, self.rows, self.joined); }

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
+#include <tuple>
 #include <vector>
 
 namespace roundel {
@@ -20,6 +21,24 @@ enum class SetId : std::uint32_t { world = 0 };
 
 /// Identifies a plan on all its members. It is the number of the batch that created the plan.
 enum class PlanId : std::uint32_t {};
+
+/// Identifies a vote on all ranks. See controller/vote_terms.h.
+struct VoteId {
+  std::uint32_t term = 0;
+  std::uint64_t index = 0;
+
+  static auto fields(auto& self) { return std::tie(self.term, self.index); }
+  bool operator==(const VoteId&) const = default;
+};
+
+/// What a rank that is in a vote should do.
+enum class VoteAdvice : std::uint8_t {
+  wait,
+  /// Other requests are waiting behind the vote, or a rank is late.
+  end_if_possible,
+  /// No rank will finish the vote with an agreement.
+  give_up,
+};
 
 /// Returns 0, 1, ..., size - 1.
 inline std::vector<Rank> ranks_below(Rank size) {

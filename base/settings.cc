@@ -45,6 +45,7 @@ Settings Settings::from(const Environment& environment) {
   if (const auto interfaces = environment.setting("NETWORK_INTERFACES")) {
     settings.interfaces = split(interfaces->value, ',');
   }
+  settings.initialize_mpi = is_on("INITIALIZE_MPI");
   settings.deterministic = is_on("DETERMINISTIC");
   read_size("FUSION_THRESHOLD", std::numeric_limits<std::int64_t>::max(),
             settings.fusion_threshold);

@@ -33,6 +33,8 @@ struct Settings {
   TransportKind transport = TransportKind::automatic;
   /// The network interfaces that the job may use. Empty allows all.
   std::vector<std::string> interfaces;
+  /// Whether to initialize MPI even though mpirun has not started the ranks.
+  bool initialize_mpi = false;
   bool deterministic = false;
   std::size_t fusion_threshold = std::size_t{128} << 20;
   std::size_t cache_capacity = 1024;

@@ -46,14 +46,4 @@ std::future<void> run_detached(const char* name, std::function<void()> call) {
   return end;
 }
 
-std::vector<int> allowed_processors() {
-  cpu_set_t allowed;
-  if (::sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return {};
-  std::vector<int> processors;
-  for (std::size_t processor = 0; processor < CPU_SETSIZE; ++processor) {
-    if (CPU_ISSET(processor, &allowed)) processors.push_back(static_cast<int>(processor));
-  }
-  return processors;
-}
-
 }  // namespace roundel

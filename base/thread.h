@@ -3,7 +3,6 @@
 #include <functional>
 #include <future>
 #include <thread>
-#include <vector>
 
 #include "base/time.h"
 
@@ -44,8 +43,5 @@ bool spin_until(Duration budget, const Predicate& ready) {
   }
   return false;
 }
-
-/// The processors that the calling thread may run on.
-std::vector<int> allowed_processors();
 
 }  // namespace roundel

@@ -46,7 +46,8 @@ roundel_layer(ops/transport USES base)
 roundel_layer(ops/transport/shm USES base ops/transport)
 roundel_layer(ops/transport/tcp USES ${below_ops} ops/transport)
 roundel_layer(ops/transport/mpi USES ${below_ops} ops ops/transport)
-roundel_layer(ops/collectives USES ${below_ops} ops ops/kernels ops/transport)
+roundel_layer(ops/collectives USES ${below_ops} ops ops/kernels ops/transport
+                                   ops/transport/shm)
 roundel_layer(ops/cuda USES ${below_ops} ops ops/kernels ops/transport ops/collectives)
 
 set(below_runtime ${below_ops} net/bootstrap controller controller/relay ops ops/kernels

@@ -31,8 +31,15 @@ struct Interrupt {
 /// Asks the engine to call `ControllerClient::drained` once all earlier actions are done.
 enum class Drain : std::uint8_t { after_abort, after_shutdown };
 
+/// Asks the engine to vote on what `ControllerClient::begin_vote` then returns.
+struct Vote {
+  /// Batches may be queued behind an action whose term has ended, so it must not start a later
+  /// vote.
+  std::uint32_t term = 0;
+};
+
 /// Actions run in order. Each submitted operation appears in exactly one `Batch`, `Finish` or
 /// `Fail`.
-using Action = std::variant<Batch, Finish, Fail, Interrupt, Drain>;
+using Action = std::variant<Batch, Finish, Fail, Interrupt, Drain, Vote>;
 
 }  // namespace roundel

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,10 +22,13 @@ namespace roundel {
 /// A state machine without sockets, threads or a clock. Not thread-safe.
 class ControllerClient {
  public:
-  ControllerClient(Topology topology, SetRegistry sets, Timeout peer_timeout);
+  /// `uses_votes` must be the same on all ranks.
+  ControllerClient(Topology topology, SetRegistry sets, Timeout peer_timeout,
+                   bool uses_votes = false);
 
-  /// Throws, without keeping the request, if the job is aborted or over.
-  void submit(Request request);
+  /// Keeps the request for a vote if `may_vote` and the rules in vote_terms.h allow it, and
+  /// otherwise sends it. Throws, without keeping the request, if the job is aborted or over.
+  void submit(Request request, bool may_vote = true);
   /// Throws the error with which `submit` would refuse a collective.
   void check_accepts_requests() const;
   void report(GpuProgress progress);
@@ -40,12 +44,22 @@ class ControllerClient {
   void halt(const Error& error);
   void drained(Drain drain);
 
-  /// Sets the unsent requests aside for a vote, and returns them. Returns none unless they are the
-  /// only pending requests and all may be voted on. Later messages are held until `finish_vote`.
-  std::vector<Request> propose();
-  /// Commits the batches of a successful vote. With no batches, sends the requests to the
-  /// coordinator.
-  void finish_vote(std::vector<Batch> batches, Duration waited = {});
+  /// Reports that the network transport cannot reach `peer`.
+  void link_lost(Rank peer, std::string symptom);
+
+  /// Begins the vote that a `Vote` action has asked for, and appends its requests to `ballot`.
+  /// Returns nothing if they have gone to the coordinator meanwhile.
+  std::optional<VoteId> begin_vote(Vote action, std::vector<Request>& ballot);
+  /// Begins a vote on one blocking call that is not submitted, unless another request is pending.
+  /// The engine must have performed all actions.
+  std::optional<VoteId> begin_vote_on_call();
+  /// Asks for the current vote to end, because it is taking too long.
+  void recall_vote();
+  /// `agreed` counts the requests that all ranks have agreed on, and `batches` has those that were
+  /// submitted. With none, all requests go to the coordinator, and `waited` is added to their age.
+  void finish_vote(std::size_t agreed, std::vector<Batch> batches, Duration waited);
+  [[nodiscard]] bool is_voting() const { return vote_.has_value(); }
+  [[nodiscard]] VoteAdvice vote_advice() const { return vote_ ? vote_->advice : VoteAdvice::wait; }
 
   /// Throws if the message is one that no correct coordinator would send.
   void receive(CoordinatorMessage message, Duration now);
@@ -54,7 +68,12 @@ class ControllerClient {
   void tick(Duration now);
 
   std::vector<RankMessage> take_messages() { return std::exchange(messages_, {}); }
-  std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
+  std::vector<Action> take_actions();
+  [[nodiscard]] bool has_messages() const { return !messages_.empty(); }
+  /// Whether there is no message or action to take.
+  [[nodiscard]] bool is_quiet() const {
+    return messages_.empty() && actions_.empty() && candidates_.empty();
+  }
 
   [[nodiscard]] const SetRegistry& sets() const { return sets_; }
   /// Set once the job accepts no more operations from this rank.
@@ -75,15 +94,34 @@ class ControllerClient {
   [[nodiscard]] std::uint64_t abort_count() const { return abort_count_; }
 
  private:
-  struct Proposal {
-    /// The proposed requests, followed by the messages queued since.
-    std::vector<RankMessage> messages;
+  /// A request that waits for a vote.
+  struct Candidate {
+    Request request;
+    /// Whether the coordinator must get a `Blocked` with it, if it goes there after all.
+    bool is_blocked = false;
+  };
+
+  struct OpenVote {
+    VoteId id;
+    VoteAdvice advice = VoteAdvice::wait;
+    bool has_seen_tick = false;
+    /// How many candidates are on the ballot.
     std::size_t requests = 0;
-    /// Deferred until the vote ends, because the other ranks may already be running the proposal.
+    /// The messages that rule 1 holds back.
+    std::vector<RankMessage> held;
+    /// Deferred until the vote ends, because other ranks may already be running its operations.
     std::optional<ShutdownNotice> notice;
   };
 
+  /// Sends a message that must keep its order with the requests.
   void send(RankMessage message);
+  void queue(RankMessage message);
+  /// Applies rule 2, as soon as this rank is not in a vote.
+  void exit_term();
+  void begin_term(std::uint32_t term);
+  void end_term(const TermEnd& end);
+  /// For an abort or a halt, which end the term on all ranks and fail the candidates.
+  void forget_term();
   void begin_shutdown(const ShutdownNotice& notice);
   void commit(Batch batch);
   void change_sets(const SetChange& change);
@@ -109,7 +147,14 @@ class ControllerClient {
 
   /// Holds messages from an abort until its drain, because they must follow the `AbortAck`.
   std::optional<std::vector<RankMessage>> held_;
-  std::optional<Proposal> proposal_;
+  /// This rank's next vote, or the one that it is in. Empty outside a term.
+  std::optional<VoteId> next_vote_;
+  std::optional<OpenVote> vote_;
+  /// Whether the term ends for this rank with the current vote.
+  bool is_last_vote_ = false;
+  std::deque<Candidate> candidates_;
+  /// The term for which the engine has yet to perform a `Vote`.
+  std::optional<std::uint32_t> term_of_action_;
   std::vector<RankMessage> messages_;
   std::vector<Action> actions_;
 };

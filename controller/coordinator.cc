@@ -40,8 +40,8 @@ Coordinator::Coordinator(Topology topology, SetRegistry sets, Settings settings,
 
 void Coordinator::receive(Rank from, RankMessage message, Duration now) {
   Peer& sender = peer(from);
+  if (sender.state != State::gone) hear_from(sender, now);
   if (sender.state == State::gone) return;
-  sender.last_heard = now;
   std::visit(
       Overloaded{
           [&](Request& request) { accept(from, std::move(request), now); },
@@ -59,6 +59,9 @@ void Coordinator::receive(Rank from, RankMessage message, Duration now) {
           [&](const Abort& event) { abort(event.error); }, [&](AbortAck) { sender.stale = false; },
           [&](ShutdownRequest) { leave(from); }, [&](ShutdownAck) { mark_gone(from); },
           [&](const GpuProgress& progress) { record(from, progress, now); },
+          [&](const VoteExit& exit) { broadcast(terms_.on_exit(exit)); },
+          [&](const VoteRecall& recall) { broadcast(terms_.on_recall(recall)); },
+          [&](const LinkLost& link) { suspect_link(from, link, now); },
           [&](const Halt& event) { halt(event.error); }, [](Heartbeat) {},
           [](RelayAck) { throw wire::malformed("a RelayAck has come through a relay"); },
           [](RelayLinkLost) { throw wire::malformed("a RelayLinkLost has got past the router"); }},
@@ -86,6 +89,7 @@ std::optional<std::string> Coordinator::tick(Duration now) {
 
 std::vector<Envelope> Coordinator::take_messages() {
   commit_agreed();
+  if (std::exchange(was_votable_, false) && is_idle()) broadcast(terms_.on_idle());
   return std::exchange(out_, {});
 }
 
@@ -95,6 +99,25 @@ bool Coordinator::is_idle() const {
 
 bool Coordinator::finished() const {
   return std::ranges::all_of(peers_, [](const Peer& p) { return p.state == State::gone; });
+}
+
+void Coordinator::hear_from(Peer& sender, Duration now) {
+  const Duration gap = now - std::exchange(sender.last_heard, now);
+  if (settings_.peer_timeout && gap > *settings_.peer_timeout / 2) {
+    sender.resumed_at = now;
+    sender.link_error.reset();
+  }
+  if (sender.link_error) halt(*sender.link_error);
+}
+
+void Coordinator::suspect_link(Rank from, const LinkLost& link, Duration now) {
+  Peer& other = peer(link.peer);
+  const Error error = errors::link_lost(topology_, from, link.peer, link.symptom);
+  if (other.state == State::gone) return halt(error);
+  // A rank that has just resumed needs time to answer.
+  if (other.resumed_at && now - *other.resumed_at < settings_.peer_timeout.value_or(now) / 2)
+    return;
+  if (!other.link_error) other.link_error = error;
 }
 
 void Coordinator::accept(Rank from, Request request, Duration now) {
@@ -188,6 +211,7 @@ void Coordinator::commit_agreed() {
       out_.push_back({set.ranks[member], make_batch(entries, member, next_batch_)});
     }
     const Descriptor& first = *entries.front()->descriptor();
+    was_votable_ = may_be_voted_on(first) && entries.front()->slots_joined == 0;
     if (first.is_plan && first.device == Device::cuda) {
       plans_.try_emplace(set.id, entries.front()->set, topology_, settings_)
           .first->second.add(static_cast<PlanId>(next_batch_), first);
@@ -199,6 +223,8 @@ void Coordinator::commit_agreed() {
 
 void Coordinator::abort(const Error& error) {
   if (std::exchange(aborted_, true)) return;
+  terms_.on_abort();
+  was_votable_ = false;
   agreed_.clear();
   requests_.clear();
   plans_.clear();
@@ -240,9 +266,9 @@ void Coordinator::halt(const Error& error) {
   for (Peer& each : peers_) each.state = State::gone;
 }
 
-void Coordinator::broadcast(const CoordinatorMessage& message) {
-  for (Rank rank = 0; rank < topology_.size(); ++rank) {
-    if (peer(rank).state != State::gone) out_.push_back({rank, message});
+void Coordinator::broadcast(const std::optional<CoordinatorMessage>& message) {
+  for (Rank rank = 0; message && rank < topology_.size(); ++rank) {
+    if (peer(rank).state != State::gone) out_.push_back({rank, *message});
   }
 }
 

@@ -12,6 +12,7 @@
 #include "controller/messages.h"
 #include "controller/plan_monitor.h"
 #include "controller/request_table.h"
+#include "controller/vote_terms.h"
 #include "process_sets/registry.h"
 #include "process_sets/topology.h"
 
@@ -47,9 +48,6 @@ class Coordinator {
   /// Fuses the operations agreed since the last call, and returns all messages to send, in order.
   std::vector<Envelope> take_messages();
 
-  /// Whether no request or error is pending, no rank has left, and the job is not aborted or
-  /// halted.
-  [[nodiscard]] bool is_idle() const;
   /// Whether every rank has acknowledged its shutdown, or the job has halted.
   [[nodiscard]] bool finished() const;
 
@@ -64,8 +62,14 @@ class Coordinator {
     Duration last_heard{};
     /// When the rank last sent a request or began to wait.
     Duration last_active{};
+    /// When the rank was last heard again after it had been stopped for long.
+    std::optional<Duration> resumed_at;
+    /// Another rank cannot reach this one. If this one proves to be running, their link is broken.
+    std::optional<Error> link_error;
   };
 
+  void hear_from(Peer& sender, Duration now);
+  void suspect_link(Rank from, const LinkLost& link, Duration now);
   void accept(Rank from, Request request, Duration now);
   void record(Rank from, const GpuProgress& progress, Duration now);
   void resolve(Entry entry);
@@ -75,7 +79,10 @@ class Coordinator {
   void leave(Rank rank);
   void mark_gone(Rank rank);
   void halt(const Error& error);
-  void broadcast(const CoordinatorMessage& message);
+  void broadcast(const std::optional<CoordinatorMessage>& message);
+  /// Whether no request or error is pending, no rank has left, and the job is not aborted or
+  /// halted.
+  [[nodiscard]] bool is_idle() const;
 
   void check_heartbeats(Duration now);
   void check_deadlock(Duration now);
@@ -95,6 +102,9 @@ class Coordinator {
   bool aborted_ = false;
   bool halted_ = false;
 
+  VoteTerms terms_;
+  /// Whether all ranks could have voted on the latest batch, if there is one since `take_messages`.
+  bool was_votable_ = false;
   RequestTable requests_;
   /// For each process set that has CUDA plans.
   std::map<SetId, PlanMonitor> plans_;

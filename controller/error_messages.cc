@@ -20,6 +20,13 @@ Error froze(const Topology& topology, Rank rank, Duration silence) {
           {rank}};
 }
 
+Error link_lost(const Topology& topology, Rank from, Rank peer, std::string_view symptom) {
+  return {ErrorCode::peer,
+          concat(topology.name(from), " lost its link to ", topology.name(peer), ": ", symptom,
+                 ". Check the network between their hosts"),
+          {std::min(from, peer), std::max(from, peer)}};
+}
+
 Error left(const Topology& topology, Rank rank) {
   return {ErrorCode::peer,
           concat(topology.name(rank),

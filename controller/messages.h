@@ -45,6 +45,13 @@ struct RelayAck {
   static auto fields(auto& self) { return std::tie(self.count); }
 };
 
+/// From a rank: it cannot wait any longer for a vote of this term. From the coordinator: every rank
+/// must exit the term as soon as it is not in a vote.
+struct VoteRecall {
+  std::uint32_t term = 0;
+  static auto fields(auto& self) { return std::tie(self.term); }
+};
+
 // From a rank to the coordinator.
 
 /// The rank is ready for an operation. It has no `fields`, since the codec caches its descriptor.
@@ -81,9 +88,22 @@ struct ShutdownAck {};
 /// A link within the rank's relay group has closed. Only controller/relay sees this.
 struct RelayLinkLost {};
 
+/// The rank has seen all earlier votes of the term agree, and knows that no later vote will.
+struct VoteExit {
+  VoteId next;
+  static auto fields(auto& self) { return std::tie(self.next); }
+};
+
+/// The rank's network transport cannot reach `peer`.
+struct LinkLost {
+  Rank peer = 0;
+  std::string symptom;
+  static auto fields(auto& self) { return std::tie(self.peer, self.symptom); }
+};
+
 using RankMessage =
     std::variant<Request, Heartbeat, Blocked, Cancel, Abort, AbortAck, ShutdownRequest, ShutdownAck,
-                 Halt, RelayAck, RelayLinkLost, GpuProgress>;
+                 Halt, RelayAck, RelayLinkLost, GpuProgress, VoteExit, VoteRecall, LinkLost>;
 
 // From the coordinator to a rank. Sending a `Batch` commits its operations.
 
@@ -140,9 +160,20 @@ struct Bypass {
   static auto fields(auto& self) { return std::tie(self.received, self.next); }
 };
 
-using CoordinatorMessage =
-    std::variant<Batch, CoordinatorHeartbeat, Rejection, SetChange, Abort, ResetResponse,
-                 JoinResponse, ShutdownNotice, Halt, RelayAck, Bypass>;
+struct TermBegin {
+  std::uint32_t term = 0;
+  static auto fields(auto& self) { return std::tie(self.term); }
+};
+
+/// Repeats the term's first `VoteExit`.
+struct TermEnd {
+  VoteId next;
+  static auto fields(auto& self) { return std::tie(self.next); }
+};
+
+using CoordinatorMessage = std::variant<Batch, CoordinatorHeartbeat, Rejection, SetChange, Abort,
+                                        ResetResponse, JoinResponse, ShutdownNotice, Halt, RelayAck,
+                                        Bypass, TermBegin, TermEnd, VoteRecall>;
 
 struct Envelope {
   Rank to = 0;

@@ -3,11 +3,11 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <filesystem>
 
+#include "base/process_limits.h"
 #include "launcher/agent/agent.h"
 #include "launcher/agent/mpi_placeholders.h"
 #include "launcher/cli/text_file.h"
@@ -90,11 +90,8 @@ void prepare_process() {
   for (File spare; (spare = File(::open("/dev/null", O_RDWR))) && spare.get() <= STDERR_FILENO;) {
     (void)spare.release();
   }
-  // Rank 0 has a connection to every other, and the usual soft limit is 1024.
-  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = std::max(files.rlim_cur, std::min<rlim_t>(files.rlim_max, 4 * limits::kRanks));
-    ::setrlimit(RLIMIT_NOFILE, &files);
-  }
+  // The launcher has several descriptors for each rank, and the usual soft limit is 1024.
+  raise_open_file_limit(4 * limits::kRanks);
 }
 
 /// A job that fails to start also gets a summary.

@@ -23,6 +23,11 @@ struct Credentials {
   std::string token;
   /// Distinguishes the job's listeners, because a wrong address may lead to another one of them.
   std::string service;
+
+  /// For a service that each rank listens for.
+  [[nodiscard]] Credentials of_rank(Rank rank) const {
+    return {token, concat(service, ", rank ", rank)};
+  }
 };
 
 /// Returns the HMAC of `role`, the service and `subject`, keyed with the token.

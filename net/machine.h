@@ -20,7 +20,7 @@ struct Machine {
 
   static Machine current();
   static auto fields(auto& self) { return std::tie(self.kernel, self.network); }
-  bool operator==(const Machine&) const = default;
+  auto operator<=>(const Machine&) const = default;
 };
 
 struct Interface {

@@ -1,12 +1,15 @@
 add_library(roundel_ops STATIC
-  collectives/adasum.cc collectives/allreduce.cc collectives/context.cc collectives/execute.cc
-  collectives/hierarchy.cc collectives/layout.cc collectives/reducer.cc collectives/reducescatter.cc
-  collectives/rounds.cc collectives/transfers.cc
+  collectives/adasum.cc collectives/allgather.cc collectives/allreduce.cc collectives/alltoall.cc
+  collectives/context.cc collectives/execute.cc collectives/layout.cc collectives/messages.cc
+  collectives/network_allgather.cc collectives/network_allreduce.cc
+  collectives/network_reducescatter.cc collectives/on_host.cc collectives/reducer.cc
+  collectives/reducescatter.cc collectives/rounds.cc collectives/schedule.cc collectives/vote.cc
   cuda/backend.cc cuda/collectives.cc cuda/communicator.cc cuda/communicators.cc cuda/gpu.cc
   cuda/handshake.cc cuda/host_fallback.cc cuda/launch_context.cc cuda/nccl_reduction.cc
   cuda/packer.cc cuda/plan_launcher.cc cuda/watchdog.cc
   kernels/adasum.cc kernels/reduce.cc kernels/vectors.cc
-  transport/mpi/library.cc transport/mpi/mpi_transport.cc
+  transport/transport.cc
+  transport/mpi/library.cc transport/mpi/link_monitor.cc transport/mpi/mpi_transport.cc
   transport/shm/segment.cc transport/shm/shm_transport.cc
   transport/tcp/stream.cc transport/tcp/tcp_transport.cc)
 target_link_libraries(roundel_ops PUBLIC roundel_net roundel_process_sets)

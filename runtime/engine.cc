@@ -7,7 +7,6 @@
 #include "controller/fusion.h"
 #include "net/bootstrap/peer_failures.h"
 #include "runtime/checks.h"
-#include "runtime/negotiation/wait_monitor.h"
 
 namespace roundel {
 namespace {
@@ -15,10 +14,6 @@ namespace {
 /// The `ShutdownAck` may be queued behind a large store value. If it is lost, this rank counts as
 /// dead.
 constexpr Duration kTimeToFlush = std::chrono::seconds(3);
-
-WaitMonitor::Target target_of(const Operation& operation) {
-  return {operation.id, *operation.work.descriptor, *operation.set};
-}
 
 }  // namespace
 
@@ -39,18 +34,27 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
       store_(job_, control_loop_, interrupted_),
       executor_(
           job_, cuda_, handles_, recorder_,
-          {.drained =
+          {.vote = [this](Vote vote,
+                          const auto& on_wait) { voter_.vote_on_requests(vote, on_wait); },
+           .drained =
                [this](Drain drain) {
                  negotiator_.report_gpu_progress();
                  negotiator_.update([=](ControllerClient& client) { client.drained(drain); });
                },
            .on_error = [this](const Error& error) { halt(concat("failed: ", error.what())); }}),
-      shm_(job_, recorder_),
       negotiator_(
-          job_, control_loop_, shm_, recorder_,
+          job_, control_loop_, recorder_,
           {.act = [this](std::vector<Action> actions) { executor_.post(std::move(actions)); },
            .closed = [this](const Error& error) { store_.close(error); },
-           .take_gpu_progress = [this] { return cuda_.take_progress(); }}) {
+           .take_gpu_progress = [this] { return cuda_.take_progress(); }}),
+      voter_(job_, negotiator_, recorder_,
+             [this](const Error& error) { halt(concat("failed: ", error.what())); }) {
+  if (job_.fabric.network) {
+    job_.fabric.network->on_lost_link([this](Transport::LostLink link) {
+      negotiator_.update(
+          [&](ControllerClient& client) { client.link_lost(link.peer, std::move(link.symptom)); });
+    });
+  }
   control_loop_.start();
 }
 
@@ -69,34 +73,36 @@ OperationId Engine::submit(Task&& task, bool released) {
   log_.submitted(*task.work.descriptor);
   const auto operation = std::make_shared<Operation>(std::move(task));
   operation->released = released;
-  start(operation, /*will_wait=*/false);
+  start(operation, {});
   return operation->id;
 }
 
 std::int32_t Engine::run(Task&& task, Timeout timeout) {
   check_may_wait();
   log_.submitted(*task.work.descriptor);
-  Duration age{};
-  const bool verifies_plans = task.work.descriptor->kind == Kind::barrier && cuda_.has_plans();
-  if (verifies_plans) {
-    verify_plans(timeout);
-  } else if (run_by_vote(task, timeout, age)) {
-    return 0;
-  }
+  const Descriptor& descriptor = *task.work.descriptor;
+  const bool verifies_plans = descriptor.kind == Kind::barrier && cuda_.has_plans();
+  if (verifies_plans) verify_plans(timeout);
+  const bool may_vote = !verifies_plans && may_vote_on_call(descriptor, timeout);
+  WaitMonitor monitor = monitor_for(task, timeout);
+  if (may_vote && run_by_vote(task, monitor)) return 0;
   const auto operation = std::make_shared<Operation>(std::move(task));
-  start(operation, /*will_wait=*/true, age);
-  await(*operation, timeout, std::nullopt, /*may_vote=*/!verifies_plans && age == Duration());
+  start(operation, {.will_wait = true, .may_vote = may_vote, .age = monitor.elapsed()});
+  await(*operation, std::move(monitor));
   return operation->value;
 }
 
 void Engine::wait(OperationId id, Timeout timeout) {
   check_may_wait();
-  if (!handles_.release_if_succeeded(id)) await(*handles_.find(id), timeout);
+  if (handles_.release_if_succeeded(id)) return;
+  const std::shared_ptr<Operation> operation = handles_.find(id);
+  await(*operation, monitor_for(*operation, timeout));
 }
 
 void Engine::wait_on_stream(OperationId id, void* stream, Timeout timeout) {
   check_may_wait();
-  await(*handles_.find(id), timeout, stream);
+  const std::shared_ptr<Operation> operation = handles_.find(id);
+  await(*operation, monitor_for(*operation, timeout), stream);
 }
 
 bool Engine::poll(OperationId id) {
@@ -178,66 +184,61 @@ Engine::ShutdownResult Engine::shutdown(ShutdownMode mode) {
           .halted = negotiator_.query(std::mem_fn(&ControllerClient::halted))};
 }
 
-bool Engine::run_by_vote(Task& task, Timeout timeout, Duration& waited) {
-  if (!shm_.exists() || !may_be_voted_on(*task.work.descriptor) || task.on_done) return false;
-  // Rule 1 of `VoteState` requires this order.
-  Executor::Reservation reservation(executor_);
-  const std::optional<VoteState> seen = reservation ? shm_.read_state() : std::nullopt;
-  if (!seen || !handles_.is_empty() ||
-      !negotiator_.query(std::mem_fn(&ControllerClient::accepts_requests))) {
-    return false;
-  }
-  const Clock::time_point arrival = Clock::now();
-  const ShmNegotiator::Outcome outcome = shm_.vote(*seen, arrival, task.work, timeout);
-  if (outcome == ShmNegotiator::Outcome::undecided) {
-    waited = Clock::now() - arrival;
-    return false;
-  }
-  if (outcome == ShmNegotiator::Outcome::done) {
-    log_.agreed_with_data(*task.work.descriptor);
-    log_.finished(*task.work.descriptor, std::nullopt);
-    return true;
-  }
+WaitMonitor Engine::monitor_for(const Task& task, Timeout timeout) {
+  return {job_, negotiator_, *task.work.descriptor, *task.set, timeout, interrupted_};
+}
 
-  Operation operation(std::move(task));
-  const Work& work = operation.work;
-  WaitMonitor monitor(job_, negotiator_, target_of(operation), timeout, interrupted_);
-  Batch batch{.by_vote = true};
-  add_voted_rows(*work.descriptor, placement_.rank, placement_.size, batch);
-  reservation.run(batch, operation, [&monitor] { monitor.check(); });
-  if (const auto error = monitor.overriding_error(work.failure.has_value()))
-    throw work.descriptor->with_label(*error);
-  if (work.failure) throw work.descriptor->with_label(*work.failure);
+bool Engine::may_vote_on_call(const Descriptor& descriptor, Timeout timeout) {
+  // A ballot that has left this host cannot be withdrawn while another rank is stopped, so only an
+  // abort could end the call before the peer timeout does. A request can simply be cancelled.
+  const bool may_time_out_first =
+      timeout && *timeout < job_.settings.peer_timeout.value_or(Duration::max());
+  return negotiator_.may_vote_on(descriptor) && !(job_.fabric.network && may_time_out_first);
+}
+
+bool Engine::run_by_vote(Task& task, WaitMonitor& monitor) {
+  Executor::Reservation reservation(executor_);
+  if (!reservation || task.on_done) return false;
+  const auto vote = negotiator_.begin_vote_on_call([this] { return handles_.is_empty(); });
+  if (!vote) return false;
+  const SharedDescriptor& descriptor = task.work.descriptor;
+  const WaitCallback on_wait = [&monitor] { monitor.check(); };
+  const auto throw_if = [](const Descriptor& about, const std::optional<Error>& error) {
+    if (error) throw about.with_label(*error);
+  };
+
+  const auto [agreed, is_done] = voter_.vote_on_call(*vote, task.work, on_wait);
+  if (agreed == 0) {
+    if (monitor.has_aborted()) throw_if(*descriptor, monitor.overriding_error(true));
+    return false;
+  }
+  if (is_done) {
+    if (recorder_.is_active()) profiling::TransferSpan(recorder_, std::array{&task.work});
+    log_.agreed_with_data(*descriptor);
+    log_.finished(*descriptor, std::nullopt);
+  } else {
+    Batch batch{.by_vote = true};
+    add_voted_rows(*descriptor, placement_.rank, placement_.size, batch);
+    reservation.run(batch, task, on_wait);
+  }
+  throw_if(*descriptor, monitor.overriding_error(task.work.failure.has_value()));
+  throw_if(*descriptor, task.work.failure);
   return true;
 }
 
-void Engine::vote_on_burst(Timeout timeout) try {
-  const Executor::Reservation reservation(executor_);
-  const std::optional<VoteState> seen = reservation ? shm_.read_state() : std::nullopt;
-  const std::vector<Request> requests = seen ? negotiator_.propose() : std::vector<Request>();
-  if (!seen || requests.empty()) return;
-  const Clock::time_point arrival = Clock::now();
-  std::vector<Batch> batches = shm_.vote(*seen, arrival, requests, timeout);
-  negotiator_.update([&](ControllerClient& client) {
-    client.finish_vote(std::move(batches), Clock::now() - arrival);
-  });
-} catch (...) {
-  // The other ranks may already be running this rank's proposal, so only a halt is safe.
-  halt(concat("failed: ", current_error().what()));
-}
-
-void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age) {
+void Engine::start(const std::shared_ptr<Operation>& operation, const StartOptions& options) {
   using Send = Negotiator::Send;
   const SharedDescriptor& descriptor = operation->work.descriptor;
   if (is_captured(operation->work)) return capture(operation);
   try {
     if (descriptor->device == Device::cuda) cuda_.prepare(operation->work);
     const bool others_are_open = handles_.open(operation);
-    // Hold the request back: if the application waits for it next, a vote beats the coordinator.
-    const bool may_vote = shm_.exists() && may_be_voted_on(*descriptor) && !operation->on_done;
-    Send send = others_are_open || may_vote ? Send::with_burst : Send::now;
-    if (will_wait) send = Send::on_flush;
-    negotiator_.submit({operation->id, descriptor, age}, send);
+    const bool may_vote = options.may_vote && negotiator_.may_vote_on(*descriptor);
+    // If the application waits next, its thread votes, and the executor's need not be woken.
+    const bool is_held = others_are_open || (may_vote && !operation->on_done);
+    Send send = is_held ? Send::with_burst : Send::now;
+    if (options.will_wait) send = Send::on_flush;
+    negotiator_.submit({operation->id, descriptor, options.age}, send, may_vote);
   } catch (const Error& error) {
     if (operation->id != OperationId{}) handles_.discard(*operation);
     log_.finished(*descriptor, error);
@@ -245,25 +246,21 @@ void Engine::start(const std::shared_ptr<Operation>& operation, bool will_wait, 
   }
 }
 
-void Engine::await(Operation& operation, Timeout timeout, std::optional<void*> stream,
-                   bool may_vote) {
+void Engine::await(Operation& operation, WaitMonitor monitor, std::optional<void*> stream) {
   const std::atomic<bool>& goal = stream ? operation.launched : operation.done;
-  std::optional<Error> overriding_error;
-  if (!goal) {
-    WaitMonitor monitor(job_, negotiator_, target_of(operation), timeout, interrupted_);
-    const WaitCallback on_wait = [&monitor] { monitor.check(); };
-    while (!goal) {
-      {
-        // Register before the flush, so that a quick commit does not wake the executor's thread.
-        Executor::InlineWorker worker(executor_);
-        if (std::exchange(may_vote, false) && shm_.exists()) vote_on_burst(timeout);
-        negotiator_.flush();
-        worker.work_until(goal, monitor.slice(), on_wait);
-      }
-      if (!goal) monitor.check();
+  const WaitCallback on_wait = [&monitor] { monitor.check(); };
+  monitor.follow(operation.id);
+  while (!goal) {
+    {
+      // Register before the flush, so that the resulting actions do not wake the executor's thread.
+      Executor::InlineWorker worker(executor_);
+      negotiator_.flush();
+      worker.work_until(goal, monitor.slice(), on_wait);
     }
-    overriding_error = monitor.overriding_error(operation.done && operation.work.failure);
+    if (!goal) monitor.check();
   }
+  const std::optional<Error> overriding_error =
+      monitor.overriding_error(operation.done && operation.work.failure);
   const bool done = operation.done;
   if (stream && (!done || operation.work.gpu.is_captured)) {
     cuda_.make_stream_wait(operation.work, *stream);

@@ -12,6 +12,8 @@
 #include "runtime/handles.h"
 #include "runtime/init/job.h"
 #include "runtime/negotiation/negotiator.h"
+#include "runtime/negotiation/voter.h"
+#include "runtime/negotiation/wait_monitor.h"
 #include "runtime/plan.h"
 #include "runtime/store/store.h"
 
@@ -82,20 +84,27 @@ class Engine : NonMovable {
   void close_after_fork() noexcept { control_loop_.close_after_fork(); }
 
  private:
-  /// Tries to agree on and run a blocking call through shared memory. If this returns false, the
-  /// task must go to the coordinator, and `waited` has the time spent on a vote, if there was one.
-  bool run_by_vote(Task& task, Timeout timeout, Duration& waited);
-  /// Tries to agree on the unsent requests through shared memory.
-  void vote_on_burst(Timeout timeout);
-  void start(const std::shared_ptr<Operation>& operation, bool will_wait, Duration age = {});
+  struct StartOptions {
+    bool will_wait = false;
+    bool may_vote = true;
+    /// See `Request::age`.
+    Duration age{};
+  };
+
+  WaitMonitor monitor_for(const Task& task, Timeout timeout);
+  /// Whether a blocking call may be voted on.
+  bool may_vote_on_call(const Descriptor& descriptor, Timeout timeout);
+  /// Tries to agree on a blocking call by a vote, and to run it. Returns false if the task must be
+  /// submitted instead.
+  bool run_by_vote(Task& task, WaitMonitor& monitor);
+  void start(const std::shared_ptr<Operation>& operation, const StartOptions& options);
   bool is_captured(const Work& work);
   /// Adds an operation to the CUDA graph that its stream is capturing, and completes it.
   void capture(const std::shared_ptr<Operation>& operation);
   /// Waits for the GPU to finish the plans, and has the coordinator check that they matched.
   void verify_plans(Timeout timeout);
   /// With a `stream`, returns as soon as the operation is queued on the GPU.
-  void await(Operation& operation, Timeout timeout, std::optional<void*> stream = std::nullopt,
-             bool may_vote = true);
+  void await(Operation& operation, WaitMonitor monitor, std::optional<void*> stream = std::nullopt);
   /// Runs an operation that moves no data. Returns `Finish::value`.
   std::int32_t run_control_operation(Descriptor descriptor, SharedSet set, Timeout timeout);
   /// Halts the job after a CUDA or NCCL error, or aborts it after an NCCL timeout.
@@ -118,8 +127,8 @@ class Engine : NonMovable {
   net::ControlLoop control_loop_;
   Store store_;
   Executor executor_;
-  ShmNegotiator shm_;
   Negotiator negotiator_;
+  Voter voter_;
 };
 
 }  // namespace roundel

@@ -27,8 +27,8 @@ Plan Engine::create_plan(SharedSet set, Descriptor descriptor, int gpu, Timeout 
             .outputs = no_data,
             .gpu = {.ordinal = gpu}}});
   log_.submitted(descriptor);
-  start(creation, /*will_wait=*/true);
-  await(*creation, timeout);
+  start(creation, {.will_wait = true});
+  await(*creation, monitor_for(*creation, timeout));
   plan.id = static_cast<PlanId>(creation->batch);
 
   descriptor.is_plan = false;

@@ -46,17 +46,16 @@ Executor::Reservation::~Reservation() {
   executor_.notify(lock);
 }
 
-void Executor::Reservation::run(const Batch& batch, Operation& operation,
-                                const WaitCallback& on_wait) {
-  const std::array works{&operation.work};
-  executor_.log_.agreed(batch, works, *operation.set);
+void Executor::Reservation::run(const Batch& batch, Task& task, const WaitCallback& on_wait) {
+  const std::array works{&task.work};
+  executor_.log_.agreed(batch, works, *task.set);
   try {
     const profiling::TransferSpan span(executor_.recorder_, works);
-    execute(batch, works, *operation.set, executor_.rank_, executor_.fabric_, on_wait);
+    execute(batch, works, *task.set, executor_.rank_, executor_.fabric_, on_wait);
   } catch (...) {
     executor_.fail_in_transfer(works);
   }
-  executor_.log_.finished(*operation.work.descriptor, operation.work.failure);
+  executor_.log_.finished(*task.work.descriptor, task.work.failure);
 }
 
 Executor::Executor(const Job& job, CudaBackend& cuda, Handles& handles,
@@ -153,6 +152,7 @@ void Executor::perform(const Action& action, const WaitCallback& on_wait) {
                           for (Operation* each : operations) each->work.failure = fail.error;
                           complete(operations);
                         },
+                        [&](Vote vote) { callbacks_.vote(vote, on_wait); },
                         [&](Drain which) { drain(which, on_wait); },
                         [](const Interrupt&) { /* `post` has handled it. */ }},
              action);

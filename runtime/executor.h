@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "controller/actions.h"
+#include "ops/collectives/fabric.h"
 #include "ops/cuda/backend.h"
-#include "ops/transport/fabric.h"
 #include "runtime/handles.h"
 #include "runtime/profiling/operation_log.h"
 #include "runtime/profiling/recorder.h"
@@ -27,6 +27,7 @@ namespace roundel {
 class Executor : NonMovable {
  public:
   struct Callbacks {
+    std::function<void(Vote, const WaitCallback&)> vote;
     std::function<void(Drain)> drained;
     /// A transport has failed for a reason other than an abort.
     std::function<void(const Error&)> on_error;
@@ -54,7 +55,7 @@ class Executor : NonMovable {
 
     explicit operator bool() const { return is_held_; }
     /// Runs an operation that was agreed by a vote, and has no handle.
-    void run(const Batch& batch, Operation& operation, const WaitCallback& on_wait);
+    void run(const Batch& batch, Task& task, const WaitCallback& on_wait);
 
    private:
     Executor& executor_;

@@ -20,12 +20,12 @@ function(roundel_test_program name)
 endfunction()
 
 roundel_test_program(unit_tests
-  SOURCES base/base_test.cc
+  SOURCES base/base_test.cc base/process_limits_test.cc
           net/net_test.cc
           process_sets/process_sets_test.cc
           controller/network.cc controller/scenario_test.cc controller/schedule.cc
           controller/simulator.cc controller/simulator_test.cc controller/steady_job.cc
-          ops/kernels/kernels_test.cc
+          ops/collectives/schedule_test.cc ops/kernels/kernels_test.cc
           runtime/negotiation/burst_test.cc runtime/store/store_test.cc
           bindings/c/versioned_test.cc
   USES roundel_engine hwy::hwy GTest::gtest_main)

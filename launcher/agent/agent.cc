@@ -9,8 +9,8 @@
 
 #include "base/error.h"
 #include "base/non_movable.h"
+#include "base/process_limits.h"
 #include "base/settings.h"
-#include "base/thread.h"
 #include "launcher/agent/interfaces.h"
 #include "launcher/agent/message_relay.h"
 #include "launcher/agent/mpirun.h"

@@ -1,7 +1,7 @@
 #include "launcher/agent/mpi_placeholders.h"
 
 #include "base/limits.h"
-#include "base/thread.h"
+#include "base/process_limits.h"
 #include "launcher/common/protocol.h"
 #include "net/authentication.h"
 #include "net/bootstrap/launch_info.h"

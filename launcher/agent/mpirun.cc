@@ -50,6 +50,9 @@ Environment::Values default_parameters() {
       // Each host then only needs a route to the first host.
       {"OMPI_MCA_routed", "direct"},
       {"PRTE_MCA_rml_base_radix", "16384"},
+      // Over TCP, the MPI transport's messages of 512 KiB then need no handshake. On a busy link,
+      // that would wait behind the data and leave the link idle for a fifth of the time.
+      {"OMPI_MCA_btl_tcp_eager_limit", "528384"},
       // Roundel, not mpirun, reports failed ranks.
       {"OMPI_MCA_orte_allowed_exit_without_sync", "1"},
       {"PRTE_MCA_prte_allowed_exit_without_sync", "1"},

@@ -42,7 +42,9 @@ std::string encode(const Welcome& welcome) {
     return dump(
         {{"refusal", refusal->what()}, {"code", refusal->code()}, {"blame", refusal->ranks()}});
   }
-  return dump({{"ranks", welcome.ranks}, {"generation", welcome.generation}});
+  return dump({{"host", welcome.host},
+               {"is_one_machine", welcome.is_one_machine},
+               {"generation", welcome.generation}});
 }
 
 Hello decode_hello(std::span<const std::byte> message) {
@@ -54,7 +56,9 @@ Welcome decode_welcome(std::span<const std::byte> message) {
     if (welcome.contains("refusal")) {
       return {.refusal = Error(welcome.at("code"), welcome.at("refusal"), welcome.at("blame"))};
     }
-    return {.ranks = welcome.at("ranks"), .generation = welcome.at("generation")};
+    return {.host = welcome.at("host"),
+            .is_one_machine = welcome.at("is_one_machine"),
+            .generation = welcome.at("generation")};
   });
 }
 

@@ -14,7 +14,7 @@
 // the mismatch. The member names of `Hello`, `PeerInfo` and `Machine` are the JSON keys.
 namespace roundel::net {
 
-/// What every rank learns about every other.
+/// What rank 0 learns about each rank.
 struct PeerInfo {
   std::string host;
   Machine machine;
@@ -36,7 +36,9 @@ struct Hello {
 struct Welcome {
   /// If set, the other fields are empty.
   std::optional<Error> refusal;
-  std::vector<PeerInfo> ranks;
+  /// Rank 0's.
+  std::string host;
+  bool is_one_machine = false;
   /// The number of rank 0's earlier calls of init.
   std::uint32_t generation = 0;
 };

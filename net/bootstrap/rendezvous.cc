@@ -45,12 +45,13 @@ std::vector<Address> resolve(const std::string& address) {
 /// Rank 0's side of the rendezvous.
 class RendezvousServer {
  public:
-  RendezvousServer(EventLoop& loop, RendezvousOptions& options)
+  RendezvousServer(EventLoop& loop, RendezvousOptions& options, RankConnections& connections)
       : loop_(loop),
         options_(options),
         job_(options.launch_info),
         waiter_(loop, options.timeout, options.on_wait),
-        ranks_(static_cast<std::size_t>(job_.size)) {
+        ranks_(static_cast<std::size_t>(job_.size)),
+        connections_(connections) {
     ranks_.front() = options.own_info;
   }
 
@@ -62,8 +63,12 @@ class RendezvousServer {
       if (error.code() != ErrorCode::interrupted) send_all({.refusal = error});
       throw;
     }
-    send_all({.ranks = ranks_, .generation = options_.generation});
-    return {std::move(ranks_), options_.generation, std::move(connections_)};
+    const Welcome welcome{.host = job_.host,
+                          .is_one_machine = std::ranges::count(ranks_, ranks_.front().machine,
+                                                               &PeerInfo::machine) == job_.size,
+                          .generation = options_.generation};
+    send_all(welcome);
+    return {welcome, std::move(ranks_)};
   }
 
  private:
@@ -71,12 +76,12 @@ class RendezvousServer {
     File listener = std::move(options_.listener);
     Acceptor acceptor(loop_, listener ? std::move(listener) : open_listener(job_.address),
                       credentials_of(job_), ranks_.size());
-    while (connections_.size() + 1 < ranks_.size()) {
+    while (connections_.all().size() + 1 < ranks_.size()) {
       if (!waiter_.wait()) throw timeout_error();
-      for (auto& [rank, connection] : connections_) {
-        if (connection.read() || connection.has_hung_up()) throw disconnect_error(rank);
-      }
       for (Acceptor::Client& client : acceptor.accept()) handle_hello(std::move(client));
+      connections_.for_each_readable([this](Rank rank, Connection& connection) {
+        if (connection.read() || connection.has_hung_up()) throw disconnect_error(rank);
+      });
     }
   }
 
@@ -92,7 +97,7 @@ class RendezvousServer {
       return client.connection.send(encode(Welcome{.refusal = invalid_argument(*reason)}), waiter_);
     }
     ranks_[static_cast<std::size_t>(hello.rank)] = std::move(hello.introduction);
-    connections_.emplace(hello.rank, std::move(client.connection));
+    connections_.add(hello.rank, std::move(client.connection));
   }
 
   [[nodiscard]] std::optional<std::string> refusal_reason(const Hello& hello) const {
@@ -104,20 +109,20 @@ class RendezvousServer {
       return concat("a job of ", job_.size, " has no place for rank ", hello.rank, " of ",
                     hello.size);
     }
-    if (connections_.contains(hello.rank)) return concat("rank ", hello.rank, " is taken");
+    if (connections_.all().contains(hello.rank)) return concat("rank ", hello.rank, " is taken");
     return std::nullopt;
   }
 
   void send_all(const Welcome& welcome) {
     const std::string message = encode(welcome);
     Waiter waiter(loop_, options_.timeout, options_.on_wait);
-    for (const auto& [rank, connection] : connections_) connection.send(message, waiter);
+    for (const auto& [rank, connection] : connections_.all()) connection.send(message, waiter);
   }
 
   [[nodiscard]] Error timeout_error() const {
     std::vector<Rank> missing;
     for (Rank rank = 1; rank < job_.size; ++rank) {
-      if (!connections_.contains(rank)) missing.push_back(rank);
+      if (!connections_.all().contains(rank)) missing.push_back(rank);
     }
     return {ErrorCode::peer,
             concat(missing.size() == 1 ? "rank " : "ranks ", join(missing, ", "),
@@ -140,7 +145,7 @@ class RendezvousServer {
   const LaunchInfo& job_;
   Waiter waiter_;
   std::vector<PeerInfo> ranks_;
-  Connections connections_;
+  RankConnections& connections_;
   std::string last_refusal_;
 };
 
@@ -169,7 +174,8 @@ Connection connect_to_server(EventLoop& loop, const RendezvousOptions& options) 
                     connector.describe_attempts(), ")", kTimeoutHint);
 }
 
-RendezvousResult run_client(EventLoop& loop, const RendezvousOptions& options) {
+RendezvousResult run_client(EventLoop& loop, const RendezvousOptions& options,
+                            RankConnections& connections) {
   const LaunchInfo& job = options.launch_info;
   Connection server = connect_to_server(loop, options);
   // Rank 0 should time out first, because it can name the missing ranks.
@@ -184,16 +190,16 @@ RendezvousResult run_client(EventLoop& loop, const RendezvousOptions& options) {
   }
   Welcome welcome = decode_welcome(bytes_of(*answer));
   if (welcome.refusal) throw Error(*welcome.refusal);
-  RendezvousResult result{.ranks = std::move(welcome.ranks), .generation = welcome.generation};
-  result.connections.emplace(kCoordinatorRank, std::move(server));
-  return result;
+  connections.add(kCoordinatorRank, std::move(server));
+  return {.welcome = std::move(welcome)};
 }
 
 }  // namespace
 
-RendezvousResult rendezvous(EventLoop& loop, RendezvousOptions& options) {
-  if (options.launch_info.rank == kCoordinatorRank) return RendezvousServer(loop, options).run();
-  return run_client(loop, options);
+RendezvousResult rendezvous(EventLoop& loop, RendezvousOptions& options,
+                            RankConnections& connections) {
+  if (options.launch_info.rank != kCoordinatorRank) return run_client(loop, options, connections);
+  return RendezvousServer(loop, options, connections).run();
 }
 
 }  // namespace roundel::net

@@ -1,7 +1,9 @@
 #include <algorithm>
 
+#include "ops/collectives/between_hosts.h"
 #include "ops/collectives/collectives.h"
 #include "ops/collectives/reducer.h"
+#include "ops/collectives/rounds.h"
 
 namespace roundel {
 namespace {
@@ -51,7 +53,7 @@ void reducescatter_allgather(const RankGroup& group, const Reduction& reduction,
     const auto received = rounds.exchange();
     const std::size_t to_reduce = mine.size == 0 ? 0 : members - 1;
     reducer.reduce(reduction, mine, {group.me, inputs}, received.first(to_reduce));
-    for (const Rounds::Received& reduced : received.subspan(to_reduce)) {
+    for (const Received& reduced : received.subspan(to_reduce)) {
       outputs.write(slice(previous, reduced.member, members).offset, reduced.bytes);
     }
     previous = chunk;
@@ -62,7 +64,6 @@ void reducescatter_allgather(const RankGroup& group, const Reduction& reduction,
 }  // namespace
 
 void allreduce(const CollectiveContext& context, Works works) {
-  const RankGroup group = context.full_group();
   const Reduction& reduction = works.front()->descriptor->reduction;
   for (const DType dtype : dtypes_of(works)) {
     BufferList inputs;
@@ -79,22 +80,19 @@ void allreduce(const CollectiveContext& context, Works works) {
     if (reduction.op == ReduceOp::adasum) {
       // Scaling all inputs scales their Adasum equally, so both factors can be applied first.
       Reducer reducer(dtype, outputs, 0);
-      reducer.reduce({ReduceOp::sum, reduction.prescale, reduction.postscale},
-                     inputs.part(0, inputs.size()), {group.me, inputs}, {});
-      adasum(group, dtype, outputs);
-      continue;
-    }
-    // For two members, a direct exchange is already minimal and keeps the single-host result.
-    if (context.spans_hosts() && group.size() > 2 && !context.is_deterministic() &&
-        reduces_in_stages(dtype, reduction)) {
-      hierarchical_allreduce(context, dtype, reduction, inputs, outputs);
-      continue;
-    }
-    Reducer reducer(dtype, outputs, context.joined_count());
-    if (group.size() <= 2 || inputs.size() <= kMaxOneShotBytes / group.size()) {
-      one_shot(group, reduction, inputs, reducer);
+      reducer.reduce({ReduceOp::sum, reduction.prescale, reduction.postscale}, inputs.whole(),
+                     {context.own_member(), inputs}, {});
+      adasum(context, dtype, outputs);
+    } else if (context.spans_hosts()) {
+      network_allreduce(context, dtype, reduction, inputs, outputs);
     } else {
-      reducescatter_allgather(group, reduction, inputs, outputs, reducer);
+      const RankGroup group = context.local_group();
+      Reducer reducer(dtype, outputs, context.joined_count());
+      if (group.size() <= 2 || inputs.size() <= kMaxOneShotBytes / group.size()) {
+        one_shot(group, reduction, inputs, reducer);
+      } else {
+        reducescatter_allgather(group, reduction, inputs, outputs, reducer);
+      }
     }
   }
 }

@@ -1,12 +1,16 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <vector>
 
+#include "base/non_movable.h"
 #include "base/tensor_view.h"
 #include "ops/kernels/copy.h"
+#include "ops/transport/staging.h"
 
 namespace roundel {
 
@@ -19,6 +23,25 @@ struct Range {
     skip = std::min(skip, size);
     return {.offset = offset + skip, .size = std::min(max_bytes, size - skip)};
   }
+};
+
+/// Cuts `range` into `parts` at multiples of a cache line, and returns `count` parts from `index`
+/// on.
+inline Range slice(Range range, std::size_t index, std::size_t parts, std::size_t count = 1) {
+  const std::size_t lines = (range.size + kCacheLine - 1) / kCacheLine;
+  const std::size_t size = (lines + parts - 1) / parts * kCacheLine;
+  return range.part(index * size, count * size);
+}
+
+/// The number of parts of at most `part_bytes` that make up `bytes`.
+inline std::size_t count_parts(std::size_t bytes, std::size_t part_bytes) {
+  return (bytes + part_bytes - 1) / part_bytes;
+}
+
+/// Bytes from another member of a group, which are still in the transport's memory.
+struct Received {
+  std::size_t member;
+  std::span<const std::byte> bytes;
 };
 
 /// Ranges of several tensors, addressed as one contiguous buffer. This implements tensor fusion
@@ -41,9 +64,23 @@ class BufferList {
     pieces_.push_back({.view = &view, .range = range, .end = size_});
   }
 
+  void append(const BufferList& other, Range range) {
+    other.for_each(range, [this](const TensorView& view, Range within, std::size_t /*done*/) {
+      append(view, within);
+    });
+  }
+
+  /// Returns a list of only the bytes in `range`.
+  [[nodiscard]] BufferList select(Range range) const {
+    BufferList selection;
+    selection.append(*this, range);
+    return selection;
+  }
+
   [[nodiscard]] std::size_t size() const { return size_; }
+  [[nodiscard]] Range whole() const { return {.offset = 0, .size = size_}; }
   [[nodiscard]] Range part(std::size_t skip, std::size_t max_bytes) const {
-    return Range{.offset = 0, .size = size_}.part(skip, max_bytes);
+    return whole().part(skip, max_bytes);
   }
 
   /// Calls `visit(view, range within the view, offset within range)` for each tensor in `range`.
@@ -81,6 +118,19 @@ class BufferList {
     });
   }
 
+  /// `from` must have the same size.
+  void write(const BufferList& from, Cache cache = Cache::use) const {
+    from.for_each(whole(), [&](const TensorView& view, Range range, std::size_t done) {
+      if (view.dense()) return write(done, {view.data() + range.offset, range.size}, cache);
+      std::array<std::byte, 4096> memory{};
+      for (std::size_t skip = 0; skip < range.size; skip += memory.size()) {
+        const std::span scratch(memory.data(), range.part(skip, memory.size()).size);
+        view.read(range.offset + skip, scratch);
+        write(done + skip, scratch);
+      }
+    });
+  }
+
  private:
   struct Piece {
     const TensorView* view;
@@ -98,6 +148,29 @@ class BufferList {
   std::vector<Piece> pieces_;
   std::size_t size_ = 0;
   std::size_t alignment_ = 1;
+};
+
+/// Memory that can stand in for a tensor.
+class Scratch : NonMovable {
+ public:
+  explicit Scratch(std::size_t bytes)
+      : memory_(::operator new(bytes)),
+        view_(memory_.get(), {DType::uint8, {static_cast<std::int64_t>(bytes)}}) {}
+
+  [[nodiscard]] const TensorView& view() const { return view_; }
+  [[nodiscard]] BufferList list(Range range) const {
+    BufferList list;
+    list.append(view_, range);
+    return list;
+  }
+
+ private:
+  struct Free {
+    void operator()(void* memory) const { ::operator delete(memory); }
+  };
+
+  std::unique_ptr<void, Free> memory_;
+  TensorView view_;
 };
 
 inline std::size_t total_size(std::span<const BufferList> lists) {

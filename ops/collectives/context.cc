@@ -1,8 +1,28 @@
 #include "ops/collectives/context.h"
 
+#include <algorithm>
 #include <map>
 
 namespace roundel {
+
+HostLayout::HostLayout(std::span<const RankLocation> locations, std::span<const Rank> ranks,
+                       Rank own_rank) {
+  const Rank own_host = locations[static_cast<std::size_t>(own_rank)].host;
+  std::map<Rank, std::size_t> host_indices;
+  for (std::size_t member = 0; member < ranks.size(); ++member) {
+    const RankLocation location = locations[static_cast<std::size_t>(ranks[member])];
+    const std::size_t host =
+        host_indices.try_emplace(location.host, host_indices.size()).first->second;
+    hosts.resize(host_indices.size());
+    positions.push_back({.host = host, .index = hosts[host].size()});
+    hosts[host].push_back(member);
+    if (location.host == own_host) local_ranks.push_back(location.local_rank);
+  }
+  const auto [smallest, largest] =
+      std::ranges::minmax_element(hosts, {}, &std::vector<std::size_t>::size);
+  min_per_host = smallest->size();
+  max_per_host = largest->size();
+}
 
 CollectiveContext::CollectiveContext(const Fabric& fabric, const ProcessSet& set,
                                      std::span<const Rank> joined, Rank rank,
@@ -14,28 +34,14 @@ CollectiveContext::CollectiveContext(const Fabric& fabric, const ProcessSet& set
   }
   me_ = member_of(rank);
   if (!fabric.network) return;
-  const auto location_of = [&](Rank each) {
-    return fabric.locations[static_cast<std::size_t>(each)];
-  };
-  std::map<Rank, std::size_t> host_indices;
-  for (std::size_t member = 0; member < ranks_.size(); ++member) {
-    const RankLocation location = location_of(ranks_[member]);
-    const std::size_t host =
-        host_indices.try_emplace(location.host, host_indices.size()).first->second;
-    hosts_.resize(host_indices.size());
-    positions_.push_back({.host = host, .index = hosts_[host].size()});
-    hosts_[host].push_back(member);
-    if (location.host == location_of(rank).host) local_ranks_.push_back(location.local_rank);
-  }
-}
-
-RankGroup CollectiveContext::full_group() const {
-  if (spans_hosts()) return {*fabric_.network, ranks_, me_, on_wait_};
-  return {*fabric_.memory, hosts_.empty() ? ranks_ : std::span(local_ranks_), me_, on_wait_};
+  const bool is_global = ranks_.size() == fabric.locations.size();
+  layout_ =
+      is_global ? &fabric.global_layout : &own_layout_.emplace(fabric.locations, ranks_, rank);
 }
 
 RankGroup CollectiveContext::local_group() const {
-  return {*fabric_.memory, local_ranks_, positions_[me_].index, on_wait_};
+  if (layout_ == nullptr) return {*fabric_.memory, ranks_, me_, on_wait_};
+  return {*fabric_.memory, layout_->local_ranks, position().index, on_wait_};
 }
 
 }  // namespace roundel

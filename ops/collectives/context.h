@@ -1,17 +1,18 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "ops/transport/fabric.h"
+#include "ops/collectives/fabric.h"
 #include "process_sets/process_set.h"
 
 namespace roundel {
 
-/// Ranks that one transport connects. A "member" is an index into `ranks`, and `me` is this rank's.
+/// Ranks that share memory. A "member" is an index into `ranks`, and `me` is this rank's.
 struct RankGroup {
-  Transport& transport;
+  ShmTransport& transport;
   /// The transport's own number for each member.
   std::span<const Rank> ranks;
   std::size_t me;
@@ -24,12 +25,6 @@ struct RankGroup {
 /// joined, and their hosts. It is immutable, and belongs to the thread that runs the batch.
 class CollectiveContext : NonMovable {
  public:
-  struct HostPosition {
-    std::size_t host;
-    /// Among the active members on that host.
-    std::size_t index;
-  };
-
   /// `joined` lists the ranks that have called join and so take no part. It must be sorted.
   CollectiveContext(const Fabric& fabric, const ProcessSet& set, std::span<const Rank> joined,
                     Rank rank, const WaitCallback& on_wait);
@@ -57,17 +52,21 @@ class CollectiveContext : NonMovable {
     return kept;
   }
 
-  [[nodiscard]] bool spans_hosts() const { return hosts_.size() > 1; }
-  [[nodiscard]] bool is_deterministic() const { return fabric_.deterministic; }
-  /// The active members, over the network if they span hosts and otherwise over shared memory.
-  [[nodiscard]] RankGroup full_group() const;
+  [[nodiscard]] const WaitCallback& on_wait() const { return on_wait_; }
 
-  // The next three are valid only if `spans_hosts()`.
-  /// The active members on this host, over shared memory.
+  [[nodiscard]] bool spans_hosts() const { return layout_ != nullptr && layout_->hosts.size() > 1; }
+  /// The active members on this host. Unless `spans_hosts()`, that is all of them.
   [[nodiscard]] RankGroup local_group() const;
-  /// For each host, its members as indices into `ranks`.
-  [[nodiscard]] const std::vector<std::vector<std::size_t>>& hosts() const { return hosts_; }
-  [[nodiscard]] HostPosition position(std::size_t member) const { return positions_[member]; }
+
+  // These are valid only if `spans_hosts()`.
+  [[nodiscard]] const HostLayout& layout() const { return *layout_; }
+  [[nodiscard]] HostLayout::Position position() const { return layout_->positions[me_]; }
+  /// The member that serves rail `rail` on `host`. Rail i has the i-th member of every host. On a
+  /// host with fewer members than that, some members serve several rails.
+  [[nodiscard]] std::size_t member_on_rail(std::size_t host, std::size_t rail) const {
+    const std::vector<std::size_t>& members = layout_->hosts[host];
+    return members[rail % members.size()];
+  }
 
  private:
   const Fabric& fabric_;
@@ -77,10 +76,10 @@ class CollectiveContext : NonMovable {
   std::span<const Rank> ranks_;
   std::size_t me_ = 0;
   const WaitCallback& on_wait_;
-  // These stay empty if the whole job is on one host.
-  std::vector<std::vector<std::size_t>> hosts_;
-  std::vector<HostPosition> positions_;
-  std::vector<Rank> local_ranks_;
+  /// Null if the whole job is on one host.
+  const HostLayout* layout_ = nullptr;
+  /// The storage for `layout_` if that is not the global set's.
+  std::optional<HostLayout> own_layout_;
 };
 
 }  // namespace roundel

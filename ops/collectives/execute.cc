@@ -13,7 +13,7 @@ void execute(const Batch& batch, std::span<Work* const> works, const ProcessSet&
     case Kind::broadcast:
     case Kind::send_recv: broadcast(context, works); break;
     case Kind::allgather: allgather(context, works, batch.rows); break;
-    case Kind::alltoall: alltoall(context, works, batch.rows); break;
+    case Kind::alltoall: alltoall(context, works, batch); break;
     // Negotiation already acts as a barrier, and the controller handles the other kinds.
     case Kind::barrier:
     case Kind::add_set:
@@ -21,7 +21,6 @@ void execute(const Batch& batch, std::span<Work* const> works, const ProcessSet&
     case Kind::join:
     case Kind::reset: break;
   }
-  fabric.memory->end_round();
 }
 
 }  // namespace roundel

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "base/batch.h"
-#include "ops/transport/fabric.h"
+#include "ops/collectives/fabric.h"
 #include "ops/work.h"
 #include "process_sets/process_set.h"
 

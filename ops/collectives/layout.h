@@ -21,6 +21,15 @@ std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works
                                          std::span<const std::int64_t> rows,
                                          std::size_t alignment = 1);
 
+/// The buffers of an allgather with uneven sizes. A broadcast is the case with a single sender.
+struct GatherBuffers {
+  BufferList inputs;
+  /// `outputs[m]` receives the data of member m.
+  std::vector<BufferList> outputs;
+  std::size_t senders;
+  Cache cache = cache_for(total_size(outputs));
+};
+
 struct ReduceScatterLayout {
   /// This rank's contribution to each member's outputs.
   std::vector<BufferList> shards;

@@ -15,17 +15,17 @@ std::vector<DType> dtypes_of(Works works) {
 }
 
 void Reducer::reduce(const Reduction& reduction, Range range, const LocalInput& own,
-                     std::span<const Rounds::Received> others) {
+                     std::span<const Received> others) {
   // For a smaller range, locating the next round's bytes costs more than prefetching saves.
   constexpr std::size_t kMinPrefetchBytes = 4096;
   const auto own_index =
-      std::ranges::lower_bound(others, own.member, {}, &Rounds::Received::member) - others.begin();
+      std::ranges::lower_bound(others, own.member, {}, &Received::member) - others.begin();
   const auto reduce_into = [&](std::span<std::byte> into, const std::byte* mine, std::size_t from) {
     const Range ahead = own.bytes.part(range.offset + range.size + from, into.size());
     const bool prefetch =
         own.prefetch_next && ahead.size == into.size() && ahead.size >= kMinPrefetchBytes;
     sources_.clear();
-    for (const Rounds::Received& received : others) sources_.push_back(&received.bytes[from]);
+    for (const Received& received : others) sources_.push_back(&received.bytes[from]);
     sources_.insert(sources_.begin() + own_index, mine);
     kernels::reduce(dtype_, reduction,
                     {.sources = sources_,

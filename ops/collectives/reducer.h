@@ -30,7 +30,7 @@ class Reducer : NonMovable {
 
   /// Reduces `range` of all inputs in member order. `others` must be sorted by member.
   void reduce(const Reduction& reduction, Range range, const LocalInput& own,
-              std::span<const Rounds::Received> others);
+              std::span<const Received> others);
 
  private:
   DType dtype_;

@@ -3,7 +3,7 @@
 namespace roundel {
 
 Rounds::Rounds(const RankGroup& group, std::size_t slots)
-    : group_(group), slot_bytes_(group.transport.capacity() / slots / kCacheLine * kCacheLine) {}
+    : group_(group), slot_bytes_(slot_size(group.transport.capacity(), slots)) {}
 
 void Rounds::begin() {
   outbox_ = group_.transport.begin_round(group_.on_wait);
@@ -17,10 +17,6 @@ std::span<const std::byte> Rounds::fill(std::size_t slot, const BufferList& from
   const std::span<std::byte> copy(outbox_ + slot * slot_bytes_, range.size);
   from.read(range.offset, copy, cache);
   return copy;
-}
-
-void Rounds::fill(std::size_t slot, std::span<const std::byte> from) {
-  kernels::copy(from, outbox_ + slot * slot_bytes_);
 }
 
 void Rounds::send(std::size_t member, std::size_t slot, std::size_t size) {
@@ -43,10 +39,10 @@ void Rounds::send_to_all(std::size_t slot, const BufferList& from, Range range) 
 void Rounds::receive(std::size_t member, std::size_t slot, std::size_t size) {
   if (is_skipped(member, size)) return;
   receives_.push_back({.peer = group_.ranks[member], .offset = slot * slot_bytes_, .size = size});
-  received_.push_back({.member = member, .slot = slot});
+  received_.push_back({.member = member});
 }
 
-std::span<const Rounds::Received> Rounds::await() {
+std::span<const Received> Rounds::await() {
   group_.transport.await(receives_, group_.on_wait);
   for (std::size_t i = 0; i < received_.size(); ++i) {
     received_[i].bytes = {receives_[i].data, receives_[i].size};

@@ -9,18 +9,14 @@
 
 namespace roundel {
 
-/// Adapts a transport's rounds for the collectives: peers are members of a group, and the outbox is
-/// divided into equal slots. Empty transfers and those between a member and itself are skipped.
-/// Only the thread that runs the batch may use it.
-class Rounds {
+/// Adapts the shared-memory transport for the collectives: peers are members of a group, and the
+/// outbox is divided into equal slots. Empty transfers and those between a member and itself are
+/// skipped. Only the thread that runs the batch may use it.
+class Rounds : NonMovable {
  public:
-  struct Received {
-    std::size_t member;
-    std::size_t slot;
-    std::span<const std::byte> bytes;
-  };
-
   Rounds(const RankGroup& group, std::size_t slots);
+  /// Ends the last round, so that no peer has to wait for what this rank does next.
+  ~Rounds() { group_.transport.end_round(); }
 
   [[nodiscard]] std::size_t slot_bytes() const { return slot_bytes_; }
 
@@ -28,7 +24,6 @@ class Rounds {
   /// Copies `range` of `from` into `slot`, and returns the copy.
   std::span<const std::byte> fill(std::size_t slot, const BufferList& from, Range range,
                                   Cache cache = Cache::use);
-  void fill(std::size_t slot, std::span<const std::byte> from);
   /// Sends the first `size` bytes of a slot that has been filled.
   void send(std::size_t member, std::size_t slot, std::size_t size);
   void send_to_all(std::size_t slot, std::size_t size);
@@ -54,16 +49,9 @@ class Rounds {
   RankGroup group_;
   std::size_t slot_bytes_;
   std::byte* outbox_ = nullptr;
-  std::vector<Transfer> sends_;
-  std::vector<Transfer> receives_;
+  std::vector<ShmTransport::Transfer> sends_;
+  std::vector<ShmTransport::Transfer> receives_;
   std::vector<Received> received_;
 };
-
-/// Cuts `range` into `parts` at multiples of a cache line, and returns the part at `index`.
-inline Range slice(Range range, std::size_t index, std::size_t parts) {
-  const std::size_t lines = (range.size + kCacheLine - 1) / kCacheLine;
-  const std::size_t size = (lines + parts - 1) / parts * kCacheLine;
-  return range.part(index * size, size);
-}
 
 }  // namespace roundel

@@ -6,8 +6,8 @@
 #include <span>
 
 #include "base/settings.h"
+#include "ops/collectives/fabric.h"
 #include "ops/cuda/watchdog.h"
-#include "ops/transport/fabric.h"
 
 namespace roundel {
 

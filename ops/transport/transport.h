@@ -1,81 +1,113 @@
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <cstddef>
-#include <span>
+#include <sys/uio.h>
 
-#include "base/error.h"
+#include <atomic>
+#include <boost/container/small_vector.hpp>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
 #include "base/ids.h"
 #include "base/non_movable.h"
+#include "base/settings.h"
 #include "base/time.h"
+#include "ops/transport/staging.h"
 
 namespace roundel {
 
-/// Outboxes and their slots are aligned to this, so a slot boundary never splits an element.
-inline constexpr std::size_t kCacheLine = 64;
+/// A ballot may be abandoned and never received, so ballots are matched apart from data.
+enum class Tag : std::uint8_t { data, ballot };
 
-/// Rounds a staging buffer's size down to whole cache lines, with at least two slots for each rank.
-inline std::size_t fit_capacity(std::size_t wanted, Rank ranks) {
-  return std::max(wanted / kCacheLine, 2 * static_cast<std::size_t>(ranks)) * kCacheLine;
-}
-
-/// One send or receive: a non-empty range of the sender's outbox.
+/// One send or receive. It must stay at its address until it is done or abandoned.
 struct Transfer {
-  /// The rank at the other end.
   Rank peer = 0;
-  /// The position of the bytes in the sender's outbox.
-  std::size_t offset = 0;
+  Tag tag = Tag::data;
+  boost::container::small_vector<iovec, 1> pieces;
+  /// The sum of the pieces, which is never 0. A shorter ballot that arrives lowers it.
   std::size_t size = 0;
-  /// For a receive, the transport sets this to where the received bytes can be read.
-  const std::byte* data = nullptr;
+  /// The staging buffer in which the pieces lie, or null if they are in the caller's memory.
+  StagingBuffer staging;
+
+  // The transport sets these.
+  bool is_done = false;
+  void* request = nullptr;
 };
 
-/// Moves bytes between ranks in rounds. In a round, a rank fills its outbox (a staging buffer),
-/// posts its sends and receives, waits, and reads the received data. The collectives are written
-/// once on this interface, so all transports give bit-identical results.
+/// Moves messages between any two ranks of a job, with many in flight. For each peer and tag, the
+/// n-th receive gets that peer's n-th send. Transfers advance only while a thread is in `wait`.
 ///
-/// A sender and its receiver must list the same transfers, in the same order and round. Ranks that
-/// exchange nothing in a round do not wait for each other, so process sets need no extra support.
-///
-/// One thread at a time uses a transport. Any thread may call `interrupt`.
+/// One thread at a time uses a transport. Any thread may call `wake` and `interrupt`.
 class Transport : NonMovable {
  public:
+  /// A peer that does not answer, or whose connection has closed. It may also be dead or stopped.
+  struct LostLink {
+    Rank peer = 0;
+    std::string symptom;
+  };
+
   virtual ~Transport() = default;
 
-  /// The outbox size, which is the same on all ranks. A round may receive up to twice this much.
+  /// "MPI" or "TCP", for messages.
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  /// If false, each transfer must be one piece of a staging buffer, which the transport keeps for
+  /// as long as it needs after `abandon`.
+  [[nodiscard]] virtual bool releases_buffers_on_abandon() const = 0;
+
+  /// The most that an algorithm may stage for one step's sends, and likewise for its receives. It
+  /// is the same on all ranks.
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
+  /// At least twice the capacity.
+  [[nodiscard]] std::size_t staging_bytes() const { return staging_.buffer_bytes(); }
+  /// Returns a buffer of `staging_bytes`, which is free again once nobody holds it.
+  StagingBuffer take_staging() { return staging_.take(); }
 
-  /// Ends the current round, if any, and returns the outbox of the next.
-  virtual std::byte* begin_round(const WaitCallback& on_wait) = 0;
-  /// Starts the round's sends and receives without waiting.
-  virtual void post(std::span<const Transfer> sends, std::span<Transfer> receives) = 0;
-  /// Waits for the posted `receives`. Their data and the outbox stay readable until the round ends.
-  virtual void await(std::span<Transfer> receives, const WaitCallback& on_wait) = 0;
-  /// Lets peers reuse the outboxes that this rank has been reading. Only shared memory needs this.
-  virtual void end_round() {}
+  virtual void send(Transfer& transfer) = 0;
+  virtual void receive(Transfer& transfer) = 0;
+  /// Advances all transfers until this one is done. Returns false if `gives_up` is true first.
+  /// Whoever makes it true must then call `wake`.
+  bool wait(Transfer& transfer, const WaitCallback& on_wait,
+            const std::function<bool()>& gives_up = {});
+  /// Ends all transfers that are not done. Afterwards no caller's memory is touched.
+  virtual void abandon() noexcept = 0;
 
-  /// Makes current and later calls throw instead of wait, until `rewind`.
-  virtual void interrupt() = 0;
-  /// Discards all transfers. Every rank must call this before any rank begins another round.
-  virtual void rewind() = 0;
+  /// `report` is called repeatedly during a wait for a lost link. The wait goes on, because only
+  /// the coordinator can tell a broken link from a dead or frozen peer.
+  void on_lost_link(std::function<void(LostLink)> report) { report_ = std::move(report); }
+
+  virtual void wake() = 0;
+  /// Makes current and later waits throw, until `rewind`.
+  void interrupt();
+  /// Makes later receives skip all messages sent so far. Every rank must call this before any rank
+  /// sends again.
+  void rewind();
 
  protected:
-  /// The default outbox size on a network, large enough to amortize the cost of a message.
-  static constexpr std::size_t kNetworkCapacity = std::size_t{1} << 20;
+  /// A wait polls for `spin` before each sleep.
+  Transport(const Settings& settings, Rank ranks, std::size_t default_capacity, Duration spin);
 
-  /// The outbox has about `wanted` bytes, or `fallback` if `wanted` is 0.
-  Transport(std::size_t wanted, std::size_t fallback, Rank ranks)
-      : capacity_(fit_capacity(wanted != 0 ? wanted : fallback, ranks)) {}
-
-  void set_interrupted(bool interrupted) { interrupted_ = interrupted; }
-  [[nodiscard]] bool interrupted() const { return interrupted_; }
-  void throw_if_interrupted() const {
-    if (interrupted()) throw Error(ErrorCode::aborted, "the transfer was interrupted");
-  }
+  /// How long a link may be silent. The rest of the peer timeout is for the coordinator's check.
+  [[nodiscard]] Timeout silence_limit() const { return silence_limit_; }
+  /// The number of rewinds, which is the same on all ranks.
+  [[nodiscard]] std::uint32_t epoch() const { return epoch_; }
 
  private:
+  /// Advances the transfers without blocking, and returns whether this one is done.
+  virtual bool test(Transfer& transfer) = 0;
+  /// Blocks for at most `kWaitPeriod`, or until `test` may make progress.
+  virtual void sleep(Duration waited) = 0;
+  /// Checks the peers of the unfinished transfers.
+  virtual std::vector<LostLink> find_lost_links() = 0;
+
   std::size_t capacity_;
+  Duration spin_;
+  Timeout silence_limit_;
+  StagingPool staging_;
+  std::function<void(LostLink)> report_;
+  std::uint32_t epoch_ = 0;
   std::atomic<bool> interrupted_ = false;
 };
 

@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "base/thread.h"
+#include "base/process_limits.h"
 #include "net/bootstrap/mesh.h"
 #include "runtime/init/transports.h"
 
@@ -14,17 +14,45 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Spinning helps only if every rank on this machine can have a CPU of its own.
-Duration choose_spin(const std::vector<net::PeerInfo>& ranks) {
-  const std::string kernel = net::Machine::current().kernel;
-  std::set<int> processors;
-  std::size_t ranks_on_kernel = 0;
+/// For each rank, whether the ranks that share its kernel may together use as many CPUs as they
+/// are.
+std::vector<std::string> have_enough_processors(const std::vector<net::PeerInfo>& ranks) {
+  struct Kernel {
+    std::set<int> processors;
+    std::size_t ranks = 0;
+  };
+  std::map<std::string_view, Kernel> kernels;
   for (const net::PeerInfo& rank : ranks) {
-    if (rank.machine.kernel != kernel) continue;
-    processors.insert(rank.processors.begin(), rank.processors.end());
-    ++ranks_on_kernel;
+    Kernel& kernel = kernels[rank.machine.kernel];
+    kernel.processors.insert(rank.processors.begin(), rank.processors.end());
+    ++kernel.ranks;
   }
-  return processors.size() >= ranks_on_kernel ? 100us : 0us;
+  std::vector<std::string> answers;
+  for (const net::PeerInfo& rank : ranks) {
+    const Kernel& kernel = kernels.at(rank.machine.kernel);
+    answers.emplace_back(kernel.processors.size() >= kernel.ranks ? "yes" : "no");
+  }
+  return answers;
+}
+
+/// A collective. Spinning helps only if every rank can have a CPU of its own. Under a smaller
+/// quota, it would use up the time that the ranks need for their work.
+Duration choose_spin(net::Bootstrap& bootstrap, const Topology& topology) {
+  const bool has_processors = bootstrap.scatter(have_enough_processors(bootstrap.peers())) == "yes";
+  const Rank local_size = topology.place(bootstrap.launch_info().rank).local_size;
+  return has_processors && cpu_quota() >= local_size ? 100us : 0us;
+}
+
+/// Rank 0 has a connection to every rank, and any rank may come to have a data connection to each.
+void reserve_open_files(const net::LaunchInfo& launch_info) {
+  constexpr std::size_t kUsualLimit = 1024;
+  constexpr std::size_t kOtherFiles = 64;
+  const auto size = static_cast<std::size_t>(launch_info.size);
+  const std::size_t limit = raise_open_file_limit(kUsualLimit + 2 * size);
+  if (launch_info.rank != kCoordinatorRank || limit >= size + kOtherFiles) return;
+  throw Error(ErrorCode::system,
+              concat("rank 0 of ", size, " needs at least ", size + kOtherFiles,
+                     " open files, but its hard limit is ", limit, ". Raise it with `ulimit -Hn`"));
 }
 
 net::PeerInfo own_peer_info(const net::LaunchInfo& launch_info, const Settings& settings,
@@ -47,20 +75,9 @@ net::PeerInfo own_peer_info(const net::LaunchInfo& launch_info, const Settings& 
               {"the values of ROUNDEL_PEER_TIMEOUT", to_text(settings.peer_timeout.value_or(0s))}}};
 }
 
-/// Distinct machines with the same name, such as containers, become "name", "name#2" and so on.
-Topology topology_of(const std::vector<net::PeerInfo>& ranks) {
-  std::map<std::string, std::vector<net::Machine>> machines_by_name;
-  std::vector<std::string> hosts;
-  for (const net::PeerInfo& rank : ranks) {
-    std::vector<net::Machine>& machines = machines_by_name[rank.host];
-    const std::ptrdiff_t index = std::ranges::find(machines, rank.machine) - machines.begin();
-    if (index == std::ssize(machines)) machines.push_back(rank.machine);
-    hosts.push_back(index == 0 ? rank.host : concat(rank.host, "#", index + 1));
-  }
-  return Topology(std::move(hosts));
-}
-
+/// Only rank 0 has `ranks`. The others get its error.
 void check_settings_agree(const std::vector<net::PeerInfo>& ranks, const Topology& topology) {
+  if (ranks.empty()) return;
   for (const auto& [setting, first_value] : ranks.front().terms) {
     std::vector<std::string> values;
     values.reserve(ranks.size());
@@ -80,6 +97,7 @@ Job join_job(const Environment& environment, const InitOptions& options,
   const Settings settings = Settings::from(environment);
   net::LaunchInfo launch_info = net::LaunchInfo::from(environment);
   if (!options.members.empty()) launch_info = launch_info.narrowed(options.members);
+  reserve_open_files(launch_info);
   const WaitCallback on_wait = [&] {
     if (options.interrupted && options.interrupted()) {
       throw Error(ErrorCode::interrupted, "interrupted");
@@ -88,23 +106,29 @@ Job join_job(const Environment& environment, const InitOptions& options,
 
   net::RendezvousOptions rendezvous{.launch_info = launch_info,
                                     .own_info = own_peer_info(launch_info, settings, options),
+                                    .interfaces = settings.interfaces,
                                     .timeout = settings.start_timeout,
                                     .on_wait = on_wait,
                                     .generation = process_state.generation++};
-  MpiStart mpi(environment, launch_info, settings.start_timeout, process_state.mpi);
+  MpiStart mpi(environment, launch_info, settings, process_state.mpi);
   if (launch_info.address.empty() && launch_info.size > 1) {
-    mpi.set_up_rendezvous(rendezvous, settings);
+    mpi.set_up_rendezvous(rendezvous);
   }
   net::Bootstrap bootstrap(std::move(rendezvous));
 
-  // Every rank runs these checks on the same data, so no error needs to be sent.
   Job job{.launch_info = launch_info,
           .generation = process_state.generation - 1,
           .settings = settings,
-          .topology = topology_of(bootstrap.ranks()),
-          .sets = SetRegistry(launch_info.size),
-          .spin = choose_spin(bootstrap.ranks())};
-  check_settings_agree(bootstrap.ranks(), job.topology);
+          .topology = Topology(bootstrap.hosts()),
+          .sets = SetRegistry(launch_info.size)};
+  try {
+    check_settings_agree(bootstrap.peers(), job.topology);
+    job.spin = choose_spin(bootstrap, job.topology);
+  } catch (...) {
+    bootstrap.fail(current_error());
+    throw;
+  }
+  // The ranks have the same sets, so if one is invalid, each rank throws the same error.
   for (const std::vector<Rank>& ranks : options.process_sets) {
     if (!job.sets.with_ranks(job.sets.normalize(ranks))) job.sets.add(ranks);
   }

@@ -8,7 +8,7 @@
 #include "controller/relay/groups.h"
 #include "net/bootstrap/launch_info.h"
 #include "net/socket.h"
-#include "ops/transport/fabric.h"
+#include "ops/collectives/fabric.h"
 #include "process_sets/registry.h"
 #include "process_sets/topology.h"
 

@@ -10,9 +10,9 @@
 
 namespace roundel {
 
-MpiStart::MpiStart(const Environment& environment, net::LaunchInfo launch_info, Timeout timeout,
-                   mpi::Library*& library)
-    : launch_info_(std::move(launch_info)), timeout_(timeout), library_(library) {
+MpiStart::MpiStart(const Environment& environment, net::LaunchInfo launch_info,
+                   const Settings& settings, mpi::Library*& library)
+    : launch_info_(std::move(launch_info)), timeout_(settings.start_timeout), library_(library) {
   if (launch_info_.mpi != net::MpiLauncher::open_mpi) {
     unavailable_reason_ =
         launch_info_.mpi == net::MpiLauncher::other
@@ -24,10 +24,24 @@ MpiStart::MpiStart(const Environment& environment, net::LaunchInfo launch_info, 
     if (library_ == nullptr) library_ = new mpi::Library(environment);
   } catch (const Error& error) {
     unavailable_reason_ = concat("on ", launch_info_.host, ", ", error.what());
+    return;
+  }
+  using Callers = mpi::Plugin::Callers;
+  const Callers callers = library_->plugin().allowed_callers();
+  if (callers == Callers::another_thread) {
+    unavailable_reason_ = "the program has initialised MPI for use by another thread only";
+  }
+  // Other launchers, such as srun, offer PMIx to every program. If their version of it does not
+  // suit the installed Open MPI, MPI_Init aborts the job.
+  const bool is_requested = environment.find("OMPI_COMM_WORLD_SIZE") || settings.initialize_mpi ||
+                            settings.transport == TransportKind::mpi ||
+                            callers != Callers::not_initialized;
+  if (!is_requested) {
+    unavailable_reason_ = "mpirun has not started the ranks, so MPI needs ROUNDEL_INITIALIZE_MPI=1";
   }
 }
 
-void MpiStart::set_up_rendezvous(net::RendezvousOptions& rendezvous, const Settings& settings) {
+void MpiStart::set_up_rendezvous(net::RendezvousOptions& rendezvous) {
   if (!unavailable_reason_.empty() || !initialize(rendezvous.on_wait)) {
     throw Error(ErrorCode::system,
                 concat("the hosts cannot find each other without MPI: ", unavailable_reason_));
@@ -38,7 +52,7 @@ void MpiStart::set_up_rendezvous(net::RendezvousOptions& rendezvous, const Setti
   if (launch_info_.rank == kCoordinatorRank) {
     rendezvous.listener = net::listen_at(net::any_address(0));
     const std::uint16_t port = net::Address::of(rendezvous.listener).port();
-    const auto addresses = net::local_endpoints(settings.interfaces, port);
+    const auto addresses = net::local_endpoints(rendezvous.interfaces, port);
     announcement = concat(net::random_token(), " ", join(addresses, ","));
   }
   const auto words =
@@ -65,7 +79,7 @@ std::optional<bool> MpiStart::is_multithreaded() const {
 std::unique_ptr<Transport> MpiStart::open_transport(net::Bootstrap& bootstrap, const Job& job) {
   library_->use_communicator(launch_info_.launcher_ranks,
                              with_deadline([&] { bootstrap.check(); }));
-  return std::make_unique<MpiTransport>(*library_, job.topology, job.settings,
+  return std::make_unique<MpiTransport>(*library_, job.settings, job.topology.size(),
                                         bootstrap.generation());
 }
 
@@ -90,9 +104,10 @@ bool MpiStart::initialize(const WaitCallback& on_wait) {
 }
 
 void MpiStart::agree_on_availability(net::Bootstrap& bootstrap) {
-  for (const std::string& reason : bootstrap.allgather(std::exchange(unavailable_reason_, ""))) {
+  for (const std::string& reason : bootstrap.gather(unavailable_reason_)) {
     if (unavailable_reason_.empty()) unavailable_reason_ = reason;
   }
+  unavailable_reason_ = bootstrap.broadcast(unavailable_reason_);
 }
 
 void finalize_mpi(mpi::Library& library, Timeout timeout) {

@@ -14,11 +14,11 @@ namespace roundel {
 class MpiStart {
  public:
   /// Loads the plugin if Open MPI started this process. `library` outlives each init.
-  MpiStart(const Environment& environment, net::LaunchInfo launch_info, Timeout timeout,
+  MpiStart(const Environment& environment, net::LaunchInfo launch_info, const Settings& settings,
            mpi::Library*& library);
 
   /// For a launcher that gives no rendezvous: rank 0 opens a port, and MPI broadcasts its address.
-  void set_up_rendezvous(net::RendezvousOptions& rendezvous, const Settings& settings);
+  void set_up_rendezvous(net::RendezvousOptions& rendezvous);
   /// Initializes MPI if all ranks can, even if MPI will carry no data, because programs expect it.
   void start(net::Bootstrap& bootstrap);
 

@@ -60,25 +60,44 @@ bool chooses_mpi(const Job& job, const MpiStart& mpi) {
   return false;
 }
 
-std::unique_ptr<Transport> open_tcp(net::Bootstrap& bootstrap, const Job& job) {
-  return std::make_unique<TcpTransport>(net::connect_all(bootstrap, job.settings.interfaces),
-                                        job.topology, job.settings, job.spin);
+/// Connects each host's first rank to that of the host before, so that init reports a network in
+/// which the hosts reach only rank 0. All other connections are made when they are first used.
+void connect_hosts(TcpTransport& transport, net::Bootstrap& bootstrap, const HostLayout& layout) {
+  const auto [host, index] =
+      layout.positions[static_cast<std::size_t>(bootstrap.launch_info().rank)];
+  if (host == 0 || index != 0) return;
+  const auto peer = static_cast<Rank>(layout.hosts[host - 1].front());
+  const std::string attempts =
+      transport.connect(peer, bootstrap.timeout(), [&] { bootstrap.check(); });
+  if (!attempts.empty()) throw net::connection_error(bootstrap, peer, attempts);
+}
+
+std::unique_ptr<Transport> open_tcp(net::Bootstrap& bootstrap, const Job& job,
+                                    const HostLayout& layout) {
+  net::Bootstrap::Listener listener = bootstrap.listen();
+  const std::string table = bootstrap.broadcast(join(bootstrap.gather(listener.addresses), " "));
+  auto transport = std::make_unique<TcpTransport>(
+      TcpTransport::Options{.rank = job.launch_info.rank,
+                            .listener = std::move(listener.socket),
+                            .addresses = split(table, ' '),
+                            .credentials = net::credentials_of(bootstrap),
+                            .spin = job.spin},
+      job.settings);
+  connect_hosts(*transport, bootstrap, layout);
+  return transport;
 }
 
 }  // namespace
 
 Fabric open_transports(net::Bootstrap& bootstrap, const Job& job, MpiStart& mpi) {
   Fabric fabric{.locations = locate_ranks(job), .deterministic = job.settings.deterministic};
-  std::unique_ptr<ShmTransport> memory = open_memory(bootstrap, job, fabric.locations);
-  fabric.segment = &memory->segment();
-  fabric.memory = std::move(memory);
-  if (std::ranges::max(fabric.locations, {}, &RankLocation::host).host != 0) {
-    const bool use_mpi = chooses_mpi(job, mpi);
-    fabric.network_name = use_mpi ? "MPI" : "TCP";
-    Log(job.settings.log, job.launch_info.rank)
-        .info(concat("the network transport is ", fabric.network_name));
-    fabric.network = use_mpi ? mpi.open_transport(bootstrap, job) : open_tcp(bootstrap, job);
-  }
+  fabric.global_layout = {fabric.locations, job.sets.at(0)->ranks, job.launch_info.rank};
+  fabric.memory = open_memory(bootstrap, job, fabric.locations);
+  if (fabric.global_layout.hosts.size() == 1) return fabric;
+  fabric.network = chooses_mpi(job, mpi) ? mpi.open_transport(bootstrap, job)
+                                         : open_tcp(bootstrap, job, fabric.global_layout);
+  Log(job.settings.log, job.launch_info.rank)
+      .info(concat("the network transport is ", fabric.network->name()));
   return fabric;
 }
 

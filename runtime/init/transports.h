@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/transport/fabric.h"
+#include "ops/collectives/fabric.h"
 #include "runtime/init/job.h"
 #include "runtime/init/mpi_start.h"
 

@@ -1,8 +1,8 @@
 #include "runtime/negotiation/negotiator.h"
 
-#include "runtime/profiling/operation_log.h"
-
 #include <algorithm>
+
+#include "runtime/profiling/operation_log.h"
 
 namespace roundel {
 namespace {
@@ -46,16 +46,17 @@ Negotiator::CoordinatorSide::CoordinatorSide(const Job& job, profiling::Recorder
                        }}),
       router(coordinator, job.topology.size(), job.relay_groups) {}
 
-Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop, ShmNegotiator& shm,
+Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop,
                        profiling::Recorder& recorder, Callbacks callbacks)
     : control_loop_(control_loop),
-      shm_(shm),
+      fabric_(job.fabric),
       recorder_(recorder),
       callbacks_(std::move(callbacks)),
       log_(job.settings.log, job.launch_info.rank),
       tick_period_(tick_period(job.settings)),
+      uses_votes_(job.settings.cache_capacity != 0),
       clock_(tick_period_),
-      client_(job.topology, job.sets, job.settings.peer_timeout) {
+      client_(job.topology, job.sets, job.settings.peer_timeout, uses_votes_) {
   if (const Rank rank = job.launch_info.rank; rank == kCoordinatorRank) {
     coordinator_side_ = std::make_unique<CoordinatorSide>(job, recorder);
   } else {
@@ -66,10 +67,10 @@ Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop, ShmNegoti
   control_loop_.after(tick_period_, [this] { tick(); });
 }
 
-void Negotiator::submit(Request request, Send send) {
+void Negotiator::submit(Request request, Send send, bool may_vote) {
   const std::scoped_lock lock(mutex_);
   const std::size_t bytes = request.descriptor->bytes();
-  client_.submit(std::move(request));
+  client_.submit(std::move(request), may_vote);
   if (send == Send::now) return progress();
   if (send == Send::on_flush) return;
   burst_.add(bytes);
@@ -99,9 +100,20 @@ void Negotiator::report_gpu_progress() {
   progress();
 }
 
-std::vector<Request> Negotiator::propose() {
+bool Negotiator::may_vote_on(const Descriptor& descriptor) const {
+  // The timeline and the report need each rank's arrival, which ballots from other hosts lack.
+  return uses_votes_ && may_be_voted_on(descriptor) && !(fabric_.network && recorder_.is_active());
+}
+
+std::optional<VoteId> Negotiator::begin_vote(Vote action, std::vector<Request>& ballot) {
   const std::scoped_lock lock(mutex_);
-  return client_.propose();
+  return client_.begin_vote(action, ballot);
+}
+
+void Negotiator::finish_vote(std::size_t agreed, std::vector<Batch> batches, Duration waited) {
+  const std::scoped_lock lock(mutex_);
+  client_.finish_vote(agreed, std::move(batches), waited);
+  if (!client_.is_quiet() || vote_advice_ != VoteAdvice::wait) progress();
 }
 
 void Negotiator::leave(ShutdownMode mode) {
@@ -162,12 +174,15 @@ void Negotiator::tick() {
 
 void Negotiator::progress() {
   burst_ = {};
-  coordinator_side_ ? coordinate(*coordinator_side_, client_.take_messages())
-                    : send_up(client_.take_messages());
+  coordinator_side_ ? coordinate(*coordinator_side_) : send_up(client_.take_messages());
   sends_.deliver([this](Rank to, const wire::Bytes& bytes) {
     control_loop_.send(to, net::Channel::negotiation, bytes);
   });
   callbacks_.act(client_.take_actions());
+  if (vote_advice_ != client_.vote_advice()) {
+    vote_advice_ = client_.vote_advice();
+    fabric_.wake();
+  }
 
   if (const auto& close_reason = client_.close_reason()) {
     if (!std::exchange(closed_, true)) callbacks_.closed(*close_reason);
@@ -175,18 +190,21 @@ void Negotiator::progress() {
   }
 }
 
-void Negotiator::coordinate(CoordinatorSide& side, std::vector<RankMessage> messages) {
+void Negotiator::coordinate(CoordinatorSide& side) {
   const Duration now = clock_.elapsed();
-  for (RankMessage& message : messages)
-    side.coordinator.receive(kCoordinatorRank, std::move(message), now);
-  std::vector<Envelope> envelopes = side.coordinator.take_messages();
-  shm_.sync_with_coordinator(!envelopes.empty(), side.coordinator.is_idle());
-  const auto is_own = [](const Envelope& envelope) { return envelope.to == kCoordinatorRank; };
-  for (Envelope& envelope : envelopes) {
-    if (is_own(envelope)) client_.receive(std::move(envelope.message), now);
-  }
-  std::erase_if(envelopes, is_own);
-  side.router.send(std::move(envelopes), recorder_.is_active(), sends_);
+  // This rank may answer the coordinator at once, as when it exits a term.
+  do {
+    for (RankMessage& message : client_.take_messages()) {
+      side.coordinator.receive(kCoordinatorRank, std::move(message), now);
+    }
+    std::vector<Envelope> envelopes = side.coordinator.take_messages();
+    const auto is_own = [](const Envelope& envelope) { return envelope.to == kCoordinatorRank; };
+    for (Envelope& envelope : envelopes) {
+      if (is_own(envelope)) client_.receive(std::move(envelope.message), now);
+    }
+    std::erase_if(envelopes, is_own);
+    side.router.send(std::move(envelopes), recorder_.is_active(), sends_);
+  } while (client_.has_messages());
 }
 
 void Negotiator::send_up(std::vector<RankMessage> messages) {

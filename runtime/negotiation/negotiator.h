@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <memory>
@@ -14,7 +15,6 @@
 #include "net/control_loop.h"
 #include "runtime/init/job.h"
 #include "runtime/negotiation/burst.h"
-#include "runtime/negotiation/shm_negotiator.h"
 #include "runtime/profiling/recorder.h"
 
 namespace roundel {
@@ -49,15 +49,28 @@ class Negotiator final : net::ControlLoop::Listener {
     on_flush,
   };
 
-  Negotiator(const Job& job, net::ControlLoop& control_loop, ShmNegotiator& shm,
-             profiling::Recorder& recorder, Callbacks callbacks);
+  Negotiator(const Job& job, net::ControlLoop& control_loop, profiling::Recorder& recorder,
+             Callbacks callbacks);
 
-  void submit(Request request, Send send);
+  void submit(Request request, Send send, bool may_vote);
   void flush();
   /// Sends what the GPU has done since the last heartbeat, without waiting for the next one.
   void report_gpu_progress();
-  /// See `ControllerClient::propose`.
-  std::vector<Request> propose();
+
+  /// Whether this rank would take part in a vote on such an operation.
+  [[nodiscard]] bool may_vote_on(const Descriptor& descriptor) const;
+  // See `ControllerClient`.
+  std::optional<VoteId> begin_vote(Vote action, std::vector<Request>& ballot);
+  void finish_vote(std::size_t agreed, std::vector<Batch> batches, Duration waited);
+  /// Begins the vote only if `is_idle()`, which is called under the lock so that no batch can be
+  /// committed in between.
+  template <typename Predicate>
+  std::optional<VoteId> begin_vote_on_call(Predicate is_idle) {
+    const std::scoped_lock lock(mutex_);
+    return is_idle() ? client_.begin_vote_on_call() : std::nullopt;
+  }
+  /// The fabric is woken when this changes during a vote.
+  [[nodiscard]] const std::atomic<VoteAdvice>& vote_advice() const { return vote_advice_; }
 
   /// Applies a function to the client, then sends the messages and posts the actions that result.
   template <typename Event>
@@ -95,17 +108,19 @@ class Negotiator final : net::ControlLoop::Listener {
 
   // These need the lock.
   void progress();
-  void coordinate(CoordinatorSide& side, std::vector<RankMessage> messages);
+  void coordinate(CoordinatorSide& side);
   void send_up(std::vector<RankMessage> messages);
   void receive(Rank from, std::span<const std::byte> bytes);
   [[nodiscard]] bool finished() const;
 
   net::ControlLoop& control_loop_;
-  ShmNegotiator& shm_;
+  const Fabric& fabric_;
   const profiling::Recorder& recorder_;
   Callbacks callbacks_;
   Log log_;
   Duration tick_period_;
+  bool uses_votes_;
+  std::atomic<VoteAdvice> vote_advice_ = VoteAdvice::wait;
 
   std::mutex mutex_;
   std::condition_variable on_finished_;

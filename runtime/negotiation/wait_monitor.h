@@ -15,36 +15,40 @@ namespace roundel {
 /// peer in the transfer has stopped, the monitor aborts the job, which needs no other rank's help.
 class WaitMonitor {
  public:
-  /// The operation that is waited for.
-  struct Target {
-    OperationId id;
-    const Descriptor& descriptor;
-    const ProcessSet& set;
-  };
+  /// `descriptor` and `set` are those of the operation that is waited for.
+  WaitMonitor(const Job& job, Negotiator& negotiator, const Descriptor& descriptor,
+              const ProcessSet& set, Timeout timeout, const InterruptCheck& interrupted);
 
-  WaitMonitor(const Job& job, Negotiator& negotiator, Target target, Timeout timeout,
-              const InterruptCheck& interrupted);
+  /// Tells the operation's id once it is submitted. Before that, it can only be in a vote.
+  void follow(OperationId id);
 
   /// How long to wait before the next `check`.
   [[nodiscard]] Duration slice() const;
   void check();
 
+  [[nodiscard]] Duration elapsed() { return watch_.elapsed(); }
+  /// Whether the monitor has had to abort the job.
+  [[nodiscard]] bool has_aborted() const { return forced_.has_value(); }
   /// The error to raise in place of the operation's own outcome, if any.
   [[nodiscard]] std::optional<Error> overriding_error(bool has_failed) const;
 
  private:
   void give_up(std::string reason);
+  void cancel(const std::string& reason);
   void force_end(ControllerClient& client, std::vector<Rank> suspects, std::string_view fault);
 
   const Job& job_;
   Negotiator& negotiator_;
-  Target target_;
+  const Descriptor& descriptor_;
+  const ProcessSet& set_;
+  std::optional<OperationId> id_;
   Timeout timeout_;
   const InterruptCheck& check_interrupt_;
 
   Stopwatch watch_;
   Duration now_{};
   Duration next_callback_ = kWaitPeriod;
+  bool has_recalled_ = false;
   bool reported_blocked_ = false;
   bool interrupted_ = false;
 

@@ -5,7 +5,7 @@
 namespace roundel::profiling {
 namespace {
 
-constexpr std::string_view kAgreedByVote = ": agreed through shared memory";
+constexpr std::string_view kAgreedByVote = ": agreed by a vote";
 
 std::string transport_of(const Descriptor& operation, const ProcessSet& set, const Fabric& fabric) {
   if (operation.device == Device::cuda) return "on the GPU";
@@ -13,8 +13,9 @@ std::string transport_of(const Descriptor& operation, const ProcessSet& set, con
     return fabric.locations[static_cast<std::size_t>(rank)].host;
   };
   const auto [lowest, highest] = std::ranges::minmax(set.ranks, {}, host_of);
-  return host_of(lowest) == host_of(highest) ? "over shared memory"
-                                             : concat("between hosts over ", fabric.network_name);
+  return host_of(lowest) == host_of(highest)
+             ? "over shared memory"
+             : concat("between hosts over ", fabric.network->name());
 }
 
 }  // namespace
@@ -58,7 +59,7 @@ void OperationLog::agreed_with_data(const Descriptor& operation) const {
   if (!log_.shows(LogLevel::debug)) return;
   log_.debug(concat(operation.label(), kAgreedByVote));
   if (!moves_data(operation.kind)) return;
-  log_.trace(concat(operation.label(), ": its data came with the vote, over shared memory"));
+  log_.trace(concat(operation.label(), ": its data came with the vote"));
 }
 
 void OperationLog::finished(const Descriptor& operation,

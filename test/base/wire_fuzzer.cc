@@ -50,7 +50,7 @@ void rank_messages(Input bytes) {
 }
 
 void coordinator_messages(Input bytes) {
-  ControllerClient client(two_ranks(), SetRegistry(2), std::nullopt);
+  ControllerClient client(two_ranks(), SetRegistry(2), std::nullopt, /*uses_votes=*/true);
   client.submit({OperationId{1}, std::make_shared<const Descriptor>()});
   for (wire::Reader in(bytes); !in.empty();) client.receive(in.read<CoordinatorMessage>(), {});
 }

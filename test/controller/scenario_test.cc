@@ -154,6 +154,28 @@ TEST_F(Scenario, TellsAFrozenRankFromADeadlock) {
   EXPECT_THAT(news(0), ElementsAre(HasSubstr("rank 3 (node7) froze")));
 }
 
+TEST_F(Scenario, NamesBothEndsOfALostLinkOnceThePeerProvesToBeRunning) {
+  coordinator.receive(2, LinkLost{3, "it is silent"}, {});
+  EXPECT_THAT(news(0), IsEmpty());
+  pass(1s);
+  EXPECT_THAT(
+      news(0),
+      ElementsAre(HasSubstr("rank 2 (node2) lost its link to rank 3 (node7): it is silent")));
+}
+
+TEST_F(Scenario, TellsAFrozenRankFromALostLink) {
+  coordinator.receive(2, LinkLost{3, "it is silent"}, {});
+  pass(61s, 3);
+  EXPECT_THAT(news(0), ElementsAre(HasSubstr("rank 3 (node7) froze")));
+}
+
+TEST_F(Scenario, ForgivesALinkThatWasSilentOnlyWhileItsPeerWasStopped) {
+  pass(45s, 3);
+  coordinator.receive(2, LinkLost{3, "it is silent"}, 45s);
+  pass(5s);
+  EXPECT_THAT(news(0), IsEmpty());
+}
+
 TEST(ControllerClient, SucceedsInAChangeOfSetsThatCrossesItsOwnAbort) {
   ControllerClient client(Topology({"a", "b"}), SetRegistry(2), std::nullopt);
   const Error error(ErrorCode::aborted, "abort");
@@ -173,19 +195,35 @@ TEST(ControllerClient, SucceedsInAChangeOfSetsThatCrossesItsOwnAbort) {
 }
 
 TEST(ControllerClient, RunsAVotedBurstThatAShutdownNoticeHasOvertaken) {
-  ControllerClient client(Topology({"a", "a"}), SetRegistry(2), std::nullopt);
+  ControllerClient client(Topology({"a", "a"}), SetRegistry(2), std::nullopt, /*uses_votes=*/true);
   client.submit({OperationId{1}, std::make_shared<Descriptor>(allreduce("voted"))});
-  ASSERT_EQ(client.propose().size(), 1U);
+  std::vector<Request> ballot;
+  ASSERT_TRUE(client.begin_vote({kFirstTerm}, ballot));
   client.submit({OperationId{2}, std::make_shared<Descriptor>(allreduce("later"))});
   EXPECT_THAT(client.take_messages(), IsEmpty());
-  EXPECT_THAT(client.propose(), IsEmpty());
 
   client.receive(ShutdownNotice{{ErrorCode::peer, "rank 0 left"}}, {});
-  client.finish_vote({Batch{.ids = {OperationId{1}}}});
+  client.finish_vote(1, {Batch{.ids = {OperationId{1}}}}, {});
   const std::vector<Action> actions = client.take_actions();
   ASSERT_EQ(actions.size(), 3U);
   EXPECT_THAT(std::get<Batch>(actions[0]).ids, ElementsAre(OperationId{1}));
   EXPECT_THAT(std::get<Fail>(actions[1]).ids, ElementsAre(OperationId{2}));
+}
+
+TEST(ControllerClient, DoesNotLetAnOldVoteActionOvertakeABatch) {
+  ControllerClient client(Topology({"a", "b"}), SetRegistry(2), std::nullopt, /*uses_votes=*/true);
+  client.submit({OperationId{1}, std::make_shared<Descriptor>(allreduce("coordinated"))});
+  const Vote old_action = std::get<Vote>(client.take_actions().at(0));
+  client.receive(TermEnd{{kFirstTerm}}, {});
+  client.receive(Batch{.ids = {OperationId{1}}}, {});
+  client.receive(TermBegin{kFirstTerm + 1}, {});
+  client.submit({OperationId{2}, std::make_shared<Descriptor>(allreduce("voted"))});
+
+  const std::vector<Action> actions = client.take_actions();
+  ASSERT_EQ(actions.size(), 2U);
+  std::vector<Request> ballot;
+  EXPECT_FALSE(client.begin_vote(old_action, ballot));
+  EXPECT_TRUE(client.begin_vote(std::get<Vote>(actions[1]), ballot));
 }
 
 TEST(RankMessageCodec, ShrinksARepeatedDescriptorAndNoticesAChange) {

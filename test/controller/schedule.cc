@@ -57,7 +57,7 @@ class Author {
     all_do({Verb::wait_for_all});
   }
 
-  /// The case that shared-memory negotiation serves. Only their order tells unnamed calls apart.
+  /// The case that votes serve best. Only their order tells unnamed calls apart.
   void blocking_calls() {
     for (int call = random_.below(6); call >= 0; --call) {
       const Rank impatient = random_.one_in(4) ? random_.below(schedule_.ranks) : -1;
@@ -255,8 +255,8 @@ Schedule::Schedule(Random& random)
   settings.nccl_timeout = std::chrono::seconds(12);
   // The deadline would end a stuck job too, and so hide it.
   settings.stall_deadline = std::nullopt;
-  has_shm_negotiation = random.one_in(2);
-  const int host_count = has_shm_negotiation ? 1 : 1 + random.below(3);
+  has_votes = !random.one_in(4);
+  const int host_count = 1 + random.below(3);
   for (Rank rank = 0; rank < ranks; ++rank) hosts.push_back(to_text(random.below(host_count)));
   Author(*this, random).write();
 }

@@ -69,7 +69,7 @@ struct Schedule {
   std::vector<std::vector<Step>> programs;
   /// The host of each rank. A job on several hosts has relays.
   std::vector<std::string> hosts;
-  bool has_shm_negotiation = false;
+  bool has_votes = false;
   bool has_abort = false;
   /// Whether a rank crashes or freezes.
   bool can_halt = false;

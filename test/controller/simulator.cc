@@ -1,7 +1,6 @@
 #include "test/controller/simulator.h"
 
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <map>
 #include <memory>
@@ -11,7 +10,6 @@
 #include "controller/client.h"
 #include "controller/coordinator.h"
 #include "controller/fusion.h"
-#include "controller/vote_state.h"
 #include "test/controller/network.h"
 #include "test/controller/schedule.h"
 #include "test/controller/simulated_gpu.h"
@@ -23,6 +21,8 @@ using Verb = Step::Verb;
 constexpr std::size_t kReset = ~std::size_t{0};
 /// The number that the batches of a voted burst get here.
 constexpr std::uint64_t kVoted = ~std::uint64_t{0};
+/// Shorter than any deadline.
+constexpr Duration kMaxDelay = std::chrono::seconds(2);
 constexpr Duration kMaxJobTime = std::chrono::seconds(100);
 
 template <typename... Words>
@@ -30,18 +30,23 @@ void require(bool holds, const Words&... words) {
   if (!holds) throw std::logic_error(concat(words...));
 }
 
-/// A vote in progress, which reserves the executor and blocks the program.
-struct Vote {
-  VoteState seen;
+/// A vote in progress, which occupies the executor.
+struct OpenVote {
+  VoteId id;
   std::vector<Request> requests;
-  /// If false, the vote is on one blocking call, which the client does not know of.
-  bool is_burst = false;
+  /// Whether the vote is on one blocking call, which is not submitted and blocks the program.
+  bool is_call = false;
   bool is_cast = false;
   bool is_agreed = false;
 };
 
-/// What a rank publishes with its vote: whether that is on a burst, and the descriptors.
-using Proposal = std::pair<bool, std::vector<Descriptor>>;
+/// What the ranks' transports know about one vote.
+struct Ballots {
+  std::map<Rank, std::vector<Descriptor>> by_rank;
+  std::set<std::string> withdrawn_hosts;
+  /// How many requests were agreed, for the first rank that ended the vote.
+  std::optional<std::size_t> result;
+};
 
 struct Node {
   Rank rank;
@@ -63,8 +68,7 @@ struct Node {
   std::deque<Action> actions;
   std::optional<std::uint64_t> last_batch;
   std::optional<Error> interruption;
-  std::unique_ptr<Vote> vote;
-  std::array<Proposal, 2> proposals;
+  std::unique_ptr<OpenVote> vote;
   SimulatedGpu gpu;
   /// By the operation that created each. An abort ends them.
   std::map<std::size_t, PlanId> plans;
@@ -90,9 +94,9 @@ class Simulator {
     result_.ranks = schedule_.ranks;
     members_[kVoted] = ranks_below(schedule_.ranks);
     for (Rank rank = 0; rank < schedule_.ranks; ++rank) {
-      nodes_.push_back(
-          {.rank = rank,
-           .client = {topology_, schedule_.initial_sets, schedule_.settings.peer_timeout}});
+      nodes_.push_back({.rank = rank,
+                        .client = {topology_, schedule_.initial_sets,
+                                   schedule_.settings.peer_timeout, schedule_.has_votes}});
     }
   }
 
@@ -126,7 +130,7 @@ class Simulator {
     const std::optional<Rank> relay = network_.relay_of(node.rank);
     switch (kind) {
       case 0: return node.runs && step_program(node);
-      case 1: return node.runs && !is_gathering(node) && send_to_coordinator(node);
+      case 1: return node.runs && send_to_coordinator(node);
       case 2: return nodes_[0].runs && network_.deliver_to_coordinator(node.rank, now_);
       case 3: return nodes_[0].runs && send_from_coordinator();
       case 4: return deliver(&Network::deliver_from_coordinator, node.rank, node);
@@ -139,8 +143,13 @@ class Simulator {
   }
 
   bool end_a_delay() {
-    const auto give_up = [&] { return time_out_vote() || release_held(); };
-    return random_.one_in(2) ? give_up() || wake_up() : wake_up() || give_up();
+    // Now and then, ranks are late for long enough that a vote is recalled.
+    if (is_someone_voting() && now_ < kMaxDelay && random_.one_in(3)) return false;
+    return random_.one_in(2) ? release_held() || wake_up() : wake_up() || release_held();
+  }
+
+  [[nodiscard]] bool is_someone_voting() const {
+    return std::ranges::any_of(nodes_, [](const Node& node) { return node.vote != nullptr; });
   }
 
   bool wake_up() {
@@ -172,7 +181,7 @@ class Simulator {
   }
 
   bool step_program(Node& node) {
-    if (node.vote || node.is_late) return false;
+    if ((node.vote && node.vote->is_call) || node.is_late) return false;
     if (node.is_leaving) return exit_if_finished(node);
     const Step step = next_step(node);
     switch (step.verb) {
@@ -188,7 +197,7 @@ class Simulator {
         if (!bug_.skips_launch_report) report_gpu(node);
         break;
       case Verb::wait_for_all:
-        if (!node.open.empty()) return vote_on_burst(node);
+        if (!node.open.empty()) return false;
         break;
       case Verb::reset:
         if (!node.open.empty()) return false;
@@ -204,7 +213,7 @@ class Simulator {
         node.is_leaving = true;
     }
     ++node.next_step;
-    node.is_late = schedule_.has_shm_negotiation && random_.one_in(8);
+    node.is_late = schedule_.has_votes && random_.one_in(8);
     take_actions(node);
     return true;
   }
@@ -227,114 +236,110 @@ class Simulator {
     }
     const Request request{OperationId{node.submitted.size()},
                           std::make_shared<const Descriptor>(descriptor)};
-    const bool votes = schedule_.has_shm_negotiation && may_be_voted_on(descriptor) &&
-                       !vote_state_.disabled && (node.open.empty() || bug_.votes_while_busy) &&
-                       node.actions.empty() && node.client.accepts_requests() &&
-                       node.plans.empty() && is_blocking(node);
+    // A barrier that checks CUDA plans needs the coordinator. So does a call with a short timeout.
+    const bool may_vote = node.plans.empty() && may_be_voted_on(descriptor) && !random_.one_in(30);
+    const bool is_idle = bug_.votes_while_busy || (node.open.empty() && node.actions.empty());
+    const std::optional<VoteId> vote = may_vote && is_idle && !node.vote && is_blocking(node)
+                                           ? node.client.begin_vote_on_call()
+                                           : std::nullopt;
     node.submitted.push_back(operation);
     node.open.insert(request.id);
-    if (votes) {
-      node.vote = std::make_unique<Vote>(Vote{.seen = vote_state_, .requests = {request}});
-    } else {
-      ask_coordinator(node, request);
-    }
+    if (!vote) return submit(node, request, may_vote);
+    node.vote = std::make_unique<OpenVote>(OpenVote{*vote, {request}, /*is_call=*/true});
   }
 
-  void ask_coordinator(Node& node, const Request& request) {
+  void submit(Node& node, const Request& request, bool may_vote) {
     try {
-      node.client.submit(request);
+      node.client.submit(request, may_vote);
     } catch (const Error& error) {
       complete(node, request.id, &error);
     }
   }
 
-  // Shared-memory negotiation.
+  // The votes, as `BallotExchange` runs them.
 
-  /// Mostly, a rank's requests stay with it until its program waits.
-  bool is_gathering(Node& node) {
-    if (!schedule_.has_shm_negotiation || node.vote || node.is_late || node.is_leaving)
-      return false;
-    return !random_.one_in(10) && (next_step(node).verb == Verb::submit || vote_on_burst(node));
-  }
-
-  bool vote_on_burst(Node& node) {
-    if (!schedule_.has_shm_negotiation || vote_state_.disabled || !node.actions.empty() ||
-        !node.plans.empty())
-      return false;
-    std::vector<Request> requests = node.client.propose();
-    if (requests.empty()) return false;
-    node.vote = std::make_unique<Vote>(Vote{vote_state_, std::move(requests), /*is_burst=*/true});
-    return true;
+  static void begin_vote(Node& node, Vote action) {
+    std::vector<Request> requests;
+    if (const std::optional<VoteId> id = node.client.begin_vote(action, requests)) {
+      node.vote = std::make_unique<OpenVote>(OpenVote{*id, std::move(requests)});
+    }
   }
 
   bool follow_vote(Node& node) {
-    Vote& vote = *node.vote;
+    OpenVote& vote = *node.vote;
     if (vote.is_agreed) return transfer_voted(node);
+    Ballots& ballots = ballots_[{vote.id.term, vote.id.index}];
+    const std::string& host = topology_.host(node.rank);
+    // On the network, a ballot would meet the data that other ranks send for that batch.
+    const auto is_batch = [](const Action& each) { return std::holds_alternative<Batch>(each); };
+    require(std::ranges::none_of(node.actions, is_batch), "a rank votes ahead of a queued batch");
+    if (ballots.withdrawn_hosts.contains(host)) return end_vote(node, ballots, 0);
     if (!std::exchange(vote.is_cast, true)) {
-      Proposal& proposal = node.proposals.at(vote.seen.parity) = {vote.is_burst, {}};
-      for (const Request& request : vote.requests) proposal.second.push_back(*request.descriptor);
-      const std::optional<VoteState> next = vote_state_.with_vote(vote.seen, schedule_.ranks);
-      if (!next) return give_up_vote(node);
-      vote_state_ = *next;
+      for (const Request& request : vote.requests) {
+        Descriptor& digest = ballots.by_rank[node.rank].emplace_back(*request.descriptor);
+        if (bug_.digest_lacks_dtype && !digest.tensors.empty()) digest.tensors.front().dtype = {};
+      }
       return true;
     }
-    const VoteState::Result result = vote_state_.result_of(vote.seen);
-    if (result == VoteState::Result::open) return random_.one_in(50) && time_out_vote();
-    vote.is_agreed =
-        result == VoteState::Result::completed && std::ranges::all_of(nodes_, [&](const Node& n) {
-          return n.proposals.at(vote.seen.parity) == node.proposals.at(vote.seen.parity);
-        });
-    if (!vote.is_agreed) return give_up_vote(node);
-    if (!vote.is_burst) return true;
-    std::vector<Batch> batches = make_voted_batches(vote.requests, node.rank, schedule_.ranks,
-                                                    schedule_.settings.fusion_threshold);
-    for (Batch& batch : batches) batch.number = kVoted;
-    result_.voted_bursts += node.rank == 0 && vote.requests.size() > 1 ? 1 : 0;
-    node.vote.reset();
-    node.client.finish_vote(std::move(batches));
-    take_actions(node);
-    return true;
-  }
 
-  bool give_up_vote(Node& node) {
-    const std::unique_ptr<Vote> vote = std::move(node.vote);
-    vote->is_burst ? node.client.finish_vote({}) : ask_coordinator(node, vote->requests.front());
-    take_actions(node);
-    return true;
-  }
-
-  bool time_out_vote() {
-    const auto waits = [&](const Node& node) {
-      return node.runs && node.vote &&
-             vote_state_.result_of(node.vote->seen) == VoteState::Result::open;
+    const bool is_complete = ballots.by_rank.size() == nodes_.size();
+    if (is_complete && random_.one_in(2)) return end_vote(node, ballots, common_start(ballots));
+    if (node.interruption) return end_vote(node, ballots, 0);
+    const VoteAdvice advice = node.client.vote_advice();
+    if (advice == VoteAdvice::give_up) return end_vote(node, ballots, 0);
+    const auto is_missing_here = [&](const Node& other) {
+      return topology_.host(other.rank) == host && !ballots.by_rank.contains(other.rank);
     };
-    if (std::ranges::none_of(nodes_, waits)) return false;
-    vote_state_ = vote_state_.closed();
+    if (advice == VoteAdvice::end_if_possible) {
+      if (bug_.takes_ballot_back) return end_vote(node, ballots, 0);
+      if (std::ranges::any_of(nodes_, is_missing_here)) {
+        return ballots.withdrawn_hosts.insert(host).second;
+      }
+    }
+    return is_complete && end_vote(node, ballots, common_start(ballots));
+  }
+
+  static std::size_t common_start(const Ballots& ballots) {
+    std::span<const Descriptor> common = ballots.by_rank.begin()->second;
+    for (const auto& [rank, ballot] : ballots.by_rank) {
+      common = {common.begin(), std::ranges::mismatch(common, ballot).in1};
+    }
+    return common.size();
+  }
+
+  bool end_vote(Node& node, Ballots& ballots, std::size_t agreed) {
+    if (!node.interruption) {
+      require(ballots.result.value_or(agreed) == agreed, "ranks ended a vote differently");
+      ballots.result = agreed;
+    }
+    if (node.vote->is_call && agreed != 0) {
+      node.vote->is_agreed = true;
+      node.client.finish_vote(agreed, {}, {});
+    } else {
+      const std::unique_ptr<OpenVote> vote = std::move(node.vote);
+      std::vector<Batch> batches =
+          make_voted_batches(std::span(vote->requests).first(agreed), node.rank, schedule_.ranks,
+                             schedule_.settings.fusion_threshold);
+      for (Batch& batch : batches) batch.number = kVoted;
+      node.client.finish_vote(agreed, std::move(batches), {});
+      if (vote->is_call) submit(node, vote->requests.front(), /*may_vote=*/true);
+    }
+    result_.voted += node.rank == 0 && agreed > 0 ? 1 : 0;
+    result_.voted_bursts += node.rank == 0 && agreed > 1 ? 1 : 0;
+    take_actions(node);
     return true;
   }
 
-  /// Like any batch, a voted call needs all ranks at once, unless an interruption is queued behind
-  /// it.
-  bool transfer_voted(Node& node) {
-    if (const std::optional<Error> error = node.interruption) {
-      complete(node, std::exchange(node.vote, nullptr)->requests.front().id, &*error);
-      return true;
-    }
-    const auto is_there = [](const Node& n) { return n.runs && n.vote && n.vote->is_agreed; };
-    if (!std::ranges::all_of(nodes_, is_there)) return false;
-    std::set<std::size_t> operations;
-    for (Node& each : nodes_) {
-      const OperationId id = std::exchange(each.vote, nullptr)->requests.front().id;
-      operations.insert(each.operation(id));
-      complete(each, id, nullptr);
-    }
-    require(operations.size() == 1, "ranks have voted different operations into one");
-    ++result_.voted;
+  /// A call that has won its vote runs like a batch at the front of the queue.
+  static bool transfer_voted(Node& node) {
+    const std::vector ids{std::exchange(node.vote, nullptr)->requests.front().id};
+    node.actions.push_front(node.interruption ? Action(Fail{ids, *node.interruption})
+                                              : Action(Batch{.number = kVoted, .ids = ids}));
     return true;
   }
 
   bool exit_if_finished(Node& node) {
-    if (!node.client.finished() || !node.actions.empty()) return false;
+    if (!node.client.finished() || node.vote || !node.actions.empty()) return false;
     if (send_to_coordinator(node)) return true;
     if (node.rank == 0 && (send_from_coordinator() || !coordinator_.finished())) return false;
     require(node.open.empty(), "rank ", node.rank, " shut down with operations open");
@@ -379,6 +384,9 @@ class Simulator {
   bool send_to_coordinator(Node& node) {
     std::vector<RankMessage> messages = node.client.take_messages();
     if (messages.empty()) return false;
+    if (bug_.hides_exits) {
+      std::erase_if(messages, [](auto& each) { return std::holds_alternative<VoteExit>(each); });
+    }
     network_.send(node.rank, std::move(messages), now_);
     return true;
   }
@@ -389,8 +397,6 @@ class Simulator {
       if (const auto* batch = std::get_if<Batch>(&message)) members_[batch->number].push_back(to);
     }
     if (bug_.tamper) bug_.tamper(envelopes);
-    vote_state_ = vote_state_.after_coordinator(!envelopes.empty(),
-                                                coordinator_.is_idle() || bug_.never_disables);
     if (envelopes.empty()) return false;
     network_.send(std::move(envelopes));
     return true;
@@ -445,9 +451,11 @@ class Simulator {
                             if (drain == Drain::after_abort) node.interruption.reset();
                             node.client.drained(drain);
                           },
+                          [&](Vote vote) { begin_vote(node, vote); },
                           [](const auto&) { require(false, "unexpected action"); }},
                node.actions.front());
     node.actions.pop_front();
+    take_actions(node);
     return true;
   }
 
@@ -533,7 +541,7 @@ class Simulator {
   const Bug& bug_;
   Result& result_;
   std::vector<Node> nodes_;
-  VoteState vote_state_;
+  std::map<std::pair<std::uint32_t, std::uint64_t>, Ballots> ballots_;
   Duration now_{};
   std::map<std::uint64_t, std::vector<Rank>> members_;
   std::map<std::size_t, Outcome> outcomes_;

@@ -16,9 +16,11 @@ using Tamper = std::function<void(std::vector<Envelope>&)>;
 
 struct Bug {
   Tamper tamper;
-  /// Each breaks a rule of `VoteState`.
+  /// Each breaks a rule of controller/vote_terms.h.
   bool votes_while_busy = false;
-  bool never_disables = false;
+  bool hides_exits = false;
+  bool takes_ballot_back = false;
+  bool digest_lacks_dtype = false;
   /// A barrier does not report the launch log first.
   bool skips_launch_report = false;
   /// A launch log leaves out what it has not finished.
@@ -29,7 +31,7 @@ struct Result {
   /// Empty unless a rule was broken.
   std::string violation;
   Rank ranks = 0;
-  /// How many operations were agreed through shared memory.
+  /// How many votes agreed on something.
   int voted = 0;
   /// How many of those votes were on bursts of several operations.
   int voted_bursts = 0;
@@ -41,7 +43,7 @@ struct Result {
   std::set<std::optional<ErrorCode>> outcomes;
 };
 
-/// Runs the real clients, coordinator, vote state, relays and codec through one random job. The
+/// Runs the real clients, coordinator, relays and codec through one random job. The
 /// steps of all programs, links and executors are interleaved at random. It checks that:
 ///
 /// 1. every rank runs its batches in the job-wide order, and members agree on each batch's

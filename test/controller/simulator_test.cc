@@ -72,13 +72,34 @@ TEST(Simulator, CatchesARankThatFusesInAnotherOrder) {
   EXPECT_THAT(violations({reverse_ids}), testing::Contains(testing::HasSubstr("different")));
 }
 
-TEST(Simulator, CatchesARankThatVotesWithAnOperationOpen) {
+TEST(Simulator, CatchesARankThatVotesWhileItHasWorkQueued) {
   EXPECT_THAT(violations({.votes_while_busy = true}, 1000),
-              testing::Contains(testing::HasSubstr("voted different operations")));
+              testing::Contains("a rank votes ahead of a queued batch"));
 }
 
-TEST(Simulator, CatchesAVoteThatLetsALateRankSkipItsError) {
-  EXPECT_THAT(violations({.never_disables = true}, 1000),
+TEST(Simulator, CatchesARankThatLeavesOthersWaitingInAVote) {
+  EXPECT_THAT(violations({.hides_exits = true}, 20), testing::Contains("the job is stuck"));
+}
+
+TEST(Simulator, CatchesARankThatTakesItsBallotBack) {
+  EXPECT_THAT(violations({.takes_ballot_back = true}),
+              testing::Contains("ranks ended a vote differently"));
+}
+
+TEST(Simulator, CatchesATermThatLetsALateRankSkipItsError) {
+  const Tamper begin_term_after_error = [](std::vector<Envelope>& envelopes) {
+    const auto is_error = [](const Envelope& envelope) {
+      return std::holds_alternative<Rejection>(envelope.message);
+    };
+    if (std::ranges::none_of(envelopes, is_error)) return;
+    for (const Rank rank : {0, 1}) envelopes.push_back({rank, TermBegin{1000}});
+  };
+  EXPECT_THAT(violations({begin_term_after_error}, 1000),
+              testing::Contains(testing::HasSubstr("unexpected success")));
+}
+
+TEST(Simulator, CatchesADigestThatHidesAMismatch) {
+  EXPECT_THAT(violations({.digest_lacks_dtype = true}),
               testing::Contains(testing::HasSubstr("unexpected success")));
 }
 
@@ -92,7 +113,13 @@ TEST(Simulator, CatchesALogThatHidesALaunchThatWaitsForever) {
               testing::Contains("the job is stuck"));
 }
 
-TEST(Simulator, FindsThatASteadyStepsTrafficDependsOnHostsAndNotOnRanks) {
+TEST(Simulator, FindsThatAVotedStepCostsTheCoordinatorNoMessage) {
+  const std::vector<std::int64_t> counts(40, 1000);
+  const Cluster cluster{.hosts = 4, .ranks_per_host = 24, .has_relays = true, .has_votes = true};
+  EXPECT_EQ(measure_steady_step(cluster, counts).messages, 0U);
+}
+
+TEST(Simulator, FindsThatACoordinatedStepsTrafficDependsOnHostsAndNotOnRanks) {
   const std::vector<std::int64_t> counts(40, 1000);
   const Load few =
       measure_steady_step({.hosts = 4, .ranks_per_host = 3, .has_relays = true}, counts);

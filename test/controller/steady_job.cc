@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "controller/client.h"
+#include "controller/fusion.h"
 #include "controller/relay/router.h"
 #include "controller/relay/uplink.h"
 
@@ -33,7 +34,7 @@ class SteadyJob {
         coordinator_(topology_, sets_, {}),
         router_(coordinator_, topology_.size(), relay_groups_) {
     for (const Rank rank : ranks_below(topology_.size())) {
-      workers_.push_back({.client = {topology_, sets_, std::nullopt},
+      workers_.push_back({.client = {topology_, sets_, std::nullopt, cluster.has_votes},
                           .uplink = Uplink::create(rank, relay_group_of(rank, relay_groups_),
                                                    Settings().cache_capacity),
                           // As if ranks had made different numbers of calls before.
@@ -50,11 +51,12 @@ class SteadyJob {
         submit(rank, tensors.subspan(first, std::min(kBurst, tensors.size() - first)));
         while (!letters_.empty()) deliver();
       }
+      for (const Rank rank : order) vote(rank);
     }
     for (Worker& each : workers_) {
       std::size_t committed = 0;
       for (const Action& action : each.client.take_actions()) {
-        committed += std::get<Batch>(action).ids.size();
+        if (const auto* batch = std::get_if<Batch>(&action)) committed += batch->ids.size();
       }
       if (committed != tensors.size()) throw std::logic_error("a tensor is left over");
     }
@@ -82,8 +84,28 @@ class SteadyJob {
     for (const SharedDescriptor& tensor : tensors) {
       worker.client.submit({OperationId{worker.next_id++}, tensor});
     }
-    for (RankMessage& message : worker.client.take_messages())
+    send_messages(rank);
+  }
+
+  /// All ranks have submitted the same, so a vote agrees on all of its requests.
+  void vote(Rank rank) {
+    const Clock::time_point start = Clock::now();
+    ControllerClient& client = workers_[static_cast<std::size_t>(rank)].client;
+    std::vector<Request> ballot;
+    if (!client.begin_vote({kFirstTerm}, ballot)) return;
+    client.finish_vote(
+        ballot.size(),
+        make_voted_batches(ballot, rank, topology_.size(), Settings().fusion_threshold), {});
+    if (rank == kCoordinatorRank) load_.time += Clock::now() - start;
+    send_messages(rank);
+    while (!letters_.empty()) deliver();
+  }
+
+  void send_messages(Rank rank) {
+    Worker& worker = workers_[static_cast<std::size_t>(rank)];
+    for (RankMessage& message : worker.client.take_messages()) {
       worker.uplink->send(std::move(message), {}, sends_);
+    }
     post(rank);
   }
 

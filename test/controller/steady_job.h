@@ -13,7 +13,7 @@ namespace roundel::simulation {
 struct Load {
   std::size_t messages = 0;
   std::size_t bytes = 0;
-  /// Spent in the coordinator and its codec.
+  /// Spent in the coordinator and its codec, and on the rank's own share of the votes.
   Duration time{};
 };
 
@@ -21,6 +21,7 @@ struct Cluster {
   Rank hosts = 0;
   Rank ranks_per_host = 0;
   bool has_relays = false;
+  bool has_votes = false;
 };
 
 /// Runs training steps with the real clients, relays and coordinator, on a network without delay.

@@ -164,7 +164,7 @@ TEST_P(Rendezvous, IsCancelledByTheLauncher) {
 TEST_P(Rendezvous, TellsAllRanksWhyOneFailedDuringBootstrap) {
   const auto connect = [](Bootstrap& bootstrap) {
     try {
-      connect_all(bootstrap, {});
+      bootstrap.broadcast(join(bootstrap.gather("address"), " "));
       bootstrap.finish();
     } catch (const Error& error) {
       bootstrap.fail(error);
@@ -178,6 +178,23 @@ TEST_P(Rendezvous, TellsAllRanksWhyOneFailedDuringBootstrap) {
   for (auto& other : others) {
     EXPECT_THAT([&] { other.get(); }, fails_with("rank 2 (host2) failed: out of memory"));
   }
+}
+
+TEST_P(Rendezvous, BroadcastsDownATreeSoThatNoRankSendsToAll) {
+  job.size = 3 * Bootstrap::kFanOut + 5;
+  const std::string text(10'000, 'x');
+  const auto exchange = [&](Bootstrap& bootstrap) {
+    const Rank rank = bootstrap.launch_info().rank;
+    EXPECT_EQ(bootstrap.hosts().back(), concat("host", job.size - 1));
+    EXPECT_EQ(bootstrap.fetch(job.size - 1 - rank, to_text(rank)), to_text(job.size - 1 - rank));
+    EXPECT_EQ(bootstrap.broadcast(rank == 0 ? text : ""), text);
+    bootstrap.finish();
+    return bootstrap.bytes_sent();
+  };
+  std::vector<std::future<std::size_t>> ranks;
+  for (const Rank rank : ranks_below(job.size))
+    ranks.push_back(start_rank(job, rank, 60s, exchange));
+  for (auto& rank : ranks) EXPECT_LT(rank.get(), (Bootstrap::kFanOut + 4) * text.size());
 }
 
 TEST(Connector, SkipsClosedPortsAndOtherJobsOrServices) {

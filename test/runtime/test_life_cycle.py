@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import os
+import resource
 import signal
 import sys
 import threading
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 import roundel.numpy as hvd
-from jobs import Job, deliver, kept, raised, run, wait_until
+from jobs import Job, deliver, environment, kept, raised, run, wait_until
 
 
 def resources():
@@ -190,3 +191,28 @@ def test_open_handles_have_a_limit():
         hvd.barrier()
     """
     run(sys.executable, "-c", program)
+
+
+def test_init_raises_the_limit_on_open_files_or_says_that_it_is_too_low():
+    def start(soft, hard):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        hvd.init()
+        hvd.shutdown()
+        return resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    with Job(1, init=False) as job:
+        assert job.run(start, 20, 500) == [(500, 500)]
+        job.run(lambda: raised(hvd.HorovodInternalError, start, 50, 50, match="ulimit -Hn"))
+
+
+def test_the_pmix_of_srun_does_not_start_mpi_unless_that_is_asked_for():
+    program = "import roundel.numpy as hvd; hvd.init(); print(hvd.size(), hvd.mpi_enabled())"
+    step = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_NODES": 1}
+    step |= {"SLURM_STEP_NUM_TASKS": 2, "PMIX_NAMESPACE": "slurm", "PMIX_SERVER_URI2": "gone"}
+
+    def start(rank):
+        env = environment(**step, SLURM_PROCID=rank, PMIX_RANK=rank)
+        return run(sys.executable, "-c", program, env=env).stdout
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(start, range(2))) == ["2 False\n"] * 2

@@ -83,6 +83,12 @@ class Cluster:
         chain = f"chain in {{ type filter hook input priority 0; {rule} drop; }}"
         self.shell(host, f"nft 'table inet cut {{ {chain}; }}'")
 
+    def limit_rate(self, host: str, interface: str, rate: str) -> None:
+        """Limits what the host sends on an interface. `rate` is in tc's form, such as "1gbit"."""
+        self.shell(
+            host, f"tc qdisc add dev {interface} root tbf rate {rate} burst 256k latency 20ms"
+        )
+
     def kill(self, host: str) -> None:
         """Ends the host's init process, so that the kernel kills all its other processes."""
         self._hosts[host].communicate()

@@ -48,7 +48,7 @@ def run(*command, check=True, **options):
 
 
 def deliver(handle):
-    """In a rank: returns once the coordinator has the request of `handle`."""
+    """In a rank: returns once the request of `handle` is in a vote or at the coordinator."""
     import roundel.numpy as hvd
 
     hvd.poll(handle)  # It may have been gathering with its burst.

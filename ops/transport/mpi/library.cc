@@ -47,6 +47,7 @@ bool Library::is_built() {
 
 template <typename Call>
 auto Library::run(Call call, const WaitCallback& on_wait) {
+  if (plugin_->allowed_callers() == Plugin::Callers::this_thread) return call();
   auto task = std::make_shared<std::packaged_task<decltype(call())()>>(std::move(call));
   auto result = task->get_future();
   {

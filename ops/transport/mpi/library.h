@@ -12,6 +12,7 @@
 #include "base/ids.h"
 #include "base/time.h"
 #include "ops/transport/mpi/plugin.h"
+#include "ops/transport/staging.h"
 
 namespace roundel::mpi {
 
@@ -19,7 +20,8 @@ namespace roundel::mpi {
 ///
 /// A dedicated thread makes the blocking calls, because MPI has no timeouts and must be initialized
 /// and finalized by the same thread. One thread at a time may call the methods, which wait for the
-/// dedicated thread and throw if MPI fails or `on_wait` throws.
+/// dedicated thread and throw if MPI fails or `on_wait` throws. If the application has initialized
+/// MPI for the calling thread only, that thread makes the calls, and they have no timeout.
 class Library : NonMovable {
  public:
   /// Loads the plugin against the Open MPI that launched this process. If either is missing, throws
@@ -39,7 +41,7 @@ class Library : NonMovable {
 
   [[nodiscard]] Plugin& plugin() const { return *plugin_; }
   /// Keeps a buffer alive until the process exits, because MPI may still access it.
-  void leak(std::vector<std::byte> buffer) { leaked_.push_back(std::move(buffer)); }
+  void leak(StagingBuffer buffer) { leaked_.push_back(std::move(buffer)); }
 
   /// Finalizes MPI if Roundel initialized it. MPI_Finalize waits for all ranks: all must be alive.
   void stop(const WaitCallback& on_wait);
@@ -54,7 +56,7 @@ class Library : NonMovable {
   std::mutex mutex_;
   std::condition_variable has_task_;
   std::deque<std::function<void()>> tasks_;
-  std::vector<std::vector<std::byte>> leaked_;
+  std::vector<StagingBuffer> leaked_;
 };
 
 /// Takes the result of a plugin function, and throws if it is an error message.

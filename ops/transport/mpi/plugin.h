@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "base/non_movable.h"
 
@@ -11,7 +12,7 @@ namespace roundel::mpi {
 /// own C++ runtime, so no exception and no standard library type crosses this interface.
 ///
 /// A function that returns text returns null on success, or an error message that is valid until
-/// the next call. One thread at a time may call the functions.
+/// the thread's next call.
 class Plugin : NonMovable {
  public:
   struct World {
@@ -21,6 +22,11 @@ class Plugin : NonMovable {
     bool multithreaded = false;
   };
 
+  /// The threads that may call MPI, which depend on how it was initialized.
+  enum class Callers : std::uint8_t { not_initialized, any_thread, this_thread, another_thread };
+
+  /// Any thread may call this at any time.
+  [[nodiscard]] virtual Callers allowed_callers() const noexcept = 0;
   /// Initializes MPI unless the application has. Blocks until all ranks call it.
   virtual const char* start(World& world) noexcept = 0;
   /// Makes later calls use a communicator of these MPI_COMM_WORLD ranks. The first call with a
@@ -32,12 +38,21 @@ class Plugin : NonMovable {
   /// Finalizes MPI if `start` initialized it. Blocks until all ranks call it.
   virtual void stop() noexcept = 0;
 
-  virtual const char* isend(const std::byte* data, int size, int peer, int tag) noexcept = 0;
-  virtual const char* irecv(std::byte* data, int size, int peer, int tag) noexcept = 0;
-  /// Makes progress, and sets `done` if all outstanding requests have completed.
-  virtual const char* test(bool& done) noexcept = 0;
-  /// Cancels and frees all outstanding requests. MPI may still access their buffers at any time.
-  virtual void abandon() noexcept = 0;
+  // The rest never block. Any thread may call them, and they fail once MPI has been finalized.
+  using Request = void*;
+  virtual const char* isend(const void* data, int size, int peer, int tag,
+                            Request& request) noexcept = 0;
+  virtual const char* irecv(void* data, int size, int peer, int tag, Request& request) noexcept = 0;
+  /// Makes progress. If the request has completed, sets it to null and `size` to the bytes
+  /// received.
+  virtual const char* test(Request& request, int& size) noexcept = 0;
+  /// Makes a receive that has no message yet complete without one.
+  virtual void cancel(Request& request) noexcept = 0;
+
+  /// Sends an empty message.
+  virtual const char* signal(int peer, int tag) noexcept = 0;
+  /// Receives an empty message from any rank. Sets `peer` to its sender, or to -1 if there is none.
+  virtual const char* take_signal(int tag, int& peer) noexcept = 0;
 
  protected:
   ~Plugin() = default;

@@ -17,7 +17,8 @@ constexpr std::size_t kPage = 4096;
 // The structs are never constructed: they start as zeroed memory, shared between processes.
 static_assert(sizeof(Doorbell) == kCacheLine && sizeof(Mailbox) == kCacheLine);
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free &&
-              std::atomic<Post>::is_always_lock_free);
+              std::atomic<Post>::is_always_lock_free &&
+              std::atomic<VoteCount>::is_always_lock_free);
 static_assert(limits::kRanks * kOutboxes <= 1U << 16U, "a post must be able to name any outbox");
 
 }  // namespace
@@ -39,8 +40,8 @@ File Segment::create() {
 Segment::Segment(const File& memory, Rank ranks, std::size_t capacity)
     : ranks_(static_cast<std::size_t>(ranks)),
       capacity_(capacity),
-      proposal_slots_(((ranks_ * (ranks_ + 1) + 1) * kCacheLine + kPage - 1) / kPage * kPage),
-      header_bytes_(proposal_slots_ + ranks_ * 2 * kProposalSlotBytes),
+      ballots_(((ranks_ * (ranks_ + 1) + 1) * kCacheLine + kPage - 1) / kPage * kPage),
+      header_bytes_(ballots_ + ranks_ * 2 * kBallotBytes),
       bytes_(header_bytes_ + ranks_ * kOutboxes * capacity) {
   // Every rank sets the same size, so only the first call has an effect.
   if (::ftruncate(memory.get(), static_cast<off_t>(bytes_)) != 0) {
@@ -70,13 +71,12 @@ std::byte* Segment::outbox(std::size_t number) const {
   return base_ + header_bytes_ + number * capacity_;
 }
 
-std::atomic<std::uint64_t>& Segment::vote_state() const {
-  return *reinterpret_cast<std::atomic<std::uint64_t>*>(base_ + proposal_slots_ - kCacheLine);
+std::atomic<VoteCount>& Segment::vote_count() const {
+  return *reinterpret_cast<std::atomic<VoteCount>*>(base_ + ballots_ - kCacheLine);
 }
 
-std::byte* Segment::proposal_slot(Rank owner, std::size_t parity) const {
-  return base_ + proposal_slots_ +
-         (static_cast<std::size_t>(owner) * 2 + parity) * kProposalSlotBytes;
+std::byte* Segment::ballot(Rank owner, std::size_t slot) const {
+  return base_ + ballots_ + (static_cast<std::size_t>(owner) * 2 + slot) * kBallotBytes;
 }
 
 }  // namespace roundel::shm

@@ -6,15 +6,27 @@
 #include <cstdint>
 
 #include "base/file.h"
-#include "ops/transport/transport.h"
+#include "base/non_movable.h"
+#include "base/time.h"
+#include "ops/transport/staging.h"
 
 namespace roundel::shm {
 
 /// A rank fills one outbox while its peers still read the other.
 inline constexpr std::size_t kOutboxes = 2;
 
-/// The room for a rank's proposal in shared-memory negotiation. Untouched pages take no memory.
-inline constexpr std::size_t kProposalSlotBytes = std::size_t{256} << 10;
+/// The room for a rank's ballot in a vote. Untouched pages take no memory.
+inline constexpr std::size_t kBallotBytes = std::size_t{68} << 10;
+
+/// How many of the host's ranks have cast their ballots in the latest vote.
+struct alignas(std::uint64_t) VoteCount {
+  std::uint32_t term;
+  /// The low bits of the vote's index.
+  std::uint16_t index;
+  std::uint16_t ballots;
+
+  bool operator==(const VoteCount&) const = default;
+};
 
 /// Tells a reader where to find the writer's data for one round.
 struct Post {
@@ -68,15 +80,15 @@ class Segment : NonMovable {
   [[nodiscard]] Doorbell& doorbell(Rank owner) const;
   [[nodiscard]] Mailbox& mailbox(Rank writer, Rank reader) const;
   [[nodiscard]] std::byte* outbox(std::size_t number) const;
-  /// For shared-memory negotiation: one state word in all, and two proposal slots for each rank.
-  [[nodiscard]] std::atomic<std::uint64_t>& vote_state() const;
-  [[nodiscard]] std::byte* proposal_slot(Rank owner, std::size_t parity) const;
+  [[nodiscard]] std::atomic<VoteCount>& vote_count() const;
+  /// Each rank has two slots for ballots.
+  [[nodiscard]] std::byte* ballot(Rank owner, std::size_t slot) const;
 
  private:
   std::size_t ranks_;
   std::size_t capacity_;
-  /// The offset of the proposal slots, which follow the doorbells, mailboxes and vote state.
-  std::size_t proposal_slots_;
+  /// The offset of the ballots, which follow the doorbells, mailboxes and vote count.
+  std::size_t ballots_;
   std::size_t header_bytes_;
   std::size_t bytes_;
   std::byte* base_ = nullptr;

@@ -3,22 +3,20 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/thread.h"
-
 namespace roundel {
 namespace {
 
 /// An outbox should fit a core's cache, yet give each peer a slot large enough to amortize a round.
-/// With several hosts, slots also size the network messages, so all hosts use one fixed size.
-std::size_t default_capacity(const ShmTransport::Options& options) {
+std::size_t wanted_capacity(const ShmTransport::Options& options) {
+  if (options.staging_bytes != 0) return options.staging_bytes;
   constexpr std::size_t kPerRank = std::size_t{128} << 10;
-  const Rank slots = options.ranks == options.job_size ? std::clamp(options.ranks, 4, 16) : 16;
-  return static_cast<std::size_t>(slots) * kPerRank;
+  return static_cast<std::size_t>(std::clamp(options.ranks, 4, 16)) * kPerRank;
 }
 
-bool is_exclusive(std::span<const Transfer> sends, std::span<const Transfer> receives) {
+bool is_exclusive(std::span<const ShmTransport::Transfer> sends,
+                  std::span<const ShmTransport::Transfer> receives) {
   if (sends.empty() || receives.empty()) return false;
-  const auto is_partner = [&](const Transfer& transfer) {
+  const auto is_partner = [&](const ShmTransport::Transfer& transfer) {
     return transfer.peer == sends.front().peer;
   };
   return std::ranges::all_of(sends, is_partner) && std::ranges::all_of(receives, is_partner);
@@ -27,9 +25,9 @@ bool is_exclusive(std::span<const Transfer> sends, std::span<const Transfer> rec
 }  // namespace
 
 ShmTransport::ShmTransport(const File& memory, const Options& options)
-    : Transport(options.staging_bytes, default_capacity(options), options.job_size),
-      rank_(options.rank),
+    : rank_(options.rank),
       spin_(options.spin),
+      capacity_(fit_capacity(wanted_capacity(options), options.job_size)),
       segment_(memory, options.ranks, capacity()),
       peers_(static_cast<std::size_t>(options.ranks)) {
   reset_outboxes();
@@ -37,17 +35,18 @@ ShmTransport::ShmTransport(const File& memory, const Options& options)
 
 std::byte* ShmTransport::begin_round(const WaitCallback& on_wait) {
   end_round();
-  throw_if_interrupted();
+  if (interrupted_) throw transfer_interrupted();
   current_outbox_ = (current_outbox_ + 1) % shm::kOutboxes;
   Outbox& outbox = outboxes_.at(current_outbox_);
-  for (const auto& [reader, post] : outbox.pending_reads) {
-    wait_for(segment_.mailbox(reader, rank_).released, post, on_wait);
+  for (const PendingRead& read : outbox.pending_reads) {
+    const shm::Mailbox& mailbox = segment_.mailbox(read.reader, rank_);
+    wait_until([&] { return mailbox.released >= read.post; }, on_wait);
   }
   outbox.pending_reads.clear();
   return segment_.outbox(outbox.number);
 }
 
-void ShmTransport::post(std::span<const Transfer> sends, std::span<Transfer> receives) {
+void ShmTransport::post(std::span<const Transfer> sends, std::span<const Transfer> receives) {
   exclusive_ = is_exclusive(sends, receives);
   for (const Transfer& transfer : sends) {
     if (!std::exchange(peer(transfer.peer).posted_this_round, true)) notify(transfer.peer);
@@ -70,8 +69,8 @@ void ShmTransport::end_round() {
 }
 
 void ShmTransport::interrupt() {
-  set_interrupted(true);
-  segment_.doorbell(rank_).ring();
+  interrupted_ = true;
+  wake();
 }
 
 void ShmTransport::rewind() {
@@ -84,7 +83,7 @@ void ShmTransport::rewind() {
   }
   reset_outboxes();
   reading_from_.clear();
-  set_interrupted(false);
+  interrupted_ = false;
 }
 
 void ShmTransport::reset_outboxes() {
@@ -107,24 +106,13 @@ const std::byte* ShmTransport::receive(Rank writer, const WaitCallback& on_wait)
   Peer& from = peer(writer);
   if (from.reading != nullptr) return from.reading;
   const shm::Mailbox& mailbox = segment_.mailbox(writer, rank_);
-  wait_for(mailbox.posted, ++from.received, on_wait);
+  ++from.received;
+  wait_until([&] { return mailbox.posted >= from.received; }, on_wait);
   const shm::Post post = mailbox.posts.at(from.received % shm::kOutboxes);
   // Swap outboxes. The pending read still applies: the peer releases both when it ends the round.
   if (exclusive_ && post.exclusive) outboxes_.at(current_outbox_).number = post.outbox;
   reading_from_.push_back(writer);
   return from.reading = segment_.outbox(post.outbox);
-}
-
-void ShmTransport::wait_for(const std::atomic<std::uint64_t>& counter, std::uint64_t value,
-                            const WaitCallback& on_wait) {
-  const auto reached = [&] { return counter >= value; };
-  if (spin_until(spin_, reached)) return;
-  while (true) {
-    segment_.doorbell(rank_).sleep_unless([&] { return reached() || interrupted(); }, kWaitPeriod);
-    if (reached()) return;
-    throw_if_interrupted();
-    on_wait();
-  }
 }
 
 }  // namespace roundel

@@ -2,88 +2,106 @@
 
 #include <utility>
 
-#include "base/thread.h"
-
 namespace roundel {
 namespace {
 
-using namespace std::chrono_literals;
-
-/// A closed connection usually means that the peer died, which the controller reports on every
-/// rank. The connection itself is reported only if the controller says nothing for this long.
-constexpr Duration kTimeForControllerReport = 3s;
+constexpr std::size_t kTcpCapacity = std::size_t{1} << 20;
+/// A peer that shuts down closes its connections. By this time, the coordinator has told this rank
+/// to stop waiting for that peer's ballot.
+constexpr Duration kTimeForShutdownNews = std::chrono::seconds(1);
 
 }  // namespace
 
-TcpTransport::TcpTransport(std::vector<net::Link> links, Topology topology,
-                           const Settings& settings, Duration spin)
-    : Transport(settings.staging_bytes, kNetworkCapacity, topology.size()),
-      topology_(std::move(topology)),
-      spin_(spin) {
-  for (net::Link& link : std::exchange(links, {})) {
-    streams_.try_emplace(link.peer, loop_, std::move(link.socket), settings.peer_timeout);
-  }
+TcpTransport::TcpTransport(Options options, const Settings& settings)
+    : Transport(settings, static_cast<Rank>(options.addresses.size()), kTcpCapacity, options.spin),
+      options_(std::move(options)),
+      listener_(std::move(options_.listener), options_.credentials.of_rank(options_.rank),
+                options_.addresses.size(), [this] { wake(); }) {}
+
+void TcpTransport::send(Transfer& transfer) {
+  tcp::Stream& stream = activate(transfer.peer);
+  stream.send(transfer);
+  stream.write(epoch());
 }
 
-std::byte* TcpTransport::begin_round(const WaitCallback& /*on_wait*/) {
-  throw_if_interrupted();
-  buffer_.resize(3 * capacity());
-  return buffer_.data();
+void TcpTransport::receive(Transfer& transfer) {
+  activate(transfer.peer).receive(transfer);
 }
 
-void TcpTransport::post(std::span<const Transfer> sends, std::span<Transfer> receives) {
-  for (const Transfer& transfer : sends) {
-    activate(transfer.peer).send(std::span(buffer_).subspan(transfer.offset, transfer.size));
-  }
-  std::byte* inbox = buffer_.data() + capacity();
-  for (Transfer& transfer : receives) {
-    activate(transfer.peer).receive({inbox, transfer.size});
-    transfer.data = std::exchange(inbox, inbox + transfer.size);
-  }
-  advance();
-}
-
-void TcpTransport::await(std::span<Transfer> /*receives*/, const WaitCallback& on_wait) {
-  if (spin_until(spin_, [this] { return advance(); })) return;
-  Stopwatch stopwatch;
-  for (Duration next_callback = kWaitPeriod; !advance();) {
-    throw_if_interrupted();
-    if (const Duration waited = stopwatch.elapsed(); waited >= next_callback) {
-      next_callback = waited + kWaitPeriod;
-      on_wait();
-      check_connections(waited);
-    }
-    for (const auto& [peer, stream] : active_) stream->watch();
-    loop_.wait();
-  }
-}
-
-void TcpTransport::interrupt() {
-  set_interrupted(true);
-  loop_.post();
-}
-
-void TcpTransport::rewind() {
-  for (auto& [peer, stream] : streams_) stream.rewind();
+void TcpTransport::abandon() noexcept {
+  for (const auto& [peer, stream] : active_) stream->abandon();
   active_.clear();
-  set_interrupted(false);
+}
+
+std::string TcpTransport::connect(Rank peer, Timeout timeout, const WaitCallback& on_wait) {
+  const tcp::Stream& stream = stream_to(peer);
+  net::Waiter waiter(loop_, timeout, on_wait);
+  for (advance_connections(); !stream.is_attached(); advance_connections()) {
+    if (!waiter.wait()) return connecting_.at(peer).connector.describe_attempts();
+  }
+  return "";
+}
+
+bool TcpTransport::test(Transfer& transfer) {
+  const auto is_attached = [](const auto& each) { return each.second->is_attached(); };
+  if (!std::ranges::all_of(active_, is_attached)) advance_connections();
+  std::erase_if(active_, [this](const auto& each) {
+    each.second->write(epoch());
+    each.second->read(epoch());
+    return each.second->is_idle();
+  });
+  return transfer.is_done;
+}
+
+void TcpTransport::sleep(Duration /*waited*/) {
+  for (const auto& [peer, stream] : active_) stream->watch();
+  loop_.wait();
+}
+
+std::vector<Transport::LostLink> TcpTransport::find_lost_links() {
+  const Duration limit = silence_limit().value_or(Duration::max());
+  std::vector<LostLink> lost;
+  for (const auto& [peer, stream] : active_) {
+    if (const auto attempt = connecting_.find(peer); attempt != connecting_.end()) {
+      auto& [connector, stopwatch] = attempt->second;
+      if (stopwatch.elapsed() < limit) continue;
+      lost.push_back({peer, concat("it cannot connect (", connector.describe_attempts(), ")")});
+    } else if (const auto closed = stream->time_closed()) {
+      if (*closed >= kTimeForShutdownNews) lost.push_back({peer, "its TCP connection has closed"});
+    } else if (stream->is_attached() && stream->silence() >= limit) {
+      lost.push_back({peer, concat("its TCP connection has been silent for ", limit)});
+    }
+  }
+  return lost;
+}
+
+tcp::Stream& TcpTransport::stream_to(Rank peer) {
+  const auto [found, is_new] = streams_.try_emplace(peer);
+  if (is_new && peer < options_.rank) {
+    const std::string& addresses = options_.addresses.at(static_cast<std::size_t>(peer));
+    connecting_.try_emplace(peer, net::Connector(loop_, net::parse_addresses(split(addresses, ',')),
+                                                 options_.credentials.of_rank(peer)));
+  }
+  return found->second;
 }
 
 tcp::Stream& TcpTransport::activate(Rank peer) {
-  return *active_.try_emplace(peer, &streams_.at(peer)).first->second;
+  return *active_.try_emplace(peer, &stream_to(peer)).first->second;
 }
 
-bool TcpTransport::advance() {
-  std::erase_if(active_, [](const auto& each) { return each.second->advance(); });
-  return active_.empty();
-}
-
-void TcpTransport::check_connections(Duration waited) {
-  if (waited < kTimeForControllerReport) return;
-  for (const auto& [peer, stream] : active_) {
-    if (stream->time_lost() < kTimeForControllerReport) continue;
-    throw Error(ErrorCode::peer, concat("it lost its TCP connection to ", topology_.name(peer)),
-                {peer});
+void TcpTransport::advance_connections() {
+  for (net::Link& link : listener_.take_links()) {
+    streams_[link.peer].attach(loop_, std::move(link.socket), silence_limit());
+  }
+  for (auto attempt = connecting_.begin(); attempt != connecting_.end();) {
+    std::optional<net::Connection> connection = attempt->second.connector.advance();
+    if (!connection) {
+      ++attempt;
+      continue;
+    }
+    connection->send_short(to_text(options_.rank));
+    streams_.at(attempt->first).attach(loop_, connection->take_socket(), silence_limit());
+    attempt = connecting_.erase(attempt);
   }
 }
 

@@ -1,45 +1,63 @@
 #pragma once
 
 #include <map>
+#include <string>
 #include <vector>
 
-#include "base/settings.h"
-#include "net/socket.h"
+#include "net/peer_listener.h"
 #include "ops/transport/tcp/stream.h"
 #include "ops/transport/transport.h"
-#include "process_sets/topology.h"
 
 namespace roundel {
 
-/// Moves data over one TCP connection for each pair of ranks. It has no thread of its own: the
-/// thread that runs the collective does the I/O.
+/// Moves messages over TCP. Two ranks get a connection when they first exchange a message: the
+/// higher one connects, and the lower one accepts. The thread that waits does all data I/O.
 class TcpTransport final : public Transport {
  public:
-  /// `links` has a connection to every other rank. A wait polls for `spin` before it sleeps.
-  TcpTransport(std::vector<net::Link> links, Topology topology, const Settings& settings,
-               Duration spin);
+  struct Options {
+    Rank rank = 0;
+    File listener;
+    /// For each rank, the addresses at which it listens, separated by commas and best first.
+    std::vector<std::string> addresses;
+    net::Credentials credentials;
+    /// How long a wait polls before it sleeps.
+    Duration spin{};
+  };
 
-  std::byte* begin_round(const WaitCallback& on_wait) override;
-  void post(std::span<const Transfer> sends, std::span<Transfer> receives) override;
-  void await(std::span<Transfer> receives, const WaitCallback& on_wait) override;
-  void interrupt() override;
-  void rewind() override;
+  TcpTransport(Options options, const Settings& settings);
+
+  [[nodiscard]] std::string_view name() const override { return "TCP"; }
+  [[nodiscard]] bool releases_buffers_on_abandon() const override { return true; }
+  void send(Transfer& transfer) override;
+  void receive(Transfer& transfer) override;
+  void abandon() noexcept override;
+  void wake() override { loop_.post(); }
+
+  /// Connects to a lower rank now. Returns an empty text, or after `timeout` what went wrong.
+  std::string connect(Rank peer, Timeout timeout, const WaitCallback& on_wait);
 
  private:
-  /// Returns the stream to `peer`, and marks it as active in this round.
-  tcp::Stream& activate(Rank peer);
-  /// Sends and receives without blocking. Returns whether the round is complete.
-  bool advance();
-  void check_connections(Duration waited);
+  struct Connecting {
+    net::Connector connector;
+    Stopwatch stopwatch;
+  };
 
-  Topology topology_;
-  Duration spin_;
-  /// The outbox, followed by the receive buffers.
-  std::vector<std::byte> buffer_;
+  bool test(Transfer& transfer) override;
+  void sleep(Duration waited) override;
+  std::vector<LostLink> find_lost_links() override;
+
+  /// Returns the stream to `peer`, and begins to connect it if that is this rank's task.
+  tcp::Stream& stream_to(Rank peer);
+  tcp::Stream& activate(Rank peer);
+  void advance_connections();
+
+  Options options_;
   net::EventLoop loop_;
   std::map<Rank, tcp::Stream> streams_;
-  /// The streams that have not finished the current round.
+  std::map<Rank, Connecting> connecting_;
+  /// The streams that have unfinished transfers.
   std::map<Rank, tcp::Stream*> active_;
+  net::PeerListener listener_;
 };
 
 }  // namespace roundel

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 import roundel.numpy as hvd
@@ -72,3 +74,31 @@ def test_mpi4py_without_an_mpi_launcher_is_reported():
 
     with Job(2, init=False) as job:
         assert job.run(use) == [3, 3]
+
+
+def test_mpi_is_left_to_the_main_thread_if_the_program_says_so():
+    def use():
+        import mpi4py
+
+        mpi4py.rc.thread_level = "funneled"
+        from mpi4py import MPI
+
+        seen = []
+
+        def start():
+            hvd.init()
+            seen.append((total(), hvd.mpi_enabled()))
+            hvd.barrier()
+            hvd.shutdown()
+
+        start()
+        thread = threading.Thread(target=start)
+        thread.start()
+        thread.join()
+        return seen, MPI.COMM_WORLD.allreduce(1)
+
+    with Job(4, "auto", launcher=TWO_HOSTS, init=False) as job:
+        assert job.run(use) == [([(10, True), (10, False)], 4)] * 4
+        assert job.finish() == 0
+    assert "has initialised MPI with less than MPI_THREAD_MULTIPLE" in job.output
+    assert "has initialised MPI for use by another thread only" in job.output

@@ -146,7 +146,8 @@ def test_a_timeout_holds_even_if_a_rank_has_stopped(transport, when):
             hvd.allreduce(np.ones(10**6), name="x", timeout=0.2)
         return caught.value.ranks
 
-    with Job(2, transport) as job:
+    # Without votes, the stopped rank's request is sure to be at the coordinator.
+    with Job(2, transport, ROUNDEL_CACHE_CAPACITY=0) as job:
         job.run(submit, ranks=[stopped])
         job.signal(stopped, signal.SIGSTOP)
         assert job.run(wait, ranks=[waiting]) == [[stopped]]

@@ -24,7 +24,10 @@ def sum_one_tensor():
 
 def test_the_debug_level_tells_each_step_on_each_rank():
     steps = ["submitted, float32 [2, 300] on CPU", "agreed through the coordinator", "done"]
-    assert logged(sum_one_tensor, "debug", "tcp") == [[f'allreduce "w": {s}' for s in steps]] * 2
+    assert (
+        logged(sum_one_tensor, "debug", ROUNDEL_CACHE_CAPACITY=0)
+        == [[f'allreduce "w": {s}' for s in steps]] * 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -35,12 +38,13 @@ def test_the_trace_level_adds_the_requests_and_the_batch(transport, way):
     ranks = logged(sum_one_tensor, "trace", transport, ROUNDEL_CACHE_CAPACITY=0)
     for lines in ranks:
         run = f'allreduce "w": runs {way}, in batch 0 of 1 operation and 2400 bytes'
-        assert lines[-2:] == [run, 'allreduce "w": done']
+        agreed = 'allreduce "w": agreed through the coordinator'
+        assert lines[-3:] == [agreed, run, 'allreduce "w": done']
     request = r'"w": the coordinator has the request of rank (\d)'
     assert [sorted(re.findall(request, "\n".join(lines))) for lines in ranks] == [["0", "1"], []]
 
 
-def test_calls_that_are_agreed_through_shared_memory_are_logged_too():
+def test_repeated_calls_are_agreed_without_the_coordinator(transport):
     def sums():
         # A vote fails if a rank is late, so there are many.
         for _ in range(100):
@@ -48,11 +52,11 @@ def test_calls_that_are_agreed_through_shared_memory_are_logged_too():
             hvd.allreduce(np.ones(1000), name="large")
             hvd.synchronize(hvd.allreduce_async(np.ones(1), name="async"))
 
-    for lines in logged(sums, "debug"):
+    for lines in logged(sums, "debug", transport):
         for name in ("small", "large", "async"):
             steps = [line.split()[2] for line in lines if f'"{name}"' in line]
             assert steps == ["submitted,", "agreed", "done"] * 100
-            assert f'allreduce "{name}": agreed through shared memory' in lines
+            assert lines.count(f'allreduce "{name}": agreed by a vote') > 90
 
 
 def test_a_failure_is_logged_with_its_cause_and_a_name_stays_on_its_line():

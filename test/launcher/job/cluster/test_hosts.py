@@ -16,7 +16,7 @@ from cluster import LOGIN, SSH_PORT
 from jobs import ROOT, Job, environment, raised, run, wait_until
 
 MIB = 1 << 20
-OPEN_MPI_5 = ROOT / "build/openmpi5"
+OPEN_MPI_5 = (ROOT / "build/openmpi5").resolve()
 
 
 def job_on(cluster, hosts, *flags, where=LOGIN, **variables):
@@ -164,11 +164,22 @@ def test_a_lost_host_is_named_and_leaves_nothing(own_cluster, network, fault, vi
         assert_nothing_is_left(own_cluster)
 
 
-def test_the_loss_of_a_data_only_link_is_detected(own_cluster):
-    with job_on(own_cluster, "node1:1,node2:1,node3:1", "--gloo", ROUNDEL_PEER_TIMEOUT=2) as job:
-        own_cluster.cut("node2", "ip saddr 10.1.0.3")
-        for error in job.run(reduce_until_it_fails):
-            assert re.search(r"rank [12] .* lost its TCP connection to rank [12]", str(error))
+@pytest.mark.parametrize("is_used_before", [False, True])
+def test_a_cut_link_between_two_hosts_that_both_reach_rank_0_is_named(
+    own_cluster, network, is_used_before
+):
+    def use():
+        return raised(hvd.PeerError, lambda: [hvd.alltoall(np.ones(3000)) for _ in iter(int, 1)])
+
+    hosts = "node1:1,node2:1,node3:1"
+    with job_on(own_cluster, hosts, network, ROUNDEL_PEER_TIMEOUT=2) as job:
+        if is_used_before:
+            job.start(use)
+            time.sleep(0.2)
+        own_cluster.cut("node2", "ip saddr { 10.1.0.3, 10.2.0.3 }")
+        for error in job.results() if is_used_before else job.run(use):
+            assert error.ranks == [1, 2]
+            assert re.search(r"\(node[23]\) lost its link to rank . \(node[23]\)", str(error))
 
 
 @pytest.mark.parametrize(
