@@ -65,6 +65,8 @@ IDLE_SECONDS = 2.0
 
 ONE_BY_ONE, GROUPED = "An op for each gradient", "One op for all"
 
+SHAPED_BYTES = 64 * MIB
+
 IN_FLIGHT = (10_000, 100_000)
 
 MODELS = ("Perceptron with 48 MiB of weights", "ResNet-20", "400 tiny parameters")

@@ -1,7 +1,7 @@
 // Times Roundel's C API, plain MPI and memcpy for each float count on the command line. For each
-// count, rank 0 prints a line of median seconds: Roundel's allreduce, MPI's allreduce, the copy,
-// then both libraries' allgather and broadcast. If the count is divisible by the number of ranks,
-// alltoall and reducescatter follow.
+// count, rank 0 prints a line of median seconds: Roundel's allreduce, MPI's blocking and
+// nonblocking allreduce, the copy, then both libraries' allgather and broadcast. If the count is
+// divisible by the number of ranks, alltoall and reducescatter follow.
 
 #include <mpi.h>
 #include <roundel.h>
@@ -44,6 +44,7 @@ class Case {
         median([&] { run(ROUNDEL_ALLREDUCE); }, whole_end, sum),
         median([&] { MPI_Allreduce(MPI_IN_PLACE, data, count_, MPI_FLOAT, MPI_SUM, world); },
                whole_end, sum),
+        median([&] { nonblocking_allreduce(); }, whole_end, sum),
         median([&] { std::ranges::copy(values_, gathered_.end() - count_); }, gathered_end,
                static_cast<float>(rank_ + 1)),
         median([&] { run(ROUNDEL_ALLGATHER); }, gathered_end, last),
@@ -67,6 +68,13 @@ class Case {
   }
 
  private:
+  void nonblocking_allreduce() {
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Iallreduce(MPI_IN_PLACE, values_.data(), count_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD,
+                   &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+  }
+
   void run(roundel_collective collective) {
     const std::int64_t extent = count_;
     roundel_tensor tensor = ROUNDEL_TENSOR_INIT;

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import cases
+import network
 import recovery
 import scaling
 import setups
@@ -90,14 +91,15 @@ def start(args: argparse.Namespace) -> None:
 
 def main() -> None:
     every_part = (
-        *(speed.collectives, speed.native, speed.crowded, speed.hosts),
+        *(speed.collectives, speed.native, speed.crowded, network.hosts, network.shaped),
         *(training, distributed, tensorflow, recovery.elastic, memory, start),
-        *(scaling.tensors, scaling.coordinator, scaling.timeline),
+        *(scaling.tensors, scaling.coordinator, scaling.init, scaling.timeline),
     )
     parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {' '.join(parts)}")
     parser.add_argument("--horovod", type=Path, required=True, help="Horovod's conda environment")
+    parser.add_argument("--open-mpi-5", type=Path, required=True, help="its conda environment")
     parser.add_argument("--programs", type=Path, required=True, help="folder of the C++ programs")
     parser.add_argument("--plot", type=Path, default="build/performance.svg", help="output file")
     parser.add_argument("--ranks", type=int, default=2, help="ranks on one host")
@@ -105,7 +107,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.parts) - parts.keys():
         parser.error(f"there is no part called {unknown.pop()}")
-    args.horovod = args.horovod.resolve()
+    args.horovod, args.open_mpi_5 = args.horovod.resolve(), args.open_mpi_5.resolve()
     for name in args.parts or parts:
         parts[name](args)
 

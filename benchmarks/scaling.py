@@ -7,8 +7,9 @@ import cases
 import setups
 from setups import Results, execute, print_table
 
-CLUSTERS = ((8, 8), (64, 8), (512, 8), (64, 64))
+CLUSTERS = ((8, 8), (64, 8), (512, 8), (2048, 8))
 """The number of hosts and the ranks per host of each simulated cluster."""
+INIT_RANKS = (128, 512, 2048)
 
 
 def _measure(args: argparse.Namespace, what: str) -> list[Results]:
@@ -36,13 +37,25 @@ def timeline(args: argparse.Namespace) -> None:
 def coordinator(args: argparse.Namespace) -> None:
     def cells(line: str) -> list[str]:
         messages, size, seconds = map(float, line.split())
-        return [f"{messages:,.0f}", f"{size / cases.KIB:,.0f}", f"{seconds * 1e3:.1f}"]
+        return [f"{messages:,.0f}", f"{size / cases.KIB:,.0f}", f"{seconds * 1e3:,.2f}"]
 
     rows = []
     for hosts, each in CLUSTERS:
         numbers = map(str, (hosts, each, *cases.resnet50_gradients()))
-        relayed, direct = execute([args.programs / "scale_benchmark", *numbers]).splitlines()
-        rows.append([f"{hosts * each:,} ranks on {hosts} hosts", *cells(relayed), *cells(direct)])
-    columns = ["Messages {} relays", "KiB {} relays", "Time {} relays, ms"]
+        voted, relayed = execute([args.programs / "scale_benchmark", *numbers]).splitlines()
+        rows.append([f"{hosts * each:,} ranks on {hosts} hosts", *cells(voted), *cells(relayed)])
+    columns = ["Messages {} votes", "KiB {} votes", "Time {} votes, ms"]
     header = [column.format(word) for word in ("with", "without") for column in columns]
     print_table(["Simulated job", *header], rows)
+
+
+def init(args: argparse.Namespace) -> None:
+    rows = []
+    for ranks in INIT_RANKS:
+        command = [args.programs / "bootstrap_benchmark", str(ranks)]
+        runs = [tuple(map(float, execute(command).split())) for _ in range(args.runs)]
+        size, seconds = min(runs, key=lambda run: run[1])
+        cells = [size / cases.KIB, size / ranks, seconds * 1e3, seconds * 1e6 / ranks]
+        rows.append([f"{ranks:,}", *(f"{cell:,.0f}" for cell in cells)])
+    header = ["KiB sent", "Bytes for each rank", "Processor time, ms", "µs for each rank"]
+    print_table(["Simulated ranks", *header], rows)

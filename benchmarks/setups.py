@@ -128,12 +128,19 @@ def on_tensorflow(ranks: int, horovod: Path) -> list[Setup]:
     return [*chosen, Setup(STRATEGY, chosen[0].launcher, {"WORKER_PORTS": _free_ports(ranks)})]
 
 
-def roundelrun_on(cluster: Cluster, slots: int, transport: str) -> list[str]:
-    hosts = ["-np", str(2 * slots), "-H", f"node1:{slots},node2:{slots}"]
-    return [*cluster.roundelrun(), *hosts, "--network-interfaces", LINK, transport]
+def roundelrun_on(cluster: Cluster, hosts: int, slots: int, transport: str) -> list[str]:
+    listed = ",".join(f"{name}:{slots}" for name in cluster.names[:hosts])
+    flags = ["-np", str(hosts * slots), "-H", listed, "--network-interfaces", LINK, transport]
+    return [*cluster.roundelrun(), *flags]
 
 
-def on_two_hosts(cluster: Cluster, horovod: Path) -> list[Setup]:
+def use_installation(prefix: Path) -> dict[str, str]:
+    """Returns the variables that make a job use the Open MPI that is installed there."""
+    first, _, rest = os.environ["PATH"].partition(":")
+    return {"PATH": f"{first}:{prefix}/bin:{rest}"}
+
+
+def on_two_hosts(cluster: Cluster, horovod: Path, open_mpi_5: Path) -> list[Setup]:
     ssh = cluster.folder / "ssh"
     options = f"-p {SSH_PORT} -i {cluster.folder}/key -o StrictHostKeyChecking=no"
     ssh.write_text(f'#!/bin/sh\nexec ssh {options} "$@"\n')
@@ -145,9 +152,11 @@ def on_two_hosts(cluster: Cluster, horovod: Path) -> list[Setup]:
     # The two hosts share their cores, so rank n is bound to core n.
     bound = ["sh", "-c", 'exec taskset -c "$PMI_RANK" "$@"', "sh"]
 
+    over_mpi, over_tcp = (roundelrun_on(cluster, 2, 1, flag) for flag in ("--mpi", "--gloo"))
     return [
-        Setup(ROUNDEL, roundelrun_on(cluster, 1, "--mpi")),
-        Setup(ROUNDEL_TCP, roundelrun_on(cluster, 1, "--gloo")),
-        Setup(GLOO, roundelrun_on(cluster, 1, "--gloo"), {"GLOO_SOCKET_IFNAME": LINK}),
+        Setup(ROUNDEL_MPI, over_mpi),
+        Setup(f"{ROUNDEL_MPI} 5", over_mpi, use_installation(open_mpi_5)),
+        Setup(ROUNDEL_TCP, over_tcp),
+        Setup(GLOO, over_tcp, {"GLOO_SOCKET_IFNAME": LINK}),
         *_horovod_setups(horovod, [mpich, [*mpich, *bound]]),
     ]

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 import cases
 import plot
 import setups
-from cluster import Cluster, unavailable_reason
 from setups import (
     GLOO,
     HOROVOD,
@@ -20,14 +19,13 @@ from setups import (
     Command,
     Results,
     Runs,
-    Setup,
     execute,
     print_table,
 )
 
-PLAIN_MPI, MEMCPY = "`MPI_Allreduce`", "`memcpy`"
+PLAIN_MPI, NONBLOCKING_MPI, MEMCPY = "`MPI_Allreduce`", "`MPI_Iallreduce`", "`memcpy`"
 NATIVE_CALLS = (
-    *("allreduce", PLAIN_MPI, MEMCPY),
+    *("allreduce", PLAIN_MPI, NONBLOCKING_MPI, MEMCPY),
     *("allgather", "`MPI_Allgather`"),
     *("broadcast", "`MPI_Bcast`"),
     *("alltoall", "`MPI_Alltoall`"),
@@ -41,48 +39,28 @@ def speed_ups(peer: float, ours: list[float]) -> list[str]:
     return [f"**{peer / min(ours):.1f}x**", f"{peer / max(ours):.1f}x"]
 
 
-def _values(runs: Runs, library: str, label: str) -> list[float]:
+def values(runs: Runs, library: str, label: str) -> list[float]:
     return [run[label] for run in runs[library] if label in run]
 
 
-def _best_peer(runs: Runs, label: str) -> float:
-    return min(_values(runs, HOROVOD, label) + _values(runs, GLOO, label))
+def best_peer(runs: Runs, label: str) -> float:
+    return min(values(runs, HOROVOD, label) + values(runs, GLOO, label))
 
 
-def _microseconds(values: list[float]) -> str:
-    return f"{min(values) * 1e6:,.{1 if min(values) < 1e-5 else 0}f}" if values else ""
+def microseconds(times: list[float]) -> str:
+    return f"{min(times) * 1e6:,.{1 if min(times) < 1e-5 else 0}f}" if times else ""
 
 
-def _measure_native(command: Command, chosen: tuple[cases.Case, ...]) -> dict[str, Results]:
+def measure_native(
+    command: Command, chosen: tuple[cases.Case, ...], variables: dict[str, str] | None = None
+) -> dict[str, Results]:
     """Runs native.cc with each case's tensors as one buffer. Returns the results by call."""
-    lines = execute([*command, *(str(sum(case.counts)) for case in chosen)]).splitlines()
+    lines = execute([*command, *(str(sum(case.counts)) for case in chosen)], variables).splitlines()
     results: dict[str, Results] = defaultdict(dict)
     for case, line in zip(chosen, lines, strict=True):
         for call, seconds in zip(NATIVE_CALLS, line.rpartition(":")[2].split(), strict=False):
             results[call][case.label] = float(seconds)
     return results
-
-
-def _report(chosen: list[Setup], baseline: Command, rounds: int, all_sizes: bool) -> Runs:
-    runs: Runs = defaultdict(list)
-    options = ["--all-sizes"] if all_sizes else []
-    for _ in range(rounds):
-        for each in chosen:
-            runs[each.library].append(each.measure("worker.py", *options, each.module))
-        from_c = _measure_native(baseline, cases.ALL_SIZES if all_sizes else cases.REDUCTIONS)
-        for library in (PLAIN_MPI, MEMCPY):
-            runs[library].append(from_c[library])
-
-    rows = []
-    for label in LABELS:
-        ratios = speed_ups(_best_peer(runs, label), _values(runs, ROUNDEL, label))
-        rows.append([label, *ratios, *(_microseconds(_values(runs, r, label)) for r in runs)])
-    print_table(["Case", *SPEED_UPS, *runs], rows)
-
-    idle = {each.library: _values(runs, each.library, cases.IDLE) for each in chosen}
-    spans = [f"{min(shares):.2%} to {max(shares):.2%}" for shares in idle.values()]
-    print_table(["Share of one core", *idle], [[cases.IDLE, *spans]])
-    return runs
 
 
 def _native_on_one_host(args: argparse.Namespace) -> Command:
@@ -91,11 +69,28 @@ def _native_on_one_host(args: argparse.Namespace) -> Command:
 
 def collectives(args: argparse.Namespace) -> None:
     chosen = setups.on_one_host(args.ranks, args.horovod)
-    runs = _report(chosen, _native_on_one_host(args), args.runs, all_sizes=True)
+    runs: Runs = defaultdict(list)
+    for _ in range(args.runs):
+        for each in chosen:
+            runs[each.library].append(each.measure("worker.py", "--all-sizes", each.module))
+        from_c = measure_native(_native_on_one_host(args), cases.ALL_SIZES)
+        for library in (PLAIN_MPI, MEMCPY):
+            runs[library].append(from_c[library])
+
+    rows = []
+    for label in LABELS:
+        ratios = speed_ups(best_peer(runs, label), values(runs, ROUNDEL, label))
+        rows.append([label, *ratios, *(microseconds(values(runs, r, label)) for r in runs)])
+    print_table(["Case", *SPEED_UPS, *runs], rows)
+
+    idle = {each.library: values(runs, each.library, cases.IDLE) for each in chosen}
+    spans = [f"{min(shares):.2%} to {max(shares):.2%}" for shares in idle.values()]
+    print_table(["Share of one core", *idle], [[cases.IDLE, *spans]])
+
     singles = [case for case in cases.ALL_SIZES if len(case.counts) == 1]
     curves = {
         library.strip("`"): {
-            case.counts[0] * cases.FLOAT_BYTES: min(_values(runs, library, case.label))
+            case.counts[0] * cases.FLOAT_BYTES: min(values(runs, library, case.label))
             for case in singles
         }
         for library in (ROUNDEL, HOROVOD, GLOO, PLAIN_MPI)
@@ -107,10 +102,10 @@ def native(args: argparse.Namespace) -> None:
     singles = tuple(case for case in cases.REDUCTIONS if len(case.counts) == 1)
     runs: Runs = defaultdict(list)
     for _ in range(args.runs):
-        for call, results in _measure_native(_native_on_one_host(args), singles).items():
+        for call, results in measure_native(_native_on_one_host(args), singles).items():
             runs[call].append(results)
     labels = [case.label for case in singles]
-    rows = [[call, *(_microseconds(_values(runs, call, each)) for each in labels)] for call in runs]
+    rows = [[call, *(microseconds(values(runs, call, each)) for each in labels)] for call in runs]
     print_table(["Call", *labels], rows)
 
 
@@ -136,29 +131,9 @@ def crowded(args: argparse.Namespace) -> None:
         columns[f"{ranks} ranks{', all cores busy' if is_busy else ''}"] = runs
 
     def cell(runs: Runs, label: str) -> str:
-        times = [_microseconds(_values(runs, each, label)) or "failed" for each in runs]
-        ratio = _best_peer(runs, label) / min(_values(runs, ROUNDEL, label))
+        times = [microseconds(values(runs, each, label)) or "failed" for each in runs]
+        ratio = best_peer(runs, label) / min(values(runs, ROUNDEL, label))
         return f"**{ratio:.1f}x** ({' / '.join(times)})"
 
     rows = [[label, *(cell(runs, label) for runs in columns.values())] for label in LABELS]
     print_table(["Case", *columns], rows)
-
-
-def hosts(args: argparse.Namespace) -> None:
-    if reason := unavailable_reason():
-        raise SystemExit(reason)
-    with Cluster(2) as cluster:
-        launcher = setups.roundelrun_on(cluster, 1, "--mpi")
-        chosen = setups.on_two_hosts(cluster, args.horovod)
-        _report(chosen, [*launcher, args.programs / "native_benchmark"], args.runs, all_sizes=False)
-
-        min_bytes = 64 * cases.MIB
-        cells = []
-        for transport in ("--mpi", "--gloo"):
-            program = [sys.executable, "-c", setups.SUM, str(min_bytes // cases.FLOAT_BYTES)]
-            before = [cluster.bytes_sent(host, setups.LINK) for host in cluster.names]
-            execute([*setups.roundelrun_on(cluster, 2, transport), *program])
-            after = [cluster.bytes_sent(host, setups.LINK) for host in cluster.names]
-            cells.append(f"{(sum(after) - sum(before)) / (2 * min_bytes):.3f}")
-        header = ["Allreduce", "Over MPI", "Over TCP"]
-        print_table(header, [["64 MiB on 2 hosts with 2 ranks each", *cells]])
