@@ -37,13 +37,17 @@ class Stopwatch {
 
   Duration elapsed() {
     const Clock::time_point now = Clock::now();
-    elapsed_ += std::min(now - last_read_, max_gap_);
+    last_gap_ = now - last_read_;
+    elapsed_ += std::min(last_gap_, max_gap_);
     last_read_ = now;
     return elapsed_;
   }
+  /// The real time between the last two reads.
+  [[nodiscard]] Duration last_gap() const { return last_gap_; }
 
  private:
   Duration max_gap_;
+  Duration last_gap_{};
   Clock::time_point last_read_ = Clock::now();
   Duration elapsed_{};
 };

@@ -18,9 +18,10 @@ File connect(const Address& address, bool is_server) {
   EventLoop loop;
   Waiter waiter(loop, std::chrono::seconds(30));
   if (!is_server) {
-    Connection connection = Connector(loop, {address}, {}).connect(waiter).value();
-    connection.send_short("hello");
-    return connection.take_socket();
+    std::optional<Connection> connection = Connector(loop, {address}, {}).connect(waiter);
+    if (!connection) throw Error(ErrorCode::peer, "rank 0 does not answer");
+    connection->send_short("hello");
+    return connection->take_socket();
   }
   Acceptor acceptor(loop, listen_at(address), {}, 1);
   std::vector<Acceptor::Client> clients;
@@ -28,12 +29,17 @@ File connect(const Address& address, bool is_server) {
   return clients.at(0).connection.take_socket();
 }
 
+std::size_t checked(std::optional<std::size_t> bytes) {
+  if (!bytes) throw Error(ErrorCode::peer, "the other rank has hung up");
+  return *bytes;
+}
+
 double time_exchange(const File& socket, std::span<const std::byte> out, std::span<std::byte> in) {
   const Clock::time_point start = Clock::now();
   File no_attachment;
   while (!out.empty() || !in.empty()) {
-    if (!out.empty()) out = out.subspan(send_some(socket.get(), out, {}).value());
-    if (!in.empty()) in = in.subspan(receive_some(socket.get(), in, no_attachment).value());
+    if (!out.empty()) out = out.subspan(checked(send_some(socket.get(), out, {})));
+    if (!in.empty()) in = in.subspan(checked(receive_some(socket.get(), in, no_attachment)));
   }
   return std::chrono::duration<double>(Clock::now() - start).count();
 }

@@ -136,7 +136,8 @@ void ControllerClient::finish_vote(std::size_t agreed, std::vector<Batch> batche
                                    Duration waited) {
   // An abort or a halt may have ended the vote already.
   if (!vote_) return;
-  OpenVote vote = *std::exchange(vote_, std::nullopt);
+  OpenVote vote = std::move(*vote_);
+  vote_.reset();
   if (agreed == 0) {
     for (std::size_t i = 0; i < vote.requests; ++i) candidates_[i].request.age += waited;
   } else {
@@ -226,7 +227,8 @@ void ControllerClient::exit_term() {
     is_last_vote_ = true;
     return;
   }
-  if (next_vote_) queue(VoteExit{*std::exchange(next_vote_, std::nullopt)});
+  if (next_vote_) queue(VoteExit{*next_vote_});
+  next_vote_.reset();
   for (auto& [request, is_blocked] : std::exchange(candidates_, {})) {
     const OperationId id = request.id;
     queue(std::move(request));

@@ -22,7 +22,7 @@ namespace roundel {
 /// A state machine without sockets, threads or a clock. Not thread-safe.
 class ControllerClient {
  public:
-  /// `uses_votes` must be the same on all ranks.
+  /// `uses_votes` must be the same on all ranks. A rank may still refuse any vote.
   ControllerClient(Topology topology, SetRegistry sets, Timeout peer_timeout,
                    bool uses_votes = false);
 

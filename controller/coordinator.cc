@@ -101,12 +101,19 @@ bool Coordinator::finished() const {
   return std::ranges::all_of(peers_, [](const Peer& p) { return p.state == State::gone; });
 }
 
+void Coordinator::resume(Duration pause, Duration now) {
+  for (Peer& each : peers_) forgive_pause(each, pause, now);
+}
+
+/// A link is also silent while the rank at its other end is stopped.
+void Coordinator::forgive_pause(Peer& paused, Duration pause, Duration now) const {
+  if (!settings_.peer_timeout || pause <= *settings_.peer_timeout / 2) return;
+  paused.resumed_at = now;
+  paused.link_error.reset();
+}
+
 void Coordinator::hear_from(Peer& sender, Duration now) {
-  const Duration gap = now - std::exchange(sender.last_heard, now);
-  if (settings_.peer_timeout && gap > *settings_.peer_timeout / 2) {
-    sender.resumed_at = now;
-    sender.link_error.reset();
-  }
+  forgive_pause(sender, now - std::exchange(sender.last_heard, now), now);
   if (sender.link_error) halt(*sender.link_error);
 }
 

@@ -40,6 +40,8 @@ class Coordinator {
   void receive(Rank from, RankMessage message, Duration now);
   /// Reports that the connection to `rank` has closed.
   void lost(Rank rank, std::string_view reason);
+  /// Reports that this process has just been stopped for `pause`, which `now` does not include.
+  void resume(Duration pause, Duration now);
   /// Makes rank 0's shutdown like that of any other rank, rather than the end of the job.
   void outlive_own_rank() { outlives_own_rank_ = true; }
   /// Sends heartbeats and checks the deadlines. Returns a warning if there are new stalls.
@@ -68,6 +70,7 @@ class Coordinator {
     std::optional<Error> link_error;
   };
 
+  void forgive_pause(Peer& paused, Duration pause, Duration now) const;
   void hear_from(Peer& sender, Duration now);
   void suspect_link(Rank from, const LinkLost& link, Duration now);
   void accept(Rank from, Request request, Duration now);

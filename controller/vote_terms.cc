@@ -1,20 +1,13 @@
 #include "controller/vote_terms.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace roundel {
-namespace {
-
-constexpr int kMaxBackoff = 15;
-
-}  // namespace
-
 std::optional<TermEnd> VoteTerms::on_exit(const VoteExit& exit) {
   if (exit.next.term != term_ || !std::exchange(is_open_, false)) return std::nullopt;
   const bool has_agreed = exit.next.index > 0;
   skips_left_ = has_agreed ? 0 : backoff_;
-  backoff_ = has_agreed ? 0 : std::min(2 * backoff_ + 1, kMaxBackoff);
+  backoff_ = has_agreed ? 0 : backoff_ + backoff_ / 4 + 1;
   return TermEnd{exit.next};
 }
 

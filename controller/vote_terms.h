@@ -50,9 +50,10 @@ class VoteTerms {
   std::uint32_t term_ = kFirstTerm;
   bool is_open_ = true;
   bool is_recalled_ = false;
-  /// While terms end without any agreement, ever more chances to begin one are skipped.
-  int backoff_ = 0;
-  int skips_left_ = 0;
+  /// While terms end without any agreement, ever more chances to begin one are skipped. That has no
+  /// limit, because each such term may leave a ballot unread at a rank that never votes.
+  std::int64_t backoff_ = 0;
+  std::int64_t skips_left_ = 0;
 };
 
 }  // namespace roundel

@@ -88,15 +88,18 @@ class HierarchicalAllreduce {
     if (from) {
       const std::size_t sender = context_.member_on_rail(from->host, here_.index);
       const Range range = range_of(at.chunk, here_.index, *from);
-      effect == Schedule::Effect::replace ? messages.receive(sender, outputs_.select(range))
-                                          : messages.receive(sender, range.size);
+      if (effect == Schedule::Effect::replace) {
+        messages.receive(sender, outputs_.select(range));
+      } else {
+        messages.receive(sender, range.size);
+      }
     }
     if (to) {
       reduce_if_fresh(at.chunk, *to);
       messages.send(context_.member_on_rail(to->host, here_.index),
                     current(*to).select(range_of(at.chunk, here_.index, *to)));
     }
-    if (from && !(to && to->first_part == from->first_part)) reduce_if_fresh(at.chunk, *from);
+    if (from && (!to || to->first_part != from->first_part)) reduce_if_fresh(at.chunk, *from);
   }
 
   void finish(PipelineStep at, std::span<const Received> received) {

@@ -61,11 +61,14 @@ class RingReducescatter {
     return parts;
   }
 
-  /// Returns the field of the parts that then holds this host's sum.
-  [[nodiscard]] BufferList OwnedPart::* reduce_here(std::span<const OwnedPart> parts) const {
-    if (stages_.skips_host(context_)) return &OwnedPart::from;
+  void reduce_here(std::span<const OwnedPart> parts) const {
+    if (stages_.skips_host(context_)) return;
     reduce_on_host(context_.local_group(), dtype_, stages_.on_host, parts);
-    return &OwnedPart::into;
+  }
+
+  /// Where this host's sum is after `reduce_here`.
+  [[nodiscard]] const BufferList& sum_here(const OwnedPart& part) const {
+    return stages_.skips_host(context_) ? part.from : part.into;
   }
 
   void post(PipelineStep at, Messages& messages) const {
@@ -75,23 +78,24 @@ class RingReducescatter {
       messages.receive(context_.member_on_rail(host_behind(1), rail), incoming[rail].from.size());
     }
     const std::vector<OwnedPart> outgoing = parts_for(host_behind(at.step + 1), at);
-    const auto partial = at.step == 0 ? reduce_here(outgoing) : &OwnedPart::into;
+    if (at.step == 0) reduce_here(outgoing);
     const std::size_t next = (here_.host + 1) % layout_.hosts.size();
     for (std::size_t rail = 0; rail < outgoing.size(); ++rail) {
       if (outgoing[rail].owner != here_.index) continue;
-      messages.send(context_.member_on_rail(next, rail), outgoing[rail].*partial);
+      messages.send(context_.member_on_rail(next, rail),
+                    at.step == 0 ? sum_here(outgoing[rail]) : outgoing[rail].into);
     }
   }
 
   void finish(PipelineStep at, std::span<const Received> received) const {
     const std::size_t host = host_behind(at.step + 2);
     const std::vector<OwnedPart> parts = parts_for(host, at);
-    const auto partial = reduce_here(parts);
+    reduce_here(parts);
     for (const OwnedPart& part : parts) {
       if (part.owner != here_.index || part.into.size() == 0) continue;
       Reducer(dtype_, part.into, context_.joined_count())
           .reduce(host == here_.host ? stages_.complete : stages_.combine, part.into.whole(),
-                  {context_.own_member(), part.*partial}, received.first(1));
+                  {context_.own_member(), sum_here(part)}, received.first(1));
       received = received.subspan(1);
     }
   }

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "base/wire.h"
-#include "ops/collectives/messages.h"
 #include "ops/collectives/stages.h"
 #include "ops/kernels/reduce.h"
 
@@ -13,8 +12,6 @@ namespace {
 
 /// In a job on one host, every rank reads all ranks' data.
 constexpr std::size_t kMaxOneHostBytes = 1024;
-/// A caller's timeout may be far shorter than `kWaitPeriod`.
-constexpr Duration kCheckPeriod = std::chrono::milliseconds(5);
 
 using shm::VoteCount;
 
@@ -55,6 +52,11 @@ void BallotExchange::Ballot::compare(const Ballot& other, Result& result) const 
   const auto difference = std::ranges::mismatch(own, std::span(other.body).first(other.digests));
   result.agreed = static_cast<std::size_t>(difference.in1 - own.begin());
   result.is_done = result.is_done && other.has_data && result.agreed == 1;
+}
+
+void BallotExchange::Ballot::narrow_to(Result result) {
+  digests = static_cast<std::uint16_t>(result.agreed);
+  has_data = result.is_done;
 }
 
 BallotExchange::BallotExchange(const Fabric& fabric, const ProcessSet& world, Rank rank,
@@ -158,8 +160,10 @@ void BallotExchange::add_to_count() {
   } while (!word.compare_exchange_weak(seen, next));
 
   if (next.ballots < local_size_) return;
-  const bool is_for_leader = context_.spans_hosts() && next.ballots == local_size_;
-  is_for_leader ? fabric_.memory->segment().doorbell(0).ring() : wake_host();
+  if (context_.spans_hosts() && next.ballots == local_size_) {
+    return fabric_.memory->segment().doorbell(0).ring();
+  }
+  wake_host();
 }
 
 bool BallotExchange::await_count(Rank count) {
@@ -172,7 +176,7 @@ bool BallotExchange::await_count(Rank count) {
     ballots = is_about(seen, id_) ? seen.ballots : kAgreed;
     return ballots >= count || advice == VoteAdvice::give_up;
   };
-  fabric_.memory->wait_until(is_over, on_wait_, kCheckPeriod);
+  fabric_.memory->wait_until(is_over, on_wait_, kVoteWaitPeriod);
   return ballots >= count && ballots != kWithdrawn;
 }
 
@@ -203,36 +207,17 @@ BallotExchange::Result BallotExchange::merge_on_host(const Reduction& reduction,
 /// depend on whether it was voted on.
 bool BallotExchange::merge_between_hosts() {
   Ballot& own = ballot_of(0);
-  const auto narrow_to = [&own](Result result) {
-    own.digests = static_cast<std::uint16_t>(result.agreed);
-    own.has_data = result.is_done;
-  };
   const Payload payload = payload_.value_or(Payload());
   const Stages stages(context_, payload.dtype, payload.reduction);
-  if (!stages.skips_host(context_)) narrow_to(merge_on_host(stages.on_host, own.data()));
+  if (!stages.skips_host(context_)) own.narrow_to(merge_on_host(stages.on_host, own.data()));
 
-  const std::function<bool()> gives_up = [this] { return advice_ == VoteAdvice::give_up; };
   Messages outgoing(context_, Tag::ballot);
   Messages incoming(context_, Tag::ballot);
-  const auto receive_from = [&](std::size_t host) -> const Ballot* {
-    while (true) {
-      incoming.clear();
-      incoming.receive(context_.member_on_rail(host, 0), sizeof(Ballot));
-      const auto received = incoming.wait(gives_up);
-      if (!received) return nullptr;
-      const std::span bytes = received->front().bytes;
-      const auto* const ballot = reinterpret_cast<const Ballot*>(bytes.data());
-      if (bytes.size() != ballot->size()) throw wire::malformed("a ballot has the wrong size");
-      // The others are left over from votes that were given up.
-      if (ballot->id == id_) return ballot;
-    }
-  };
-
   for (const auto& [to, from, effect] : schedule_.steps) {
     outgoing.clear();
     if (to) outgoing.send(context_.member_on_rail(to->host, 0), outgoing.stage(own.bytes()));
-    const Ballot* const theirs = from ? receive_from(from->host) : nullptr;
-    if ((from && theirs == nullptr) || !outgoing.wait(gives_up)) return false;
+    const Ballot* const theirs = from ? receive(incoming, from->host) : nullptr;
+    if ((from && theirs == nullptr) || !outgoing.wait(gives_up_)) return false;
     if (!from) continue;
     if (effect == Schedule::Effect::replace) {
       std::memcpy(&own, theirs, theirs->size());
@@ -240,13 +225,27 @@ bool BallotExchange::merge_between_hosts() {
     }
     Result result{.agreed = own.digests, .is_done = own.has_data};
     own.compare(*theirs, result);
-    narrow_to(result);
+    own.narrow_to(result);
     sources_ = {own.data(), theirs->data()};
     if (from->host < context_.position().host) std::swap(sources_.front(), sources_.back());
     if (!result.is_done) continue;
     reduce(effect == Schedule::Effect::complete ? stages.complete : stages.combine, own.data());
   }
   return true;
+}
+
+const BallotExchange::Ballot* BallotExchange::receive(Messages& messages, std::size_t host) const {
+  while (true) {
+    messages.clear();
+    messages.receive(context_.member_on_rail(host, 0), sizeof(Ballot));
+    const auto received = messages.wait(gives_up_);
+    if (!received) return nullptr;
+    const std::span bytes = received->front().bytes;
+    const auto* const ballot = reinterpret_cast<const Ballot*>(bytes.data());
+    if (bytes.size() != ballot->size()) throw wire::malformed("a ballot has the wrong size");
+    // Other ballots are left over from votes that were given up.
+    if (ballot->id == id_) return ballot;
+  }
 }
 
 void BallotExchange::reduce(const Reduction& reduction, std::byte* into) const {

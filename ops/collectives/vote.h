@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/limits.h"
-#include "ops/collectives/context.h"
+#include "ops/collectives/messages.h"
 #include "ops/collectives/schedule.h"
 #include "ops/work.h"
 
@@ -63,6 +63,7 @@ class BallotExchange : NonMovable {
     [[nodiscard]] std::byte* data();
     /// Narrows `result` to what `other` has in common with this ballot.
     void compare(const Ballot& other, Result& result) const;
+    void narrow_to(Result result);
   };
 
   /// How the data of two or more ballots is combined.
@@ -89,10 +90,13 @@ class BallotExchange : NonMovable {
   Result merge_on_host(const Reduction& reduction, std::byte* into);
   /// Replaces the leader's ballot by the result. Returns false if the vote is given up.
   bool merge_between_hosts();
+  /// Returns null if the vote is given up.
+  const Ballot* receive(Messages& messages, std::size_t host) const;
   void reduce(const Reduction& reduction, std::byte* into) const;
 
   const Fabric& fabric_;
   const std::atomic<VoteAdvice>& advice_;
+  std::function<bool()> gives_up_ = [this] { return advice_ == VoteAdvice::give_up; };
   Rank local_rank_;
   Rank local_size_;
   WaitCallback on_wait_;

@@ -29,18 +29,21 @@ bool Transport::wait(Transfer& transfer, const WaitCallback& on_wait,
     return transfer.is_done || test(transfer) || (gives_up && gives_up());
   };
   if (spin_until(spin_, is_over)) return transfer.is_done;
+  const Duration period = transfer.tag == Tag::ballot ? kVoteWaitPeriod : kWaitPeriod;
   Stopwatch stopwatch;
-  Duration next_check = kWaitPeriod;
+  Duration next_callback = period;
+  Duration next_link_check = kWaitPeriod;
   do {
     const Duration waited = stopwatch.elapsed();
-    if (waited >= next_check) {
-      next_check = waited + kWaitPeriod;
+    if (waited >= next_callback) {
+      next_callback = waited + period;
       on_wait();
-      for (LostLink& link : find_lost_links()) {
-        if (report_) report_(std::move(link));
-      }
     }
-    sleep(waited);
+    if (waited >= next_link_check && report_) {
+      next_link_check = waited + kWaitPeriod;
+      for (LostLink& link : find_lost_links()) report_(std::move(link));
+    }
+    sleep(waited, period);
   } while (!spin_until(spin_, is_over));
   return transfer.is_done;
 }

@@ -22,6 +22,9 @@ namespace roundel {
 /// A ballot may be abandoned and never received, so ballots are matched apart from data.
 enum class Tag : std::uint8_t { data, ballot };
 
+/// Replaces `kWaitPeriod` in a vote, where a caller's timeout may be far shorter than that.
+inline constexpr Duration kVoteWaitPeriod = std::chrono::milliseconds(5);
+
 /// One send or receive. It must stay at its address until it is done or abandoned.
 struct Transfer {
   Rank peer = 0;
@@ -97,8 +100,8 @@ class Transport : NonMovable {
  private:
   /// Advances the transfers without blocking, and returns whether this one is done.
   virtual bool test(Transfer& transfer) = 0;
-  /// Blocks for at most `kWaitPeriod`, or until `test` may make progress.
-  virtual void sleep(Duration waited) = 0;
+  /// Blocks for at most `limit`, or until `test` may make progress.
+  virtual void sleep(Duration waited, Duration limit) = 0;
   /// Checks the peers of the unfinished transfers.
   virtual std::vector<LostLink> find_lost_links() = 0;
 

@@ -21,6 +21,15 @@ Duration tick_period(const Settings& settings) {
   return std::max<Duration>(period, 5ms);
 }
 
+/// A vote between hosts waits for a stopped rank until the peer timeout, whatever the stall
+/// deadline.
+bool uses_votes(const Job& job) {
+  const Timeout peer_timeout = job.settings.peer_timeout;
+  const Timeout stall_deadline = job.settings.stall_deadline;
+  const bool may_stall_first = stall_deadline && (!peer_timeout || *stall_deadline < *peer_timeout);
+  return job.settings.cache_capacity != 0 && !(job.fabric.network && may_stall_first);
+}
+
 profiling::Negotiated to_event(const Entry& entry, Duration now) {
   profiling::Negotiated event{.operation = entry.descriptor()};
   const Clock::time_point origin = Clock::now() - now;
@@ -54,9 +63,9 @@ Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop,
       callbacks_(std::move(callbacks)),
       log_(job.settings.log, job.launch_info.rank),
       tick_period_(tick_period(job.settings)),
-      uses_votes_(job.settings.cache_capacity != 0),
+      uses_votes_(uses_votes(job)),
       clock_(tick_period_),
-      client_(job.topology, job.sets, job.settings.peer_timeout, uses_votes_) {
+      client_(job.topology, job.sets, job.settings.peer_timeout, job.settings.cache_capacity != 0) {
   if (const Rank rank = job.launch_info.rank; rank == kCoordinatorRank) {
     coordinator_side_ = std::make_unique<CoordinatorSide>(job, recorder);
   } else {
@@ -132,7 +141,7 @@ bool Negotiator::await_finished() {
 void Negotiator::on_message(Rank from, std::span<const std::byte> bytes) {
   const std::scoped_lock lock(mutex_);
   if (coordinator_side_) {
-    coordinator_side_->router.receive(from, bytes, clock_.elapsed(), sends_);
+    coordinator_side_->router.receive(from, bytes, read_clock(), sends_);
   } else {
     receive(from, bytes);
   }
@@ -146,7 +155,7 @@ void Negotiator::on_closed(Rank peer, std::string_view reason) {
   } else if (peer == kCoordinatorRank) {
     client_.lost(peer, reason);
   } else {
-    uplink_->link_lost(clock_.elapsed(), sends_);
+    uplink_->link_lost(read_clock(), sends_);
   }
   progress();
 }
@@ -157,7 +166,7 @@ void Negotiator::tick() {
   std::vector<Rank> silent_relays;
   {
     const std::scoped_lock lock(mutex_);
-    const Duration now = clock_.elapsed();
+    const Duration now = read_clock();
     client_.tick(now);
     if (coordinator_side_) warning = coordinator_side_->coordinator.tick(now);
     progress();
@@ -191,7 +200,7 @@ void Negotiator::progress() {
 }
 
 void Negotiator::coordinate(CoordinatorSide& side) {
-  const Duration now = clock_.elapsed();
+  const Duration now = read_clock();
   // This rank may answer the coordinator at once, as when it exits a term.
   do {
     for (RankMessage& message : client_.take_messages()) {
@@ -208,7 +217,7 @@ void Negotiator::coordinate(CoordinatorSide& side) {
 }
 
 void Negotiator::send_up(std::vector<RankMessage> messages) {
-  const Duration now = clock_.elapsed();
+  const Duration now = read_clock();
   for (RankMessage& message : messages) uplink_->send(std::move(message), now, sends_);
   const std::optional<Duration> deadline = uplink_->deadline();
   if (!deadline) return;
@@ -219,11 +228,19 @@ void Negotiator::send_up(std::vector<RankMessage> messages) {
 }
 
 void Negotiator::receive(Rank from, std::span<const std::byte> bytes) try {
-  const Duration now = clock_.elapsed();
+  const Duration now = read_clock();
   for (CoordinatorMessage& message : uplink_->receive(from, bytes, now, sends_))
     client_.receive(std::move(message), now);
 } catch (...) {
   client_.lost(from, concat("its message could not be handled (", current_error().what(), ")"));
+}
+
+Duration Negotiator::read_clock() {
+  const Duration now = clock_.elapsed();
+  if (coordinator_side_ && clock_.last_gap() > 3 * tick_period_) {
+    coordinator_side_->coordinator.resume(clock_.last_gap(), now);
+  }
+  return now;
 }
 
 bool Negotiator::finished() const {

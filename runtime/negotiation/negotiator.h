@@ -107,6 +107,7 @@ class Negotiator final : net::ControlLoop::Listener {
   void check_burst();
 
   // These need the lock.
+  Duration read_clock();
   void progress();
   void coordinate(CoordinatorSide& side);
   void send_up(std::vector<RankMessage> messages);

@@ -29,9 +29,9 @@ Server::~Server() {
 }
 
 void Server::serve(Rank from, wire::Bytes message) {
-  const bool is_long = message.size() > kMaxShortBytes;
+  const bool is_long_message = message.size() > kMaxShortBytes;
   const std::uint64_t id = id_of(message);
-  run(is_long, [this, from, id, message = std::move(message)]() mutable {
+  run(is_long_message, [this, from, id, message = std::move(message)]() mutable {
     try {
       apply(from, wire::decode<Command>(std::exchange(message, {})));
     } catch (...) {
@@ -48,7 +48,7 @@ void Server::serve(Command command) {
 }
 
 void Server::record_departure(Rank rank) {
-  run(/*is_long=*/false, [this, rank] {
+  run(/*takes_long=*/false, [this, rank] {
     departed_.insert(std::ranges::upper_bound(departed_, rank), rank);
     if (std::ssize(departed_) + 1 < topology_.size()) return;
     no_writers_error_.emplace(ErrorCode::peer,
@@ -58,9 +58,9 @@ void Server::record_departure(Rank rank) {
   });
 }
 
-void Server::run(bool is_long, std::function<void()> task) {
+void Server::run(bool takes_long, std::function<void()> task) {
   const std::scoped_lock lock(mutex_);
-  if (!is_long && queued_ == 0) return task();
+  if (!takes_long && queued_ == 0) return task();
   if (!thread_.joinable()) thread_ = start_thread("roundel-store", [this] { loop_.run(); });
   loop_.post([this, task = std::move(task)] {
     task();

@@ -33,7 +33,7 @@ class Server : NonMovable {
   void record_departure(Rank rank);
 
  private:
-  void run(bool is_long, std::function<void()> task);
+  void run(bool takes_long, std::function<void()> task);
   void apply(Rank from, Command command);
   void answer(const std::vector<Table::Answer>& answers);
 

@@ -176,6 +176,16 @@ TEST_F(Scenario, ForgivesALinkThatWasSilentOnlyWhileItsPeerWasStopped) {
   EXPECT_THAT(news(0), IsEmpty());
 }
 
+TEST(VoteTerms, AreRarelyBegunWhileNoneAgreesOnAnything) {
+  VoteTerms terms;
+  std::uint32_t term = kFirstTerm;
+  for (int batch = 0; batch < 1'000'000; ++batch) {
+    terms.on_exit({{.term = term}});
+    term = terms.on_idle().value_or(TermBegin{term}).term;
+  }
+  EXPECT_THAT(term, testing::AllOf(testing::Gt(10U), testing::Lt(100U)));
+}
+
 TEST(ControllerClient, SucceedsInAChangeOfSetsThatCrossesItsOwnAbort) {
   ControllerClient client(Topology({"a", "b"}), SetRegistry(2), std::nullopt);
   const Error error(ErrorCode::aborted, "abort");

@@ -78,7 +78,7 @@ bool MpiTransport::test(Transfer& transfer) {
 
 /// MPI makes progress only inside its calls, and its waits cannot be interrupted. So this polls, at
 /// intervals that add a few percent to the wait at most.
-void MpiTransport::sleep(Duration waited) {
+void MpiTransport::sleep(Duration waited, Duration /*limit*/) {
   if (waited >= 2ms) std::this_thread::sleep_for(std::min<Duration>(waited / 32, 1ms));
 }
 

@@ -46,7 +46,7 @@ class MpiTransport final : public Transport {
   };
 
   bool test(Transfer& transfer) override;
-  void sleep(Duration waited) override;
+  void sleep(Duration waited, Duration limit) override;
   std::vector<LostLink> find_lost_links() override;
 
   [[nodiscard]] int mpi_tag(Lane lane) const;

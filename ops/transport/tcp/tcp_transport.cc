@@ -53,9 +53,9 @@ bool TcpTransport::test(Transfer& transfer) {
   return transfer.is_done;
 }
 
-void TcpTransport::sleep(Duration /*waited*/) {
+void TcpTransport::sleep(Duration /*waited*/, Duration limit) {
   for (const auto& [peer, stream] : active_) stream->watch();
-  loop_.wait();
+  loop_.wait(limit);
 }
 
 std::vector<Transport::LostLink> TcpTransport::find_lost_links() {

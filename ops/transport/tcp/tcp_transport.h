@@ -43,7 +43,7 @@ class TcpTransport final : public Transport {
   };
 
   bool test(Transfer& transfer) override;
-  void sleep(Duration waited) override;
+  void sleep(Duration waited, Duration limit) override;
   std::vector<LostLink> find_lost_links() override;
 
   /// Returns the stream to `peer`, and begins to connect it if that is this rank's task.

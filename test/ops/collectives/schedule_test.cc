@@ -8,6 +8,8 @@
 namespace roundel {
 namespace {
 
+constexpr Schedule::Endpoint kNobody{.host = 1000};
+
 /// Follows the schedules of all hosts, and tracks whose inputs each part holds.
 class ScheduleRun {
  public:
@@ -39,24 +41,31 @@ class ScheduleRun {
   };
 
   void take_step(const std::vector<std::vector<Part>>& before, std::size_t host, std::size_t step) {
-    const auto& [to, from, effect] = schedules_[host].steps.at(step);
-    for (const auto& end : {to, from}) {
-      for (std::size_t i = 0; end && i < end->parts; ++i) {
-        if (effect == Schedule::Effect::replace && !end->is_fresh) continue;
-        EXPECT_EQ(end->is_fresh, before[host].at(end->first_part + i).is_fresh);
-        parts_[host][end->first_part + i].is_fresh = false;
-      }
-    }
+    const Schedule::Step& own = schedules_[host].steps.at(step);
+    const auto to = own.to;
+    const auto from = own.from;
+    const auto effect = own.effect;
     if (to) {
-      EXPECT_EQ(schedules_[to->host].steps[step].from.value().host, host);
+      check_use(*to, effect, before[host], parts_[host]);
+      EXPECT_EQ(schedules_[to->host].steps[step].from.value_or(kNobody).host, host);
       EXPECT_LE(to->parts, schedules_[host].parts_per_message);
     }
     if (!from) return;
-    const Schedule::Endpoint sent = schedules_[from->host].steps[step].to.value();
+    check_use(*from, effect, before[host], parts_[host]);
+    const Schedule::Endpoint sent = schedules_[from->host].steps[step].to.value_or(kNobody);
     ASSERT_EQ(std::tie(sent.host, sent.first_part, sent.parts),
               std::tie(host, from->first_part, from->parts));
     for (std::size_t i = sent.first_part; i < sent.first_part + sent.parts; ++i) {
       apply(effect, before[from->host][i], parts_[host][i]);
+    }
+  }
+
+  static void check_use(const Schedule::Endpoint& used, Schedule::Effect effect,
+                        const std::vector<Part>& before, std::vector<Part>& after) {
+    if (effect == Schedule::Effect::replace && !used.is_fresh) return;
+    for (std::size_t i = used.first_part; i < used.first_part + used.parts; ++i) {
+      EXPECT_EQ(used.is_fresh, before.at(i).is_fresh);
+      after[i].is_fresh = false;
     }
   }
 

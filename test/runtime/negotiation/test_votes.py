@@ -97,7 +97,7 @@ def test_a_timeout_does_not_name_a_rank_that_waits_in_a_vote(transport, is_async
     def use():
         if hvd.rank() == 2:
             hvd.store.get("gave up")
-        timeout = 0.45 if hvd.rank() == 0 else None
+        timeout = 0.18 if hvd.rank() == 0 else None
         if is_async:
             call, argument = hvd.synchronize, hvd.allreduce_async(np.ones(1))
         else:
@@ -161,3 +161,21 @@ def test_equal_parts_of_an_alltoall_are_sent_once_to_each_host():
         pytest.skip("a rank was too late for a vote")
     # Large parts go directly, which also connects each rank to the other rail's two remote ranks.
     assert np.subtract(large, small).tolist() == [2] * 6
+
+
+@pytest.mark.parametrize("stopped", [0, 1])
+@pytest.mark.long_except("0")
+def test_a_rank_that_is_stopped_for_less_than_the_peer_timeout_is_no_lost_link(stopped):
+    with Job(2, "mpi", ROUNDEL_PEER_TIMEOUT=6) as job:
+        job.signal(stopped, signal.SIGSTOP)
+        job.start(lambda: hvd.allreduce(1, op=hvd.Sum))
+        time.sleep(4.7)
+        job.signal(stopped, signal.SIGCONT)
+        assert job.results() == [2, 2]
+
+
+def test_the_stall_deadline_names_a_stopped_rank_if_there_is_no_peer_timeout(transport):
+    with Job(2, transport, ROUNDEL_PEER_TIMEOUT=0, ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS=1) as job:
+        job.signal(1, signal.SIGSTOP)
+        errors = job.run(lambda: raised(hvd.CollectiveTimeoutError, hvd.allreduce, 1), ranks=[0])
+        assert errors[0].ranks == [1]
