@@ -50,15 +50,16 @@ Environment::Values default_parameters() {
       // Each host then only needs a route to the first host.
       {"OMPI_MCA_routed", "direct"},
       {"PRTE_MCA_rml_base_radix", "16384"},
-      // Over TCP, the MPI transport's messages of 512 KiB then need no handshake. On a busy link,
-      // that would wait behind the data and leave the link idle for a fifth of the time.
-      {"OMPI_MCA_btl_tcp_eager_limit", "528384"},
       // Roundel, not mpirun, reports failed ranks.
       {"OMPI_MCA_orte_allowed_exit_without_sync", "1"},
       {"PRTE_MCA_prte_allowed_exit_without_sync", "1"},
       {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
   };
 }
+
+/// For the ranks. Over TCP, the MPI transport's messages of 512 KiB then need no handshake. On a
+/// busy link, that would wait behind the data and leave the link idle for a fifth of the time.
+constexpr std::pair kEagerLimit{"OMPI_MCA_btl_tcp_eager_limit", "528384"};
 
 /// The user's login shell, which sshd would use and for which mpirun writes its commands.
 std::string login_shell() {
@@ -191,6 +192,7 @@ MpiSlot Mpirun::added_by_mpirun(MpiSlot slot) const {
     return ours != environment_.end() && (ours->second == value || name.ends_with("PATH"));
   });
   for (const auto& [name, value] : interfaces_.ranks) slot.environment[name] = value;
+  if (!environment_.contains(kEagerLimit.first)) slot.environment.emplace(kEagerLimit);
   return slot;
 }
 

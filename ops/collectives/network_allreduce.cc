@@ -51,7 +51,11 @@ class HierarchicalAllreduce {
   }
 
   [[nodiscard]] std::size_t choose_chunk_bytes() const {
-    const std::size_t part = slot_size(message_bytes(context_), schedule_.parts_per_message);
+    // Nothing overlaps the first chunk's copy or the last one's reduction, so keep those short.
+    constexpr std::size_t kEfficientMessage = std::size_t{256} << 10;
+    const std::size_t wanted = std::max(kEfficientMessage, inputs_.size() / rails_ / 16);
+    const std::size_t part =
+        slot_size(std::min(wanted, message_bytes(context_)), schedule_.parts_per_message);
     return rails_ * schedule_.parts * std::max(part, kCacheLine);
   }
 

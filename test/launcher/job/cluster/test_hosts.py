@@ -93,6 +93,20 @@ def test_an_allreduce_uses_the_chosen_interface_and_sends_the_fewest_bytes(
         assert 1 <= (cluster.bytes_sent("node2", "ib0") - before) / (min_ratio * 16 * MIB) <= 1.1
 
 
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [
+        ([], "528384"),
+        (["-x", "OMPI_MCA_btl_tcp_eager_limit=70000"], "70000"),
+        (["--mpi-args=--mca btl_tcp_eager_limit 80000"], "80000"),
+    ],
+)
+def test_open_mpi_gets_a_larger_eager_limit_unless_the_user_sets_one(cluster, flags, limit):
+    flags = ["-np", 2, "-H", "node1,node2", "--mpi", *flags]
+    done = run(*cluster.roundelrun(), *flags, "printenv", "OMPI_MCA_btl_tcp_eager_limit")
+    assert [line.split(":")[1] for line in done.stdout.splitlines()] == [limit] * 2
+
+
 def test_a_job_runs_with_only_ipv6(own_cluster):
     for host in own_cluster.names:
         own_cluster.shell(host, "ip -4 address flush scope global")
