@@ -212,15 +212,11 @@ void Coordinator::change_sets(const Entry& entry) {
 
 void Coordinator::commit_agreed() {
   for (const Fused& entries : fuse(agreed_, settings_.fusion_threshold)) {
-    const ProcessSet& set = *entries.front()->set;
-    for (std::size_t member = 0; member < set.size(); ++member) {
-      if (entries.front()->slots[member].joined) continue;
-      out_.push_back({set.ranks[member], make_batch(entries, member, next_batch_)});
-    }
+    send_batches(entries, next_batch_, out_);
     const Descriptor& first = *entries.front()->descriptor();
     was_votable_ = may_be_voted_on(first) && entries.front()->slots_joined == 0;
     if (first.is_plan && first.device == Device::cuda) {
-      plans_.try_emplace(set.id, entries.front()->set, topology_, settings_)
+      plans_.try_emplace(first.set, entries.front()->set, topology_, settings_)
           .first->second.add(static_cast<PlanId>(next_batch_), first);
     }
     ++next_batch_;

@@ -1,6 +1,7 @@
 #include "controller/fusion.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -58,6 +59,27 @@ std::int64_t rows_from(const Descriptor& sent, std::size_t tensor, std::size_t r
   return sent.kind == Kind::alltoall ? sent.splits[receiver] : sent.tensors[tensor].shape.front();
 }
 
+RunLengths rows_for(const Fused& entries, std::size_t receiver) {
+  RunLengths rows;
+  for (const Entry* entry : entries) {
+    for (std::size_t tensor = 0; tensor < entry->descriptor()->tensors.size(); ++tensor) {
+      for (const Entry::Slot& sender : entry->slots) {
+        rows.append(sender.joined ? 0 : rows_from(*sender.request.descriptor, tensor, receiver));
+      }
+    }
+  }
+  return rows;
+}
+
+/// Whether some member sends different numbers of rows to different members.
+bool has_uneven_splits(const Entry* entry) {
+  return std::ranges::any_of(entry->slots, [](const Entry::Slot& sender) {
+    if (sender.joined) return false;
+    const std::vector<std::int64_t>& splits = sender.request.descriptor->splits;
+    return std::ranges::adjacent_find(splits, std::not_equal_to()) != splits.end();
+  });
+}
+
 }  // namespace
 
 std::vector<Fused> fuse(std::span<const Entry> agreed, std::size_t threshold) {
@@ -71,21 +93,21 @@ std::vector<Fused> fuse(std::span<const Entry> agreed, std::size_t threshold) {
   return batches;
 }
 
-Batch make_batch(const Fused& entries, std::size_t member, std::uint64_t number) {
-  Batch batch{.number = number, .joined = entries.front()->joined()};
-  batch.ids.reserve(entries.size());
-  for (const Entry* entry : entries) {
-    const SharedDescriptor& own = entry->slots[member].request.descriptor;
-    batch.ids.push_back(entry->slots[member].request.id);
-    if (!has_uneven_rows(own->kind)) continue;
-    for (std::size_t tensor = 0; tensor < own->tensors.size(); ++tensor) {
-      for (const Entry::Slot& sender : entry->slots) {
-        batch.rows.push_back(sender.joined ? 0
-                                           : rows_from(*sender.request.descriptor, tensor, member));
-      }
-    }
+void send_batches(const Fused& entries, std::uint64_t number, std::vector<Envelope>& out) {
+  const Entry& first = *entries.front();
+  const bool has_rows = has_uneven_rows(first.descriptor()->kind);
+  const bool rows_differ = has_rows && std::ranges::any_of(entries, has_uneven_splits);
+  const Batch common{.number = number,
+                     .rows = has_rows ? rows_for(entries, 0) : RunLengths(),
+                     .joined = first.joined()};
+  for (std::size_t member = 0; member < first.slots.size(); ++member) {
+    if (first.slots[member].joined) continue;
+    Batch batch = common;
+    batch.ids.reserve(entries.size());
+    for (const Entry* entry : entries) batch.ids.push_back(entry->slots[member].request.id);
+    if (rows_differ) batch.rows = rows_for(entries, member);
+    out.push_back({first.set->ranks[member], std::move(batch)});
   }
-  return batch;
 }
 
 std::vector<Batch> make_voted_batches(std::span<const Request> requests, Rank rank, Rank ranks,
@@ -105,8 +127,8 @@ std::vector<Batch> make_voted_batches(std::span<const Request> requests, Rank ra
 void add_voted_rows(const Descriptor& descriptor, Rank rank, Rank ranks, Batch& batch) {
   if (!has_uneven_rows(descriptor.kind)) return;
   for (std::size_t tensor = 0; tensor < descriptor.tensors.size(); ++tensor) {
-    batch.rows.insert(batch.rows.end(), static_cast<std::size_t>(ranks),
-                      rows_from(descriptor, tensor, static_cast<std::size_t>(rank)));
+    batch.rows.append(rows_from(descriptor, tensor, static_cast<std::size_t>(rank)),
+                      static_cast<std::size_t>(ranks));
   }
 }
 

@@ -15,8 +15,8 @@ using Fused = std::vector<const Entry*>;
 /// Batches keep the order of their first entries, so no operation moves behind a later barrier.
 std::vector<Fused> fuse(std::span<const Entry> agreed, std::size_t threshold);
 
-/// Builds the batch for the member with this index in the process set.
-Batch make_batch(const Fused& entries, std::size_t member, std::uint64_t number);
+/// Appends to `out` the batch of each member that has not joined.
+void send_batches(const Fused& entries, std::uint64_t number, std::vector<Envelope>& out);
 
 /// Builds the batches for requests that won a vote, so that every rank has made the same ones.
 std::vector<Batch> make_voted_batches(std::span<const Request> requests, Rank rank, Rank ranks,

@@ -131,7 +131,7 @@ bool should_aggregate(const CollectiveContext& context, const Batch& batch, List
 }  // namespace
 
 void alltoall(const CollectiveContext& context, Works works, const Batch& batch) {
-  const std::vector<BufferList> outputs = allocate_outputs(context, works, batch.rows);
+  const std::vector<BufferList> outputs = allocate_outputs(context, works, batch.rows.expand());
   const std::vector<BufferList> inputs = split_inputs(context, works);
   if (!context.spans_hosts()) {
     exchange_on_host(context.local_group(), inputs, outputs);

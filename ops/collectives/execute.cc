@@ -12,7 +12,7 @@ void execute(const Batch& batch, std::span<Work* const> works, const ProcessSet&
     case Kind::reducescatter: reducescatter(context, works); break;
     case Kind::broadcast:
     case Kind::send_recv: broadcast(context, works); break;
-    case Kind::allgather: allgather(context, works, batch.rows); break;
+    case Kind::allgather: allgather(context, works, batch.rows.expand()); break;
     case Kind::alltoall: alltoall(context, works, batch); break;
     // Negotiation already acts as a barrier, and the controller handles the other kinds.
     case Kind::barrier:

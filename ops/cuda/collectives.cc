@@ -52,7 +52,8 @@ NcclCollective::NcclCollective(const LaunchContext& launch, Communicator& commun
       members_(launch.collective.ranks().size()),
       me_(launch.collective.own_member()) {
   if (has_uneven_rows(descriptor_.kind)) {
-    outputs_ = allocate_outputs(launch.collective, launch.works, launch.batch.rows, kVectorBytes);
+    outputs_ =
+        allocate_outputs(launch.collective, launch.works, launch.batch.rows.expand(), kVectorBytes);
   }
 }
 

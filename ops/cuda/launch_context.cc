@@ -24,8 +24,9 @@ void LaunchContext::await(const std::function<bool()>& ready) const {
   }
 }
 
-void LaunchContext::run_on_host(Work& work, std::vector<std::int64_t> rows) const {
-  const Batch on_host{.rows = std::move(rows), .joined = batch.joined};
+void LaunchContext::run_on_host(Work& work, const std::vector<std::int64_t>& rows) const {
+  Batch on_host{.joined = batch.joined};
+  for (const std::int64_t count : rows) on_host.rows.append(count);
   execute(on_host, std::array{&work}, collective.set(), collective.own_rank(), collective.fabric(),
           on_wait);
 }

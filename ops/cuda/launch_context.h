@@ -25,7 +25,7 @@ struct LaunchContext {
   /// Polls until `ready` holds. Throws if the job is aborted first.
   void await(const std::function<bool()>& ready) const;
   /// Runs a collective on host memory, among the same ranks. `rows` is as in `Batch`.
-  void run_on_host(Work& work, std::vector<std::int64_t> rows = {}) const;
+  void run_on_host(Work& work, const std::vector<std::int64_t>& rows = {}) const;
 };
 
 /// How long to sleep between polls: an eighth of the time waited so far, from 10 µs to 1 ms.

@@ -176,6 +176,23 @@ TEST_F(Scenario, ForgivesALinkThatWasSilentOnlyWhileItsPeerWasStopped) {
   EXPECT_THAT(news(0), IsEmpty());
 }
 
+TEST(Coordinator, SendsEqualRowCountsInSpaceThatDoesNotGrowWithTheRanks) {
+  constexpr Rank kRanks = 1000;
+  for (const Kind kind : {Kind::allgather, Kind::alltoall}) {
+    Coordinator coordinator(Topology(std::vector<std::string>(kRanks, "host")), SetRegistry(kRanks),
+                            {});
+    const auto descriptor = std::make_shared<Descriptor>(
+        Descriptor{.kind = kind, .tensors = {{DType::int8, {kind == Kind::alltoall ? 7000 : 7}}}});
+    if (kind == Kind::alltoall) descriptor->splits.assign(kRanks, 7);
+    for (const Rank rank : ranks_below(kRanks)) {
+      coordinator.receive(rank, Request{OperationId{1}, descriptor}, {});
+    }
+    const Batch batch = std::get<Batch>(coordinator.take_messages().back().message);
+    EXPECT_LT(wire::encode(batch).size(), 16U);
+    EXPECT_EQ(batch.rows.expand(), std::vector<std::int64_t>(kRanks, 7));
+  }
+}
+
 TEST(VoteTerms, AreRarelyBegunWhileNoneAgreesOnAnything) {
   VoteTerms terms;
   std::uint32_t term = kFirstTerm;
