@@ -31,7 +31,7 @@ std::vector<RankInfo> allgather_info(const LaunchContext& launch, RankInfo own) 
   work.allocate = [&](std::size_t, const TensorType&) { return infos.data(); };
   std::vector<std::int64_t> rows(collective.set().size());
   for (const Rank rank : collective.ranks()) rows[collective.set().index_of(rank)] = 1;
-  launch.run_on_host(work, std::move(rows));
+  launch.run_on_host(work, rows);
   return infos;
 }
 
