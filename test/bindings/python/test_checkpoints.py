@@ -95,3 +95,36 @@ def test_a_file_that_does_not_fit_is_refused_on_all_ranks(shared_job, tmp_path, 
     path = tmp_path / "checkpoint.pt"
     path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
     shared_job(lambda: raised(ValueError, hvd.load_checkpoint, path, model=network(0), match=words))
+
+
+def test_a_flipped_bit_or_a_zeroed_block_is_refused_unless_it_changes_nothing(shared_job, tmp_path):
+    def use():
+        path, values = tmp_path / "checkpoint.pt", torch.arange(1.0, 41)
+        hvd.save_checkpoint(path, values=values, step=7)
+        whole = path.read_bytes()
+        # In one place, this bit is the flag that marks an entry as a directory.
+        flips = [(at, bytes([whole[at] ^ 0x10])) for at in range(len(whole))]
+        blocks = [(at, bytes(16)) for at in range(0, len(whole) - 16, 16)]
+        refused = 0
+        for at, damage in flips + blocks:
+            path.write_bytes(whole[:at] + damage + whole[at + len(damage) :])
+            try:
+                loaded = hvd.load_checkpoint(path)
+            except ValueError:
+                refused += 1
+            else:
+                assert (loaded["values"].tolist(), loaded["step"]) == (values.tolist(), 7), at
+        return refused
+
+    assert shared_job(use, size=1)[0] > 500
+
+
+@pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="PyTorch is old")
+def test_a_file_that_was_saved_without_checksums_loads(shared_job, tmp_path):
+    def use():
+        torch.serialization.set_crc32_options(False)
+        hvd.save_checkpoint(tmp_path / "checkpoint.pt", step=7)
+        torch.serialization.set_crc32_options(True)
+        return hvd.load_checkpoint(tmp_path / "checkpoint.pt")
+
+    assert shared_job(use, size=1) == [{"step": 7}]

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import pickle
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -17,6 +18,7 @@ from roundel.torch._state import broadcast_tree, has_state, load_state
 
 _VERSION_KEY = "format_version"
 _VERSION = 1
+_DIRECTORY_ATTRIBUTE = 0x10
 
 
 def save_checkpoint(
@@ -141,6 +143,22 @@ def _check_loadable(path: Path, content: dict[str, Any]) -> None:
             )
 
 
+def _verify(file: BinaryIO) -> None:
+    """Checks the entries of the zip archive against their checksums, which `torch.load` ignores."""
+    with zipfile.ZipFile(file) as archive:
+        entries = archive.infolist()
+        # PyTorch would leave such an entry's tensor uninitialized.
+        if any(entry.external_attr & _DIRECTORY_ATTRIBUTE for entry in entries):
+            raise zipfile.BadZipFile("an entry is marked as a directory")
+        # Seeking there would raise an OSError, as if the disk had failed.
+        if any(entry.header_offset < 0 for entry in entries):
+            raise zipfile.BadZipFile("an entry lies before the start of the file")
+        # All checksums are 0 after `torch.serialization.set_crc32_options(False)`.
+        if any(entry.CRC for entry in entries) and (name := archive.testzip()):
+            raise zipfile.BadZipFile(f"the entry {name} does not match its checksum or header")
+    file.seek(0)
+
+
 def _read(path: Path) -> dict[str, Any] | None:
     try:
         file = path.open("rb")
@@ -148,6 +166,7 @@ def _read(path: Path) -> dict[str, Any] | None:
         return None
     with file:
         try:
+            _verify(file)
             content = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # noqa: BLE001 - a damaged file can raise nearly anything.
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
