@@ -118,6 +118,7 @@ void Coordinator::hear_from(Peer& sender, Duration now) {
 }
 
 void Coordinator::suspect_link(Rank from, const LinkLost& link, Duration now) {
+  if (link.peer >= topology_.size()) throw wire::malformed("a lost link leads to no rank");
   Peer& other = peer(link.peer);
   const Error error = errors::link_lost(topology_, from, link.peer, link.symptom);
   if (other.state == State::gone) return halt(error);
