@@ -36,7 +36,10 @@ set_tests_properties(simulator PROPERTIES LABELS long ENVIRONMENT SIMULATED_SCHE
 if(ROUNDEL_SANITIZERS STREQUAL "thread")
   # The simulator and the kernels have no threads.
   set_tests_properties(unit PROPERTIES ENVIRONMENT GTEST_FILTER=-Simulator.*:*Kernel*)
-elseif(NOT ROUNDEL_SANITIZERS)
+elseif(ROUNDEL_SANITIZERS)
+  # The planted bugs only test the simulator, and need thousands of schedules.
+  set_tests_properties(unit PROPERTIES ENVIRONMENT GTEST_FILTER=-Simulator.Catches*)
+else()
   set_tests_properties(unit PROPERTIES ENVIRONMENT SIMULATED_SCHEDULES=1500)
 endif()
 

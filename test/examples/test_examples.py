@@ -54,7 +54,7 @@ def test_fashion_mnist_is_downloaded_once_and_learnt(mirror, tmp_path):
 
 
 @pytest.mark.parametrize(("epochs", "steps"), [(1, 469), (2, 938)])
-@pytest.mark.long_except("469")
+@pytest.mark.long
 def test_a_run_that_is_killed_and_resumed_ends_with_the_same_bits(tmp_path, epochs, steps):
     whole, killed = tmp_path / "whole.pt", tmp_path / "killed.pt"
     example("pytorch_fashion_mnist", 2, "--epochs", epochs, "--checkpoint", whole)
@@ -70,6 +70,7 @@ def test_a_run_that_is_killed_and_resumed_ends_with_the_same_bits(tmp_path, epoc
     torch.testing.assert_close(got["model"], expected["model"], rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_jax_on_two_ranks_equals_one_process(tmp_path):
     def train(ranks):
         # An odd batch, so that the ranks' parts are uneven.
@@ -112,6 +113,7 @@ def train_mobilenet(tmp_path, steps):
     return run("roundelrun", "-np", 2, "sh", "-c", script).stdout
 
 
+@pytest.mark.long
 def test_only_the_chief_saves_mobilenet(tmp_path):
     assert "step 2: validation accuracy" in train_mobilenet(tmp_path, 2)
     assert [folder.name for folder in tmp_path.iterdir()] == ["0"]

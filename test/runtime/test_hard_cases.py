@@ -28,7 +28,7 @@ def test_all_ranks_raise_if_the_root_cannot_pickle(shared_job, transport):
     assert shared_job(use, transport=transport) == [0, 0]
 
 
-@pytest.mark.long_except("shm")
+@pytest.mark.long
 def test_an_object_of_over_two_gibibytes_arrives_whole(shared_job, transport):
     def use():
         sent = bytes(range(251)) * (int(2.2 * 2**30) // 251) if hvd.rank() == 0 else None

@@ -251,6 +251,7 @@ def test_a_custom_loop_clips_the_average(on_ranks):
 
 
 @pytest.mark.parametrize("outermost", ["distributed", "loss scaling"])
+@slow_on_jax
 def test_all_ranks_skip_a_step_that_overflows_on_one(on_ranks, outermost):
     def use(keras, hvd):
         wrappers = [
@@ -290,6 +291,7 @@ def test_a_distributed_tape_and_optimizer_together_sum_once(on_ranks, clipped):
     assert on_ranks(use) == [-23, -23]
 
 
+@slow_on_jax
 def test_local_layers_stay_apart(on_ranks):
     def use(keras, hvd):
         model = network(keras, 0, built=False)
@@ -338,6 +340,7 @@ def test_a_saved_model_loads_without_roundel_and_resumes_from_one_rank(on_ranks,
     assert done.stdout.split() == ["5"]
 
 
+@slow_on_jax
 def test_a_registered_optimizer_keeps_its_name_and_settings(on_ranks):
     def use(keras, hvd):
         @keras.utils.register_keras_serializable("tests")
@@ -358,6 +361,7 @@ def test_a_registered_optimizer_keeps_its_name_and_settings(on_ranks):
     on_ranks(use)
 
 
+@slow_on_jax
 def test_the_rate_warms_up_and_decays_with_corrected_momentum(on_ranks):
     def use(keras, hvd):
         class Record(keras.callbacks.Callback):
@@ -382,6 +386,7 @@ def test_the_rate_warms_up_and_decays_with_corrected_momentum(on_ranks):
     assert on_ranks(use) == [(pytest.approx(expected), pytest.approx(-moved))] * 2
 
 
+@slow_on_jax
 def test_metrics_that_only_some_ranks_have_and_the_best_checkpoint(on_ranks, tmp_path):
     def use(keras, hvd):
         logs = {"loss": float(hvd.rank()), "note": "text"} | ({} if hvd.rank() else {"val": 3.0})

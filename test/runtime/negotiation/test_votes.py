@@ -13,6 +13,7 @@ import roundel.numpy as hvd
 from jobs import Job, raised
 
 
+@pytest.mark.long_except("shm|tcp")
 def test_voted_and_coordinated_operations_keep_one_order(shared_job, transport):
     def use():
         rank, pair = hvd.rank(), hvd.add_process_set([0, 2])

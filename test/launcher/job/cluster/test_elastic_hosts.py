@@ -5,6 +5,8 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from elastic_jobs import ElasticJob
 from jobs import ROOT, environment, run, wait_until
 
@@ -17,6 +19,7 @@ def last_accuracy(output):
     return float(re.findall(r"test accuracy ([\d.]+)", output)[-1])
 
 
+@pytest.mark.long
 def test_fashion_mnist_is_learnt_while_hosts_come_and_go(own_large_cluster):
     cluster = own_large_cluster
     program = [ROOT / "test/support/audited_example.py", "--epochs", "2"]

@@ -36,7 +36,7 @@ def total(count=1):
     return int(result[0])
 
 
-@pytest.mark.long_except("gloo")
+@pytest.mark.long
 def test_fashion_mnist_is_learnt_on_two_hosts_with_two_ranks_each(cluster, network, tmp_path):
     flags = ["-np", 4, "-H", "node1:2,node2:2", "--output-filename", tmp_path, "--timeout", 170]
     # MPI is the default.
@@ -179,6 +179,7 @@ def test_a_lost_host_is_named_and_leaves_nothing(own_cluster, network, fault, vi
 
 
 @pytest.mark.parametrize("is_used_before", [False, True])
+@pytest.mark.long_except("mpi-True|gloo-False")
 def test_a_cut_link_between_two_hosts_that_both_reach_rank_0_is_named(
     own_cluster, network, is_used_before
 ):
