@@ -14,7 +14,9 @@ export CC=${CC:-cc} CXX=${CXX:-c++}
 
 BUILD_PACKAGES=(ccache cmake g++ libboost-dev libcli11-dev libhwy-dev libopenmpi-dev libsodium-dev
                 libyaml-cpp-dev ninja-build nlohmann-json3-dev openmpi-bin python3-dev python3-venv)
-TEST_PACKAGES=(clang-19 dataset-fashion-mnist libclang-rt-19-dev libgmock-dev libgtest-dev pkg-config)
+# llvm-19 has the symbolizer, without which the sanitizers' reports name no functions.
+TEST_PACKAGES=(clang-19 dataset-fashion-mnist libclang-rt-19-dev libgmock-dev libgtest-dev llvm-19
+               pkg-config)
 # clang-tidy 22 is the first to skip system headers, which makes it three times as fast.
 LINT_PACKAGES=(clang-format-19 clang-tidy-22)
 CLUSTER_PACKAGES=(iproute2 libwrap0 nftables openssh-client)
