@@ -1,10 +1,13 @@
 #include "launcher/cli/config_file.h"
 
+#include <yaml-cpp/emitfromevents.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <array>
 #include <set>
+#include <sstream>
+#include <utility>
 
 #include "base/environment.h"
 #include "base/error.h"
@@ -25,13 +28,32 @@ std::set<std::string_view> keys_under(std::string_view prefix) {
   return keys;
 }
 
+/// At a stray comma, `YAML::LoadAll` finds empty documents until it runs out of memory.
+std::vector<YAML::Node> load_documents(const std::string& text) {
+  struct ProgressCheck : YAML::EmitFromEvents {
+    using EmitFromEvents::EmitFromEvents;
+    void OnDocumentStart(const YAML::Mark& mark) override {
+      if (std::exchange(position, mark.pos) == mark.pos) {
+        throw YAML::ParserException(mark, "expected a key");
+      }
+    }
+    int position = -1;
+  };
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  YAML::Emitter unused;
+  for (ProgressCheck check(unused); parser.HandleNextDocument(check);) {
+  }
+  return YAML::LoadAll(text);
+}
+
 class Reader {
  public:
   explicit Reader(const std::string& path) : path_(path) {}
 
   Config read() try {
     // YAML forbids indenting with tabs, but editors do it.
-    for (const YAML::Node& document : YAML::LoadAll(replaced(read_text(path_), "\t", "  "))) {
+    for (const YAML::Node& document : load_documents(replaced(read_text(path_), "\t", "  "))) {
       for (const auto& [key, value] : entries(document, "")) {
         if (key == "controller") {
           set(key, value);
@@ -60,7 +82,9 @@ class Reader {
     for (const auto& entry : section) {
       const std::string key = prefix + entry.first.Scalar();
       if (!known.contains(entry.first.Scalar())) {
-        throw error_at(entry.first.Mark(), concat("unknown key \"", key, "\"; ", expected));
+        const std::string warning = concat("ignoring the unknown key \"", key, "\"; ", expected);
+        config_.warnings.emplace_back(error_at(entry.first.Mark(), warning).what());
+        continue;
       }
       if (!seen_.insert(key).second) {
         throw error_at(entry.first.Mark(), concat(key, " is given twice"));

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "launcher/cli/tunables.h"
 
@@ -12,9 +13,11 @@ struct Config {
   /// Set by the key `controller`.
   std::optional<bool> use_mpi;
   Tuning tuning;
+  /// One for each unknown key. horovodrun ignores those, so working files have them.
+  std::vector<std::string> warnings;
 };
 
-/// Throws, naming file and line, at bad syntax, a bad value, or a key that is unknown or repeated.
+/// Throws, naming file and line, at bad syntax, a bad value, or a repeated key.
 Config read_config(const std::string& path);
 
 }  // namespace roundel::launcher

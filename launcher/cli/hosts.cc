@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <sstream>
+#include <utility>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -17,8 +18,8 @@ namespace {
 
 Rank parse_slots(std::string_view text) {
   const auto slots = parse_number<Rank>(text);
-  if (slots && *slots >= 1 && *slots <= static_cast<Rank>(limits::kRanks)) return *slots;
-  throw invalid_argument("the slots must be a whole number from 1 to ", limits::kRanks, ", not \"",
+  if (slots && *slots >= 0 && *slots <= static_cast<Rank>(limits::kRanks)) return *slots;
+  throw invalid_argument("the slots must be a whole number from 0 to ", limits::kRanks, ", not \"",
                          text, "\"");
 }
 
@@ -38,20 +39,23 @@ void check_name(const Host& host) {
   }
 }
 
-/// Parses "a", "a:2", "2001:db8::1" or "[2001:db8::1]:2". `slots` is 0 if the word gives none.
-Host parse_host(std::string_view word) {
-  Host host{.destination = std::string(word), .slots = 0};
+/// Parses "a", "a:2", "2001:db8::1" or "[2001:db8::1]:2". Returns the destination, and the slots if
+/// the word gives them.
+std::pair<std::string, std::optional<Rank>> parse_host(std::string_view word) {
+  Host host{.destination = std::string(word)};
+  std::optional<Rank> slots;
   const std::size_t colon = word.rfind(':');
   const bool has_brackets = word.find('[') != std::string_view::npos;
   if (has_brackets ? colon == word.find(']') + 1 : std::ranges::count(word, ':') == 1) {
-    host = {std::string(trimmed(word.substr(0, colon))), parse_slots(word.substr(colon + 1))};
+    host.destination = trimmed(word.substr(0, colon));
+    slots = parse_slots(word.substr(colon + 1));
   }
   if (host.name().starts_with('[') && host.destination.ends_with(']')) {
     host.destination.pop_back();
     host.destination.erase(host.destination.find('['), 1);
   }
   check_name(host);
-  return host;
+  return {host.destination, slots};
 }
 
 /// Parses Open MPI's "a slots=2 max_slots=4", or one entry of a host list.
@@ -59,19 +63,18 @@ Host parse_line(const std::string& line, Rank default_slots) {
   std::istringstream words(replaced(line, "=", " = "));
   std::string word;
   words >> word;
-  Host host = parse_host(word);
+  auto [destination, slots] = parse_host(word);
   std::optional<Rank> max_slots;
   for (std::string equals, value; words >> word;) {
     const std::string key = replaced(lower_case(word), "-", "_");
     if ((key != "slots" && key != "max_slots") || !(words >> equals >> value) || equals != "=") {
       throw invalid_argument("after the host, expected slots=N or max_slots=N, not \"", word, "\"");
     }
-    if (key == "slots" && host.slots != 0) throw invalid_argument("the slots are given twice");
-    (key == "slots" ? host.slots : max_slots.emplace()) = parse_slots(value);
+    if (key == "slots" && slots) throw invalid_argument("the slots are given twice");
+    (key == "slots" ? slots : max_slots) = parse_slots(value);
   }
-  if (host.slots == 0) host.slots = max_slots.value_or(default_slots);
-  if (max_slots && host.slots > *max_slots) throw invalid_argument("slots is more than max_slots");
-  return host;
+  if (max_slots && slots > max_slots) throw invalid_argument("slots is more than max_slots");
+  return {destination, slots.value_or(max_slots.value_or(default_slots))};
 }
 
 Hosts parse_lines(const std::string& text, std::string_view source, Rank default_slots) {
@@ -113,8 +116,8 @@ Hosts parse_host_list(std::string_view list) {
   Hosts hosts;
   for (const std::string& entry : split(list, ',')) {
     try {
-      hosts.push_back(parse_host(entry));
-      hosts.back().slots = std::max(hosts.back().slots, 1);
+      const auto [destination, slots] = parse_host(entry);
+      hosts.push_back({destination, slots.value_or(1)});
     } catch (const Error& error) {
       throw error.about(concat("--hosts has \"", entry, "\""), "");
     }

@@ -278,6 +278,7 @@ class Parser : public CLI::App {
     Hosts hosts{{.destination = "localhost", .slots = needed}};
     if (is_given("--hosts")) hosts = parse_host_list(text("--hosts"));
     if (is_given("--hostfile")) hosts = read_hostfile(text("--hostfile"));
+    std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
     hosts = merge_aliases(hosts);
     const Hosts filled = assign_slots(hosts, needed);
     options.hosts = options.elastic ? hosts : filled;
@@ -338,6 +339,7 @@ class Parser : public CLI::App {
 
   void read_tuning(Options& options) const {
     const Config config = is_given("--config-file") ? read_config(text("--config-file")) : Config();
+    options.warnings.insert(options.warnings.end(), config.warnings.begin(), config.warnings.end());
     options.use_mpi = config.use_mpi;
     if (is_given("--mpi") || is_given("--gloo")) options.use_mpi = is_given("--mpi");
 
@@ -383,7 +385,7 @@ class Parser : public CLI::App {
       ssh = {"-p", to_text(variable("--ssh-port").integer(1, 65'535))};
     }
     if (is_given("-i")) {
-      read_file(text("-i"));  // ssh would only warn, and go on without.
+      read_file(text("-i"), kMaxTextMebibytes);  // ssh would only warn, and go on without.
       ssh.insert(ssh.end(), {"-i", text("-i")});
     }
   }

@@ -29,13 +29,16 @@ std::string from_utf16(std::string bytes, const std::string& path) {
 
 }  // namespace
 
-std::string read_file(const std::string& path) {
+std::string read_file(const std::string& path, std::optional<std::size_t> max_mebibytes) {
   const File file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string bytes;
   std::array<char, 65'536> block{};
   ssize_t size = -1;
   while (file && (size = ::read(file.get(), block.data(), block.size())) > 0) {
     bytes.append(block.data(), static_cast<std::size_t>(size));
+    if (max_mebibytes && bytes.size() > *max_mebibytes << 20) {
+      throw invalid_argument(path, " is longer than the limit of ", *max_mebibytes, " MiB");
+    }
   }
   if (size < 0) throw invalid_argument(errno_error("read " + path).what());
   return bytes;

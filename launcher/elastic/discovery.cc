@@ -12,7 +12,6 @@ namespace roundel::launcher {
 namespace {
 
 constexpr Duration kDiscoveryPeriod = std::chrono::seconds(1);
-constexpr std::size_t kMaxOutputBytes = std::size_t{1} << 20;
 constexpr std::size_t kMaxErrorBytes = 500;
 
 /// Horovod runs the script in a shell, so it may have arguments. An existing file is run directly.
@@ -53,7 +52,9 @@ std::optional<Hosts> Discovery::collect(Duration now) {
   output_ += drain(output_pipe_);
   errors_ += drain(errors_pipe_);
   errors_.erase(0, errors_.size() - std::min(errors_.size(), kMaxErrorBytes));
-  if (output_.size() > kMaxOutputBytes) fail("it printed more than 1 MiB");
+  if (output_.size() > kMaxTextMebibytes << 20) {
+    fail(concat("it printed more than ", kMaxTextMebibytes, " MiB"));
+  }
   if (pid_ != 0) {
     if (timeout_ && now - began_.value_or(now) >= *timeout_) {
       fail(concat("it did not finish within ", *timeout_, " (--start-timeout)"));

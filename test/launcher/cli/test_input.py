@@ -63,8 +63,10 @@ def test_a_hostfile_means_the_same_however_it_is_saved(content, tmp_path):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        (f"{B} slots=two", 'whole number from 1 to 16384, not "two"'),
-        (f"{B}:0", 'not "0"'),
+        (f"{B} slots=two", 'whole number from 0 to 16384, not "two"'),
+        (f"{B}:-1", 'not "-1"'),
+        (f"{B}:0 slots=2", "given twice"),
+        (f"{B} slots=1 max_slots=0", "more than max_slots"),
         (f"{B} 4", 'expected slots=N or max_slots=N, not "4"'),
         (f"{B} slots=", "expected slots=N"),
         (f"{B}:2 slots=2", "given twice"),
@@ -80,6 +82,22 @@ def test_a_bad_line_is_named_by_its_number(line, words, tmp_path):
     message = usage_error("-np", 1, "--hostfile", hosts)
     assert message.startswith(f"roundelrun: {hosts}, line 3: ")
     assert words in message
+
+
+def test_a_host_without_slots_gets_no_rank(tmp_path):
+    assert placement("-np", 2, "-H", f"localhost:0,{A}:0,{B}:1,{A}:1") == [B, A]
+    (hosts := tmp_path / "hosts").write_text(f"localhost slots=0\n{A}:0\n{C} max_slots=0\n{B}\n")
+    assert placement("-np", 1, "--hostfile", hosts) == [B]
+    assert placement("-np", 1, "--min-np", 1, "--hostfile", hosts) == [B]
+
+
+def test_a_pipe_is_read_up_to_the_limit():
+    command = "roundelrun -np 1 --dry-run --hostfile <(echo %s; yes '#' | head -c %d)"
+    room = (4 << 20) - len(A) - 1
+    assert f"host {A}" in run("bash", "-c", command % (A, room)).stdout
+    done = run("bash", "-c", command % (A, 1 << 60), check=False)
+    assert done.returncode == 2
+    assert "is longer than the limit of 4 MiB" in done.stderr
 
 
 CONFIG = """\
@@ -117,11 +135,25 @@ def test_a_config_file_sets_variables_and_flags_win(encoding, tmp_path):
     assert printed == ""
 
 
+def test_an_unknown_key_gets_a_warning_and_the_rest_of_the_file_applies(tmp_path):
+    (config := tmp_path / "c.yaml").write_text(
+        "verbose: true\nlibrary_options:\n  ccl_bgt_affinity: 1\n  num_nccl_streams: 2\n"
+        "parms: {cache_capacity: [3]}\n"
+    )
+    values, printed = variables("--config-file", config)
+    assert values["HOROVOD_NUM_NCCL_STREAMS"] == "2"
+    assert "HOROVOD_CACHE_CAPACITY" not in values
+    assert re.findall(r'line (\d): ignoring the unknown key "(\S+)"; expected one of', printed) == [
+        ("1", "verbose"),
+        ("5", "parms"),
+        ("3", "library_options.ccl_bgt_affinity"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("params:\n  fusion_mb: 1", 'line 2: unknown key "params.fusion_mb"; expected one of'),
-        ("\nparms: {}", 'line 2: unknown key "parms"'),
+        ("{controller: gloo}\n,", "line 2: expected a key"),
         ("params:\n  cache_capacity: many", 'line 2: params.cache_capacity: the value is "many"'),
         ("params:\n  cache_capacity: [1]", "line 2: params.cache_capacity: it takes a single"),
         ("autotune:\n\n  enabled: maybe", "line 3: autotune.enabled: the value is"),
@@ -180,6 +212,10 @@ def test_mpirun_gets_its_arguments():
         (f"-np 4 -H {A}:1,{B}:2", "-np asks for 4 ranks, but the hosts have 3 slots"),
         ("-np 1 -H -oProxyCommand=x", 'cannot start with "-"'),
         ("-np 1 -H ,", "names no host"),
+        ("-np 1 -H localhost:0", "-np asks for 1 ranks, but the hosts have 0 slots"),
+        ("-np 1 --hostfile /dev/zero", "/dev/zero is longer than the limit of 4 MiB"),
+        ("-np 1 --config-file /dev/zero", "/dev/zero is longer than the limit of 4 MiB"),
+        ("-np 1 -i /dev/zero", "/dev/zero is longer than the limit of 4 MiB"),
         ("-np 1 --hostfile /no/such", "cannot read /no/such: No such file"),
         ("-np 1 --config-file /", "cannot read /: Is a directory"),
         ("-np 1 -i /no/key", "cannot read /no/key"),

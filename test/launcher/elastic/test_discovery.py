@@ -14,7 +14,7 @@ def test_a_script_that_misbehaves_is_reported_once_and_changes_nothing():
             f"echo {A}; echo no token >&2; exit 3": "it exited with status 3, saying: no token",
             "echo; echo ' '": "it printed no host",
             f"echo {A}; echo '<html>'": 'its output, line 2: "<html>" is not a host',
-            "yes": "it printed more than 1 MiB",
+            "yes": "it printed more than 4 MiB",
             f"cd {job.folder}; mv good script; sleep 999& echo $! >pid; wait": "it did not finish",
         }
         for script, words in faults.items():
@@ -41,6 +41,12 @@ def test_a_host_that_is_printed_twice_counts_once():
     flags = ["-np", 3, "--host-discovery-script", script]
     done = run("roundelrun", *flags, "printenv", "ROUNDEL_HOSTNAME")
     assert sorted(line.split(":")[1] for line in done.stdout.splitlines()) == [A, A, B]
+
+
+def test_a_host_without_slots_gets_no_worker():
+    flags = ["-np", 1, "--slots-per-host", 2, "--host-discovery-script", f"echo {A}:0; echo {B}"]
+    done = run("roundelrun", *flags, "printenv", "ROUNDEL_HOSTNAME")
+    assert [line.split(":")[1] for line in done.stdout.splitlines()] == [B, B]
 
 
 @pytest.mark.parametrize(
