@@ -11,7 +11,8 @@ from roundel import _native
 from roundel._compression import Compressor, NoneCompressor
 from roundel._process_sets import ProcessSet
 from roundel._waiting import synchronize
-from roundel.torch._sparse import WAIT_ON_HOST, from_entries, gather_entries_async
+from roundel.torch import _sparse
+from roundel.torch._autograd import collectives
 
 DENSE: "_native.Form" = (0, False)
 
@@ -23,6 +24,8 @@ class ReductionOptions:
     compression: type[Compressor]
     sparse_as_dense: bool
     process_set: ProcessSet
+    # Whether a parameter's gradient becomes sparse again after `sparse_as_dense` has sent it.
+    needs_sparse: Callable[[torch.Tensor], bool]
 
 
 class Gradient:
@@ -39,14 +42,15 @@ class Gradient:
         self.passes = 0  # Backward passes in the current accumulation window.
         self.last_pass = -1
         self.has_local_part = False  # Backward has added values that are not yet sent.
-        self.version = 0  # Of `grad`, when backward last wrote to it.
+        self.version = (0, 0)  # The id and version of `grad`, when backward or a round wrote to it.
         self.result: weakref.ref[torch.Tensor] | None = None
         self.consumed_by: tuple[int, ...] = ()  # The optimizers that have stepped on `result`.
         self.base: torch.Tensor | None = None  # `result` before backward added to it.
-        # The next three are set only during a round.
+        # The next four are set only during a round.
         self.sent: Any = None
         self.pending: tuple[torch.Tensor, Any, torch.Tensor | None] | None = None  # See `send`.
         self.handle: int | None = None  # Of a sparse gradient.
+        self.share: torch.Tensor | None = None  # After `create_graph=True`. See `_share_of`.
 
     def assign(self, name: str, options: ReductionOptions, owner: int) -> None:
         """`owner` is the number of the optimizer that decides when to reduce."""
@@ -56,20 +60,35 @@ class Gradient:
     def before_accumulate(self) -> None:
         if not self.has_local_part:
             grad = self.param.grad
-            self.base = grad.detach().clone() if grad is not None and self._is_additive() else None
+            self.base = None
+            if grad is not None and self._is_additive():
+                with torch.enable_grad():  # Keeps its graph, if it has one.
+                    self.base = grad.clone()
         elif self.param.grad is None or self.was_modified():
             self.base = None
 
     def was_modified(self) -> bool:
-        """Whether the tensor's version counter has changed since backward wrote to it."""
+        """Whether the program has written to `grad`, or replaced it, since `version`."""
         grad = self.param.grad
-        return grad is not None and grad._version != self.version
+        return grad is not None and (id(grad), grad._version) != self.version
+
+    def was_cleared(self) -> bool:
+        """Whether the program has dropped or zeroed `grad`. It may wait for the GPU."""
+        if (grad := self.param.grad) is None:
+            return True
+        if not self.was_modified() or (grad.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        return not (grad._values() if grad.is_sparse else grad).any()
+
+    def awaits_step(self) -> bool:
+        """Whether there has been a reduction that no optimizer has stepped on."""
+        return not self.consumed_by and self.result is not None and self.sent is None
 
     def offer(self, reducer: "_native.Reducer") -> None:
         """Sends a dense gradient. A sparse one waits, because another rank may have it dense."""
         grad = self.sent = self.param.grad
         is_increment = self.has_local_part and self.base is not None
-        if grad is not None and grad.is_sparse and not self.options.sparse_as_dense:
+        if grad is not None and grad.is_sparse and self._stays_sparse():
             _native.reducer_ready(reducer, (self.index,), (), (grad.sparse_dim(), is_increment))
         else:
             self.send(reducer, (0, is_increment))
@@ -78,6 +97,10 @@ class Gradient:
         """Starts the reduction. A missing gradient is sent as zeros."""
         sparse_dimensions, is_increment = form
         options, grad, base, context = self.options, self.param.grad, None, None
+        if grad is not None and grad.requires_grad:
+            # The reduction is in place, and the graph may still need the local values.
+            self.share, grad = self._share_of(grad), grad.detach().clone()
+        self.base = None if self.base is None else self.base.detach()
         if is_increment and grad is not None:
             if self.has_local_part:
                 grad, base = (grad, None) if self.base is None else (grad - self.base, self.base)
@@ -91,7 +114,7 @@ class Gradient:
             self.sent = grad = (
                 grad.coalesce() if grad.is_sparse else grad.to_sparse(sparse_dimensions)
             )
-            self.handle = gather_entries_async(grad, self.name, options.op, options.process_set)
+            self.handle, context = self._send_sparse(grad)
         else:
             grad = grad.to_dense() if grad.is_sparse else grad
             self.sent, context = options.compression.compress(grad)
@@ -103,12 +126,13 @@ class Gradient:
         reduced, options = self.sent, self.options
         grad, context, base = self.pending or (reduced, None, None)
         if self.handle is not None:
-            entries = synchronize(self.handle, WAIT_ON_HOST)
-            grad = from_entries(entries, grad, options.op, options.process_set)
+            grad = self._receive_sparse(synchronize(self.handle, _sparse.WAIT_ON_HOST), context)
         elif reduced is not grad:
             grad.copy_(options.compression.decompress(reduced, context))
         if base is not None:
             grad = base + grad if grad.is_sparse else grad.add_(base)
+        if self.share is not None:
+            self.param.grad = grad  # Leaves the local values to the graph.
         self.sent = self.pending = self.handle = None
         self.set_result(grad)
 
@@ -122,6 +146,8 @@ class Gradient:
         else:
             own.copy_(result)
         self.result, self.consumed_by = None if own is None else weakref.ref(own), ()
+        if own is not None:
+            self.version = id(own), own._version
 
     def reset(self) -> None:
         self.passes, self.last_pass, self.consumed_by = 0, -1, ()
@@ -138,6 +164,34 @@ class Gradient:
             return False
         is_same = self.result() is self.param.grad
         return is_same or (self.options.op != _native.Average and not self.consumed_by)
+
+    def _stays_sparse(self) -> bool:
+        return not self.options.sparse_as_dense or self.options.needs_sparse(self.param)
+
+    def _send_sparse(self, grad: torch.Tensor) -> tuple[int, Any]:
+        """Returns the handle, and the compression's context."""
+        op, predivide, members = self.options.op, self.options.predivide, self.options.process_set
+        if not self.options.sparse_as_dense:
+            return _sparse.gather_entries_async(grad, self.name, op, members), None
+        dense, context = self.options.compression.compress(_sparse.to_marked_dense(grad))
+        reduction = op, 1 / predivide, predivide, members
+        return collectives.allreduce_async_(dense, None, self.name, *reduction), context
+
+    def _receive_sparse(self, received: Any, context: Any) -> torch.Tensor:
+        options = self.options
+        if not options.sparse_as_dense:
+            return _sparse.from_entries(received, self.sent, options.op, options.process_set)
+        dense = options.compression.decompress(received, context)
+        return _sparse.from_marked_dense(dense, self.sent.sparse_dim())
+
+    def _share_of(self, grad: torch.Tensor) -> torch.Tensor:
+        """Returns the term, with its graph, whose average over the ranks is the result."""
+        with torch.enable_grad():
+            share = grad.to_dense()
+            if self.options.op != _native.Sum or (not self.has_local_part and self.holds_result()):
+                return share
+            size = len(self.options.process_set.ranks)
+            return share * size if self.base is None else share * size - self.base * (size - 1)
 
     def _is_additive(self) -> bool:
         """Whether to reduce only the increment. After a step, `grad` may hold local values."""

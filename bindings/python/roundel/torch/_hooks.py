@@ -89,7 +89,7 @@ class Hooks:
                 owner := owner or next((o for o in owners.values() if o.adopt(gradient)), None)
             ):
                 continue  # Its optimizer was dropped after a backward pass that failed.
-            gradient.has_local_part, gradient.version = True, grad._version
+            gradient.has_local_part, gradient.version = True, (id(grad), grad._version)
             if gradient.last_pass != current_pass:
                 gradient.last_pass = current_pass
                 gradient.passes += 1
@@ -112,8 +112,11 @@ class Hooks:
 
         def before_accumulate(_: torch.Tensor) -> None:
             each = reference()
-            adds_to_result = each.result and not each.has_local_part and each.param.grad is not None
-            if adds_to_result or each.sent is not None or each.base is not None:
+            if each.has_local_part:
+                is_usual = each.param.grad is not None and not each.was_modified()
+            else:
+                is_usual = not each.result or (each.param.grad is None and each.consumed_by)
+            if not is_usual or each.sent is not None or each.base is not None:
                 self._before_accumulating_again(each)
 
         def after_accumulate(param: torch.Tensor) -> None:
@@ -134,6 +137,7 @@ class Hooks:
         if gradient.sent is not None:
             # Reentrant checkpointing accumulates into a tied weight more than once per pass.
             self.rounds.run(self.take_due(), Flags())
+        self.rounds.notice_clearing([gradient])
         gradient.before_accumulate()
 
     @no_dynamo

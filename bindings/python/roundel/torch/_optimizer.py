@@ -3,13 +3,12 @@
 import contextlib
 import copy
 import functools
-import itertools
 import math
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,22 +16,50 @@ from roundel import _membership, _native
 from roundel._compression import Compressor, NoneCompressor
 from roundel._policy import Groups, check_passes
 from roundel._process_sets import ProcessSet, global_process_set, id_of
+from roundel.torch import _plain
 from roundel.torch._autograd import collectives
 from roundel.torch._gradient import ReductionOptions
+from roundel.torch._nesting import optimizers_in, parameters_of, preserve_containers
 from roundel.torch._reducer import Reducer
 from roundel.torch._replicas import warn_if_different
 from roundel.torch._rounds import Phase
-from roundel.torch._state import preserve_containers
 
-Closure: TypeAlias = Callable[[], Any] | None
+if TYPE_CHECKING:
+    from torch.optim import Optimizer as _Base
+else:
+    _Base = object  # Optimizer's methods would hide those of a wrapper that is no Optimizer.
 
 
-class _Distributed(torch.optim.Optimizer):
-    """A mixin that precedes the wrapped optimizer's class in the method resolution order."""
+class _Step:
+    """Keeps a wrapper's `step` apart from the plain optimizer's. A scheduler replaces either."""
+
+    def __get__(self, optimizer: Any, owner: Any) -> Any:
+        if optimizer is None:
+            return owner._distributed_step
+        return owner._replaced_step or optimizer._distributed_step
+
+    def __set__(self, optimizer: Any, step: Any) -> None:
+        type(optimizer)._replaced_step = staticmethod(step)
+
+    def __delete__(self, optimizer: Any) -> None:
+        type(optimizer)._replaced_step = None
+
+
+class _Distributed(_Base):
+    """A mixin that precedes the wrapped optimizer's class in the method resolution order.
+
+    An instance shares its `__dict__` with the wrapped optimizer, so that neither misses a change to
+    the other. Each instance has a class of its own, which holds the attributes below.
+    """
 
     _wrapped: torch.optim.Optimizer
     _reduction_options: ReductionOptions
     _reducer: Reducer | None = None  # None without peers, and with Adasum.
+    _combines_updates = False
+    _replaced_step: Any = None
+    _weak_self: weakref.ref[Any]
+
+    step: Any = _Step()
 
     def synchronize(self) -> None:
         """Reduces any unreduced gradients. Only needed when an accumulation window ends early."""
@@ -64,16 +91,14 @@ class _Distributed(torch.optim.Optimizer):
         if self._reducer:
             self._reducer.set_window(passes, self._reducer.is_paused)
 
-    def step(self, closure: Closure = None) -> Any:
-        if closure is None:
-            self._synchronize_for_step()
-        loss = self._step_wrapped_class(closure and functools.partial(self._evaluate, closure))
-        if self._reducer:
-            self._reducer.after_step()
+    def _distributed_step(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._begin_distributed_step(args, kwargs)
+        loss = self._step_wrapped_class(args, kwargs)
+        self._end_distributed_step()
         return loss
 
     # Stops PyTorch from adding the step hooks, which the wrapped class's step() already runs.
-    step.hooked = True  # type: ignore[attr-defined]
+    _distributed_step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if self._reducer:
@@ -105,15 +130,41 @@ class _Distributed(torch.optim.Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Copies and pickles as the plain optimizer, which loads without Roundel."""
-        return copy.copy, (self._wrapped,)
+        return _plain.reduce_to_plain(self._wrapped)
 
-    def _step_wrapped_class(self, closure: Closure) -> Any:
-        base: Any = super()
-        loss = base.step() if closure is None else base.step(closure)
+    def __copy__(self) -> torch.optim.Optimizer:
+        """A shallow copy has the same parameters, so its steps count as this optimizer's."""
+        duplicate = copy.copy(self._wrapped)
+        _plain.redirect_steps(duplicate, self)
+        return duplicate
+
+    def _begin_distributed_step(
+        self, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reduces the gradients, or returns arguments for `step` whose closure does."""
+        if args and callable(args[0]):
+            args = (functools.partial(self._evaluate, args[0]), *args[1:])
+        elif callable(kwargs.get("closure")):
+            kwargs = kwargs | {"closure": functools.partial(self._evaluate, kwargs["closure"])}
+        else:
+            self._synchronize_for_step()
+            return args, kwargs
+        # A wrapper such as SAM reads the gradients before it calls the closure.
+        if self._reducer and self._reducer.has_local_gradients() and len(optimizers_in(self)) > 1:
+            self.synchronize()
+        return args, kwargs
+
+    def _end_distributed_step(self) -> None:
+        if self._reducer:
+            self._reducer.after_step()
+
+    def _step_wrapped_class(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        with _plain.stepping(self):
+            loss = super().step(*args, **kwargs)
         # A scheduler created before the wrapping checks the plain optimizer for these attributes.
-        attributes = vars(self._wrapped)
+        attributes = vars(self)
         attributes["_opt_called"] = True
-        if "_step_count" in attributes:
+        if "_step_count" in attributes and "step" in attributes:
             attributes["_step_count"] += 1
         return loss
 
@@ -124,7 +175,7 @@ class _Distributed(torch.optim.Optimizer):
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
         self._synchronize_for_step()
-        if isinstance(self, torch.optim.LBFGS) and self._reducer:
+        if self._reducer and _optimizers_of_class(self, torch.optim.LBFGS):
             # L-BFGS branches on the loss, so all ranks must see the same value.
             op, members = self._reduction_options.op, self._reduction_options.process_set
             value = torch.as_tensor(loss).detach()
@@ -135,18 +186,19 @@ class _Distributed(torch.optim.Optimizer):
 class _DistributedAdasum(_Distributed):
     """Steps on the local gradients, then combines all ranks' parameter updates with Adasum."""
 
+    _combines_updates = True
     _has_stepped = False
 
     def skip_synchronize(self) -> Any:
         raise AssertionError("with op=Adasum, step() cannot skip the synchronization")
 
-    def step(self, closure: Closure = None) -> Any:
-        params = [param for param in _parameters(self) if param.requires_grad]
+    def _distributed_step(self, *args: Any, **kwargs: Any) -> Any:
+        params = [param for param in parameters_of(self) if param.requires_grad]
         if not self._has_stepped:
-            self._has_stepped = True
+            type(self)._has_stepped = True
             warn_if_different(params, self._reduction_options.process_set)
         starts = [param.detach().clone() for param in params]
-        loss = self._step_wrapped_class(closure)
+        loss = self._step_wrapped_class(args, kwargs)
         with torch.no_grad():
             changes = collectives.grouped_allreduce(
                 [param - start for param, start in zip(params, starts, strict=True)],
@@ -159,7 +211,7 @@ class _DistributedAdasum(_Distributed):
                 torch.add(start, change, out=param)
         return loss
 
-    step.hooked = True  # type: ignore[attr-defined]
+    _distributed_step.hooked = True  # type: ignore[attr-defined]
 
 
 def DistributedOptimizer(  # noqa: N802 - Horovod's name.
@@ -192,30 +244,46 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
         raise TypeError(f"compression must be such as Compression.fp16, not {compression!r}")
     id_of(process_set)
     check_passes(backward_passes_per_step)
-    params = _parameters(optimizer)
+    params = parameters_of(optimizer)
     names = _checked_names(named_parameters, params)
     lists = _checked_groups((num_groups or None) if groups is None else groups, params)
     has_peers = process_set.included() and (len(process_set.ranks) > 1 or _membership.is_elastic())
 
     mixin = _DistributedAdasum if has_peers and op == _native.Adasum else _Distributed
-    distributed: _Distributed = object.__new__(
-        type(type(optimizer).__name__, (mixin, type(optimizer)), {})
+    own_class: Any = type(type(optimizer).__name__, (mixin, type(optimizer)), {})
+    distributed: _Distributed = object.__new__(own_class)
+    distributed.__dict__ = vars(optimizer)
+    options = ReductionOptions(
+        op,
+        gradient_predivide_factor,
+        compression,
+        sparse_as_dense,
+        process_set,
+        functools.partial(_needs_sparse_gradient, weakref.ref(distributed)),
     )
-    # A scheduler may have replaced `step` with one that is bound to the old object.
-    vars(distributed).update({k: v for k, v in vars(optimizer).items() if k != "step"})
-    distributed._wrapped = optimizer
-    predivide = gradient_predivide_factor
-    options = ReductionOptions(op, predivide, compression, sparse_as_dense, process_set)
-    distributed._reduction_options = options
+    own_class._wrapped, own_class._reduction_options = optimizer, options
+    # Only the cycle collector frees a class, and the hooks must end with the optimizer.
+    own_class._weak_self = weakref.ref(distributed, lambda _: _release(own_class))
     if has_peers and op != _native.Adasum:
-        list_parameters = functools.partial(_parameters, weakref.proxy(distributed))
-        distributed._reducer = Reducer(options, list_parameters, names, lists)
+        list_parameters = functools.partial(parameters_of, weakref.proxy(distributed))
+        own_class._reducer = Reducer(options, list_parameters, names, lists)
     distributed.set_backward_passes_per_step(backward_passes_per_step)
+    _plain.redirect_steps(optimizer, distributed)
     return distributed
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return list(itertools.chain(*(group["params"] for group in optimizer.param_groups)))
+def _release(own_class: Any) -> None:
+    own_class._wrapped = own_class._reducer = own_class._replaced_step = None
+
+
+def _optimizers_of_class(optimizer: object, kind: type) -> list[Any]:
+    return [each for each in optimizers_in(optimizer) if isinstance(each, kind)]
+
+
+def _needs_sparse_gradient(optimizer: weakref.ref[Any], param: torch.Tensor) -> bool:
+    """PyTorch's other optimizers take a dense gradient, and most take no sparse one."""
+    holders = _optimizers_of_class(optimizer(), torch.optim.SparseAdam)
+    return any(param is each for holder in holders for each in parameters_of(holder))
 
 
 def _checked_names(

@@ -97,11 +97,12 @@ class Reducer:
         """Blocks until all ranks have reached `phase` and hold the same gradients."""
         self._hooks.catch_up()
         ready, gradients = self.end_accumulation(), list(self._gradients.values())
+        self._rounds.notice_clearing(each for each in ready if each.has_local_part)
         if any(each.has_local_part and each.was_modified() for each in ready):
             warnings.warn(
                 "gradients were changed before they were reduced, since the accumulation window "
                 "was cut short. Call optimizer.synchronize() before you clip or unscale them",
-                stacklevel=4,
+                stacklevel=5,
             )
         if self._epoch != _job.epoch and self._checks_left is not None:
             # A joined rank missed steps, so its model, scaler or scheduler may have diverged.

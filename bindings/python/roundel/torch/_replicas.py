@@ -8,7 +8,7 @@ import torch
 from roundel import _info, _replicas, _waiting
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.common.exceptions import MismatchError
-from roundel.torch._state import broadcast_tree, has_state, load_state
+from roundel.torch._state import broadcast_tree, has_state, load_replica_state, replica_state
 
 
 def _summarize(tensor: torch.Tensor) -> str:
@@ -46,7 +46,7 @@ def warn_if_different(params: Any, process_set: ProcessSet) -> bool:
     except MismatchError as error:
         if _info.rank() == error.ranks[0]:
             remedy = "Call broadcast_parameters before training, and give join() all that has state"
-            warnings.warn(f"{error}. {remedy}", RuntimeWarning, stacklevel=6)
+            warnings.warn(f"{error}. {remedy}", RuntimeWarning, stacklevel=7)
         return False
     return True
 
@@ -70,8 +70,8 @@ def join(
     last = _waiting.join(device, process_set, timeout)
     if replicas:
         is_last = _info.rank() == last
-        own = {name: each.state_dict() for name, each in replicas.items()} if is_last else None
+        own = {name: replica_state(each) for name, each in replicas.items()} if is_last else None
         states = broadcast_tree(own, last, "state after join", process_set, timeout)
         for name, each in () if is_last else replicas.items():
-            load_state(each, states[name])
+            load_replica_state(each, states[name])
     return last

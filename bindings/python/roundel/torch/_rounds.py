@@ -10,6 +10,7 @@ not take part in reductions for another optimizer's backward pass.
 
 import contextlib
 import enum
+import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from roundel._waiting import synchronize_all
 from roundel.common.exceptions import HorovodInternalError, MismatchError
 from roundel.torch._autograd import collectives
 from roundel.torch._gradient import DENSE, Gradient
+from roundel.torch._second_order import attach_graph
 
 _NAME = "gradients of this step"
 _LATE = 1 << 32  # Greater than any rank.
@@ -42,18 +44,20 @@ class Flags(NamedTuple):
     needs_replica_check: int = False
     rank_unless_late: int = 0  # The lowest is a rank that had its gradients in time, if any did.
     has_discarded: int = False
+    has_graph: int = False  # A gradient is from `backward(create_graph=True)`.
 
 
 class Rounds:
     def __init__(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
-        self.has_discarded = False  # zero_grad() dropped reduced gradients since the last round.
+        self.has_discarded = False  # Reduced gradients were cleared since the last round.
         self.gradients = weakref.WeakValueDictionary[int, Gradient]()  # By index in the reducer.
         # Those that were reduced too late for this rank to clip or unscale them.
         self.late = weakref.WeakSet[Gradient]()
         self.reducer = _native.reducer_create(collectives._framework, _NAME)
         self._unused_indices: list[int] = []
         self._offered: list[Gradient] | None = None  # None between rounds.
+        self._has_graph = False
 
     def add(self, gradient: Gradient, group: int) -> None:
         """Registers a gradient under its current name and options."""
@@ -72,14 +76,16 @@ class Rounds:
             _native.reducer_reset(self.reducer, id_of(self.process_set))
             while self._unused_indices:
                 _native.reducer_remove(self.reducer, self._unused_indices.pop())
-            self._offered = []
+            self._offered, self._has_graph = [], False
         indices, tensors = [], []
         try:
             for each in gradients:
                 if each.sent is not None or (grad := each.param.grad) is None:
                     continue
                 self._offered.append(each)
-                if each.base is None and each.is_uncompressed and not grad.is_sparse:
+                self._has_graph |= grad.requires_grad
+                is_plain = not (grad.is_sparse or grad.requires_grad)
+                if each.base is None and each.is_uncompressed and is_plain:
                     each.sent, each.has_local_part = grad, False
                     indices.append(each.index)
                     tensors.append(grad)
@@ -96,12 +102,22 @@ class Rounds:
     ) -> tuple[Flags, Flags]:
         """Reduces `ready`, the offered gradients, and every gradient that another rank has."""
         changed = [each.name for each in self._offered or () if each.was_modified()]
+        unstepped = [each for each in self.gradients.values() if not each.consumed_by]
+        self.notice_clearing(each for each in unstepped if each.param.grad is None)
         offered = self.offer(ready)
         rank = _info.rank() + is_late * _LATE
-        own = own._replace(rank_unless_late=rank, has_discarded=self.has_discarded)
+        own = own._replace(
+            rank_unless_late=rank, has_discarded=self.has_discarded, has_graph=self._has_graph
+        )
         self.has_discarded = False
         try:
             *extremes, wanted = _native.reducer_agree(self.reducer, own)
+            lowest, highest = map(Flags._make, extremes)
+            if highest.has_discarded:
+                # Only now look for zeros, because reading the values makes the host wait.
+                self.notice_clearing(each for each in unstepped if each.sent is None)
+                own = own._replace(has_discarded=own.has_discarded or self.has_discarded)
+                self.has_discarded = False
             for index, form in wanted:
                 if (gradient := self.gradients[index]).sent is None:
                     offered.append(gradient)
@@ -113,13 +129,15 @@ class Rounds:
                     is_in_place = each.pending is None and each.param.grad is sent
                     if is_in_place:  # The usual case, which needs no call.
                         each.result, each.consumed_by, each.sent = weakref.ref(sent), (), None
+                        each.version = id(sent), sent._version
                     else:
                         each.receive()
         except BaseException:
             self.abandon()
             raise
         self._offered = None
-        lowest, highest = map(Flags._make, extremes)
+        if highest.has_graph:
+            self._attach_graph(offered)
         if offered and lowest.phase < own.phase:
             # Mark every gradient, because clipping one depends on all the others.
             self.late.update(self.gradients.values())
@@ -139,7 +157,7 @@ class Rounds:
         with contextlib.suppress(HorovodInternalError, ValueError):
             synchronize_all([each.handle for each in offered if each.handle is not None], 0)
         for gradient in offered:
-            gradient.sent = gradient.handle = gradient.pending = None
+            gradient.sent = gradient.handle = gradient.pending = gradient.share = None
 
     def update_late_ranks(
         self, gradients: Sequence[Gradient], lowest: Flags, highest: Flags
@@ -150,25 +168,53 @@ class Rounds:
         source, own = lowest.rank_unless_late % _LATE, None
         if _info.rank() == source:
             # Move to the CPU, or the pickle would refer to this rank's GPU.
-            own = [None if each.param.grad is None else each.param.grad.cpu() for each in gradients]
+            grads = [each.param.grad for each in gradients]
+            own = [None if grad is None else grad.detach().cpu() for grad in grads]
         received = broadcast_object(own, source, _NAME, self.process_set)
         with torch.no_grad():
             for gradient, grad in zip(gradients, received, strict=True):
                 gradient.set_result(None if grad is None else grad.to(gradient.param.device))
         self.late.difference_update(gradients)
 
+    def notice_clearing(self, gradients: Iterable[Gradient]) -> None:
+        """Treats those that the program has dropped or zeroed as `optimizer.zero_grad()` does."""
+        for each in gradients:
+            if (each.has_local_part or each.awaits_step()) and each.was_cleared():
+                self.has_discarded |= each.awaits_step()
+                each.reset()
+
+    def _attach_graph(self, reduced: Sequence[Gradient]) -> None:
+        shares = {each: each.share for each in sorted(reduced, key=lambda each: each.name)}
+        for each in reduced:
+            each.share = None
+        if any(each.options.op not in (_native.Average, _native.Sum) for each in reduced):
+            warnings.warn(
+                "the reduced gradients have no graph: create_graph=True needs op=Average or Sum",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return
+        params = [each.param for each in shares]
+        values: list[Any] = [param.grad for param in params]
+        results = attach_graph(values, list(shares.values()), params, self.process_set)
+        for each, result in zip(shares, results, strict=True):
+            each.param.grad = result
+            each.set_result(result)
+
     def _check(self, own: Flags, lowest: Flags, highest: Flags) -> None:
         skips_differ = lowest.has_discarded != highest.has_discarded
         if not skips_differ and (lowest.optimizer == highest.optimizer or not lowest.phase):
             return
         by_rank = dict(allgather_object((_info.rank(), own), _NAME, self.process_set))
-        if skips_differ:
-            ranks = [rank for rank, flags in by_rank.items() if flags.has_discarded]
+        ranks = [rank for rank, flags in by_rank.items() if flags.has_discarded]
+        if 0 < len(ranks) < len(by_rank):
             raise MismatchError(
-                f"ranks {ranks} called zero_grad() after backward() while the others did not, so "
-                "their gradients are of different batches. All ranks must skip the same steps",
+                f"ranks {ranks} cleared their gradients after backward() while the others did not, "
+                "so their gradients are of different batches. All ranks must skip the same steps",
                 ranks=ranks,
             )
+        if lowest.optimizer == highest.optimizer or not lowest.phase:
+            return
         numbers = {rank: flags.optimizer for rank, flags in by_rank.items()}
         raise MismatchError(
             f"the optimizers differ: by rank, those that are to step are number {numbers}",

@@ -1,4 +1,4 @@
-"""Reduces sparse tensors by gathering their entries."""
+"""Reduces sparse tensors, by gathering their entries or by way of a dense tensor."""
 
 import math
 from collections.abc import Callable
@@ -48,4 +48,22 @@ def from_entries(
         values = (values / len(members.ranks)).to(like.dtype)
     return torch.sparse_coo_tensor(
         indices.T.contiguous(), values, like.shape, device=like.device, check_invariants=False
+    )
+
+
+def to_marked_dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a coalesced tensor as a dense one that has -0.0 where there is no entry.
+
+    A sum is -0.0 only if all its terms are, so it still tells which entries any rank had.
+    `SparseAdam` needs that, because it also updates an entry whose gradient is zero.
+    """
+    dense = torch.full(tensor.shape, -0.0, dtype=tensor.dtype, device=tensor.device)
+    return dense.index_put_(tuple(tensor.indices()), tensor.values() + 0.0)
+
+
+def from_marked_dense(dense: torch.Tensor, sparse_dimensions: int) -> torch.Tensor:
+    has_entry = (dense != 0) | ~dense.signbit()
+    indices = has_entry.unsqueeze(-1).flatten(sparse_dimensions).any(-1).nonzero().T.contiguous()
+    return torch.sparse_coo_tensor(
+        indices, dense[tuple(indices)], dense.shape, device=dense.device, check_invariants=False
     )

@@ -1,9 +1,8 @@
 """Broadcasts the state of models and optimizers."""
 
-import contextlib
 import copy
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from roundel._waiting import synchronize_all
 from roundel.common.exceptions import MismatchError
 from roundel.torch._adapter import is_supported
 from roundel.torch._autograd import collectives
+from roundel.torch._nesting import delegates_of, preserve_containers
 
 
 def broadcast_parameters(
@@ -50,10 +50,10 @@ def broadcast_state(
     target: Any, root_rank: int, name: str, members: ProcessSet, timeout: float | None
 ) -> None:
     is_root = _info.rank() == root_rank
-    own = target.state_dict() if is_root else None
+    own = replica_state(target) if is_root else None
     state = broadcast_tree(own, root_rank, name, members, timeout)
     if not is_root:
-        load_state(target, state)
+        load_replica_state(target, state)
 
 
 def broadcast_tree(
@@ -64,6 +64,8 @@ def broadcast_tree(
     Tensors arrive on the CPU, because only the object that loads them knows this rank's GPU.
     """
     tensors: list[torch.Tensor] = []
+    # By id. A wrapper's state and that of the optimizer in it often hold the same tensors.
+    placeholders: dict[int, _Placeholder] = {}
 
     def extract(leaf: Any) -> Any:
         if type(leaf) is not torch.Tensor:
@@ -71,14 +73,17 @@ def broadcast_tree(
         if not is_supported(leaf):
             # For example, sparse momentum. Pickled on a GPU, it would refer to the root's device.
             return leaf.cpu() if leaf.is_cuda else leaf
-        tensors.append(leaf.cpu())
-        return _Placeholder(tuple(leaf.shape), leaf.dtype)
+        if id(leaf) not in placeholders:
+            placeholders[id(leaf)] = _Placeholder(len(tensors), tuple(leaf.shape), leaf.dtype)
+            tensors.append(leaf.cpu())
+        return placeholders[id(leaf)]
 
     def allocate(leaf: Any) -> Any:
         if not isinstance(leaf, _Placeholder):
             return leaf
-        tensors.append(torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu"))
-        return tensors[-1]
+        if leaf.index == len(tensors):
+            tensors.append(torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu"))
+        return tensors[leaf.index]
 
     is_root = _info.rank() == root_rank
     skeleton = _map_leaves(extract, tree) if is_root else None
@@ -95,26 +100,26 @@ def has_state(value: object) -> bool:
 
 
 def load_state(target: Any, state: Any) -> None:
-    is_optimizer = isinstance(target, torch.optim.Optimizer)
-    with preserve_containers(target) if is_optimizer else contextlib.nullcontext():
+    with preserve_containers(target):
         target.load_state_dict(state)
 
 
-@contextlib.contextmanager
-def preserve_containers(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Makes a load update `param_groups` and `state` in place, since a wrapper shares them."""
-    groups, state = optimizer.param_groups, optimizer.state
-    yield
-    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        group.update(loaded)
-    loaded_state = dict(optimizer.state)
-    state.clear()
-    state.update(loaded_state)
-    optimizer.param_groups, optimizer.state = groups, state
+def replica_state(target: Any) -> list[Any]:
+    """Returns the `state_dict` of `target`, and of the optimizers that take its steps.
+
+    A wrapper such as SAM leaves the momentum of the optimizer in it out of its own `state_dict`.
+    """
+    return [each.state_dict() for each in (target, *delegates_of(target))]
+
+
+def load_replica_state(target: Any, states: list[Any]) -> None:
+    for each, state in zip((target, *delegates_of(target)), states, strict=True):
+        load_state(each, state)
 
 
 @dataclass(frozen=True)
 class _Placeholder:
+    index: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 

@@ -8,7 +8,8 @@ import torch
 
 from roundel._process_sets import global_process_set
 from roundel.common.elastic import ObjectState
-from roundel.torch._state import broadcast_state, has_state, load_state
+from roundel.torch._nesting import optimizers_in
+from roundel.torch._state import broadcast_state, has_state, load_replica_state, replica_state
 from roundel.torch.elastic.sampler import ElasticSampler
 
 __all__ = ["StateHandler", "TorchState", "get_handler_registry", "set_handler_registry"]
@@ -46,11 +47,11 @@ class _StateDictHandler(StateHandler):
         self.set_value(value)
 
     def save(self) -> None:
-        self._saved = copy.deepcopy(self.value.state_dict())
+        self._saved = copy.deepcopy(replica_state(self.value))
 
     def restore(self) -> None:
         # Copy, because an optimizer keeps the tensors that it loads, and would modify the commit.
-        load_state(self.value, copy.deepcopy(self._saved))
+        load_replica_state(self.value, copy.deepcopy(self._saved))
 
     def sync(self) -> None:
         broadcast_state(self.value, 0, "elastic state", global_process_set, None)
@@ -58,7 +59,7 @@ class _StateDictHandler(StateHandler):
 
 class _ModelHandler(_StateDictHandler):
     def restore(self) -> None:
-        load_state(self.value, self._saved)
+        load_replica_state(self.value, self._saved)
         self.value.zero_grad()
 
 
@@ -102,7 +103,9 @@ def _handler_for(value: object) -> StateHandler | None:
     for kind, handler in _registry:
         if isinstance(value, kind):
             return handler(value)
-    return _StateDictHandler(value) if has_state(value) else None
+    if not has_state(value):
+        return None
+    return _OptimizerHandler(value) if optimizers_in(value) else _StateDictHandler(value)
 
 
 class TorchState(ObjectState):
