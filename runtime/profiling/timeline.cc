@@ -26,6 +26,13 @@ std::string activity(const Descriptor& operation) {
   return name;
 }
 
+/// Tools for Horovod's timelines find the operation in the name's prefix. Horovod also numbers the
+/// unnamed operations, which would make a track for each call.
+std::string track_name(const Descriptor& operation) {
+  if (operation.kind == Kind::send_recv) return operation.label();
+  return concat(operation.kind, ".", operation.name.empty() ? "noname" : operation.name);
+}
+
 std::string tensor_fields(const Descriptor& operation) {
   if (operation.tensors.empty()) return {};
   const TensorType& first = operation.tensors.front();
@@ -94,7 +101,7 @@ std::pair<Clock::time_point, Clock::time_point> Timeline::span_of(Clock::time_po
 
 std::string Timeline::place(const Descriptor& operation, Clock::time_point start,
                             Clock::time_point end) {
-  const auto [entry, is_new] = tracks_.try_emplace(title_of(operation));
+  const auto [entry, is_new] = tracks_.try_emplace(track_name(operation));
   Track& track = entry->second;
   if (is_new) {
     track.number = tracks_.size();

@@ -46,9 +46,9 @@ def test_every_operation_has_each_ranks_arrival_however_it_is_agreed(tmp_path):
         assert job.finish() == 0
     tracks = tracks_of(tmp_path / "t.json")
     for name, kind, dtype, shape in (
-        ('small "one"', "ALLREDUCE", "float32", "[3]"),
-        ("large", "BROADCAST", "float64", "[5000]"),
-        ("unnamed allgather", "ALLGATHER", "int8", "[1, 2]"),
+        ('allreduce.small "one"', "ALLREDUCE", "float32", "[3]"),
+        ("broadcast.large", "BROADCAST", "float64", "[5000]"),
+        ("allgather.noname", "ALLGATHER", "int8", "[1, 2]"),
     ):
         seen = collections.Counter(event.get("name") for event in tracks[name])
         assert seen == {f"NEGOTIATE_{kind}": 20, kind: 20, "0": 20, "1": 20, "2": 20, None: 40}
@@ -72,7 +72,11 @@ def test_a_timeline_is_started_switched_and_stopped(shared_job, tmp_path):
 
     shared_job(use)
     found = {file.name: set(tracks_of(file)) for file in tmp_path.iterdir()}
-    assert found == {"empty": set(), "first": {"first"}, "second": {"second", "kept"}}
+    assert found == {
+        "empty": set(),
+        "first": {"allreduce.first"},
+        "second": {"allreduce.second", "allreduce.kept"},
+    }
     raised(ValueError, hvd.start_timeline, "before init")
 
 
@@ -94,12 +98,14 @@ def test_a_timeline_outlives_a_later_init_a_full_disk_and_a_kill(tmp_path):
         wait_until(lambda: "dtype" in (tmp_path / "killed").read_text())
         wait_until(lambda: "the timeline ends here" in job.output)
         job.signal(0, signal.SIGKILL)
-    found = {file.name: set(tracks_of(file)) - {"too much"} for file in tmp_path.iterdir()}
+    found = {
+        file.name: set(tracks_of(file)) - {"allreduce.too much"} for file in tmp_path.iterdir()
+    }
     assert found == {
-        "t": {"first job"},
-        "t.1": {"second job"},
+        "t": {"allreduce.first job"},
+        "t.1": {"allreduce.second job"},
         "full": set(),
-        "killed": {"last words"},
+        "killed": {"allreduce.last words"},
     }
 
 
