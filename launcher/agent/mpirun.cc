@@ -90,6 +90,8 @@ Mpirun::Mpirun(net::EventLoop& loop, const JobSpec& spec, const Start& start)
     : loop_(loop),
       environment_(spec.environment),
       interfaces_(mpi_interfaces(start, Environment(spec.environment))),
+      folders_(spec, start),
+      rank_defaults_{kEagerLimit},
       slots_(start.ranks.size()) {
   // Under a batch system, mpirun would start its daemons without the ssh placeholder.
   std::erase_if(environment_, [](const auto& entry) {
@@ -117,17 +119,24 @@ Mpirun::Mpirun(net::EventLoop& loop, const JobSpec& spec, const Start& start)
   for (Rank index = 0; index < std::ssize(slots_); ++index) {
     listen_for(rank_service(start.first_rank + index));
   }
-  if (start.mpirun.empty()) return;
-  listen_for(std::string(kShellService));
-  this->start(start.mpirun, "mpirun");
+  if (!start.mpirun.empty()) listen_for(std::string(kShellService));
+  create_folders();
+  try {
+    if (!start.mpirun.empty()) this->start(start.mpirun, "mpirun");
+  } catch (...) {
+    folders_.remove();
+    throw;
+  }
 }
 
 Mpirun::~Mpirun() {
   placeholders_.clear();
   acceptors_.clear();
-  if (pid_ == 0 || (are_slots_taken_ && await_exit(1s))) return;
-  ::kill(pid_, SIGTERM);
-  await_exit(1s);
+  if (pid_ != 0 && (!are_slots_taken_ || !await_exit(1s))) {
+    ::kill(pid_, SIGTERM);
+    await_exit(1s);
+  }
+  folders_.remove();
 }
 
 void Mpirun::start_daemon(std::string shell_command) {
@@ -172,6 +181,15 @@ void Mpirun::record_exit(pid_t pid, int wait_status) {
   loop_.post();
 }
 
+/// These paths are this host's, so they must not be in a variable that mpirun passes to the others.
+void Mpirun::create_folders() {
+  if (MpiFolders::create(folders_.session)) environment_["TMPDIR"] = folders_.session;
+  if (!MpiFolders::create(folders_.shared_memory)) return;
+  for (const char* component : {"btl_vader", "btl_sm", "osc_sm", "osc_rdma"}) {
+    rank_defaults_[concat("OMPI_MCA_", component, "_backing_directory")] = folders_.shared_memory;
+  }
+}
+
 void Mpirun::start(std::vector<std::string> command, std::string name) {
   Pipe pipe = Pipe::open();
   const int output = pipe.write_end.get();
@@ -192,7 +210,9 @@ MpiSlot Mpirun::added_by_mpirun(MpiSlot slot) const {
     return ours != environment_.end() && (ours->second == value || name.ends_with("PATH"));
   });
   for (const auto& [name, value] : interfaces_.ranks) slot.environment[name] = value;
-  if (!environment_.contains(kEagerLimit.first)) slot.environment.emplace(kEagerLimit);
+  for (const auto& entry : rank_defaults_) {
+    if (!environment_.contains(entry.first)) slot.environment.insert(entry);
+  }
   return slot;
 }
 

@@ -9,6 +9,7 @@
 
 #include "base/non_movable.h"
 #include "launcher/agent/interfaces.h"
+#include "launcher/agent/mpi_folders.h"
 #include "launcher/common/protocol.h"
 #include "net/authentication.h"
 
@@ -27,7 +28,7 @@ void detect_mpi(const Environment& environment, HostInfo& info);
 class Mpirun : NonMovable {
  public:
   Mpirun(net::EventLoop& loop, const JobSpec& spec, const Start& start);
-  /// Gives Open MPI up to two seconds to clean up.
+  /// Gives Open MPI up to two seconds to exit, and removes its files.
   ~Mpirun();
 
   void start_daemon(std::string shell_command);
@@ -39,6 +40,7 @@ class Mpirun : NonMovable {
   void record_exit(pid_t pid, int wait_status);
 
  private:
+  void create_folders();
   void start(std::vector<std::string> command, std::string name);
   [[nodiscard]] MpiSlot added_by_mpirun(MpiSlot slot) const;
   bool await_exit(Duration limit);
@@ -46,6 +48,9 @@ class Mpirun : NonMovable {
   net::EventLoop& loop_;
   Environment::Values environment_;
   MpiInterfaces interfaces_;
+  MpiFolders folders_;
+  /// Parameters for the ranks, which hold unless the user has set them.
+  Environment::Values rank_defaults_;
   /// One for each local rank, and on the first host a last one for the ssh placeholder.
   std::list<net::Acceptor> acceptors_;
   std::vector<MpiSlot> slots_;

@@ -173,6 +173,31 @@ def test_output_that_outlives_its_rank_is_passed_on():
     assert done.stdout == "[0]<stdout>:late\n"
 
 
+@pytest.mark.parametrize("victim", ["rank", "mpirun", "agent"])
+@pytest.mark.long_except("agent|mpirun")
+def test_open_mpi_leaves_no_files_after_a_kill(victim, tmp_path):
+    program = f"""
+        import os, roundel.numpy as hvd
+        from pathlib import Path
+        hvd.init()
+        if hvd.rank() == 0:
+            Path(os.environ["TMPDIR"], "maps").write_text(Path("/proc/self/maps").read_text())
+        hvd.barrier()
+        agent = os.getppid()
+        children = Path(f"/proc/{{agent}}/task/{{agent}}/children").read_text().split()
+        if hvd.rank() == 0:
+            os.kill(dict(rank=os.getpid(), mpirun=int(children[0]), agent=agent)["{victim}"], 9)
+            os._exit(1)
+        hvd.barrier()
+    """
+    done = run(*python(2, program, "--mpi"), check=False, env=environment(TMPDIR=tmp_path))
+    assert done.returncode == 1
+    assert [each.name for each in tmp_path.iterdir()] == ["maps"]
+    segments = [Path(w) for w in (tmp_path / "maps").read_text().split() if "_segment." in w]
+    assert segments
+    assert not any(each.parent.exists() for each in segments)
+
+
 def test_the_death_of_mpirun_is_named():
     program = """
         import os, time, roundel.numpy as hvd
