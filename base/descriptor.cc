@@ -103,7 +103,7 @@ std::string Descriptor::label() const {
   const auto [sender, receiver] = ends_of(*this);
   const std::string way =
       sender == receiver ? "" : concat(" from rank ", sender, " to rank ", receiver);
-  if (!name.empty()) return concat(kind, " \"", name, "\"", way);
+  if (!name.empty()) return concat(kind, " \"", escape_controls(name), "\"", way);
   return concat(moves_data(kind) ? "unnamed " : "", kind, way);
 }
 

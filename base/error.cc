@@ -11,7 +11,7 @@ Error::Error(ErrorCode code, const std::string& message, std::vector<Rank> ranks
     : std::runtime_error(message), code_(code), ranks_(std::move(ranks)) {}
 
 Error Error::about(std::string_view label, std::string_view name) const {
-  Error error(code_, concat(label, ": ", what()), ranks_);
+  Error error(code_, concat(escape_controls(label), ": ", what()), ranks_);
   error.name_ = name;
   return error;
 }

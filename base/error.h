@@ -22,7 +22,8 @@ enum class ErrorCode : std::uint8_t {
   peer = 7,
   interrupted = 8,
   system = 9,
-  last = system,
+  not_finite = 10,
+  last = not_finite,
 };
 
 /// The runtime's only exception. The C API turns it into a status.

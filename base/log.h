@@ -14,7 +14,8 @@ struct LogSettings {
   bool hide_time = false;
 };
 
-/// Writes each message to standard error as one whole line. Any thread may call it.
+/// Writes each message to standard error in one piece, with any further lines indented. Any thread
+/// may call it.
 class Log {
  public:
   Log(LogSettings settings, Rank rank) : settings_(settings), rank_(rank) {}

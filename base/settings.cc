@@ -11,10 +11,15 @@ namespace roundel {
 namespace {
 
 constexpr auto kTransports = std::to_array<std::string_view>({"auto", "gloo", "shm", "mpi", "tcp"});
+constexpr auto kGuardModes = std::to_array<std::string_view>({"off", "warn", "raise"});
 constexpr auto kLevels =
     std::to_array<std::string_view>({"trace", "debug", "info", "warning", "error", "fatal"});
 
 }  // namespace
+
+std::string to_text(GuardMode mode) {
+  return std::string(kGuardModes.at(static_cast<std::size_t>(mode)));
+}
 
 std::string to_text(TransportKind transport) {
   return std::string(kTransports.at(static_cast<std::size_t>(transport)));
@@ -32,6 +37,11 @@ Settings Settings::from(const Environment& environment) {
   };
   const auto read_timeout = [&](std::string_view name, Timeout& field) {
     if (const auto variable = environment.setting(name)) field = variable->timeout();
+  };
+  const auto read_mode = [&](std::string_view name, GuardMode& field) {
+    if (const auto variable = environment.setting(name)) {
+      field = static_cast<GuardMode>(variable->choice(kGuardModes));
+    }
   };
   const auto is_on = [&](std::string_view name) {
     const auto variable = environment.setting(name);
@@ -60,6 +70,9 @@ Settings Settings::from(const Environment& environment) {
   read_timeout("STALL_SHUTDOWN_TIME_SECONDS", settings.stall_deadline);
   read_timeout("NCCL_TIMEOUT", settings.nccl_timeout);
   if (is_on("STALL_CHECK_DISABLE")) settings.stall_warning = settings.stall_deadline = std::nullopt;
+
+  read_mode("REPLICA_CHECK", settings.replica_check);
+  read_mode("FINITE_CHECK", settings.finite_check);
 
   if (const auto path = environment.setting("TIMELINE"); path && path->value != "DYNAMIC") {
     settings.timeline = path->value;

@@ -24,6 +24,10 @@ enum class TransportKind : std::uint8_t {
   tcp,
 };
 
+/// What a guard does when it finds something.
+enum class GuardMode : std::uint8_t { off, warn, raise };
+
+std::string to_text(GuardMode mode);
 std::string to_text(TransportKind transport);
 /// Throws, naming the variable, if its value is not a log level.
 LogLevel read_log_level(const Variable& variable);
@@ -49,6 +53,9 @@ struct Settings {
   Timeout stall_warning = std::chrono::seconds(60);
   Timeout stall_deadline = std::chrono::seconds(1800);
   Timeout nccl_timeout = std::chrono::seconds(600);
+
+  GuardMode replica_check = GuardMode::warn;
+  GuardMode finite_check = GuardMode::warn;
 
   /// The path of the timeline, or empty for none.
   std::string timeline;

@@ -55,8 +55,17 @@ std::string bracketed(const Range& items) {
   return concat("[", join(items, ", "), "]");
 }
 
+/// Formats as "a, b, c", or for a long list as "a, b, c and 12 more".
+std::string first_few(std::span<const std::string> items);
+
 std::string lower_case(std::string_view text);
 std::string replaced(std::string_view text, std::string_view what, std::string_view by);
+
+enum class Newlines : bool { escape, keep };
+/// Writes control characters as \xNN, so that a user's text can neither start a line nor control
+/// the terminal.
+std::string escape_controls(std::string_view text, Newlines newlines = Newlines::escape);
+
 /// Removes white space from both ends.
 std::string_view trimmed(std::string_view text);
 /// Splits at each separator, trims the parts, and drops the empty ones.

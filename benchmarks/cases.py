@@ -43,6 +43,9 @@ def resnet50_gradients() -> tuple[int, ...]:
     return tuple(reversed(counts))
 
 
+GUARDED_BATCHES = (8, 32)
+"""The images for each rank in a step with which the cost of the guards is compared."""
+
 REDUCTIONS = (
     Case("4 B", (1,), samples=40, calls=20),
     Case("64 KiB", (64 * KIB // FLOAT_BYTES,), samples=25, calls=20),

@@ -93,7 +93,7 @@ def main() -> None:
     every_part = (
         *(speed.collectives, speed.native, speed.crowded, network.hosts, network.shaped),
         *(training, distributed, tensorflow, recovery.elastic, memory, start),
-        *(scaling.tensors, scaling.coordinator, scaling.init, scaling.timeline),
+        *(scaling.tensors, scaling.coordinator, scaling.init, scaling.timeline, scaling.guards),
     )
     parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)

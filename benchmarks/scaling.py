@@ -1,4 +1,4 @@
-"""Benchmarks of Roundel alone: the cost of more tensors, of more ranks, and of the timeline."""
+"""Roundel alone: the cost of more tensors, more ranks, the timeline and the guards."""
 
 import argparse
 import statistics
@@ -32,6 +32,18 @@ def timeline(args: argparse.Namespace) -> None:
     row = [f"{off * 1e3:.2f}", f"{on * 1e3:.2f}", f"**{on / off - 1:+.1%}**"]
     header = ["Model", "Step without a timeline, ms", "Step with a timeline, ms", "Change"]
     print_table(header, [["ResNet-50", *row]])
+
+
+def guards(args: argparse.Namespace) -> None:
+    runs = _measure(args, "guards")
+    cost = statistics.median(run["warn"] - run["off"] for run in runs)
+    rows = []
+    for size in cases.GUARDED_BATCHES:
+        step = min(run[str(size)] for run in runs)
+        rows.append(
+            [str(size), f"{step * 1e3:,.0f}", f"{cost * 1e3:.1f}", f"**{cost / step:.2%}**"]
+        )
+    print_table(["Images for each rank", "Step, ms", "Both guards, ms", "Share of the step"], rows)
 
 
 def coordinator(args: argparse.Namespace) -> None:

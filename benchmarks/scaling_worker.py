@@ -1,6 +1,7 @@
 """One rank of the benchmarks in scaling.py."""
 
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -85,11 +86,39 @@ def timeline(library: HorovodInterface) -> dict[str, float]:
     return {state: statistics.median(times) for state, times in seconds.items()}
 
 
+def guards(library: HorovodInterface) -> dict[str, float]:
+    """Times the guards without forward and backward, whose noise would hide them."""
+    model = resnet50()
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), 0), model.named_parameters()
+    )
+    seconds = defaultdict(list)
+
+    def time_step(label: str, batch: torch.Tensor | None = None) -> None:
+        library.barrier()
+        start = time.perf_counter()
+        if batch is not None:
+            optimizer.zero_grad()
+            model(batch).sum().backward()
+        optimizer.step()  # Without a backward pass, this reduces the same gradients again.
+        seconds[label].append(time.perf_counter() - start)
+
+    for size in cases.GUARDED_BATCHES * 2:
+        time_step(str(size), torch.randn(size, 3, 224, 224))
+    for mode in ("off", "warn") * 3:
+        hvd.shutdown()
+        os.environ.update(ROUNDEL_REPLICA_CHECK=mode, ROUNDEL_FINITE_CHECK=mode)
+        hvd.init()
+        for _ in range(ROUNDS * STEPS):
+            time_step(mode)
+    return {label: statistics.median_low(times) for label, times in seconds.items()}
+
+
 def main() -> None:
     what, folder = sys.argv[1:]
     torch.set_num_threads(1)
     library = HorovodInterface("roundel.torch")
-    results = {"tensors": tensors, "timeline": timeline}[what](library)
+    results = {"tensors": tensors, "timeline": timeline, "guards": guards}[what](library)
     Path(folder, f"{library.rank}.json").write_text(json.dumps(results))
 
 

@@ -57,8 +57,9 @@ roundel_layer(runtime/init USES ${below_runtime})
 roundel_layer(runtime/profiling USES ${below_runtime} runtime/init)
 roundel_layer(runtime/store USES ${below_runtime} runtime/init)
 roundel_layer(runtime/negotiation USES ${below_runtime} runtime/init runtime/profiling)
-roundel_layer(runtime
-  USES ${below_runtime} runtime/init runtime/profiling runtime/store runtime/negotiation)
+roundel_layer(runtime/inspection USES ${below_runtime} runtime/init)
+roundel_layer(runtime USES ${below_runtime} runtime/init runtime/profiling runtime/store
+                           runtime/negotiation runtime/inspection)
 roundel_layer(runtime/gradients USES ${below_runtime} runtime)
 
 # The other bindings reach the runtime through <roundel.h> alone.

@@ -63,6 +63,10 @@ void ControllerClient::blocked(OperationId id) {
   candidate->is_blocked = true;
 }
 
+void ControllerClient::near_timeout(OperationId id) {
+  if (is_pending(id)) send(NearTimeout{id});
+}
+
 void ControllerClient::cancel(OperationId id, std::string reason) {
   if (is_pending(id)) send(Cancel{id, std::move(reason)});
 }

@@ -34,6 +34,7 @@ class ControllerClient {
   void report(GpuProgress progress);
   /// Reports that a thread has been waiting for this operation for a while.
   void blocked(OperationId id);
+  void near_timeout(OperationId id);
   void cancel(OperationId id, std::string reason);
   /// Returns false, and does nothing, if the job is aborted already.
   bool abort(const Error& error);

@@ -1,6 +1,7 @@
 #include "controller/coordinator.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/overloaded.h"
@@ -36,7 +37,8 @@ Coordinator::Coordinator(Topology topology, SetRegistry sets, Settings settings,
       sets_(std::move(sets)),
       settings_(std::move(settings)),
       observer_(std::move(observer)),
-      peers_(static_cast<std::size_t>(topology_.size())) {}
+      peers_(static_cast<std::size_t>(topology_.size())),
+      states_(topology_, observer_.ask_for_state) {}
 
 void Coordinator::receive(Rank from, RankMessage message, Duration now) {
   Peer& sender = peer(from);
@@ -51,11 +53,12 @@ void Coordinator::receive(Rank from, RankMessage message, Duration now) {
               sender.last_active = now;
             }
           },
-          [&](const Cancel& cancel) {
-            if (Entry* entry = requests_.find(from, cancel.id)) {
-              entry->fail(errors::cancelled(topology_, *entry, from, cancel.reason), out_);
+          [&](const NearTimeout& near) {
+            if (const Entry* entry = requests_.find(from, near.id)) {
+              states_.refresh(entry->missing(), entry->since, now);
             }
           },
+          [&](const Cancel& request) { cancel(from, request, now); },
           [&](const Abort& event) { abort(event.error); }, [&](AbortAck) { sender.stale = false; },
           [&](ShutdownRequest) { leave(from); }, [&](ShutdownAck) { mark_gone(from); },
           [&](const GpuProgress& progress) { record(from, progress, now); },
@@ -66,6 +69,11 @@ void Coordinator::receive(Rank from, RankMessage message, Duration now) {
           [](RelayAck) { throw wire::malformed("a RelayAck has come through a relay"); },
           [](RelayLinkLost) { throw wire::malformed("a RelayLinkLost has got past the router"); }},
       message);
+}
+
+void Coordinator::receive(Rank from, RankState state, Duration now) {
+  if (state.has_active_thread) peer(from).last_active = now;
+  states_.record(from, std::move(state), now);
 }
 
 void Coordinator::lost(Rank rank, std::string_view reason) {
@@ -99,6 +107,12 @@ bool Coordinator::is_idle() const {
 
 bool Coordinator::finished() const {
   return std::ranges::all_of(peers_, [](const Peer& p) { return p.state == State::gone; });
+}
+
+std::string Coordinator::describe_missing_calls() {
+  const std::vector<Entry*> entries = requests_.open_entries();
+  return errors::missing_calls(topology_,
+                               std::vector<const Entry*>(entries.begin(), entries.end()));
 }
 
 void Coordinator::resume(Duration pause, Duration now) {
@@ -155,6 +169,13 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
     resolve(std::move(entry));
   }
   complete_.clear();
+}
+
+void Coordinator::cancel(Rank from, const Cancel& cancel, Duration now) {
+  Entry* const entry = requests_.find(from, cancel.id);
+  if (entry == nullptr) return;
+  const Error error = errors::cancelled(topology_, *entry, from, cancel.reason);
+  entry->fail(states_.explain(error, entry->since, now), out_);
 }
 
 void Coordinator::record(Rank from, const GpuProgress& progress, Duration now) {
@@ -293,8 +314,19 @@ void Coordinator::check_deadlock(Duration now) {
     return peer(rank).last_heard - peer(rank).last_active >= *limit &&
            now - peer(rank).last_heard < *limit;
   };
-  if (auto deadlock = find_deadlock(requests_.open_entries(), is_overdue, topology_)) {
-    requests_.break_deadlock(std::move(deadlock->operations), deadlock->error, out_);
+  const std::vector<Entry*> entries = requests_.open_entries();
+  const std::optional<Deadlock> suspected = find_deadlock(entries, is_overdue, topology_);
+  if (!suspected) return;
+
+  // Another thread of one of these ranks may yet make the missing call.
+  const Duration since = now - *limit;
+  states_.refresh(suspected->error.ranks(), since, now);
+  const auto is_stuck = [&](Rank rank) {
+    return is_overdue(rank) && states_.is_idle(rank, since, now);
+  };
+  if (auto deadlock = find_deadlock(entries, is_stuck, topology_)) {
+    requests_.break_deadlock(std::move(deadlock->operations),
+                             states_.explain(deadlock->error, since, now), out_);
   }
 }
 
@@ -315,16 +347,27 @@ std::optional<std::string> Coordinator::check_stalls(Duration now) {
   const Timeout deadline = settings_.stall_deadline;
   const Timeout warning = settings_.stall_warning;
   std::vector<const Entry*> stalls;
+  std::set<Rank> late;
   for (Entry* entry : requests_.open_entries()) {
     const Duration age = now - entry->since;
+    const auto is_near = [&](Timeout limit) {
+      return limit && age >= StateCache::time_to_ask(*limit);
+    };
+    if (is_near(deadline) || (is_near(warning) && !entry->warned)) {
+      states_.refresh(entry->missing(), entry->since, now);
+    }
     if (deadline && age >= *deadline) {
-      entry->fail(errors::stalled(topology_, *entry, *deadline), out_);
+      const Error error = errors::stalled(topology_, *entry, *deadline);
+      entry->fail(states_.explain(error, entry->since, now), out_);
     } else if (warning && age >= *warning && !std::exchange(entry->warned, true)) {
       stalls.push_back(entry);
+      std::ranges::copy(entry->missing(), std::inserter(late, late.end()));
     }
   }
   if (!warning || stalls.empty()) return std::nullopt;
-  return errors::stall_warning(topology_, stalls, *warning);
+  return concat(
+      "stalled for ", *warning, ": ", errors::missing_calls(topology_, stalls),
+      states_.describe(std::vector(late.begin(), late.end()), stalls.front()->since, now));
 }
 
 }  // namespace roundel

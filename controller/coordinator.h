@@ -12,6 +12,7 @@
 #include "controller/messages.h"
 #include "controller/plan_monitor.h"
 #include "controller/request_table.h"
+#include "controller/state_cache.h"
 #include "controller/vote_terms.h"
 #include "process_sets/registry.h"
 #include "process_sets/topology.h"
@@ -27,17 +28,20 @@ namespace roundel {
 /// A state machine without sockets, threads or a clock. Not thread-safe.
 class Coordinator {
  public:
-  /// Hooks for logging and profiling. Either may be empty.
+  /// Hooks for logging, profiling and inspection. Any may be empty.
   struct Observer {
     std::function<void(Rank from, const Request&)> on_request;
     /// Sees an operation once no member is missing, before the requests are compared.
     std::function<void(const Entry&, Duration now)> on_complete;
+    /// Asks a rank for its state, which is then passed to `receive`.
+    std::function<void(Rank)> ask_for_state;
   };
 
   Coordinator(Topology topology, SetRegistry sets, Settings settings, Observer observer = {});
 
   /// Throws if the message is one that no correct client would send.
   void receive(Rank from, RankMessage message, Duration now);
+  void receive(Rank from, RankState state, Duration now);
   /// Reports that the connection to `rank` has closed.
   void lost(Rank rank, std::string_view reason);
   /// Reports that this process has just been stopped for `pause`, which `now` does not include.
@@ -52,6 +56,8 @@ class Coordinator {
 
   /// Whether every rank has acknowledged its shutdown, or the job has halted.
   [[nodiscard]] bool finished() const;
+  /// Says which ranks have not called which operations. Empty if no call is missing.
+  [[nodiscard]] std::string describe_missing_calls();
 
  private:
   enum class State : std::uint8_t { active, shutting_down, gone };
@@ -62,7 +68,7 @@ class Coordinator {
     bool stale = false;
     bool is_stuck = false;
     Duration last_heard{};
-    /// When the rank last sent a request or began to wait.
+    /// When the rank last sent a request, began to wait, or was found to have an active thread.
     Duration last_active{};
     /// When the rank was last heard again after it had been stopped for long.
     std::optional<Duration> resumed_at;
@@ -74,6 +80,7 @@ class Coordinator {
   void hear_from(Peer& sender, Duration now);
   void suspect_link(Rank from, const LinkLost& link, Duration now);
   void accept(Rank from, Request request, Duration now);
+  void cancel(Rank from, const Cancel& cancel, Duration now);
   void record(Rank from, const GpuProgress& progress, Duration now);
   void resolve(Entry entry);
   void change_sets(const Entry& entry);
@@ -109,6 +116,7 @@ class Coordinator {
   /// Whether all ranks could have voted on the latest batch, if there is one since `take_messages`.
   bool was_votable_ = false;
   RequestTable requests_;
+  StateCache states_;
   /// For each process set that has CUDA plans.
   std::map<SetId, PlanMonitor> plans_;
   /// Scratch space, kept to reuse its allocation.

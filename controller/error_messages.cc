@@ -55,22 +55,17 @@ Error stalled(const Topology& topology, const Entry& entry, Duration deadline) {
           missing};
 }
 
-std::string stall_warning(const Topology& topology, std::span<const Entry* const> entries,
-                          Duration age) {
-  constexpr std::size_t kMaxNames = 8;
+std::string missing_calls(const Topology& topology, std::span<const Entry* const> entries) {
   std::map<std::vector<Rank>, std::vector<std::string>> labels_by_missing;
   for (const Entry* entry : entries) {
     labels_by_missing[entry->missing()].push_back(entry->descriptor()->label());
   }
   std::vector<std::string> descriptions;
   for (const auto& [missing, labels] : labels_by_missing) {
-    const auto shown = std::span(labels).first(std::min(labels.size(), kMaxNames));
-    const std::size_t more = labels.size() - shown.size();
     descriptions.push_back(concat(topology.name(missing), missing.size() == 1 ? " has" : " have",
-                                  " not called ", join(shown, ", "),
-                                  more == 0 ? "" : concat(" and ", more, " more")));
+                                  " not called ", first_few(labels)));
   }
-  return concat("stalled for ", age, ": ", join(descriptions, "; "));
+  return join(descriptions, "; ");
 }
 
 }  // namespace roundel::errors

@@ -20,7 +20,7 @@ Error shut_down();
 
 Error cancelled(const Topology& topology, const Entry& entry, Rank by, std::string_view reason);
 Error stalled(const Topology& topology, const Entry& entry, Duration deadline);
-std::string stall_warning(const Topology& topology, std::span<const Entry* const> entries,
-                          Duration age);
+/// "rank 1 (node1) has not called allreduce "a", allreduce "b""
+std::string missing_calls(const Topology& topology, std::span<const Entry* const> entries);
 
 }  // namespace roundel::errors

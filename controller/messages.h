@@ -70,6 +70,12 @@ struct Blocked {
   static auto fields(auto& self) { return std::tie(self.id); }
 };
 
+/// The rank's timeout for an operation is about to pass.
+struct NearTimeout {
+  OperationId id{};
+  static auto fields(auto& self) { return std::tie(self.id); }
+};
+
 /// The rank gives up on an operation. This has no effect once the operation is committed.
 struct Cancel {
   OperationId id{};
@@ -101,9 +107,9 @@ struct LinkLost {
   static auto fields(auto& self) { return std::tie(self.peer, self.symptom); }
 };
 
-using RankMessage =
-    std::variant<Request, Heartbeat, Blocked, Cancel, Abort, AbortAck, ShutdownRequest, ShutdownAck,
-                 Halt, RelayAck, RelayLinkLost, GpuProgress, VoteExit, VoteRecall, LinkLost>;
+using RankMessage = std::variant<Request, Heartbeat, Blocked, Cancel, Abort, AbortAck,
+                                 ShutdownRequest, ShutdownAck, Halt, RelayAck, RelayLinkLost,
+                                 GpuProgress, VoteExit, VoteRecall, LinkLost, NearTimeout>;
 
 // From the coordinator to a rank. Sending a `Batch` commits its operations.
 

@@ -12,6 +12,7 @@
 #include "launcher/agent/mpi_placeholders.h"
 #include "launcher/cli/text_file.h"
 #include "launcher/elastic/driver.h"
+#include "launcher/job/inspection.h"
 #include "launcher/job/supervisor.h"
 #include "net/authentication.h"
 #include "process_sets/topology.h"
@@ -148,6 +149,8 @@ int run(const std::vector<std::string>& words) {
   const auto parsed = parse_options(words);
   if (const int* status = std::get_if<int>(&parsed)) return *status;
   const auto& options = std::get<Options>(parsed);
+  if (options.inspect)
+    return write_all(STDOUT_FILENO, inspect_job(*options.inspect)) ? 0 : kExitFailure;
   JobSpec spec = make_job_spec(options);
   const Settings settings = Settings::from(Environment(spec.environment));
   check_transports(options, settings);

@@ -11,7 +11,14 @@
 namespace roundel::net {
 
 /// Which part of the runtime a frame is for. `fragment` is for the pieces of a bulk message.
-enum class Channel : std::uint8_t { rendezvous, negotiation, store, fragment, last = fragment };
+enum class Channel : std::uint8_t {
+  rendezvous,
+  negotiation,
+  store,
+  inspection,
+  fragment,
+  last = fragment
+};
 
 /// The payload's size in four bytes, least significant first, then the channel.
 using FrameHeader = std::array<std::byte, 5>;

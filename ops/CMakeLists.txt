@@ -6,8 +6,8 @@ add_library(roundel_ops STATIC
   collectives/reducescatter.cc collectives/rounds.cc collectives/schedule.cc collectives/vote.cc
   cuda/backend.cc cuda/collectives.cc cuda/communicator.cc cuda/communicators.cc cuda/gpu.cc
   cuda/handshake.cc cuda/host_fallback.cc cuda/launch_context.cc cuda/nccl_reduction.cc
-  cuda/packer.cc cuda/plan_launcher.cc cuda/watchdog.cc
-  kernels/adasum.cc kernels/reduce.cc kernels/vectors.cc
+  cuda/packer.cc cuda/plan_launcher.cc cuda/scan.cc cuda/watchdog.cc
+  kernels/adasum.cc kernels/reduce.cc kernels/scan.cc kernels/vectors.cc
   transport/transport.cc
   transport/mpi/library.cc transport/mpi/link_monitor.cc transport/mpi/mpi_transport.cc
   transport/shm/segment.cc transport/shm/shm_transport.cc

@@ -1,3 +1,3 @@
 add_library(roundel_process_sets STATIC
-  registry.cc topology.cc)
+  rank_state.cc registry.cc topology.cc)
 target_link_libraries(roundel_process_sets PUBLIC roundel_base)

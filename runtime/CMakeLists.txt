@@ -1,7 +1,9 @@
 add_library(roundel_engine STATIC
   checks.cc descriptor_pool.cc engine.cc engine_plans.cc executor.cc handles.cc
-  gradients/agreement.cc gradients/buckets.cc gradients/reducer.cc gradients/schedule.cc
+  gradients/agreement.cc gradients/buckets.cc gradients/finite_check.cc gradients/guard.cc
+  gradients/reducer.cc gradients/replica_check.cc gradients/schedule.cc
   init/job.cc init/mpi_start.cc init/transports.cc
+  inspection/inspector.cc
   negotiation/negotiator.cc negotiation/voter.cc negotiation/wait_monitor.cc
   profiling/operation_log.cc profiling/recorder.cc profiling/report.cc profiling/timeline.cc
   store/protocol.cc store/server.cc store/store.cc store/table.cc)

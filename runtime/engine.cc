@@ -32,23 +32,33 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
       handles_(first_id),
       control_loop_(std::move(job_.links)),
       store_(job_, control_loop_, interrupted_),
-      executor_(
-          job_, cuda_, handles_, recorder_,
-          {.vote = [this](Vote vote,
-                          const auto& on_wait) { voter_.vote_on_requests(vote, on_wait); },
-           .drained =
-               [this](Drain drain) {
-                 negotiator_.report_gpu_progress();
-                 negotiator_.update([=](ControllerClient& client) { client.drained(drain); });
-               },
-           .on_error = [this](const Error& error) { halt(concat("failed: ", error.what())); }}),
+      executor_(job_, cuda_, handles_, recorder_,
+                {.vote = [this](Vote vote,
+                                const auto& on_wait) { voter_.vote_on_requests(vote, on_wait); },
+                 .drained =
+                     [this](Drain drain) {
+                       negotiator_.report_gpu_progress();
+                       negotiator_.update([=](ControllerClient& client) { client.drained(drain); });
+                     },
+                 .on_error = [this](const Error& error) { halt_after(error); }}),
       negotiator_(
           job_, control_loop_, recorder_,
           {.act = [this](std::vector<Action> actions) { executor_.post(std::move(actions)); },
            .closed = [this](const Error& error) { store_.close(error); },
-           .take_gpu_progress = [this] { return cuda_.take_progress(); }}),
-      voter_(job_, negotiator_, recorder_,
-             [this](const Error& error) { halt(concat("failed: ", error.what())); }) {
+           .take_gpu_progress = [this] { return cuda_.take_progress(); },
+           .ask_for_state = [this](Rank rank) { inspector_.ask(rank); }}),
+      voter_(job_, negotiator_, recorder_, [this](const Error& error) { halt_after(error); }),
+      inspector_(job_, control_loop_,
+                 {.describe_operations = [this] { return describe_operations(); },
+                  .describe_job =
+                      [this](Inspection& inspection) {
+                        inspection.missing_calls = negotiator_.describe_missing_calls();
+                        inspection.report = recorder_.report_table();
+                      },
+                  .on_state =
+                      [this](Rank rank, RankState state) {
+                        negotiator_.record_state(rank, std::move(state));
+                      }}) {
   if (job_.fabric.network) {
     job_.fabric.network->on_lost_link([this](Transport::LostLink link) {
       negotiator_.update(
@@ -60,6 +70,7 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
 
 Engine::~Engine() {
   control_loop_.stop();
+  inspector_.stop();
   executor_.stop();
 }
 
@@ -136,7 +147,8 @@ Rank Engine::join(std::int32_t public_id, Timeout timeout) {
 
 void Engine::abort(std::string_view reason) {
   const Error error(ErrorCode::aborted,
-                    concat(job_.topology.name(placement_.rank), " aborted the job: ", reason,
+                    concat(job_.topology.name(placement_.rank),
+                           " aborted the job: ", escape_controls(reason, Newlines::keep),
                            ". Collectives work again once all ranks have called reset()"),
                     {placement_.rank});
   negotiator_.update([&](ControllerClient& client) { client.abort(error); });
@@ -178,6 +190,7 @@ Engine::ShutdownResult Engine::shutdown(ShutdownMode mode) {
   }
   control_loop_.flush(kTimeToFlush);
   control_loop_.stop();
+  inspector_.stop();
   executor_.stop();
   recorder_.finish();
   return {.next_id = handles_.next_id(),
@@ -215,12 +228,12 @@ bool Engine::run_by_vote(Task& task, WaitMonitor& monitor) {
   if (is_done) {
     if (recorder_.is_active()) profiling::TransferSpan(recorder_, std::array{&task.work});
     log_.agreed_with_data(*descriptor);
-    log_.finished(*descriptor, std::nullopt);
   } else {
     Batch batch{.by_vote = true};
     add_voted_rows(*descriptor, placement_.rank, placement_.size, batch);
     reservation.run(batch, task, on_wait);
   }
+  reservation.finish(task.work);
   throw_if(*descriptor, monitor.overriding_error(task.work.failure.has_value()));
   throw_if(*descriptor, task.work.failure);
   return true;
@@ -277,7 +290,7 @@ std::int32_t Engine::run_control_operation(Descriptor descriptor, SharedSet set,
 }
 
 void Engine::handle_gpu_failure(const Error& error) {
-  if (error.code() != ErrorCode::timeout) return halt(concat("failed: ", error.what()));
+  if (error.code() != ErrorCode::timeout) return halt_after(error);
   // No rank is known to be lost, so new communicators may well work.
   negotiator_.update([&](ControllerClient& client) {
     std::vector<Rank> blamed;
@@ -293,6 +306,21 @@ void Engine::halt(std::string_view what_this_rank_did) {
                     concat(job_.topology.name(placement_.rank), " ", what_this_rank_did),
                     {placement_.rank});
   negotiator_.update([&](ControllerClient& client) { client.halt(error); });
+}
+
+void Engine::halt_after(const Error& error) {
+  halt(concat("failed: ", error.what()));
+}
+
+RankState Engine::describe_operations() {
+  std::vector<std::string> labels;
+  for (const SharedDescriptor& each : handles_.unfinished()) labels.push_back(each->label());
+  // Any rank may end a wait in the store, after which that thread can call a collective.
+  const bool waits_for_store = store_.is_waiting();
+  if (waits_for_store) labels.emplace_back("the store");
+  return {.last_finished = executor_.last_finished().label(),
+          .unfinished = first_few(labels),
+          .has_active_thread = waits_for_store};
 }
 
 }  // namespace roundel

@@ -11,6 +11,7 @@
 #include "runtime/executor.h"
 #include "runtime/handles.h"
 #include "runtime/init/job.h"
+#include "runtime/inspection/inspector.h"
 #include "runtime/negotiation/negotiator.h"
 #include "runtime/negotiation/voter.h"
 #include "runtime/negotiation/wait_monitor.h"
@@ -30,6 +31,7 @@ class Engine : NonMovable {
   [[nodiscard]] const Job& job() const { return job_; }
   DescriptorPool& descriptor_pool() { return descriptor_pool_; }
   CudaBackend& cuda() { return cuda_; }
+  Inspector& inspector() { return inspector_; }
   Store& store() { return store_; }
   profiling::Recorder& recorder() { return recorder_; }
   SharedSet find_set(std::int32_t public_id);
@@ -110,6 +112,8 @@ class Engine : NonMovable {
   /// Halts the job after a CUDA or NCCL error, or aborts it after an NCCL timeout.
   void handle_gpu_failure(const Error& error);
   void halt(std::string_view what_this_rank_did);
+  void halt_after(const Error& error);
+  RankState describe_operations();
 
   Job job_;
   Placement placement_;
@@ -129,6 +133,7 @@ class Engine : NonMovable {
   Executor executor_;
   Negotiator negotiator_;
   Voter voter_;
+  Inspector inspector_;
 };
 
 }  // namespace roundel

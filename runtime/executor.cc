@@ -55,7 +55,11 @@ void Executor::Reservation::run(const Batch& batch, Task& task, const WaitCallba
   } catch (...) {
     executor_.fail_in_transfer(works);
   }
-  executor_.log_.finished(*task.work.descriptor, task.work.failure);
+}
+
+void Executor::Reservation::finish(const Work& work) {
+  executor_.log_.finished(*work.descriptor, work.failure);
+  executor_.last_finished_.set(work.descriptor);
 }
 
 Executor::Executor(const Job& job, CudaBackend& cuda, Handles& handles,
@@ -186,6 +190,7 @@ void Executor::run(const Batch& batch, const WaitCallback& on_wait) {
 void Executor::complete(std::span<Operation* const> operations) {
   for (const Operation* each : operations)
     log_.finished(*each->work.descriptor, each->work.failure);
+  if (!operations.empty()) last_finished_.set(operations.back()->work.descriptor);
   handles_.complete(operations);
 }
 

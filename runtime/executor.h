@@ -13,6 +13,7 @@
 #include "ops/collectives/fabric.h"
 #include "ops/cuda/backend.h"
 #include "runtime/handles.h"
+#include "runtime/inspection/last_operation.h"
 #include "runtime/profiling/operation_log.h"
 #include "runtime/profiling/recorder.h"
 
@@ -56,6 +57,8 @@ class Executor : NonMovable {
     explicit operator bool() const { return is_held_; }
     /// Runs an operation that was agreed by a vote, and has no handle.
     void run(const Batch& batch, Task& task, const WaitCallback& on_wait);
+    /// Records the end of such an operation.
+    void finish(const Work& work);
 
    private:
     Executor& executor_;
@@ -76,6 +79,8 @@ class Executor : NonMovable {
 
   /// Whether the calling thread is performing an action, and so must not wait for another.
   [[nodiscard]] bool is_working_here() const { return worker_ == std::this_thread::get_id(); }
+
+  [[nodiscard]] const LastOperation& last_finished() const { return last_finished_; }
 
  private:
   void serve();
@@ -101,6 +106,7 @@ class Executor : NonMovable {
   profiling::OperationLog log_;
   Duration spin_;
   Callbacks callbacks_;
+  LastOperation last_finished_;
 
   std::mutex mutex_;
   std::deque<Action> queue_;

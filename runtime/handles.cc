@@ -1,5 +1,7 @@
 #include "runtime/handles.h"
 
+#include <map>
+
 #include "base/limits.h"
 
 namespace roundel {
@@ -117,6 +119,18 @@ void Handles::free_name_soon(const Operation& operation) {
 bool Handles::is_empty() {
   const std::scoped_lock lock(mutex_);
   return operations_.empty() && names_.empty();
+}
+
+std::vector<SharedDescriptor> Handles::unfinished() {
+  std::map<OperationId, SharedDescriptor> by_age;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, operation] : operations_) {
+    if (!operation->done) by_age.emplace(id, operation->work.descriptor);
+  }
+  std::vector<SharedDescriptor> descriptors;
+  descriptors.reserve(by_age.size());
+  for (auto& [id, descriptor] : by_age) descriptors.push_back(std::move(descriptor));
+  return descriptors;
 }
 
 OperationId Handles::next_id() {

@@ -75,6 +75,8 @@ class Handles : NonMovable {
   /// Whether no operation is open and no name in flight.
   bool is_empty();
   OperationId next_id();
+  /// Returns the operations that are not done, oldest first.
+  std::vector<SharedDescriptor> unfinished();
 
  private:
   // These need the lock.

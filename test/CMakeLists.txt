@@ -25,7 +25,7 @@ roundel_test_program(unit_tests
           process_sets/process_sets_test.cc
           controller/network.cc controller/scenario_test.cc controller/schedule.cc
           controller/simulator.cc controller/simulator_test.cc controller/steady_job.cc
-          ops/collectives/schedule_test.cc ops/kernels/kernels_test.cc
+          ops/collectives/schedule_test.cc ops/kernels/kernels_test.cc ops/kernels/scan_test.cc
           runtime/negotiation/burst_test.cc runtime/store/store_test.cc
           bindings/c/versioned_test.cc
   USES roundel_engine hwy::hwy GTest::gtest_main)
@@ -46,7 +46,8 @@ endif()
 # Every rank of a job runs this program, which uses nothing but the C API.
 roundel_test_program(job_tests
   SOURCES bindings/c/c_api_test.cc bindings/c/rendezvous_test.cc
-          ops/collectives/collectives_test.cc runtime/gradients/reducer_test.cc
+          ops/collectives/collectives_test.cc runtime/gradients/guard_test.cc
+          runtime/gradients/reducer_test.cc
           runtime/plans_test.cc support/job_main.cc
   USES roundel Threads::Threads)
 # Unlike the other tests, it runs many times.

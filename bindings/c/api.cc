@@ -17,6 +17,17 @@ std::shared_ptr<Engine> engine() {
   return Process::instance().engine();
 }
 
+ThreadDescription describe_threads(const roundel_options& given) {
+  roundel_threads threads{};
+  given.describe_threads(given.context, &threads);
+  const auto program = to_span(threads.program, threads.program_count, "program");
+  const auto background = to_span(threads.background, threads.background_count, "background");
+  return {.stacks = threads.stacks != nullptr ? threads.stacks : "",
+          .program = {program.begin(), program.end()},
+          .background = {background.begin(), background.end()},
+          .is_active = threads.is_active != 0};
+}
+
 InitOptions to_options(const roundel_options& given) {
   InitOptions options{.members = to_ranks(given.members)};
   for (const roundel_ranks& set :
@@ -25,6 +36,9 @@ InitOptions to_options(const roundel_options& given) {
   }
   if (given.interrupted != nullptr) {
     options.interrupted = [given] { return given.interrupted(given.context) != 0; };
+  }
+  if (given.describe_threads != nullptr) {
+    options.describe_threads = [given] { return describe_threads(given); };
   }
   return options;
 }
@@ -49,8 +63,11 @@ int roundel_nccl_built() {
 
 roundel_status roundel_init(const roundel_options* options) {
   return guarded([&] {
-    Process::instance().init(options != nullptr ? to_options(read_versioned(options, "options"))
-                                                : InitOptions());
+    const InitOptions given =
+        options != nullptr ? to_options(read_versioned(options, "options")) : InitOptions();
+    Process::instance().init(given);
+    if (given.describe_threads)
+      Process::instance().engine()->inspector().use(given.describe_threads);
   });
 }
 

@@ -9,6 +9,7 @@
 #include "bindings/c/process.h"
 #include "bindings/c/status.h"
 #include "bindings/c/versioned.h"
+#include "runtime/gradients/guard.h"
 #include "runtime/gradients/reducer.h"
 
 using namespace roundel;
@@ -53,6 +54,7 @@ struct roundel_reducer {  // NOLINT(readability-identifier-naming): as roundel.h
   std::vector<std::int64_t> lowest;
   std::vector<std::int64_t> highest;
   std::vector<roundel_gradient> wanted;
+  std::string warning;
 };
 
 roundel_status roundel_reducer_create(const char* name, int32_t process_set,
@@ -118,10 +120,11 @@ roundel_status roundel_reducer_ready(roundel_reducer* reducer, roundel_gradient 
       gradients::Gradient& ready = reducer->gradient;
       ready.parameter = gradient.index;
       ready.form = {gradient.sparse_dimensions, gradient.is_increment != 0};
-      if (gradient.sparse_dimensions == 0) {
+      ready.view = {};
+      if (gradient.sparse_dimensions == 0 || tensor != nullptr) {
         const roundel_tensor given = read_versioned(tensor, "the tensor");
         read_type(given, ready.type);
-        check_writable(given, ready.type);
+        if (gradient.sparse_dimensions == 0) check_writable(given, ready.type);
         ready.view = to_view(given, ready.type);
         const bool is_cuda = to_device(device, device_index) == Device::cuda;
         ready.gpu = is_cuda ? std::optional(device_index) : std::nullopt;
@@ -150,6 +153,18 @@ roundel_status roundel_reducer_finish(roundel_reducer* reducer, void* stream, do
     required(reducer, "reducer").in_round([&](Engine& engine) {
       reducer->reducer.finish(engine, stream, to_timeout(timeout));
     });
+  });
+}
+
+roundel_status roundel_reducer_end_step(roundel_reducer* reducer, int64_t step, int is_loss_scaled,
+                                        const char** warning) {
+  return guarded([&] {
+    const char*& result = required(warning, "warning");
+    const GuardMode mode = Process::instance().engine()->job().settings.finite_check;
+    const std::scoped_lock lock(required(reducer, "reducer").mutex);
+    reducer->warning = gradients::warning_for(
+        reducer->reducer.finite_check().end_step(step, is_loss_scaled != 0, mode), mode);
+    result = reducer->warning.empty() ? nullptr : reducer->warning.c_str();
   });
 }
 

@@ -28,7 +28,7 @@ static_assert(sizeof(void*) == 8, "the sizes below are those of 64-bit platforms
 template <>
 struct Versions<roundel_options> {
   static constexpr roundel_options kDefaults = ROUNDEL_OPTIONS_INIT;
-  static constexpr std::array kSizes{56UL};
+  static constexpr std::array kSizes{56UL, 64UL};
 };
 
 template <>
@@ -59,6 +59,12 @@ template <>
 struct Versions<roundel_agreement> {
   static constexpr roundel_agreement kDefaults = ROUNDEL_AGREEMENT_INIT;
   static constexpr std::array kSizes{40UL};
+};
+
+template <>
+struct Versions<roundel_step> {
+  static constexpr roundel_step kDefaults = ROUNDEL_STEP_INIT;
+  static constexpr std::array kSizes{88UL};
 };
 
 /// Returns the size of the caller's struct. Throws unless some released header has that size.

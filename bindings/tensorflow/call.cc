@@ -20,11 +20,6 @@ const void* fixed_input(Context* context, int index, std::int64_t count) {
                 "name, timeout, prescale_factor and postscale_factor must be scalars");
 }
 
-std::string read_key(Context* context) {
-  const auto* key = static_cast<const TString*>(fixed_input(context, kKeyInput, 1));
-  return {api().string_data(key), api().string_size(key)};
-}
-
 void* allocate_output(Context* context, int index, std::span<const std::int64_t> shape) {
   const DataType type = api().output_type(context, index);
   const std::size_t bytes = dense_bytes(to_dtype(type), shape);
@@ -39,12 +34,29 @@ double read_number(Context* context, int index) {
   return *static_cast<const double*>(fixed_input(context, index, 1));
 }
 
+std::string read_text(Context* context, int index) {
+  const auto* text = static_cast<const TString*>(fixed_input(context, index, 1));
+  return {api().string_data(text), api().string_size(text)};
+}
+
+std::span<const roundel_tensor> read_inputs(Context* context, int first, TensorList& list) {
+  for (int index = first; index < api().count_inputs(context); ++index) {
+    const Owned<Tensor> input = input_of(context, index);
+    list.add(api().data(input.get()), to_dtype(api().type(input.get())),
+             api().dimensions(input.get()),
+             [&](int axis) { return api().dimension(input.get(), axis); });
+  }
+  return list.finish();
+}
+
 void write_number(Context* context, int index, std::int32_t value) {
   *static_cast<std::int32_t*>(allocate_output(context, index, {})) = value;
 }
 
 Call::Call(const Node& node, Context* context)
-    : context_(context), name_(read_key(context)), timeout_(read_number(context, kTimeoutInput)) {
+    : context_(context),
+      name_(read_text(context, kKeyInput)),
+      timeout_(read_number(context, kTimeoutInput)) {
   if (name_.empty()) name_ = node.default_name;
   request_.collective = node.collective;
   request_.process_set = node.process_set;
@@ -54,7 +66,7 @@ Call::Call(const Node& node, Context* context)
   set_allocator<&Call::allocate>(request_, *this);
 
   const int first = first_tensor_input(node.collective);
-  const std::span<const roundel_tensor> inputs = read_inputs(first);
+  const std::span<const roundel_tensor> inputs = read_inputs(context, first, inputs_);
   switch (node.collective) {
     case ROUNDEL_ALLREDUCE: read_factors(); [[fallthrough]];
     case ROUNDEL_BROADCAST:
@@ -69,16 +81,6 @@ Call::Call(const Node& node, Context* context)
   request_.count = inputs.size();
   request_.inputs = inputs.data();
   request_.outputs = outputs_.finish().data();
-}
-
-std::span<const roundel_tensor> Call::read_inputs(int first) {
-  for (int index = first; index < api().count_inputs(context_); ++index) {
-    const Owned<Tensor> input = input_of(context_, index);
-    inputs_.add(api().data(input.get()), to_dtype(api().type(input.get())),
-                api().dimensions(input.get()),
-                [&](int axis) { return api().dimension(input.get(), axis); });
-  }
-  return inputs_.finish();
 }
 
 void Call::read_factors() {

@@ -33,6 +33,10 @@ struct Node {
 
 /// Reads a float64 scalar input.
 double read_number(Context* context, int index);
+/// Reads a string scalar input.
+std::string read_text(Context* context, int index);
+/// Describes the inputs from `first` on. The result points into `list`.
+std::span<const roundel_tensor> read_inputs(Context* context, int first, TensorList& list);
 /// Allocates and sets an int32 scalar output.
 void write_number(Context* context, int index, std::int32_t value);
 
@@ -50,7 +54,6 @@ class Call {
   [[nodiscard]] double timeout() const { return timeout_; }
 
  private:
-  std::span<const roundel_tensor> read_inputs(int first);
   void read_factors();
   void read_splits();
   void forward_inputs(std::span<const roundel_tensor> inputs, int first);

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "bindings/common/guard.h"
 #include "bindings/common/interrupt.h"
 #include "bindings/tensorflow/pending_ops.h"
 
@@ -120,25 +121,51 @@ void compute_collective(void* kernel, Context* context, DoneCallback* done) {
   PendingOps::instance().start(node, context, finish);
 }
 
-void compute_join(void* kernel, Context* context, DoneCallback* done) {
+/// Runs a kernel whose body waits for other ranks. In a graph, it gets a thread of its own.
+template <void (*kBody)(const Node&, Context*)>
+void compute_waiting(void* kernel, Context* context, DoneCallback* done) {
   const Node& node = *static_cast<const Node*>(kernel);
-  const auto join = [context, process_set = node.process_set] {
-    run_guarded(context, [&] {
-      std::int32_t last = 0;
-      throw_if_failed(roundel_join(process_set, read_number(context, 0), &last));
-      write_number(context, 0, last);
-    });
-  };
   bool is_deferred = false;
   run_guarded(context, [&] {
-    if (node.blocking) return join();
-    std::thread([join, done = copy_callback(done)] {
-      join();
+    if (node.blocking) return kBody(node, context);
+    std::thread([&node, context, done = copy_callback(done)] {
+      run_guarded(context, [&] { kBody(node, context); });
       done();
     }).detach();
     is_deferred = true;
   });
   if (!is_deferred) api().run_done(done);
+}
+
+void join(const Node& node, Context* context) {
+  std::int32_t last = 0;
+  throw_if_failed(roundel_join(node.process_set, read_number(context, 0), &last));
+  write_number(context, 0, last);
+}
+
+void check_step(const Node& node, Context* context) {
+  enum : std::uint8_t { kGuard = kDetailsInput, kIsLossScaled, kLayout, kRates };
+  TensorList inputs;
+  const std::span<const roundel_tensor> tensors = read_inputs(context, kRates, inputs);
+  const roundel_tensor& rates = tensors.front();
+  const std::string key = read_text(context, kKeyInput);
+  run_guard({.guard = static_cast<std::int64_t>(read_number(context, kGuard)),
+             .name = key.empty() ? node.default_name : key,
+             .process_set = node.process_set,
+             .is_loss_scaled = read_number(context, kIsLossScaled) != 0,
+             .learning_rates = {static_cast<const double*>(rates.data),
+                                dense_bytes(ROUNDEL_UINT8, shape_of(rates))},
+             .layout = read_text(context, kLayout)},
+            tensors.subspan(1));
+}
+
+void compute_guard_part(void* /*kernel*/, Context* context) {
+  run_guarded(context, [&] {
+    std::int64_t steps = 0;
+    const auto number = static_cast<std::int64_t>(read_number(context, 0));
+    throw_if_failed(roundel_guard_steps(guard_numbered(number), &steps));
+    write_number(context, 0, static_cast<std::int32_t>(steps % ROUNDEL_GUARD_PERIOD));
+  });
 }
 
 /// Outputs the rank, local rank, local size, process set size, and whether this rank is a member.
@@ -261,7 +288,19 @@ void define_all() {
   define_collective<ROUNDEL_BARRIER>("RoundelBarrier", {});
   define("RoundelJoin", {{"timeout: double"}, {"last: int32"}, {"blocking: bool"}},
          infer_scalars<1>,
-         api().new_async_kernel("RoundelJoin", kDevice, create<read_join>, compute_join, destroy));
+         api().new_async_kernel("RoundelJoin", kDevice, create<read_join>, compute_waiting<join>,
+                                destroy));
+  define("RoundelGuard",
+         {.inputs = {"key: string", "timeout: double", "guard: double", "is_loss_scaled: double",
+                     "layout: string", "learning_rates: double", "tensors: T"},
+          .attributes = {group, "blocking: bool", "named_after_node: bool"}},
+         infer_scalars<0>,
+         api().new_async_kernel("RoundelGuard", kDevice, create<read_collective<ROUNDEL_BARRIER>>,
+                                compute_waiting<check_step>, destroy));
+  define("RoundelGuardPart", {.inputs = {"guard: double"}, .outputs = {"part: int32"}},
+         infer_scalars<1>,
+         api().new_kernel("RoundelGuardPart", kDevice, create<read_process_set>, compute_guard_part,
+                          destroy));
   define("RoundelPlace",
          {.outputs = {"rank: int32", "local_rank: int32", "local_size: int32", "size: int32",
                       "included: int32"}},

@@ -1,5 +1,7 @@
 #include "bindings/tensorflow/pending_ops.h"
 
+#include <pthread.h>
+
 #include <ctime>
 #include <optional>
 #include <system_error>
@@ -12,8 +14,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kMonitorPeriod = 200ms;
-/// TensorFlow does not report whether a graph can still make progress, so the process counts as
-/// idle if it uses less CPU time than this in one period.
+/// TensorFlow does not report whether a graph can still make progress. So a deferred error is
+/// raised once the process uses less CPU time than this in one period.
 constexpr std::clock_t kIdleTicks = CLOCKS_PER_SEC / 100;
 /// Limits how long an error is deferred in a process that is never idle.
 constexpr auto kMaxErrorDelay = 10s;
@@ -102,6 +104,8 @@ void PendingOps::on_done(Op& op, const roundel_error* error) {
 }
 
 void PendingOps::monitor() {
+  // The name keeps this thread from counting as one that may still call a collective.
+  ::pthread_setname_np(::pthread_self(), "roundel-monitor");
   std::unique_lock lock(mutex_);
   while (true) {
     has_steps_.wait(lock, [this] { return !steps_.empty(); });
@@ -115,8 +119,9 @@ void PendingOps::monitor() {
     lock.lock();
     for (auto each = steps_.begin(); each != steps_.end();) {
       Step& step = each->second;
+      if (step.last_change < since) report_blocked(step);
       const bool is_idle = is_process_idle && step.last_change < since;
-      if (is_idle || since - step.last_change > kMaxErrorDelay) handle_stall(step, is_idle, failed);
+      if (is_idle || since - step.last_change > kMaxErrorDelay) end_failed(step, failed);
       each = step.pending.empty() && step.failed.empty() ? steps_.erase(each) : std::next(each);
     }
     lock.unlock();
@@ -125,15 +130,17 @@ void PendingOps::monitor() {
   }
 }
 
-void PendingOps::handle_stall(Step& step, bool is_idle, OpList& to_report) {
+/// The runtime itself finds out whether a thread of TensorFlow may still submit a missing call.
+void PendingOps::report_blocked(Step& step) {
+  if (step.pending.empty() || step.pending.front()->awaited) return;
+  start_wait(step.pending.front(), ROUNDEL_NO_TIMEOUT);
+}
+
+void PendingOps::end_failed(Step& step, OpList& to_report) {
   if (step.pending.empty()) return to_report.splice(to_report.end(), step.failed);
-  if (step.must_cancel) {
-    for (const auto& op : step.pending) {
-      if (!op->cancelled) op->cancelled = start_wait(op, 0);
-    }
-  } else if (is_idle && !step.pending.front()->awaited) {
-    // Only an idle rank counts as blocked: a busy one may still submit what others wait for.
-    start_wait(step.pending.front(), ROUNDEL_NO_TIMEOUT);
+  if (!step.must_cancel) return;
+  for (const auto& op : step.pending) {
+    if (!op->cancelled) op->cancelled = start_wait(op, 0);
   }
 }
 

@@ -53,8 +53,10 @@ class PendingOps {
   void submit(const std::shared_ptr<Op>& op);
   void on_done(Op& op, const roundel_error* error);
   void monitor();
-  /// Handles a step without recent progress: reports its deferred errors, or starts waits.
-  static void handle_stall(Step& step, bool is_idle, OpList& to_report);
+  /// Starts a wait for the oldest operation of a step that makes no progress.
+  static void report_blocked(Step& step);
+  /// Reports the deferred errors of a step that has stopped, or cancels what keeps them waiting.
+  static void end_failed(Step& step, OpList& to_report);
   /// Calls `roundel_wait` on a new thread. Returns whether the thread has started.
   static bool start_wait(const std::shared_ptr<Op>& op, double timeout);
 

@@ -1,11 +1,13 @@
-// The FFI handler that XLA calls for every collective in a compiled program.
+// The FFI handlers that XLA calls for the collectives and guards in a compiled program.
 
 #include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "bindings/common/guard.h"
 #include "bindings/common/interrupt.h"
 #include "bindings/common/request.h"
 #include "third_party/xla_api.h"
@@ -140,6 +142,21 @@ class Call {
   std::optional<RowMismatch> mismatch_;
 };
 
+void check_step(const Frame& frame) {
+  TensorList inputs;
+  const std::span<const roundel_tensor> tensors = read_buffers(frame.arguments, inputs);
+  if (tensors.empty() || tensors.front().dtype != ROUNDEL_FLOAT32) reject("no learning rates");
+  const auto* const first_rate = static_cast<const float*>(tensors.front().data);
+  const std::vector<double> rates(first_rate, first_rate + tensors.front().shape[0]);
+  run_guard({.guard = kInteger(frame, "guard"),
+             .name = text(frame, "name"),
+             .process_set = kInteger(frame, "process_set"),
+             .is_loss_scaled = kInteger(frame, "is_loss_scaled") != 0,
+             .learning_rates = rates,
+             .layout = text(frame, "layout")},
+            tensors.subspan(1));
+}
+
 /// XLA passes only an error's message on to Python, which fetches the other fields from here.
 std::optional<Failure> latest_failure;
 std::mutex latest_failure_mutex;
@@ -190,12 +207,12 @@ void describe_handler(Metadata& metadata) {
   metadata.traits = 0;
 }
 
-Error* handle(const Frame& frame) try {
+Error* handle(const Frame& frame, void (*run)(const Frame&)) try {
   if (frame.extensions != nullptr && frame.extensions->kind == ExtensionKind::metadata) {
     describe_handler(*reinterpret_cast<MetadataExtension*>(frame.extensions)->metadata);
   } else {
     check_version(frame);
-    Call(frame).run();
+    run(frame);
   }
   return nullptr;
 } catch (const Failure& failure) {
@@ -208,7 +225,13 @@ Error* handle(const Frame& frame) try {
 }  // namespace roundel::xla
 
 extern "C" ROUNDEL_API roundel::xla::Error* roundel_jax_handler(const roundel::xla::Frame* frame) {
-  return roundel::xla::handle(*frame);
+  using namespace roundel::xla;
+  return handle(*frame, [](const Frame& call) { Call(call).run(); });
+}
+
+extern "C" ROUNDEL_API roundel::xla::Error* roundel_jax_guard_handler(
+    const roundel::xla::Frame* frame) {
+  return roundel::xla::handle(*frame, roundel::xla::check_step);
 }
 
 /// Passes the handler's latest failure to `take`, if there has been one.

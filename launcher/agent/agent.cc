@@ -18,6 +18,7 @@
 #include "launcher/common/channel.h"
 #include "launcher/common/processes.h"
 #include "launcher/common/protocol.h"
+#include "net/inspection_address.h"
 
 namespace roundel::launcher {
 namespace {
@@ -116,7 +117,8 @@ class Agent : NonMovable {
                   .machine = net::Machine::current(),
                   .processors = static_cast<int>(allowed_processors().size())};
     if (spec.is_elastic) {
-      spec_.environment[std::string(kRelayVariable)] = message_relay_.emplace(loop_).address();
+      spec_.environment[std::string(kRelayVariable)] =
+          message_relay_.emplace(loop_, address_ + "-elastic").address();
       info.rendezvous = route_finder_->reserve_rendezvous_port();
     } else {
       // An inherited value would belong to an enclosing job.
@@ -156,6 +158,10 @@ class Agent : NonMovable {
 
   void handle(const WorkerMessage& message) { require(message_relay_).deliver(message); }
 
+  void handle(Inspect /*request*/) {
+    for (const Child& child : children_) inspection_relay_.deliver({.worker = child.rank});
+  }
+
   void handle(KillWorker request) {
     const auto child = std::ranges::find(children_, request.worker, &Child::rank);
     if (child == children_.end()) return;
@@ -191,6 +197,7 @@ class Agent : NonMovable {
 
   void start_rank(Rank rank, ProcessSpec process, const File& task) {
     Child child{.rank = rank};
+    process.environment[std::string(kWorkerVariable)] = to_text(rank);
     std::vector<File> write_ends;
     const auto connect = [&](Stream stream, int descriptor) {
       Pipe pipe = Pipe::open();
@@ -231,6 +238,9 @@ class Agent : NonMovable {
     if (message_relay_) {
       for (WorkerMessage& message : message_relay_->take()) report(std::move(message));
     }
+    for (auto& [worker, bytes] : inspection_relay_.take()) {
+      report(InspectionAnswer{worker, std::move(bytes)});
+    }
     while (const auto failure = peer_failures_ ? peer_failures_->take() : std::nullopt)
       report(*failure);
   }
@@ -267,6 +277,7 @@ class Agent : NonMovable {
   Settings settings_;
   Start start_;
   std::string address_ = "@roundel-agent-" + net::random_token();
+  MessageRelay inspection_relay_{loop_, net::inspection_address(address_)};
   std::optional<net::PeerFailureListener> peer_failures_;
   std::optional<RouteFinder> route_finder_;
   std::optional<Mpirun> mpi_;

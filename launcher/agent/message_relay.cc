@@ -1,6 +1,6 @@
 #include "launcher/agent/message_relay.h"
 
-#include "net/authentication.h"
+#include <utility>
 
 namespace roundel::launcher {
 namespace {
@@ -9,9 +9,9 @@ constexpr std::size_t kMaxWorkerMessageBytes = std::size_t{1} << 20;
 
 }  // namespace
 
-MessageRelay::MessageRelay(net::EventLoop& loop)
+MessageRelay::MessageRelay(net::EventLoop& loop, std::string address)
     : loop_(loop),
-      address_("@roundel-relay-" + net::random_token()),
+      address_(std::move(address)),
       listener_(loop, net::listen_at(net::Address::parse(address_))) {}
 
 std::vector<WorkerMessage> MessageRelay::take() {

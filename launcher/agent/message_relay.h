@@ -7,19 +7,20 @@
 
 #include "launcher/common/protocol.h"
 #include "net/connection.h"
+#include "net/inspection_address.h"
 
 namespace roundel::launcher {
 
-/// The variables that give an elastic worker its agent's address and its own worker id.
+/// The variable that gives an elastic worker its agent's address.
 inline constexpr std::string_view kRelayVariable = "ROUNDEL_LOBBY";
-inline constexpr std::string_view kWorkerVariable = "ROUNDEL_WORKER";
+using net::kWorkerVariable;
 
-/// Forwards messages between the launcher and this host's elastic workers, without blocking.
+/// Forwards messages between the launcher and this host's workers, without blocking.
 /// Workers connect to a Unix socket and send their id, since wrappers like `conda run` close
 /// inherited pipes.
 class MessageRelay {
  public:
-  explicit MessageRelay(net::EventLoop& loop);
+  MessageRelay(net::EventLoop& loop, std::string address);
 
   [[nodiscard]] const std::string& address() const { return address_; }
   std::vector<WorkerMessage> take();

@@ -150,6 +150,11 @@ class Parser : public CLI::App {
     std::vector<std::string> own = take_own_arguments(*this, words);
     std::ranges::reverse(own);
     parse(own);
+    if (is_given("--inspect")) {
+      if (!words.empty()) throw invalid_argument("--inspect takes no command");
+      const Variable pid{"--inspect", text("--inspect")};
+      return {.inspect = static_cast<int>(pid.integer(1, std::numeric_limits<int>::max()))};
+    }
     if (!is_given("--num-proc")) throw CLI::ValidationError("-np is required");
     for (const auto& [one, other] : {std::pair{"--hosts", "--hostfile"},
                                      {"--hosts", "--host-discovery-script"},
@@ -201,6 +206,7 @@ class Parser : public CLI::App {
     add_flag_callback(
         "--check-build", [] { throw CLI::CallForVersion(describe_build(), 0); },
         "Print what this installation can do and exit; -cb for short");
+    value("--inspect", "PID", "Print what the ranks of that roundelrun are doing, and exit");
     toggle("--dry-run", "Print where each rank would run, and start nothing");
     toggle("--verbose", "Say what the launcher does, and which options have no effect");
     value("--config-file", "FILE", "horovodrun's YAML file. Flags win over it");

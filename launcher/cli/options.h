@@ -61,6 +61,8 @@ struct Options {
   /// For `roundel.run`: the folder that holds the pickled function and receives the results.
   std::string task_folder;
 
+  /// The process id of another launcher, whose job is to be described. Nothing is started then.
+  std::optional<int> inspect;
   bool dry_run = false;
   bool verbose = false;
   /// Printed before the job starts.

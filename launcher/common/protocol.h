@@ -107,9 +107,12 @@ struct WorkerMessage {
   static auto fields(auto& self) { return std::tie(self.worker, self.text); }
 };
 
+/// Asks for the state of each worker, which answers with `InspectionAnswer` if it can.
+struct Inspect {};
+
 /// From the launcher to an agent. At the end of the stream, the agent kills all its processes.
 using Request = std::variant<Heartbeat, JobSpec, Listen, Probe, Start, StartDaemon, Signal,
-                             Throttle, KillWorker, WorkerMessage>;
+                             Throttle, KillWorker, WorkerMessage, Inspect>;
 
 struct HostInfo {
   std::string host_name;
@@ -178,6 +181,13 @@ struct MpiOutput {
   static auto fields(auto& self) { return std::tie(self.bytes, self.exit_description); }
 };
 
+struct InspectionAnswer {
+  WorkerId worker = 0;
+  /// An encoded `Inspection`.
+  std::string bytes;
+  static auto fields(auto& self) { return std::tie(self.worker, self.bytes); }
+};
+
 /// The agent has failed or been lost. This is its last event.
 struct AgentError {
   std::string message;
@@ -185,9 +195,9 @@ struct AgentError {
 };
 
 /// From an agent to the launcher.
-using Event =
-    std::variant<Heartbeat, HostInfo, Listening, Route, Started, StartDaemon, Output, StatusChange,
-                 OutputClosed, net::PeerFailure, MpiOutput, WorkerMessage, AgentError>;
+using Event = std::variant<Heartbeat, HostInfo, Listening, Route, Started, StartDaemon, Output,
+                           StatusChange, OutputClosed, net::PeerFailure, MpiOutput, WorkerMessage,
+                           InspectionAnswer, AgentError>;
 
 /// What mpirun gave to a rank's placeholder. The real rank starts with it; see `Mpirun`.
 struct MpiSlot {

@@ -20,6 +20,8 @@ constexpr std::size_t kMaxChunks = 256;
 /// A longer line is split, so that a rank cannot fill the launcher's memory.
 constexpr std::size_t kMaxLineBytes = std::size_t{16} << 20;
 constexpr std::size_t kMaxLastLineBytes = 500;
+/// The report's other lines are indented.
+constexpr std::string_view kReportHeading = "Roundel's report: ";
 constexpr std::string_view kEraseRestOfLine = "\x1b[K";
 
 constexpr const char* kTimeFormat = "%a %b %e %H:%M:%S %Y";
@@ -93,7 +95,7 @@ std::string LineTagger::end_line(bool transient) {
   const std::string tag =
       has_timestamps_ ? local_time(std::chrono::system_clock::now(), kTimeFormat) + tag_ : tag_;
   stream_->write_line(tag, line_, transient);
-  if (line_.find_first_not_of(" \t") != std::string::npos) {
+  if (line_.find_first_not_of(" \t") == 0 && !line_.starts_with(kReportHeading)) {
     last_line_ = line_.substr(0, kMaxLastLineBytes);
   }
   after_transient_ = transient;

@@ -66,7 +66,8 @@ class LineTagger {
   /// Writes the last line if it had no newline.
   std::string finish();
 
-  /// The start of the last line that was not blank.
+  /// The start of the last line that may give the cause of a failure. That excludes the report, and
+  /// indented lines such as the stacks below an error.
   [[nodiscard]] const std::string& last_line() const { return last_line_; }
 
  private:

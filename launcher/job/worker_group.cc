@@ -49,6 +49,8 @@ std::vector<AgentEvent> WorkerGroup::wait_for_events(Duration limit) {
       relay(*output);
     } else if (const auto* closed = std::get_if<OutputClosed>(&received.event)) {
       worker(closed->rank).may_write = false;
+    } else if (const auto* answer = std::get_if<InspectionAnswer>(&received.event)) {
+      if (inspection_) inspection_->record(*answer);
     } else {
       // Ranks that start this late may have missed the signal to stop.
       if (is_stopping() && std::holds_alternative<Started>(received.event)) {
@@ -67,6 +69,7 @@ void WorkerGroup::advance() {
   if (queue_.is_broken()) stop({"nobody reads the job's output"}, 128 + SIGPIPE);
   if (throttled_ != queue_.is_full()) context_.agents.send_all(Throttle{throttled_ = !throttled_});
   check_deadlines();
+  advance_inspection();
   check_workers();
 }
 
@@ -203,12 +206,33 @@ void WorkerGroup::handle_signal(int signal) {
   stop({concat("the job was stopped by ", signal_name(signal))}, 128 + signal, signal);
 }
 
+/// Serves `roundelrun --inspect`. A job that has timed out is inspected too, before it is stopped.
+void WorkerGroup::advance_inspection() {
+  const bool must_stop = has_timed_out_ && !is_stopping();
+  if ((inspection_server_.advance() || must_stop) && !inspection_) {
+    std::vector<WorkerId> running = ids();
+    std::erase_if(running, [this](WorkerId id) { return !worker(id).running; });
+    inspection_.emplace(running, now_);
+    context_.agents.send_all(Inspect{});
+  }
+  if (!inspection_ || !inspection_->is_over(now_)) return;
+
+  std::vector<std::string> hosts;
+  hosts.reserve(workers_.size());
+  for (const Worker& each : workers_) hosts.push_back(each.end.host);
+  const std::string text = inspection_->describe(Topology(std::move(hosts)));
+  inspection_.reset();
+  inspection_server_.answer(text);
+  if (!must_stop) return;
+  tagger("roundelrun: ").feed(text);
+  stop({concat("the job ran for longer than its --timeout of ",
+               context_.options.timeout.value_or(Duration()))},
+       kExitTimeout);
+}
+
 void WorkerGroup::check_deadlines() {
   const Timeout limit = context_.options.timeout;
-  if (limit && Clock::now() - began_ >= *limit) {
-    is_cancelled_ = true;
-    stop({concat("the job ran for longer than its --timeout of ", *limit)}, kExitTimeout);
-  }
+  if (limit && Clock::now() - began_ >= *limit) is_cancelled_ = has_timed_out_ = true;
   if (phase_ == Phase::running || now_ < phase_ends_) return;
   if (phase_ == Phase::failing) return stop({});
   if (phase_ == Phase::stopping) return kill();

@@ -9,6 +9,7 @@
 #include "base/settings.h"
 #include "launcher/common/processes.h"
 #include "launcher/job/agent_pool.h"
+#include "launcher/job/inspection.h"
 #include "launcher/job/job_files.h"
 #include "launcher/job/output.h"
 
@@ -100,6 +101,7 @@ class WorkerGroup : NonMovable {
   void enter(Phase phase, Duration limit);
   void kill();
   void handle_signal(int signal);
+  void advance_inspection();
   void check_deadlines();
   void check_workers();
   void flush_remaining_output();
@@ -110,6 +112,8 @@ class WorkerGroup : NonMovable {
   OutputStream errors_{queue_, STDERR_FILENO};
   bool throttled_ = false;
   std::vector<Worker> workers_;
+  InspectionServer inspection_server_{context_.loop};
+  std::optional<InspectionRound> inspection_;
 
   Clock::time_point began_ = Clock::now();
   Stopwatch clock_;
@@ -117,6 +121,7 @@ class WorkerGroup : NonMovable {
   Phase phase_ = Phase::running;
   Duration phase_ends_{};
   bool is_cancelled_ = false;
+  bool has_timed_out_ = false;
   std::optional<Cause> cause_;
   int exit_status_ = kExitFailure;
 };

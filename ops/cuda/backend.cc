@@ -43,12 +43,14 @@ struct CudaBackend::DeviceState {
   DeviceState(const CudaBackend& backend, int ordinal, Duration cleanup_timeout, Log log)
       : gpu(std::make_shared<cuda::Gpu>(
             ordinal, gpu_staging_bytes(backend.settings_, backend.topology_.size()))),
+        scan_memory(std::make_shared<cuda::ScanMemory>(gpu)),
         communicators(gpu, backend.topology_, cleanup_timeout, log),
         watchdog(*gpu, communicators, backend.topology_, backend.interrupted_,
                  {backend.settings_.nccl_timeout, cleanup_timeout, log}, backend.callbacks_) {}
 
   /// Shared with cleanup threads, which may keep running after their timeout.
   std::shared_ptr<cuda::Gpu> gpu;
+  std::shared_ptr<cuda::ScanMemory> scan_memory;
   cuda::Communicators communicators;
   cuda::Watchdog watchdog;
 };
@@ -171,6 +173,15 @@ void CudaBackend::order_streams(void* earlier, void* stream) {
   gpu.wait_event(static_cast<cuda::Stream>(stream), gpu.record(static_cast<cuda::Stream>(earlier)));
 }
 
+std::unique_ptr<cuda::Scan> CudaBackend::begin_scan(int ordinal, void* stream) {
+  return std::make_unique<cuda::Scan>(open_own(ordinal).scan_memory,
+                                      static_cast<cuda::Stream>(stream));
+}
+
+void CudaBackend::validate(int ordinal, const TensorView& view, DType dtype) {
+  if (view.run() != 0) validate_pointer(*open_own(ordinal).gpu, view, dtype);
+}
+
 bool CudaBackend::launch(const Batch& batch, std::span<Work* const> works, const ProcessSet& set,
                          const WaitCallback& on_wait) {
   DeviceState& state = *state_;
@@ -224,13 +235,16 @@ CudaBackend::DeviceState& CudaBackend::open(int ordinal) {
   return *owned_state_;
 }
 
+CudaBackend::DeviceState& CudaBackend::open_own(int ordinal) {
+  DeviceState& state = open(ordinal);
+  if (ordinal == state.gpu->ordinal()) return state;
+  throw invalid_argument("its tensors are on GPU ", ordinal, ", but this rank uses GPU ",
+                         state.gpu->ordinal(), ", where its first were. A rank has one GPU");
+}
+
 CudaBackend::DeviceState& CudaBackend::validate(const Work& work) {
-  DeviceState& state = open(work.gpu.ordinal);
+  DeviceState& state = open_own(work.gpu.ordinal);
   const cuda::Gpu& gpu = *state.gpu;
-  if (work.gpu.ordinal != gpu.ordinal()) {
-    throw invalid_argument("its tensors are on GPU ", work.gpu.ordinal, ", but this rank uses GPU ",
-                           gpu.ordinal(), ", where its first were. A rank has one GPU");
-  }
   if (work.descriptor->is_plan) return state;
   const std::vector<TensorType>& types = work.descriptor->tensors;
   for (std::size_t i = 0; i < types.size(); ++i) {

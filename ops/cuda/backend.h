@@ -7,6 +7,7 @@
 
 #include "base/settings.h"
 #include "ops/collectives/fabric.h"
+#include "ops/cuda/scan.h"
 #include "ops/cuda/watchdog.h"
 
 namespace roundel {
@@ -53,6 +54,10 @@ class CudaBackend : NonMovable {
   void* gradient_stream(SetId set, int ordinal);
   /// Makes later work on `stream` wait for the work that is now on `earlier`.
   void order_streams(void* earlier, void* stream);
+  /// Throws unless `ordinal` is this rank's GPU.
+  std::unique_ptr<cuda::Scan> begin_scan(int ordinal, void* stream);
+  /// Throws if the tensor is not in that GPU's memory, where a kernel could read it.
+  void validate(int ordinal, const TensorView& view, DType dtype);
   /// The number of negotiated operations that have been launched.
   [[nodiscard]] std::uint64_t launch_count() const { return launch_count_; }
 
@@ -75,6 +80,8 @@ class CudaBackend : NonMovable {
   struct DeviceState;
 
   DeviceState& open(int ordinal);
+  /// Like `open`, but throws if this rank already uses another GPU.
+  DeviceState& open_own(int ordinal);
   /// Returns the state of the work's GPU. Throws if the work's tensors are not valid there.
   DeviceState& validate(const Work& work);
   std::vector<cuda::SharedPlanLauncher> plan_launchers();

@@ -134,6 +134,48 @@ ROUNDEL_DEVICE void copy_tile(const PackArgs& args, const CopyRegion& region, st
   }
 }
 
+/// One element's term of a checksum. For a given position, different values give different terms.
+ROUNDEL_DEVICE std::uint64_t checksum_term(std::uint64_t value, std::uint64_t position) {
+  constexpr std::uint64_t kOdd = 0x9E37'79B9'7F4A'7C15;
+  const std::uint64_t mixed = (value + (position + 1) * kOdd) * kOdd;
+  return (mixed ^ mixed >> 32U) * kOdd;
+}
+
+ROUNDEL_DEVICE void add_atomically(std::byte* word, std::uint64_t value) {
+#ifdef __CUDACC__
+  atomicAdd(reinterpret_cast<unsigned long long*>(word), value);
+#else
+  std::atomic_ref(*reinterpret_cast<std::uint64_t*>(word)) += value;
+#endif
+}
+
+template <typename T>
+ROUNDEL_DEVICE void add_up_tile(const PackArgs& args, const CopyRegion& region, std::uint32_t tile,
+                                std::uint32_t thread) {
+  constexpr std::uint32_t kWidth = sizeof(T);
+  const std::uint32_t begin = (tile - region.first_tile) * kTileBytes;
+  const std::uint32_t end = region.size - begin < kTileBytes ? region.size : begin + kTileBytes;
+  const bool is_checksum = args.transform.kind == Transform::Kind::checksum;
+  const std::uint64_t infinity = args.transform.infinity;
+  std::uint64_t sum = 0;
+  for (std::uint32_t at = begin + thread * kWidth; at < end; at += kTileThreads * kWidth) {
+    const std::uint64_t value = *locate<T>(args, region, at);
+    sum += is_checksum ? checksum_term(value, region.skip + at)
+                       : static_cast<std::uint64_t>((value & infinity) == infinity);
+  }
+  if (sum != 0) add_atomically(args.flat + region.offset, sum);
+}
+
+/// Copies a tile unchanged, or adds it up.
+template <typename Bits>
+ROUNDEL_DEVICE void visit_bits(const PackArgs& args, const CopyRegion& region, std::uint32_t tile,
+                               std::uint32_t thread) {
+  if (args.transform.kind != Transform::Kind::none) {
+    return add_up_tile<Bits>(args, region, tile, thread);
+  }
+  copy_tile<Bits>(args, region, tile, thread, Identity());
+}
+
 ROUNDEL_DEVICE const CopyRegion& region_of(const PackArgs& args, std::uint32_t tile) {
   std::uint32_t first = 0;
   for (std::uint32_t end = args.region_count; end - first > 1;) {
@@ -161,13 +203,15 @@ ROUNDEL_DEVICE void run_thread(const PackArgs& args, std::uint32_t tile, std::ui
       return copy_tile<std::int32_t>(args, region, tile, thread, ordered);
     case Transform::Kind::ordered_float64:
       return copy_tile<std::int64_t>(args, region, tile, thread, ordered);
+    case Transform::Kind::count_not_finite:
+    case Transform::Kind::checksum:
     case Transform::Kind::none: break;
   }
   switch (region.width) {
-    case 1: return copy_tile<std::uint8_t>(args, region, tile, thread, Identity());
-    case 2: return copy_tile<std::uint16_t>(args, region, tile, thread, Identity());
-    case 4: return copy_tile<std::uint32_t>(args, region, tile, thread, Identity());
-    default: return copy_tile<std::uint64_t>(args, region, tile, thread, Identity());
+    case 1: return visit_bits<std::uint8_t>(args, region, tile, thread);
+    case 2: return visit_bits<std::uint16_t>(args, region, tile, thread);
+    case 4: return visit_bits<std::uint32_t>(args, region, tile, thread);
+    default: return visit_bits<std::uint64_t>(args, region, tile, thread);
   }
 }
 

@@ -17,7 +17,7 @@ inline constexpr std::uint32_t kTileBytes = kVectorBytes * kVectorsPerThread * k
 
 inline constexpr const char* kKernelName = "roundel_move";
 
-/// An element-wise function that the kernel applies while it copies.
+/// An element-wise function that the kernel applies while it copies, or adds up instead.
 struct Transform {
   enum class Kind : std::uint8_t {
     none,
@@ -29,6 +29,10 @@ struct Transform {
     /// Converts between floats and signed integers that have the same order.
     ordered_float32,
     ordered_float64,
+    /// These two copy nothing. They add to the 64-bit word at the region's place in the flat
+    /// buffer.
+    count_not_finite,
+    checksum,
   };
 
   Kind kind = Kind::none;
@@ -36,6 +40,11 @@ struct Transform {
   bool nan_is_greatest = false;
   double factor = 1;
   double divisor = 1;
+  /// For the kinds that add up: the bytes of an element, and the bits of its infinity.
+  std::uint8_t width = 0;
+  std::uint64_t infinity = 0;
+
+  bool operator==(const Transform&) const = default;
 };
 
 struct Axis {

@@ -6,14 +6,16 @@ namespace roundel::cuda {
 namespace {
 
 /// The element size that a transform works on, or 0 for a plain copy.
-std::size_t element_bytes(Transform::Kind kind) {
-  switch (kind) {
+std::size_t element_bytes(const Transform& transform) {
+  switch (transform.kind) {
     case Transform::Kind::scale_float16:
     case Transform::Kind::scale_bfloat16: return 2;
     case Transform::Kind::scale_float32:
     case Transform::Kind::ordered_float32: return 4;
     case Transform::Kind::scale_float64:
     case Transform::Kind::ordered_float64: return 8;
+    case Transform::Kind::count_not_finite:
+    case Transform::Kind::checksum: return transform.width;
     case Transform::Kind::none: break;
   }
   return 0;
@@ -36,7 +38,7 @@ Packer::Packer(Gpu& gpu, Stream stream, Direction direction, std::byte* flat, Tr
 
 Packer& Packer::add(const BufferList& tensors, Range range, std::size_t offset) {
   tensors.for_each(range, [&](const TensorView& view, Range within, std::size_t done) {
-    if (view.data() != nullptr) add_region(view, within, offset + done);
+    if (view.data() != nullptr) add(view, within, offset + done);
   });
   return *this;
 }
@@ -46,12 +48,12 @@ void Packer::launch() {
   args_.tiles = args_.region_count = args_.axis_count = 0;
 }
 
-void Packer::add_region(const TensorView& view, Range range, std::size_t offset) {
+Packer& Packer::add(const TensorView& view, Range range, std::size_t offset) {
   const std::size_t axes = view.dense() ? 0 : 1 + view.axes().size();
   if (args_.region_count == args_.regions.size() || args_.axis_count + axes > args_.axes.size()) {
     launch();
   }
-  std::size_t width = element_bytes(args_.transform.kind);
+  std::size_t width = element_bytes(args_.transform);
   if (width == 0) width = widest_access(view, range, args_.flat + offset);
 
   // The casts are safe: a buffer has at most 1 GiB, and a tensor at most 64 dimensions.
@@ -65,10 +67,11 @@ void Packer::add_region(const TensorView& view, Range range, std::size_t offset)
       .axes = static_cast<std::uint8_t>(axes),
       .width = static_cast<std::uint8_t>(width)};
   args_.tiles += static_cast<std::uint32_t>((range.size + kTileBytes - 1) / kTileBytes);
-  if (view.dense()) return;
+  if (view.dense()) return *this;
   args_.axes[args_.axis_count++] = {view.run() / width, static_cast<std::int64_t>(width)};
   for (const auto& [extent, stride] : view.axes())
     args_.axes[args_.axis_count++] = {extent, stride};
+  return *this;
 }
 
 }  // namespace roundel::cuda

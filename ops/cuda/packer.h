@@ -16,11 +16,10 @@ class Packer {
 
   /// Adds a copy between `range` of `tensors` and the flat buffer at `offset`.
   Packer& add(const BufferList& tensors, Range range, std::size_t offset = 0);
+  Packer& add(const TensorView& view, Range range, std::size_t offset);
   void launch();
 
  private:
-  void add_region(const TensorView& view, Range range, std::size_t offset);
-
   Gpu& gpu_;
   Stream stream_;
   PackArgs args_;

@@ -12,7 +12,8 @@
 namespace roundel::gradients {
 namespace {
 
-/// The reducer's own words in the allreduce of `agree`. The caller's flags follow them.
+/// The reducer's own words in the allreduce of `agree`. Those of the finite check follow them, and
+/// then the caller's flags.
 enum Word : std::uint8_t {
   kGradientCount,
   kGradientDigest,
@@ -32,6 +33,10 @@ void ignore_error(const std::function<void()>& call) try {
 
 bool is_dense(const Parameter& parameter) {
   return parameter.form && parameter.form->sparse_dimensions == 0;
+}
+
+bool tests_gradients(const Engine& engine) {
+  return engine.job().settings.finite_check != GuardMode::off;
 }
 
 bool is_on_gpu(const Bucket* bucket) {
@@ -110,6 +115,7 @@ void Reducer::abandon_round(Engine& engine) {
   ignore_error([&] { wait_for_all(engine, Duration()); });
   ignore_error([&] { join_streams(engine, std::nullopt); });
   ignore_error([&] { schedule_.await_count(engine, Duration()); });
+  if (round_.has_begun || epoch != epoch_) finite_check_.clear();
   end_round();
 }
 
@@ -126,10 +132,18 @@ void Reducer::ready(Engine& engine, const Gradient& gradient) {
   }
   if (!parameter.form) round_.ready.push_back(&parameter);
   parameter.form = gradient.form;
-  if (!is_dense(parameter)) return;
+  if (!is_dense(parameter)) {
+    if (!gradient.gpu && tests_gradients(engine) && gradient.view.run() != 0) {
+      // A gather keeps every value, so this rank's are part of the result.
+      const FiniteCheck::Tensor values{parameter.name, gradient.type, gradient.view};
+      finite_check_.add_reduced(values, values);
+    }
+    return;
+  }
 
   parameter.type = gradient.type;
   parameter.view = gradient.view;
+  if (!gradient.gpu && tests_gradients(engine)) test_on_host(parameter);
   parameter.device = gradient.gpu ? Device::cuda : Device::cpu;
   if (gradient.gpu) {
     if (round_.gpu.value_or(*gradient.gpu) != gradient.gpu) {
@@ -166,6 +180,7 @@ std::vector<Range> Reducer::agree(Engine& engine, std::span<const std::int64_t> 
   launch_scheduled(engine);
 
   std::vector<std::int64_t> words = summarize();
+  std::ranges::copy(finite_check_.words(), std::back_inserter(words));
   words.insert(words.end(), flags.begin(), flags.end());
   const Agreement agreement(engine, set_, name_, timeout);
   std::vector<Range> ranges = agreement.compare(words);
@@ -195,7 +210,9 @@ std::vector<Range> Reducer::agree(Engine& engine, std::span<const std::int64_t> 
   } else {
     exchange_details(agreement, engine.placement().rank, !is_same);
   }
-  ranges.erase(ranges.begin(), ranges.begin() + kWordCount);
+  const auto first_flag = ranges.end() - std::ssize(flags);
+  round_.finite_ranges.assign(ranges.begin() + kWordCount, first_flag);
+  ranges.erase(ranges.begin(), first_flag);
   return ranges;
 }
 
@@ -211,7 +228,10 @@ void Reducer::finish(Engine& engine, void* stream, Timeout timeout) {
     if (is_dense(*each) && !each->is_sent) submit(engine, std::array{each}, nullptr);
   }
   wait_for_all(engine, timeout);
+  for (const FiniteCheck::Tensor& each : round_.tested_on_host) finite_check_.add_output(each);
+  if (!round_.tested_on_gpu.empty()) finite_check_.add_outputs(round_.tested_on_gpu);
   join_streams(engine, stream);
+  finite_check_.end_round(engine, Agreement(engine, set_, name_, timeout), round_.finite_ranges);
   learn(engine);
   end_round();
 }
@@ -339,7 +359,24 @@ Work Reducer::make_work(Engine& engine, std::span<Parameter* const> parameters) 
   if (!round_.stream) round_.stream = engine.cuda().gradient_stream(set_->id, gpu);
   for (void* producer : round_.producers) engine.cuda().order_streams(producer, *round_.stream);
   work.gpu = {.ordinal = gpu, .stream = *round_.stream};
+  if (tests_gradients(engine) && !round_.is_captured) test_on_gpu(engine, parameters, work.gpu);
   return work;
+}
+
+void Reducer::test_on_host(const Parameter& parameter) {
+  round_.tested_on_host.push_back({parameter.name, parameter.type, parameter.view});
+  finite_check_.add_input(round_.tested_on_host.back(),
+                          FiniteCheck::headroom_for(parameter.reduction, set_->size()));
+}
+
+void Reducer::test_on_gpu(Engine& engine, std::span<Parameter* const> parameters,
+                          const GpuWork& work) {
+  for (const Parameter* each : parameters) {
+    if (each->device == Device::cuda) {
+      round_.tested_on_gpu.push_back({each->name, each->type, each->view});
+    }
+  }
+  finite_check_.add_inputs(engine, round_.tested_on_gpu, {work.ordinal, work.stream});
 }
 
 /// Waits for every operation even if one fails, so that nothing writes after this throws.

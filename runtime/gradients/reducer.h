@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/gradients/finite_check.h"
 #include "runtime/gradients/schedule.h"
 
 namespace roundel::gradients {
@@ -13,7 +14,7 @@ namespace roundel::gradients {
 struct Gradient {
   std::size_t parameter = 0;
   Form form;
-  /// These stay empty for a sparse gradient.
+  /// For a sparse gradient, these describe its values, or stay empty.
   TensorType type;
   TensorView view;
   /// Empty for the CPU.
@@ -65,6 +66,8 @@ class Reducer : NonMovable {
   /// instead of the calling thread.
   void finish(Engine& engine, void* stream, Timeout timeout);
 
+  FiniteCheck& finite_check() { return finite_check_; }
+
  private:
   struct Round {
     bool has_begun = false;
@@ -73,6 +76,9 @@ class Reducer : NonMovable {
     std::vector<Bucket*> full;
     std::vector<OperationId> operations;
     std::vector<std::size_t> removed;
+    /// The gradients whose inputs `finite_check_` has had, on the CPU and on the GPU.
+    std::vector<FiniteCheck::Tensor> tested_on_host;
+    std::vector<FiniteCheck::Tensor> tested_on_gpu;
 
     std::optional<int> gpu;
     std::vector<void*> producers;
@@ -88,6 +94,7 @@ class Reducer : NonMovable {
     bool has_same_order = false;
     bool is_any_irregular = false;
     std::size_t launches = 0;
+    std::vector<Range> finite_ranges;
     std::vector<Wanted> wanted;
     /// The buckets that are full on some rank.
     std::vector<Bucket*> buckets;
@@ -104,6 +111,8 @@ class Reducer : NonMovable {
   void send(Engine& engine, Bucket& bucket);
   void submit(Engine& engine, std::span<Parameter* const> parameters, SharedDescriptor descriptor);
   Work make_work(Engine& engine, std::span<Parameter* const> parameters);
+  void test_on_host(const Parameter& parameter);
+  void test_on_gpu(Engine& engine, std::span<Parameter* const> parameters, const GpuWork& work);
   void wait_for_all(Engine& engine, Timeout timeout);
   void join_streams(Engine& engine, std::optional<void*> stream);
   void learn(Engine& engine);
@@ -114,6 +123,7 @@ class Reducer : NonMovable {
   Epoch epoch_;
   BucketTable table_;
   Schedule schedule_;
+  FiniteCheck finite_check_;
   /// Whether the ranks have had different gradients, or this rank has run other CUDA operations
   /// during a round, as SyncBatchNorm does. In such a round a plan's kernel may wait for another
   /// rank's host, which may in turn wait for its whole GPU. So buckets stay negotiated from then

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/settings.h"
+#include "base/thread_activity.h"
 #include "controller/relay/groups.h"
 #include "net/bootstrap/launch_info.h"
 #include "net/socket.h"
@@ -33,6 +34,7 @@ struct InitOptions {
   /// The ranks of each process set that exists from the start.
   std::vector<std::vector<Rank>> process_sets;
   InterruptCheck interrupted;
+  DescribeThreads describe_threads;
 };
 
 /// The result of init: everything that an engine needs to run.

@@ -43,7 +43,8 @@ profiling::Negotiated to_event(const Entry& entry, Duration now) {
 
 }  // namespace
 
-Negotiator::CoordinatorSide::CoordinatorSide(const Job& job, profiling::Recorder& recorder)
+Negotiator::CoordinatorSide::CoordinatorSide(const Job& job, profiling::Recorder& recorder,
+                                             const Callbacks& callbacks)
     : coordinator(job.topology, job.sets, job.settings,
                   {.on_request =
                        [log = profiling::OperationLog(job)](Rank from, const Request& request) {
@@ -52,7 +53,8 @@ Negotiator::CoordinatorSide::CoordinatorSide(const Job& job, profiling::Recorder
                    .on_complete =
                        [&recorder](const Entry& entry, Duration now) {
                          if (recorder.is_active()) recorder.record(to_event(entry, now));
-                       }}),
+                       },
+                   .ask_for_state = callbacks.ask_for_state}),
       router(coordinator, job.topology.size(), job.relay_groups) {}
 
 Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop,
@@ -67,7 +69,7 @@ Negotiator::Negotiator(const Job& job, net::ControlLoop& control_loop,
       clock_(tick_period_),
       client_(job.topology, job.sets, job.settings.peer_timeout, job.settings.cache_capacity != 0) {
   if (const Rank rank = job.launch_info.rank; rank == kCoordinatorRank) {
-    coordinator_side_ = std::make_unique<CoordinatorSide>(job, recorder);
+    coordinator_side_ = std::make_unique<CoordinatorSide>(job, recorder, callbacks_);
   } else {
     uplink_ =
         Uplink::create(rank, relay_group_of(rank, job.relay_groups), job.settings.cache_capacity);
@@ -123,6 +125,16 @@ void Negotiator::finish_vote(std::size_t agreed, std::vector<Batch> batches, Dur
   const std::scoped_lock lock(mutex_);
   client_.finish_vote(agreed, std::move(batches), waited);
   if (!client_.is_quiet() || vote_advice_ != VoteAdvice::wait) progress();
+}
+
+void Negotiator::record_state(Rank rank, RankState state) {
+  const std::scoped_lock lock(mutex_);
+  coordinator_side_->coordinator.receive(rank, std::move(state), read_clock());
+}
+
+std::string Negotiator::describe_missing_calls() {
+  const std::scoped_lock lock(mutex_);
+  return coordinator_side_->coordinator.describe_missing_calls();
 }
 
 void Negotiator::leave(ShutdownMode mode) {

@@ -38,6 +38,8 @@ class Negotiator final : net::ControlLoop::Listener {
     /// Called once, when the job stops accepting operations from this rank.
     std::function<void(const Error&)> closed;
     std::function<std::optional<GpuProgress>()> take_gpu_progress;
+    /// On rank 0. The answer goes to `record_state`.
+    std::function<void(Rank)> ask_for_state;
   };
 
   /// When a request goes out.
@@ -87,6 +89,10 @@ class Negotiator final : net::ControlLoop::Listener {
     return question(std::as_const(client_));
   }
 
+  // Only for rank 0. See `Coordinator`.
+  void record_state(Rank rank, RankState state);
+  std::string describe_missing_calls();
+
   void leave(ShutdownMode mode);
   /// Waits up to `kWaitPeriod` for this rank to finish shutting down, and on rank 0 for every rank.
   /// Returns whether they have.
@@ -95,7 +101,7 @@ class Negotiator final : net::ControlLoop::Listener {
  private:
   /// What only rank 0 has.
   struct CoordinatorSide {
-    CoordinatorSide(const Job& job, profiling::Recorder& recorder);
+    CoordinatorSide(const Job& job, profiling::Recorder& recorder, const Callbacks& callbacks);
 
     Coordinator coordinator;
     RelayRouter router;

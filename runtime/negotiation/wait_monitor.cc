@@ -24,7 +24,7 @@ WaitMonitor::WaitMonitor(const Job& job, Negotiator& negotiator, const Descripto
 
 void WaitMonitor::follow(OperationId id) {
   id_ = id;
-  if (reason_) cancel(*reason_);
+  reason_ ? cancel(*reason_) : announce_timeout();
 }
 
 Duration WaitMonitor::slice() const {
@@ -39,6 +39,7 @@ void WaitMonitor::check() {
     negotiator_.update(std::mem_fn(&ControllerClient::recall_vote));
   }
   if (timeout_ && now_ >= *timeout_) give_up(concat("its timeout of ", *timeout_, " passed"));
+  announce_timeout();
   if (now_ < next_callback_) return;
   next_callback_ = now_ + kWaitPeriod;
 
@@ -67,6 +68,12 @@ std::optional<Error> WaitMonitor::overriding_error(bool has_failed) const {
   if (interrupted_) return Error(ErrorCode::interrupted, "interrupted");
   if (has_failed) return forced_;
   return std::nullopt;
+}
+
+void WaitMonitor::announce_timeout() {
+  if (!timeout_ || !id_ || reason_ || now_ <= StateCache::time_to_ask(*timeout_)) return;
+  if (std::exchange(has_announced_timeout_, true)) return;
+  negotiator_.update([id = *id_](ControllerClient& client) { client.near_timeout(id); });
 }
 
 void WaitMonitor::give_up(std::string reason) {

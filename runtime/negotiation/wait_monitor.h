@@ -33,6 +33,8 @@ class WaitMonitor {
   [[nodiscard]] std::optional<Error> overriding_error(bool has_failed) const;
 
  private:
+  /// Has the coordinator ask for the stacks of the missing ranks in time for the error.
+  void announce_timeout();
   void give_up(std::string reason);
   void cancel(const std::string& reason);
   void force_end(ControllerClient& client, std::vector<Rank> suspects, std::string_view fault);
@@ -49,6 +51,7 @@ class WaitMonitor {
   Duration now_{};
   Duration next_callback_ = kWaitPeriod;
   bool has_recalled_ = false;
+  bool has_announced_timeout_ = false;
   bool reported_blocked_ = false;
   bool interrupted_ = false;
 

@@ -28,7 +28,13 @@ struct Transferred {
   Clock::time_point end;
 };
 
-using Event = std::variant<Negotiated, Transferred>;
+/// A reduction of gradients has had a result that is NaN or infinite.
+struct NotFinite {
+  /// The ranks whose own gradients were not finite.
+  std::vector<Rank> sources;
+};
+
+using Event = std::variant<Negotiated, Transferred, NotFinite>;
 
 /// Returns the operation's name, or its label if it is unnamed. A send always gets its label, which
 /// tells apart sends of one name between different ranks.

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "base/overloaded.h"
 #include "base/thread.h"
 
 namespace roundel::profiling {
@@ -52,6 +53,12 @@ std::string Recorder::report() {
       "there is no report; pass --report to roundelrun, or set ROUNDEL_REPORT=1");
 }
 
+std::string Recorder::report_table() {
+  const std::scoped_lock lock(sink_mutex_);
+  drain();
+  return report_ ? report_->table() : "";
+}
+
 void Recorder::finish() {
   {
     const std::scoped_lock lock(sink_mutex_);
@@ -82,7 +89,10 @@ void Recorder::drain() {
   try {
     for (const Event& event : events) {
       if (report_) std::visit([&](const auto& each) { report_->add(each); }, event);
-      if (timeline_) std::visit([&](const auto& each) { timeline_->add(each); }, event);
+      if (timeline_)
+        std::visit(
+            Overloaded{[](const NotFinite&) {}, [&](const auto& each) { timeline_->add(each); }},
+            event);
     }
     if (timeline_) timeline_->flush();
   } catch (const std::exception& error) {

@@ -31,6 +31,8 @@ class Recorder : NonMovable {
   void switch_timeline(const std::optional<std::string>& path);
   /// Returns the report as JSON. Throws unless this is rank 0 and the report is turned on.
   std::string report();
+  /// Returns the report as a table, or nothing if there is no report.
+  std::string report_table();
   /// Completes the timeline, and prints the report if it was asked for.
   void finish();
 

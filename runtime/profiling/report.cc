@@ -13,6 +13,7 @@ namespace {
 constexpr std::size_t kMaxNames = 10'000;
 constexpr std::size_t kRanksShown = 8;
 constexpr std::size_t kTensorsShown = 5;
+constexpr std::size_t kMinTimesNotFinite = 5;
 constexpr double kMebibyte = 1 << 20;
 
 double seconds_of(Duration duration) {
@@ -86,6 +87,12 @@ void Report::add(const Transferred& transferred) {
   }
 }
 
+void Report::add(const NotFinite& not_finite) {
+  ++times_not_finite_;
+  if (not_finite.sources.size() != 1) return;
+  ++ranks_[static_cast<std::size_t>(not_finite.sources.front())].times_not_finite;
+}
+
 std::string Report::json() const {
   using Json = nlohmann::ordered_json;
   const auto describe = [](const Cost& cost) {
@@ -95,6 +102,7 @@ std::string Report::json() const {
                 {"transfer_seconds", seconds_of(cost.transfer)}};
   };
   Json report = describe(total_);
+  report["times_not_finite"] = times_not_finite_;
   for (Rank rank = 0; rank < topology_.size(); ++rank) {
     const RankStats& stats = ranks_[static_cast<std::size_t>(rank)];
     std::vector<double> waited_for(ranks_.size());
@@ -106,7 +114,8 @@ std::string Report::json() const {
                                {"waiting_seconds_by_rank", waited_for},
                                {"times_last", stats.times_last},
                                {"late_seconds", seconds_of(stats.lateness)},
-                               {"typical_late_seconds", stats.typical_seconds()}});
+                               {"typical_late_seconds", stats.typical_seconds()},
+                               {"times_not_finite", stats.times_not_finite}});
   }
   report["tensors"] = Json::array();
   for (const auto& [name, cost] : costliest(kMaxNames + 1)) {
@@ -128,25 +137,35 @@ std::string Report::table() const {
   std::vector<Rank> ranks = ranks_below(topology_.size());
   std::ranges::sort(ranks, {}, [&](Rank rank) { return std::pair(-of(rank).lateness, rank); });
   ranks.resize(std::min(ranks.size(), kRanksShown));
-  constexpr const char* kRankRow = "%-24s %10s %11s %11s %14s\n";
+  constexpr const char* kRankRow = "  %-24s %10s %11s %11s %14s\n";
   text += formatted(kRankRow, "", "waited, s", "mostly for", "late, s", "typically, ms");
   for (const Rank rank : ranks) {
     const RankStats& stats = of(rank);
     const auto max = std::ranges::max_element(stats.waited_for, {},
                                               [](const auto& entry) { return entry.second; });
     const std::string straggler = max == stats.waited_for.end() ? "" : concat("rank ", max->first);
-    text += formatted("%-24.24s %10.3f %11s %11.3f %14.1f\n", topology_.name(rank).c_str(),
+    text += formatted("  %-24.24s %10.3f %11s %11.3f %14.1f\n", topology_.name(rank).c_str(),
                       seconds_of(stats.waited), straggler.c_str(), seconds_of(stats.lateness),
                       stats.typical_seconds() * 1e3);
   }
 
   text += formatted(kRankRow, "costliest tensors", "waiting, s", "transfer, s", "calls", "MiB");
   for (const auto& [name, cost] : costliest(kTensorsShown)) {
-    text += formatted("%-24.120s %10.3f %11.3f %11zu %14.1f\n", name.c_str(),
+    text += formatted("  %-24.120s %10.3f %11.3f %11zu %14.1f\n", escape_controls(name).c_str(),
                       seconds_of(cost.waiting), seconds_of(cost.transfer), cost.calls,
                       static_cast<double>(cost.bytes) / kMebibyte);
   }
-  return text;
+  return text + describe_not_finite();
+}
+
+std::string Report::describe_not_finite() const {
+  const auto worst = std::ranges::max_element(ranks_, {}, &RankStats::times_not_finite);
+  // A loss scaler overflows on purpose now and then, and any rank may be the first to.
+  const std::size_t times = worst->times_not_finite;
+  if (times < kMinTimesNotFinite || 10 * times < 8 * times_not_finite_) return "";
+  return concat("  Gradients were not finite in ", times_not_finite_, " steps, and in ", times,
+                " of them only those of ",
+                topology_.name(static_cast<Rank>(worst - ranks_.begin())), "\n");
 }
 
 Report::Cost& Report::cost_of(const Descriptor& operation) {

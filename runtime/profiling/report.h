@@ -20,6 +20,7 @@ class Report {
 
   void add(const Negotiated& negotiated);
   void add(const Transferred& transferred);
+  void add(const NotFinite& not_finite);
 
   /// Returns what `roundel_report` describes.
   [[nodiscard]] std::string json() const;
@@ -36,6 +37,8 @@ class Report {
     Duration lateness{};
     Clock::time_point late_until;
     double squared_seconds = 0;
+    /// How often only this rank had gradients that were not finite.
+    std::size_t times_not_finite = 0;
 
     /// The mean delay, weighted by length so that many tiny delays do not hide a few long ones.
     [[nodiscard]] double typical_seconds() const;
@@ -49,6 +52,8 @@ class Report {
     Duration transfer{};
   };
 
+  /// Returns a line if one rank has caused nearly all the gradients that were not finite.
+  [[nodiscard]] std::string describe_not_finite() const;
   Cost& cost_of(const Descriptor& operation);
   [[nodiscard]] std::vector<std::pair<std::string, Cost>> costliest(std::size_t count) const;
 
@@ -56,6 +61,7 @@ class Report {
   std::vector<RankStats> ranks_;
   std::unordered_map<std::string, Cost> costs_;
   Cost total_;
+  std::size_t times_not_finite_ = 0;
 };
 
 }  // namespace roundel::profiling

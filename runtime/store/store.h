@@ -23,6 +23,11 @@ class Store final : net::ControlLoop::Listener {
   store::Reply call(store::Command command, Timeout timeout = std::nullopt);
   /// Fails the calls that are waiting, and all later ones.
   void close(const Error& error);
+  /// Whether a thread is waiting for a reply.
+  bool is_waiting() {
+    const std::scoped_lock lock(mutex_);
+    return !calls_.empty();
+  }
 
  private:
   void on_message(Rank from, std::span<const std::byte> message) override;

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -21,6 +23,8 @@ ROOT = Path(__file__).parents[2]
 TRANSPORTS = ["shm", "mpi", "tcp"]
 HANG_TIMEOUT = float(os.environ.get("TEST_HANG_TIMEOUT", "180"))
 """Seconds after which a test counts as hung. No test is meant to come near it."""
+GUARD_WARNING = r"step \d+: "
+"""How the warnings of the guards begin. A test fails if it gets one that it does not expect."""
 
 
 class _Kept(dict):
@@ -44,6 +48,7 @@ def run(*command, check=True, **options):
     command = [str(word) for word in command]
     done = subprocess.run(command, capture_output=True, text=True, timeout=HANG_TIMEOUT, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
+    assert not re.search(f"RuntimeWarning: {GUARD_WARNING}", done.stderr), done.stderr
     return done
 
 
@@ -60,6 +65,16 @@ def raised(kind, function, *arguments, match=None, **keywords):
     with pytest.raises(kind, match=match) as caught:
         function(*arguments, **keywords)
     return caught.value
+
+
+@contextlib.contextmanager
+def guard_warnings():
+    """Yields a list, which has the guards' warnings once the block has ended."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", GUARD_WARNING)
+        yield messages
+    messages += filter(re.compile(GUARD_WARNING).match, (str(each.message) for each in caught))
 
 
 def wait_until(condition, seconds=HANG_TIMEOUT):
@@ -210,6 +225,7 @@ def _serve(address):
         connection = Connection(client.detach())
     rank = os.environ.get("ROUNDEL_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
     connection.send(int(rank))
+    warnings.filterwarnings("error", GUARD_WARNING)
     while True:
         try:
             function, arguments = pickle.loads(connection.recv_bytes())

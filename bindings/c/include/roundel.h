@@ -46,7 +46,9 @@ enum {
   /* See `roundel_options.interrupted`. */
   ROUNDEL_INTERRUPTED = 8,
   /* The system refused something, such as memory. */
-  ROUNDEL_SYSTEM_ERROR = 9
+  ROUNDEL_SYSTEM_ERROR = 9,
+  /* With ROUNDEL_FINITE_CHECK=raise: a reduced gradient is NaN or infinite. The job goes on. */
+  ROUNDEL_NOT_FINITE = 10
 };
 
 typedef struct roundel_error {
@@ -83,6 +85,21 @@ typedef struct roundel_ranks {
   size_t count;
 } roundel_ranks;
 
+/* What a language binding knows about its threads. Threads are given by their kernel ids. */
+typedef struct roundel_threads {
+  /* Lines of text for stall warnings, deadlocks and timeouts, or null. */
+  const char* stacks;
+  /* A rank is not deadlocked while it has an active thread. One of these is active unless it waits
+   * for a lock or a condition. A thread in neither list may also wait in poll or select. */
+  const int32_t* program;
+  size_t program_count;
+  /* These never call a collective, and so never count as active. */
+  const int32_t* background;
+  size_t background_count;
+  /* Nonzero if the binding knows of an active thread, such as one that waits for a timer. */
+  int32_t is_active;
+} roundel_threads;
+
 typedef struct roundel_options {
   size_t struct_size;
   /* Process sets that exist from the start, with ids 1, 2, ... All ranks must give the same list.
@@ -96,8 +113,12 @@ typedef struct roundel_options {
   /* If not empty, the job is only these of the launcher's ranks, numbered in this order. Each of
    * them must give the same list. On several hosts, this needs Open MPI. */
   roundel_ranks members;
+  /* If not null, a thread of the library calls it with `context` when this rank is late or is being
+   * inspected. It fills in `threads`, which is zeroed, and should return within about 0.1 s. The
+   * memory that it points to must stay valid until the next call. */
+  void (*describe_threads)(void* context, roundel_threads* threads);
 } roundel_options;
-#define ROUNDEL_OPTIONS_INIT {sizeof(roundel_options), NULL, 0, NULL, NULL, {NULL, 0}}
+#define ROUNDEL_OPTIONS_INIT {sizeof(roundel_options), NULL, 0, NULL, NULL, {NULL, 0}, NULL}
 
 /* Joins the job that the launcher describes in the environment, and returns once all ranks have.
  * Without a launcher the process is a job of one. Does nothing if it is initialised already.
@@ -484,8 +505,9 @@ typedef struct roundel_gradient {
   int32_t is_increment;
 } roundel_gradient;
 
-/* Hands over a gradient, whose tensor is in use until the round ends. `tensor` is ignored if the
- * gradient is sparse. `device`, `device_index` and `stream` are as in a request. */
+/* Hands over a gradient, whose tensor is in use until the round ends. If the gradient is sparse,
+ * `tensor` is null, or has its values for the finite check. `device`, `device_index` and `stream`
+ * are as in a request. */
 ROUNDEL_API roundel_status roundel_reducer_ready(roundel_reducer* reducer,
                                                  roundel_gradient gradient,
                                                  const roundel_tensor* tensor,
@@ -516,10 +538,83 @@ ROUNDEL_API roundel_status roundel_reducer_agree(roundel_reducer* reducer, const
 ROUNDEL_API roundel_status roundel_reducer_finish(roundel_reducer* reducer, void* stream,
                                                   double timeout);
 
+/* Ends the optimizer's step with this number, and does not communicate. If a reduced gradient was
+ * not finite, it fails with ROUNDEL_NOT_FINITE or stores a message in `warning`, as
+ * ROUNDEL_FINITE_CHECK says. Otherwise, and if a loss scaler will skip such a step, it stores null.
+ * The message is valid until the next call. A GPU's gradients are reported some steps late. */
+ROUNDEL_API roundel_status roundel_reducer_end_step(roundel_reducer* reducer, int64_t step,
+                                                    int is_loss_scaled, const char** warning);
+
 /* For a framework that compiles its collectives into a graph: splits tensors of these sizes in
  * bytes into consecutive buckets as a reducer would, and stores each one's bucket in `buckets`. */
 ROUNDEL_API roundel_status roundel_assign_buckets(size_t count, const size_t* bytes,
                                                   roundel_device device, size_t* buckets);
+
+/* ---------------------------------------------------------------------------------------------
+ * Guards
+ *
+ * At each step of an optimizer, a guard checks that the members still have the same parameters
+ * and learning rates. For gradients that no reducer has seen, it also finds the source of a NaN.
+ */
+
+typedef struct roundel_guard roundel_guard;
+
+/* A guard compares one part of the parameters at each step, and all of them in this many steps. */
+enum { ROUNDEL_GUARD_PERIOD = 67 };
+
+/* These do not communicate. A guard stays usable after a reset, and after a shutdown and an init.
+ */
+ROUNDEL_API roundel_status roundel_guard_create(roundel_guard** guard);
+ROUNDEL_API void roundel_guard_destroy(roundel_guard* guard);
+/* Stores the number of checks so far, including those that this rank missed in a join. */
+ROUNDEL_API roundel_status roundel_guard_steps(roundel_guard* guard, int64_t* steps);
+
+/* This rank's copy of a parameter. Members match parameters by position. */
+typedef struct roundel_replica {
+  const char* name;
+  const roundel_tensor* tensor;
+  roundel_device device;
+  int32_t device_index;
+  /* Nonzero if the caller has itself cut a part out of the parameter, by `roundel_guard_steps`. */
+  int32_t is_part;
+} roundel_replica;
+
+/* A gradient in host memory, before and after its reduction. */
+typedef struct roundel_reduced {
+  const char* name;
+  const roundel_tensor* own;
+  const roundel_tensor* result;
+} roundel_reduced;
+
+typedef struct roundel_step {
+  size_t struct_size;
+  /* The name of the guard's operations. */
+  const char* name;
+  int32_t process_set;
+  /* Nonzero if a loss scaler skips the step when a gradient is not finite. */
+  int32_t is_loss_scaled;
+  const roundel_replica* parameters;
+  size_t parameter_count;
+  const double* learning_rates;
+  size_t learning_rate_count;
+  const roundel_reduced* gradients;
+  size_t gradient_count;
+  /* The stream on which parameters on a GPU are read. */
+  void* stream;
+  /* Nonzero if the parameters are those before the update. They are then not compared at the first
+   * step, because many programs broadcast them only after it. */
+  int32_t is_before_update;
+} roundel_step;
+
+#define ROUNDEL_STEP_INIT \
+  {sizeof(roundel_step), NULL, ROUNDEL_GLOBAL_PROCESS_SET, 0, NULL, 0, NULL, 0, NULL, 0, NULL, 0}
+
+/* Blocks until all members have called it, but does not wait for a GPU, whose parameters are
+ * compared some steps late. If it finds something, it stores a message in `warning`, or fails with
+ * ROUNDEL_MISMATCH or ROUNDEL_NOT_FINITE, as ROUNDEL_REPLICA_CHECK and ROUNDEL_FINITE_CHECK say.
+ * Otherwise it stores null. The message is valid until the next call. */
+ROUNDEL_API roundel_status roundel_guard_check(roundel_guard* guard, const roundel_step* step,
+                                               double timeout, const char** warning);
 
 /* ---------------------------------------------------------------------------------------------
  * The store

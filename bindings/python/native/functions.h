@@ -8,6 +8,7 @@
 #include "bindings/python/native/block.h"
 #include "bindings/python/native/framework.h"
 #include "bindings/python/native/python.h"
+#include "bindings/python/native/threads.h"
 
 // The module's functions. `roundel/_native.pyi` documents them.
 namespace roundel::python {
@@ -56,6 +57,7 @@ struct Module {
   roundel_handle last_stale = 0;
   roundel_handle last_submitted = 0;
   unsigned long main_thread = 0;
+  ThreadDescriber threads;
 };
 
 using Function = Ref(Module&, Arguments);
@@ -70,7 +72,9 @@ Function framework, address, run, submit, wait, poll;
 Function fast_path;
 // reducer.cc
 Function reducer_create, reducer_reset, reducer_add, reducer_remove, reducer_ready, reducer_agree;
-Function reducer_finish, assign_buckets;
+Function reducer_finish, reducer_end_step, assign_buckets;
+// guard.cc
+Function guard_create, guard_steps, guard_check;
 // store.cc
 Function store_set, store_get, store_delete, store_add, store_compare_set;
 

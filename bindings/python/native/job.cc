@@ -50,6 +50,10 @@ Ref init(Module& module, Arguments arguments) {
   options.process_sets = sets.data();
   options.process_set_count = sets.size();
   options.interrupted = &run_signal_handlers;
+  module.threads.prepare();
+  options.describe_threads = [](void* context, roundel_threads* threads) {
+    *threads = static_cast<Module*>(context)->threads.describe();
+  };
   options.context = &module;
   check(without_gil([&] { return roundel_init(&options); }));
   return share(Py_None);

@@ -106,7 +106,12 @@ Ref reducer_ready(Module& /*module*/, Arguments arguments) {
     auto& [gradient, described] = gradients[static_cast<std::size_t>(i)];
     gradient = form;
     gradient.index = to_index(item(arguments[kIndices], i));
-    if (form.sparse_dimensions != 0) continue;
+    if (form.sparse_dimensions != 0) {
+      if (i < length(arguments[kTensors])) {
+        framework.describe(item(arguments[kTensors], i), /*to_be_overwritten=*/false, described);
+      }
+      continue;
+    }
     PyObject* const tensor =
         reducer.tensors.emplace_back(share(item(arguments[kTensors], i))).get();
     framework.describe(tensor, /*to_be_overwritten=*/true, described);
@@ -160,6 +165,16 @@ Ref reducer_finish(Module& /*module*/, Arguments arguments) {
   reducer.end_round();
   framework.mark_overwritten(reduced.get());
   return share(Py_None);
+}
+
+Ref reducer_end_step(Module& /*module*/, Arguments arguments) {
+  const Reducer& reducer = Reducer::from_python(arguments[0]);
+  const std::int64_t step = to_int64(arguments[1], "a step");
+  const int is_loss_scaled = arguments[2] == Py_True ? 1 : 0;
+  const char* warning = nullptr;
+  check(without_gil(
+      [&] { return roundel_reducer_end_step(reducer.handle, step, is_loss_scaled, &warning); }));
+  return own(Py_BuildValue("z", warning));
 }
 
 Ref assign_buckets(Module& /*module*/, Arguments arguments) {

@@ -40,4 +40,5 @@ from roundel.common.exceptions import CollectiveTimeoutError as CollectiveTimeou
 from roundel.common.exceptions import DeadlockError as DeadlockError
 from roundel.common.exceptions import HorovodInternalError as HorovodInternalError
 from roundel.common.exceptions import MismatchError as MismatchError
+from roundel.common.exceptions import NotFiniteError as NotFiniteError
 from roundel.common.exceptions import PeerError as PeerError

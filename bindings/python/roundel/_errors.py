@@ -9,6 +9,7 @@ _CLASSES: dict[int, type[exceptions.HorovodInternalError]] = {
     _native.TIMEOUT: exceptions.CollectiveTimeoutError,
     _native.ABORTED: exceptions.AbortedError,
     _native.PEER_LOST: exceptions.PeerError,
+    _native.NOT_FINITE: exceptions.NotFiniteError,
 }
 
 

@@ -7,8 +7,9 @@ import sys
 import numpy as np
 import pytest
 
+import faults
 import regression
-from jobs import environment, raised, run
+from jobs import environment, guard_warnings, raised, run
 from tensorflow_modes import SETTINGS, session
 
 IS_KERAS_2 = importlib.metadata.version("keras").startswith("2.")
@@ -417,3 +418,36 @@ def test_collectives_on_plain_values(on_ranks):
         return [np.asarray(each).tolist() for each in results]
 
     assert on_ranks(use) == [[0.5, [0, 1], [1], [2], None], [0.5, [0, 1], [1], [4], [5], [6]]]
+
+
+def test_a_rate_that_a_callback_changes_on_one_rank_is_named(on_ranks):
+    def use(keras, hvd):
+        model = network(keras, 0)
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.5)), "mse")
+        halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / (1 + epoch))
+        with guard_warnings() as messages:
+            fit(model, hvd.rank(), 2, steps=2, epochs=2, callbacks=[halve] * hvd.rank())
+        return messages
+
+    for (message,) in on_ranks(use):
+        assert message.startswith("step 3: the learning rates differ")
+
+
+def test_a_flipped_bit_and_the_source_of_a_nan_are_named(on_ranks):
+    def use(keras, hvd):
+        model = network(keras, 0)
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mse")
+        fit(model, hvd.rank(), 2, steps=3)
+        kernel = model.layers[1].kernel
+        if hvd.rank() == 1:
+            kernel.assign(faults.with_one_bit_flipped(model.get_weights()[2]))
+        with guard_warnings() as drift:
+            fit(model, hvd.rank(), 2, steps=faults.STEPS_TO_NOTICE)
+        inputs, targets = regression.data(hvd.rank(), 2, 1)
+        with guard_warnings() as nan:
+            model.fit(inputs, targets * (np.nan if hvd.rank() == 1 else 1), verbose=0)
+        return drift, nan
+
+    drift, nan = zip(*on_ranks(use), strict=True)
+    faults.assert_drift(drift, "(variable 2)")
+    faults.assert_nan_source(nan, 104, "")

@@ -373,6 +373,21 @@ def test_functions_that_wait_for_each_other_get_both_names(on_ranks):
     on_ranks(use)
 
 
+@pytest.mark.long
+def test_a_function_that_waits_for_slow_input_is_no_deadlock(on_ranks):
+    def read_slowly():
+        time.sleep((SETTINGS["ROUNDEL_DEADLOCK_TIMEOUT"] + 2) * (hvd.rank() == 1))
+        return 1
+
+    def program():
+        if hvd.rank() == 0:
+            return hvd.allreduce(hvd.allreduce(1, name="read"), name="next")
+        late = tf.reshape(tf.py_function(read_slowly, [], tf.int32), [])
+        return hvd.allreduce(1, name="next") * hvd.allreduce(late, name="read")
+
+    assert on_ranks(evaluate, "function", program) == [1] * 3
+
+
 @in_each_mode
 def test_an_abort_fails_a_pending_op(on_ranks, mode):
     def use():

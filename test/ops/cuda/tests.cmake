@@ -26,7 +26,7 @@ function(roundel_gpu_test name filter)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;LD_LIBRARY_PATH=${mocks}")
 endfunction()
 
-set(all Collectives.*:Gradients.*:Plans.*:Gpu*)
+set(all Collectives.*:Gradients.*:Guards.*:Plans.*:Gpu*)
 if(ROUNDEL_SANITIZERS STREQUAL "thread")
   roundel_gpu_test(nccl.3 Gpu*:Gradients.*:Collectives.*Abort*:Collectives.*Sets*-GpuKernel.* -np 3)
   set_property(TEST nccl.3 APPEND PROPERTY ENVIRONMENT

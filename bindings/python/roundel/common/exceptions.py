@@ -10,6 +10,7 @@ __all__ = [
     "HorovodVersionMismatchError",
     "HostsUpdatedInterrupt",
     "MismatchError",
+    "NotFiniteError",
     "PeerError",
 ]
 
@@ -43,6 +44,10 @@ class AbortedError(HorovodInternalError):
 
 class PeerError(HorovodInternalError):
     """Another rank died, stopped responding or left the job."""
+
+
+class NotFiniteError(HorovodInternalError):
+    """A reduced gradient is NaN or infinite. Only raised with `ROUNDEL_FINITE_CHECK=raise`."""
 
 
 class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818 - Horovod's name.

@@ -1,4 +1,4 @@
-"""Registers the XLA FFI handler that runs the collectives of compiled programs."""
+"""Registers the XLA FFI handlers that run the collectives and guards of compiled programs."""
 
 from ctypes import CDLL, CFUNCTYPE, POINTER, c_char_p, c_int32, c_size_t
 from pathlib import Path
@@ -9,9 +9,14 @@ import jax
 from roundel import _errors, _native
 
 TARGET = "roundel_collective"
+GUARD_TARGET = "roundel_guard"
 
 _library = CDLL(str(Path(_native.__file__).with_name("_lib") / "libroundel_jax.so"))
-jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_library.roundel_jax_handler), platform="cpu")
+for _target, _handler in (
+    (TARGET, _library.roundel_jax_handler),
+    (GUARD_TARGET, _library.roundel_jax_guard_handler),
+):
+    jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), platform="cpu")
 
 _FailureCallback = CFUNCTYPE(None, c_int32, c_char_p, c_char_p, POINTER(c_int32), c_size_t)
 

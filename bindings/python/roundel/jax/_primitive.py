@@ -38,15 +38,24 @@ def _abstract_eval(*operands: Any, call: Call) -> tuple[list[Any], set[Any]]:
     return [] if call.collective == _native.SEND else results, {COMMUNICATION}
 
 
-def _lower(context: Any, *operands: Any, call: Call) -> Any:
+def lower_in_order(target: str, context: Any, operands: Sequence[Any], **attributes: Any) -> Any:
+    """Emits a call of an FFI handler, which a token keeps in order with the other such calls."""
     with_token = context.replace(
         avals_in=[TOKEN, *context.avals_in],
         avals_out=[TOKEN, *context.avals_out],
     )
-    token, *results = jax.ffi.ffi_lowering(TARGET, has_side_effect=True)(
-        with_token,
-        context.tokens_in.get(COMMUNICATION),
-        *operands,
+    token, *results = jax.ffi.ffi_lowering(target, has_side_effect=True)(
+        with_token, context.tokens_in.get(COMMUNICATION), *operands, **attributes
+    )
+    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({COMMUNICATION: token})))
+    return results
+
+
+def _lower(context: Any, *operands: Any, call: Call) -> Any:
+    return lower_in_order(
+        TARGET,
+        context,
+        operands,
         collective=np.int32(call.collective),
         name=call.name or "",
         process_set=np.int32(id_of(call.process_set)),
@@ -56,11 +65,9 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
         postscale=np.float64(call.postscale),
         peer=np.int32(call.peer),
     )
-    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({COMMUNICATION: token})))
-    return results
 
 
-def _refuse_platform(context: Any, *_: Any, call: Call) -> Any:
+def refuse_platform(context: Any, *_: Any, **__: Any) -> Any:
     raise ValueError(
         f"roundel.jax runs on the CPU, not on {', '.join(context.module_context.platforms)}; "
         "set JAX_PLATFORMS=cpu, or put the function's arguments on a CPU device"
@@ -83,5 +90,5 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> 
 primitive.def_impl(_run)
 primitive.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(primitive, _lower, platform="cpu")
-mlir.register_lowering(primitive, _refuse_platform)
+mlir.register_lowering(primitive, refuse_platform)
 batching.primitive_batchers[primitive] = _batch

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+from roundel._guards import StepSettings
 from roundel._policy import ReductionPolicy, Tensors, Update
 from roundel.keras._loader import backend, is_keras_2, keras
 
@@ -17,7 +18,13 @@ class ReductionState:
         self.is_updating = False
 
     def step(
-        self, optimizer: Any, gradients: Tensors, variables: Tensors, update: Update, **options: Any
+        self,
+        optimizer: Any,
+        gradients: Tensors,
+        variables: Tensors,
+        update: Update,
+        settings: StepSettings,
+        **options: Any,
     ) -> Any:
         with backend.eager_scope():
             build(optimizer, variables)
@@ -35,12 +42,21 @@ class ReductionState:
         def skip() -> Any:
             return optimizer.iterations.assign_add(1)
 
-        return self.updater.step(gradients, variables, guarded_update, skip, **options)
+        return self.updater.step(gradients, variables, guarded_update, skip, settings, **options)
 
 
 def unwrap(optimizer: Any) -> Any:
     """Returns the optimizer inside a `LossScaleOptimizer`, or else `optimizer` itself."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def settings_of(optimizer: Any) -> StepSettings:
+    rate = unwrap(optimizer).learning_rate
+    is_in_scaler = getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False)  # Keras 2.
+    # A legacy optimizer returns its schedule rather than the value.
+    return StepSettings(
+        [] if callable(rate) else [rate], is_in_scaler or unwrap(optimizer) is not optimizer
+    )
 
 
 def is_built(optimizer: Any) -> bool:
@@ -83,9 +99,11 @@ def _apply(reduction: ReductionState, plain: Any, optimizer: Any, grads: Any, gi
     if reduction.is_updating or len(grads) != len(variables) or not variables:
         plain(optimizer, grads, given)
     else:
-        reduction.step(
-            optimizer, grads, variables, lambda reduced: plain(optimizer, reduced, variables)
-        )
+
+        def update(reduced: list[Any]) -> None:
+            plain(optimizer, reduced, variables)
+
+        reduction.step(optimizer, grads, variables, update, settings_of(optimizer))
 
 
 @functools.cache
@@ -113,8 +131,13 @@ def _patch_loss_scaling() -> None:
 
         if not isinstance(self.inner_optimizer, Distributed) or not self.built:
             return update(grads)
+        # Outside a stateless scope, the variables hold no current values.
+        rate = self.inner_optimizer._learning_rate
+        pairs = zip(self.variables, optimizer_variables, strict=True)
+        rates = [value for variable, value in pairs if variable is rate]
+        settings = StepSettings(rates, is_loss_scaled=True, values=trainable_variables)
         return self.inner_optimizer._reduction_state.step(
-            self, grads, self._trainable_variables, update
+            self, grads, self._trainable_variables, update, settings
         )
 
     scaling.apply = apply
@@ -128,13 +151,17 @@ class _Keras2(Distributed):
     def _reduce_pairs(self, pairs: Iterable[Any]) -> list[tuple[Any, Any]]:
         gradients, variables = _unzip(pairs)
         if self._policy.passes == 1:
-            gradients = self._reduction_state.updater.reducer.reduce(gradients, variables)
+            gradients = self._reduction_state.updater.reducer.reduce(
+                gradients, variables, settings_of(self)
+            )
         return list(zip(gradients, variables, strict=True))
 
     def _aggregate(self, pairs: Iterable[Any]) -> list[tuple[Any, Any]]:
         """A `LossScaleOptimizer` calls this before its overflow check."""
         gradients, variables = _unzip(pairs)
-        reduce = self._reduction_state.updater.reducer.pending_reduction(gradients, variables)
+        reduce = self._reduction_state.updater.reducer.pending_reduction(
+            gradients, variables, settings_of(self)
+        )
         return list(zip(reduce(gradients), variables, strict=True))
 
     def apply_gradients(self, grads_and_vars: Any, name: str | None = None, **options: bool) -> Any:
@@ -148,7 +175,9 @@ class _Keras2(Distributed):
                 self, pairs, name=name, experimental_aggregate_gradients=False, **options
             )
 
-        return self._reduction_state.step(self, gradients, variables, update, reduced=reduced)
+        return self._reduction_state.step(
+            self, gradients, variables, update, settings_of(self), reduced=reduced
+        )
 
 
 class _Keras2Current(_Keras2):

@@ -9,12 +9,14 @@ import torch
 
 import roundel.torch as binding
 from roundel import _native
+from roundel._guards import StepSettings, name_of
 from roundel._policy import ReductionPolicy, Skip, Tensors, Update
 from roundel._process_sets import id_of
 from roundel._variables import EAGER, Access
 from roundel.common.exceptions import MismatchError
 from roundel.torch._autograd import collectives
 from roundel.torch._gradient import DENSE
+from roundel.torch._guard import Guard
 
 is_stateless = False
 eager_scope = eager_variables = contextlib.nullcontext
@@ -45,10 +47,18 @@ class Updater:
         self.accumulated: dict[tuple[int, ...], tuple[int, list[Any]]] = {}
         self._reducer: _native.Reducer | None = None
         self._indices: list[int] = []  # In the reducer, by position.
+        self._guard = Guard(policy.process_set, is_before_update=True)
         _updaters.add(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def step(self, gradients: Tensors, variables: Tensors, update: Update, skip: Skip) -> Any:
+    def step(
+        self,
+        gradients: Tensors,
+        variables: Tensors,
+        update: Update,
+        skip: Skip,
+        settings: StepSettings,
+    ) -> Any:
         """Calls `update` with reduced gradients on a window's last pass, and `skip` on others."""
         key = tuple(map(id, variables))
         passes, sums = self.accumulated.pop(key, (0, [None] * len(variables)))
@@ -60,10 +70,23 @@ class Updater:
                 return skip()
             if self._policy.average_passes:
                 sums = [each if each is None else each / self._policy.passes for each in sums]
-            reduced = self._reduce(sums, variables) if self._policy.communicates() else sums
-        return update(reduced)
+            if self._policy.communicates():
+                sums = self._reduce(sums, variables, settings)
+        return update(sums)
 
-    def _reduce(self, gradients: list[Any], variables: Tensors) -> list[Any]:
+    def _check_replicas(
+        self, variables: Tensors, local: list[bool], settings: StepSettings
+    ) -> None:
+        shared = [position for position, is_local in enumerate(local) if not is_local]
+        self._guard.check_replicas(
+            [variables[position].value for position in shared],
+            lambda index: name_of(variables[shared[index]], shared[index]),
+            map(to_tensor, settings.learning_rates),
+        )
+
+    def _reduce(
+        self, gradients: list[Any], variables: Tensors, settings: StepSettings
+    ) -> list[Any]:
         policy, members = self._policy, self._policy.process_set
         local = policy.are_local(variables)
         if policy.scale_local_gradients:
@@ -100,6 +123,8 @@ class Updater:
         _native.reducer_finish(reducer)
         for position, (tensor, context) in sent.items():
             gradients[position] = policy.compression.decompress(tensor, context)
+        self._guard.check_gradients(reducer, settings.is_loss_scaled)
+        self._check_replicas(variables, local, settings)
         return gradients
 
 

@@ -114,6 +114,11 @@ def job_info(process_set_id: int, name: str | None = None) -> Any:
     return _run("place", process_set=process_set_id, name=name)
 
 
+def guard_part(guard_number: int) -> Any:
+    """Returns a tensor that tells which part of the parameters a guard compares next."""
+    return _run("guard_part", float(guard_number), process_set=0)
+
+
 def _run(kind: str, *inputs: Any, **attributes: Any) -> Any:
     try:
         with tf.device("/CPU:0"):

@@ -10,14 +10,17 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel._arguments import Reduction
+from roundel._guards import StepSettings
 from roundel._policy import ReductionPolicy, Tensors
 from roundel._process_sets import id_of
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._buckets import split_into_buckets
+from roundel.tensorflow._guard import check_step, is_variable
 from roundel.tensorflow._launch import Call, job_info
 from roundel.tensorflow._reductions import divide, is_sparse, reduce_mixed
 
 _ABSENT, _SPARSE, _DENSE = range(3)
+_UNKNOWN = StepSettings()
 
 
 class _ReducedGradient(NamedTuple):
@@ -39,18 +42,22 @@ class Reducer:
         self.policy = policy
         self._mode: Reduction = (policy.op, 1 / policy.predivide, policy.predivide)
 
-    def reduce(self, gradients: Tensors, variables: Tensors) -> list[Any]:
+    def reduce(
+        self, gradients: Tensors, variables: Tensors, settings: StepSettings = _UNKNOWN
+    ) -> list[Any]:
         """Reduces gradients that the program sees before it applies them, and records that."""
-        gradients = self._reduce(gradients, variables, [True] * len(variables), self._mode)
+        gradients = self._reduce(
+            gradients, variables, [True] * len(variables), self._mode, settings
+        )
         records = _reduced.setdefault(tf.compat.v1.get_default_graph(), {})
         for gradient, variable in zip(gradients, variables, strict=True):
-            if gradient is not None and hasattr(variable, "assign"):
+            if gradient is not None and is_variable(variable):
                 record = _ReducedGradient(weakref.ref(variable), weakref.ref(gradient), self.policy)
                 records[id(variable)] = record
         return gradients
 
     def pending_reduction(
-        self, gradients: Tensors, variables: Tensors
+        self, gradients: Tensors, variables: Tensors, settings: StepSettings
     ) -> Callable[[Tensors], list[Any]]:
         """Returns a function that reduces those gradients that `reduce` has not reduced.
 
@@ -66,7 +73,7 @@ class Reducer:
             replaced.append(known is not None and self._was_replaced(known, gradient))
 
         def finish(gradients: Tensors) -> list[Any]:
-            gradients = self._reduce(gradients, variables, new, self._mode)
+            gradients = self._reduce(gradients, variables, new, self._mode, settings)
             return self._reduce(gradients, variables, replaced, (_native.Average, 1.0, 1.0))
 
         return finish
@@ -81,8 +88,14 @@ class Reducer:
         )
 
     def _reduce(
-        self, gradients: Tensors, variables: Tensors, mask: list[bool], mode: Reduction
+        self,
+        gradients: Tensors,
+        variables: Tensors,
+        mask: list[bool],
+        mode: Reduction,
+        settings: StepSettings | None = None,
     ) -> list[Any]:
+        """With `settings`, the reduction is a step, and is checked."""
         gradients = list(gradients)
         policy = self.policy
         if not any(mask) or not policy.communicates():
@@ -100,13 +113,16 @@ class Reducer:
         shared = [index for index in indices if not local[index]]
         for index, kind in zip(shared, self._agree_on_kinds(gradients, shared), strict=True):
             gradients[index] = _as_kind(gradients[index], kind, variables[index])
+        own = {index: gradients[index] for index in shared}
         present = [index for index in shared if gradients[index] is not None]
         for bucket in self._buckets(present, variables):
             call = Call(set_id, label=f"gradients.{_format_ranges(bucket)}")
             reduced = reduce_mixed(call, [gradients[i] for i in bucket], mode, policy.compression)
             for index, gradient in zip(bucket, reduced, strict=True):
                 gradients[index] = gradient
-        return gradients
+        if settings is None or not present:
+            return gradients
+        return check_step(own, gradients, variables, policy, settings)
 
     def _agree_on_kinds(self, gradients: list[Any], indices: list[int]) -> list[int]:
         """Takes the maximum over ranks in eager mode, where a branch may omit some gradients."""

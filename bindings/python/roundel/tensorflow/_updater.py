@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel._guards import StepSettings
 from roundel._policy import ReductionPolicy, Skip, Tensors, Update
 from roundel.tensorflow._accumulator import GradientAccumulator
 from roundel.tensorflow._library import no_autograph
@@ -24,10 +25,11 @@ class Updater:
         variables: Tensors,
         update: Update,
         skip: Skip,
+        settings: StepSettings,
         reduced: bool = False,
     ) -> Any:
         """Calls `update` with reduced gradients on a window's last pass, and `skip` on others."""
-        reduce = list if reduced else self.reducer.pending_reduction(gradients, variables)
+        reduce = list if reduced else self.reducer.pending_reduction(gradients, variables, settings)
         if self.reducer.policy.passes == 1:
             return update(reduce(gradients))
         is_last, sums = self._accumulator.add(gradients, variables)

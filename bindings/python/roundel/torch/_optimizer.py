@@ -19,9 +19,9 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch import _plain
 from roundel.torch._autograd import collectives
 from roundel.torch._gradient import ReductionOptions
+from roundel.torch._guard import Guard
 from roundel.torch._nesting import optimizers_in, parameters_of, preserve_containers
 from roundel.torch._reducer import Reducer
-from roundel.torch._replicas import warn_if_different
 from roundel.torch._rounds import Phase
 
 if TYPE_CHECKING:
@@ -120,8 +120,10 @@ class _Distributed(_Base):
 
         All ranks must see the same overflows, even if the accumulation window ended early.
         """
-        if self._reducer and self._reducer.has_local_gradients():
-            self.synchronize()
+        if self._reducer:
+            if self._reducer.has_local_gradients():
+                self.synchronize()
+            self._reducer.check_gradients(is_loss_scaled=True)
         elif self._reduction_options.op == _native.Adasum:
             warnings.warn(
                 "with op=Adasum, ranks that GradScaler has skip a step fall behind", stacklevel=3
@@ -156,7 +158,7 @@ class _Distributed(_Base):
 
     def _end_distributed_step(self) -> None:
         if self._reducer:
-            self._reducer.after_step()
+            self._reducer.after_step(group.get("lr") for group in self.param_groups)
 
     def _step_wrapped_class(self, args: Any, kwargs: dict[str, Any]) -> Any:
         with _plain.stepping(self):
@@ -187,16 +189,13 @@ class _DistributedAdasum(_Distributed):
     """Steps on the local gradients, then combines all ranks' parameter updates with Adasum."""
 
     _combines_updates = True
-    _has_stepped = False
+    _guard: Guard
 
     def skip_synchronize(self) -> Any:
         raise AssertionError("with op=Adasum, step() cannot skip the synchronization")
 
     def _distributed_step(self, *args: Any, **kwargs: Any) -> Any:
         params = [param for param in parameters_of(self) if param.requires_grad]
-        if not self._has_stepped:
-            type(self)._has_stepped = True
-            warn_if_different(params, self._reduction_options.process_set)
         starts = [param.detach().clone() for param in params]
         loss = self._step_wrapped_class(args, kwargs)
         with torch.no_grad():
@@ -209,6 +208,8 @@ class _DistributedAdasum(_Distributed):
             )
             for param, start, change in zip(params, starts, changes, strict=True):
                 torch.add(start, change, out=param)
+        # The ranks' learning rates may differ, since only their combined update is applied.
+        self._guard.check_replicas(params, "parameter.{}".format, rates=())
         return loss
 
     _distributed_step.hooked = True  # type: ignore[attr-defined]
@@ -267,13 +268,15 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     if has_peers and op != _native.Adasum:
         list_parameters = functools.partial(parameters_of, weakref.proxy(distributed))
         own_class._reducer = Reducer(options, list_parameters, names, lists)
+    elif has_peers:
+        own_class._guard = Guard(process_set)
     distributed.set_backward_passes_per_step(backward_passes_per_step)
     _plain.redirect_steps(optimizer, distributed)
     return distributed
 
 
 def _release(own_class: Any) -> None:
-    own_class._wrapped = own_class._reducer = own_class._replaced_step = None
+    own_class._wrapped = own_class._reducer = own_class._guard = own_class._replaced_step = None
 
 
 def _optimizers_of_class(optimizer: object, kind: type) -> list[Any]:

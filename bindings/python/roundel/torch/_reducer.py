@@ -3,15 +3,14 @@
 import itertools
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch._compile import _disable_dynamo as no_dynamo
 
-from roundel import _job
 from roundel.torch._gradient import Gradient, ReductionOptions
+from roundel.torch._guard import Guard
 from roundel.torch._hooks import Hooks
-from roundel.torch._replicas import warn_if_different
 from roundel.torch._rounds import Flags, Phase
 
 _hooks_by_ranks: dict[tuple[int, ...], Hooks] = {}
@@ -45,9 +44,7 @@ class Reducer:
         self._gradients: dict[int, Gradient] = {}
         self._params: Sequence[torch.Tensor] = ()
         self._positions = itertools.count()
-        self._epoch = _job.epoch
-        # Steps left at which to compare the replicas, or None once they were found to differ.
-        self._checks_left: int | None = 1
+        self._guard = Guard(options.process_set)
         self.refresh_parameters()
 
     def refresh_parameters(self) -> None:
@@ -104,11 +101,8 @@ class Reducer:
                 "was cut short. Call optimizer.synchronize() before you clip or unscale them",
                 stacklevel=5,
             )
-        if self._epoch != _job.epoch and self._checks_left is not None:
-            # A joined rank missed steps, so its model, scaler or scheduler may have diverged.
-            self._epoch, self._checks_left = _job.epoch, 2
 
-        own = Flags(phase, self._number, needs_replica_check=bool(self._checks_left))
+        own = Flags(phase, self._number)
         while True:
             is_late = bool(self._rounds.late) and not self._rounds.late.isdisjoint(gradients)
             lowest, highest = self._rounds.run(self._hooks.take_due(ready), own, is_late)
@@ -117,18 +111,21 @@ class Reducer:
                 self._rounds.update_late_ranks(gradients, lowest, highest)
             if lowest.phase >= phase:
                 break
-        if phase == Phase.STEP and highest.needs_replica_check:
-            params = {each.name: each.param for each in gradients}
-            are_same = warn_if_different(params, self._options.process_set)
-            self._checks_left = max((self._checks_left or 0) - 1, 0) if are_same else None
+        if phase == Phase.STEP:
+            self.check_gradients()
+
+    def check_gradients(self, is_loss_scaled: bool = False) -> None:
+        self._guard.check_gradients(self._rounds.reducer, is_loss_scaled)
 
     @no_dynamo
-    def after_step(self) -> None:
+    def after_step(self, learning_rates: Iterable[object]) -> None:
         own = (self._number,)
         for gradient in self._gradients.values():
             if self._number not in gradient.consumed_by:
                 gradient.consumed_by += own
         self._forget_lateness()
+        # Only now, because within a step SAM may move each replica its own way.
+        self._guard.check_replicas(self._params, self._name_at, learning_rates)
 
     @no_dynamo
     def before_zero_grad(self) -> None:
@@ -141,6 +138,11 @@ class Reducer:
                 self._rounds.has_discarded = True
             gradient.reset()
         self._forget_lateness()
+        if self._rounds.has_discarded:  # Perhaps because they were not finite.
+            self.check_gradients()
+
+    def _name_at(self, position: int) -> str:
+        return self._gradients[id(self._params[position])].name
 
     def _forget_lateness(self) -> None:
         if self._rounds.late:

@@ -1,13 +1,11 @@
 """Keeps the ranks' models identical after a join, and detects models that differ."""
 
-import warnings
 from typing import Any
 
 import torch
 
 from roundel import _info, _replicas, _waiting
 from roundel._process_sets import ProcessSet, global_process_set
-from roundel.common.exceptions import MismatchError
 from roundel.torch._state import broadcast_tree, has_state, load_replica_state, replica_state
 
 
@@ -37,18 +35,6 @@ def check_replicas(
     if isinstance(model_or_tensors, torch.nn.Module):
         model_or_tensors = dict(model_or_tensors.named_parameters())
     _replicas.compare(model_or_tensors, _summarize, process_set, timeout)
-
-
-def warn_if_different(params: Any, process_set: ProcessSet) -> bool:
-    """Warns on one rank if the replicas differ. Returns whether they are identical."""
-    try:
-        check_replicas(params, process_set)
-    except MismatchError as error:
-        if _info.rank() == error.ranks[0]:
-            remedy = "Call broadcast_parameters before training, and give join() all that has state"
-            warnings.warn(f"{error}. {remedy}", RuntimeWarning, stacklevel=7)
-        return False
-    return True
 
 
 def join(

@@ -41,7 +41,6 @@ class Flags(NamedTuple):
 
     phase: int = Phase.BACKWARD
     optimizer: int = 0
-    needs_replica_check: int = False
     rank_unless_late: int = 0  # The lowest is a rank that had its gradients in time, if any did.
     has_discarded: int = False
     has_graph: int = False  # A gradient is from `backward(create_graph=True)`.

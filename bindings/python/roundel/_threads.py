@@ -1,0 +1,60 @@
+"""Describes the interpreter's threads, for stall warnings and for the search for deadlocks."""
+
+import faulthandler
+import site
+import sys
+import sysconfig
+import threading
+import traceback
+from types import FrameType
+
+_MAX_FRAMES = 40
+_LIBRARY_FOLDERS = (
+    "<frozen ",
+    sysconfig.get_path("stdlib"),
+    site.getusersitepackages(),
+    *site.getsitepackages(),
+)
+
+
+def describe() -> tuple[bytes, tuple[int, ...], tuple[int, ...], bool]:
+    """Returns the fields of `roundel_threads`. The extension module calls this by name."""
+    innermost = sys._current_frames()
+    del innermost[threading.get_ident()]
+    threads = {each.ident: each for each in threading.enumerate()}
+    paragraphs, program, background, has_timer = [], [], [], False
+    for ident, frame in innermost.items():
+        thread = threads.get(ident)
+        frames = [each for each, _ in traceback.walk_stack(frame)]
+        # A library's daemon, such as a progress bar's monitor, is not going to call a collective.
+        is_background = bool(thread and thread.daemon) and all(map(_is_in_library, frames))
+        if thread and thread.native_id:
+            (background if is_background else program).append(thread.native_id)
+        has_timer |= not is_background and _waits_with_timeout(frame)
+        name = thread.name if thread else "Native thread"
+        lines = map(_format, frames[: 1 if is_background else _MAX_FRAMES])
+        paragraphs.append((thread is not threading.main_thread(), name, "".join(lines)))
+    stacks = "".join(
+        f"{name}, innermost call first:\n{text}" for _, name, text in sorted(paragraphs)
+    )
+    return stacks.encode(errors="backslashreplace"), tuple(program), tuple(background), has_timer
+
+
+def register_dump(signal_number: int, descriptor: int) -> None:
+    """Installs a handler that writes all stacks without the GIL. The extension module calls it."""
+    faulthandler.register(signal_number, descriptor, all_threads=True)
+
+
+def _is_in_library(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
+
+
+def _waits_with_timeout(frame: FrameType) -> bool:
+    """Events, timers, queues and futures all wait in this one method."""
+    is_waiting = frame.f_code is threading.Condition.wait.__code__
+    return is_waiting and frame.f_locals["timeout"] is not None
+
+
+def _format(frame: FrameType) -> str:
+    code = frame.f_code
+    return f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n'
