@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,10 @@ DOCUMENTED = {
     "broadcast after a join": "A joined rank",
 }
 """For each case that is meant to differ, words from where the manual says so."""
+DOCUMENTED_PATTERNS = {
+    r"gradient of (grouped_)?allreduce .*\b(Min|Max|Product)\b": "exact gradient"
+}
+"""The same for families of cases, by a regular expression for their labels."""
 
 
 def same(theirs, ours, tolerance):
@@ -76,6 +81,8 @@ def compare(horovod, framework, ranks):
 
     manual = " ".join(MIGRATING.read_text().split())
     listed = {label for label, words in DOCUMENTED.items() if words in manual}
+    for pattern, words in DOCUMENTED_PATTERNS.items():
+        listed |= {label for label in cases if words in manual and re.match(pattern, label)}
     unlisted = sorted(differences.keys() - listed)
     print("Differ as documented:", ", ".join(sorted(differences.keys() & listed)))
     for label in unlisted:

@@ -14,6 +14,7 @@ import optax
 import pytest
 from jax import lax
 
+import derivatives
 import regression
 import roundel.jax as hvd
 from jobs import ROOT, Job, raised, run
@@ -131,6 +132,34 @@ LINEAR_MAPS = [
 ]
 
 
+@pytest.mark.parametrize("dtype", derivatives.TOLERANCES)
+@in_each_mode
+@pytest.mark.long
+def test_gradients_equal_finite_differences(on_ranks, mode, dtype):
+    def gradient_of(call, x, weights):
+        def loss(x):
+            return (call(x) * jnp.asarray(weights, dtype)).sum().real
+
+        gradient = MODES[mode](jax.grad(loss))(jnp.asarray(x, dtype))
+        return np.asarray(gradient).astype(complex), gradient.dtype.name
+
+    def use():
+        with jax.enable_x64(dtype in ("float64", "complex128")):
+            derivatives.check_all(hvd, dtype, gradient_of, is_exact=True, conjugates=False)
+
+    on_ranks(use, size=3)
+
+
+def test_gradients_of_max_and_product(on_ranks):
+    def use():
+        def loss(x):
+            return (hvd.allreduce(x, op=hvd.Max) + 10 * hvd.allreduce(x, op=hvd.Product)).sum()
+
+        return jax.jit(jax.grad(loss))(jnp.array([3.0 * hvd.rank(), 2.0])).tolist()
+
+    assert on_ranks(use) == [[60, 41], [2, 41]]
+
+
 @in_each_mode
 def test_derivatives_are_those_of_the_sum_of_all_ranks_losses(on_ranks, mode):
     def use():
@@ -144,13 +173,13 @@ def test_derivatives_are_those_of_the_sum_of_all_ranks_losses(on_ranks, mode):
             outputs = [pair for _, whole in LINEAR_MAPS for pair in enumerate(whole(xs))]
             return sum((rank + 1) * (output**3).sum() for rank, output in outputs)
 
-        def derivatives(loss, x, direction):
+        def both_orders(loss, x, direction):
             """The gradient, and the Hessian times a direction by both routes."""
             backward_twice = jax.grad(lambda x: (jax.grad(loss)(x) * direction).sum())(x)
             return jnp.stack([*jax.jvp(jax.grad(loss), (x,), (direction,)), backward_twice])
 
-        ours = MODES[mode](functools.partial(derivatives, own_loss))(points[rank], directions[rank])
-        expected = jax.jit(functools.partial(derivatives, all_losses))(points, directions)
+        ours = MODES[mode](functools.partial(both_orders, own_loss))(points[rank], directions[rank])
+        expected = jax.jit(functools.partial(both_orders, all_losses))(points, directions)
         np.testing.assert_allclose(ours, expected[:, rank], rtol=1e-4, atol=1e-4)
 
     on_ranks(use)
@@ -162,8 +191,8 @@ def test_gradients_pair_whatever_each_rank_uses_of_a_pytree(on_ranks):
             tree = hvd.allreduce([x, 2 * x, jnp.float32(5), hvd.rank()], op=hvd.Sum)
             return tree[hvd.rank()]
 
-        largest = jax.grad(lambda x: hvd.allreduce(x, op=hvd.Max))
-        raised(NotImplementedError, largest, 1.0, match="only Sum and Average")
+        adasum = jax.grad(lambda x: hvd.allreduce(x, op=hvd.Adasum))
+        raised(NotImplementedError, adasum, 1.0, match="no gradient")
         return [float(jax.jit(jax.grad(each))(1.0)) for each in (loss, jax.checkpoint(loss))]
 
     assert on_ranks(use) == [[3, 3]] * 2

@@ -1,4 +1,4 @@
-"""Differentiates each collective as a linear map of all members' arrays.
+"""Differentiates each collective as a function of all members' arrays.
 
 `grad` therefore gives each rank the gradient of the sum of all ranks' losses, with respect to that
 rank's own arguments.
@@ -12,16 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from roundel import _info, _native
+from roundel import _info, _native, _slopes
 from roundel.jax._call import Call
 from roundel.jax._primitive import bind, primitive
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    if call.op not in (_native.Sum, _native.Average):
-        raise NotImplementedError(
-            "only Sum and Average have a derivative; pass the argument through lax.stop_gradient"
-        )
+    if call.op == _native.Adasum:
+        raise NotImplementedError(_slopes.ADASUM_HAS_NO_GRADIENT)
     results = bind(call, arrays)
     for index, (array, result) in enumerate(zip(arrays, results, strict=True)):
         if result.shape != call.result_shape(index, jnp.shape(array)):
@@ -31,10 +29,35 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
     floats = [i for i, each in enumerate(results) if jnp.issubdtype(each.dtype, jnp.inexact)]
     if call.gathered_rows:
         call = replace(call, gathered_rows=tuple(call.gathered_rows[i] for i in floats))
-    out_tangents = bind(call, [ad.instantiate_zeros(tangents[i]) for i in floats])
+    in_tangents = [ad.instantiate_zeros(tangents[i]) for i in floats]
+    if call.op in _slopes.NONLINEAR_OPS:
+        out_tangents = _nonlinear_tangents(call, [arrays[i] for i in floats], in_tangents)
+    else:
+        out_tangents = bind(call, in_tangents)
     by_index = dict(zip(floats, out_tangents, strict=True))
     zeros = (ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results)
     return results, [by_index.get(index, zero) for index, zero in enumerate(zeros)]
+
+
+def _nonlinear_tangents(call: Call, arrays: list[Any], tangents: list[Any]) -> list[Any]:
+    def allreduce(arrays: list[Any], op: int) -> list[Any]:
+        return bind(replace(call, op=op, prescale=1.0, postscale=1.0), arrays)
+
+    math = _slopes.Arithmetic(
+        allreduce, jnp.where, jnp.equal, _cast_like, jnp.ones_like, jnp.zeros_like
+    )
+    slopes = _slopes.slopes(math, call.op, [_widen(each) * call.prescale for each in arrays])
+    terms = [slope * _widen(tangent) for slope, tangent in zip(slopes, tangents, strict=True)]
+    return list(map(_cast_like, bind(replace(call, op=_native.Sum), terms), arrays))
+
+
+def _cast_like(array: Any, like: Any) -> Any:
+    return jnp.asarray(array, jnp.result_type(like))
+
+
+def _widen(array: Any) -> Any:
+    """Python's types stand for the widest that JAX is configured to use."""
+    return jnp.asarray(array, complex if jnp.iscomplexobj(array) else float)
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:

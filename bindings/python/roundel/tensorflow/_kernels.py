@@ -1,11 +1,12 @@
-"""The collectives on dense tensors, and their gradients as Horovod defines them."""
+"""The collectives on dense tensors, and their gradients. The linear ones have Horovod's."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from roundel import _native
+from roundel import _native, _slopes
 from roundel.tensorflow._launch import Call, collective, job_info
 
 
@@ -66,8 +67,30 @@ def _call_of(op: Any) -> Call:
     return Call(op.get_attr("process_set"), timeout=op.inputs[1])
 
 
-def _allreduce_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any]) -> Any:
-    return allreduce(call, upstream, op.get_attr("reduce_op"), op.inputs[2])
+def _allreduce_gradients(op: Any, call: Call, inputs: list[Any], upstream: list[Any]) -> Any:
+    reduce_op, factors = op.get_attr("reduce_op"), op.inputs[2]
+    if reduce_op == _native.Adasum:
+        raise NotImplementedError(_slopes.ADASUM_HAS_NO_GRADIENT)
+    if reduce_op not in _slopes.NONLINEAR_OPS:
+        return allreduce(call, upstream, reduce_op, factors)
+
+    reduce = functools.partial(allreduce, call)
+    math = _slopes.Arithmetic(reduce, tf.where, tf.equal, _cast_like, tf.ones_like, tf.zeros_like)
+    scaled = [each * _cast_like(factors[0], each) for each in map(_widen, inputs)]
+    slopes = _slopes.slopes(math, reduce_op, scaled)
+    totals = reduce(list(map(_widen, upstream)), _native.Sum, factors)
+    return [
+        _cast_like(total * tf.math.conj(slope), like)
+        for total, slope, like in zip(totals, slopes, inputs, strict=True)
+    ]
+
+
+def _cast_like(tensor: Any, like: Any) -> Any:
+    return tf.cast(tensor, like.dtype)
+
+
+def _widen(tensor: Any) -> Any:
+    return tf.cast(tensor, tf.complex128 if tensor.dtype.is_complex else tf.float64)
 
 
 def _reducescatter_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any]) -> Any:

@@ -1,11 +1,11 @@
-"""Autograd for the blocking, out-of-place collectives, with Horovod's gradient definitions."""
+"""Autograd for the blocking, out-of-place collectives. The linear ones have Horovod's gradients."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from roundel import _info, _native
+from roundel import _info, _native, _slopes
 from roundel._arguments import Call
 from roundel._collectives import Collectives
 from roundel.torch._adapter import TorchAdapter
@@ -17,6 +17,8 @@ def input_gradients(
     """`rows` has the first dimension of each input that has one."""
     collective, _, members, details = call
     if collective == _native.ALLREDUCE:
+        if details[0] == _native.Adasum:
+            raise NotImplementedError(_slopes.ADASUM_HAS_NO_GRADIENT)
         return collectives._run((collective, None, members, details), upstream, None)
     if collective == _native.REDUCESCATTER:
         op, prescale, postscale = details
@@ -38,6 +40,30 @@ def input_gradients(
     return [mean.narrow(0, *own) for mean, *own in zip(means, starts, rows, strict=True)]
 
 
+def nonlinear_gradients(
+    call: Call, upstream: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Like `input_gradients`, for an allreduce with Min, Max or Product."""
+    _, _, members, (op, prescale, postscale) = call
+
+    def allreduce(tensors: list[torch.Tensor], op: int) -> list[torch.Tensor]:
+        return collectives.grouped_allreduce(tensors, op=op, process_set=members)
+
+    math = _slopes.Arithmetic(
+        allreduce, torch.where, torch.eq, torch.Tensor.type_as, torch.ones_like, torch.zeros_like
+    )
+    slopes = _slopes.slopes(math, op, [_widen(each) * prescale for each in inputs])
+    totals = allreduce(list(map(_widen, upstream)), _native.Sum)
+    return [
+        (total * slope.conj() * (prescale * postscale)).type_as(like)
+        for total, slope, like in zip(totals, slopes, inputs, strict=True)
+    ]
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+
+
 def save_for_gradients(ctx: Any, inputs: Sequence[torch.Tensor]) -> None:
     # Select by dtype, on which all ranks agree. They may disagree on requires_grad.
     kept = [i for i, each in enumerate(inputs) if each.is_floating_point() or each.is_complex()]
@@ -51,13 +77,20 @@ class _Collective(torch.autograd.Function):
         # Autograd is disabled in forward(), so this call does not recurse.
         outputs = collectives._run(call, inputs, timeout)
         save_for_gradients(ctx, inputs)
+        ctx.is_nonlinear = call[0] == _native.ALLREDUCE and call[3][0] in _slopes.NONLINEAR_OPS
+        if ctx.is_nonlinear:
+            ctx.save_for_backward(*(inputs[index] for index in ctx.differentiable))
         ctx.received_splits = outputs[1].tolist() if call[0] == _native.ALLTOALL else None
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         needed = [upstream[index] for index in ctx.differentiable]
-        gradients = input_gradients(ctx.call, needed, ctx.rows, ctx.received_splits)
+        gradients = (
+            nonlinear_gradients(ctx.call, needed, ctx.saved_tensors)
+            if ctx.is_nonlinear
+            else input_gradients(ctx.call, needed, ctx.rows, ctx.received_splits)
+        )
         by_input = dict(zip(ctx.differentiable, gradients, strict=True))
         return (None, None, *map(by_input.get, range(len(ctx.needs_input_grad) - 2)))
 

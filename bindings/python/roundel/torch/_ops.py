@@ -10,7 +10,13 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from roundel import _process_sets
 from roundel._arguments import Call
 from roundel._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
-from roundel.torch._autograd import collectives, input_gradients, save_for_gradients
+from roundel._slopes import NONLINEAR_OPS
+from roundel.torch._autograd import (
+    collectives,
+    input_gradients,
+    nonlinear_gradients,
+    save_for_gradients,
+)
 
 # `rows` has the first dimension of each result, where that is known and not the input's. `op` is
 # also a broadcast's root.
@@ -58,6 +64,21 @@ def _backward(
     return [each.clone(memory_format=torch.contiguous_format) for each in gradients]
 
 
+def _nonlinear_backward(
+    collective: int, tensors: Any, _: Any, __: Any, ___: Any, ____: Any, *rest: Any
+) -> Any:
+    """`tensors` has the upstream gradients, and then the inputs."""
+    upstream, inputs = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    gradients = nonlinear_gradients(_to_call(collective, None, None, *rest), upstream, inputs)
+    # The compiler expects the strides of the fake results.
+    results = _fake_nonlinear_gradients(collective, tensors)
+    return [result.copy_(each) for result, each in zip(results, gradients, strict=True)]
+
+
+def _fake_nonlinear_gradients(_: int, tensors: Any, *rest: Any) -> list[torch.Tensor]:
+    return [torch.empty_like(each) for each in tensors[len(tensors) // 2 :]]
+
+
 def _fake_results(collective: int, tensors: Any, rows: Any, *rest: Any) -> list[torch.Tensor]:
     if collective in (ALLREDUCE, BROADCAST):
         return [torch.empty_like(each) for each in tensors]
@@ -70,12 +91,14 @@ def _fake_results(collective: int, tensors: Any, rows: Any, *rest: Any) -> list[
     return results
 
 
-def _define(name: str, collective: int, run: Callable[..., Any]) -> Any:
+def _define(
+    name: str, collective: int, run: Callable[..., Any], fake: Callable[..., Any] = _fake_results
+) -> Any:
     body = partial(run, collective)
     op = torch.library.custom_op(
         f"roundel::{name}", body, mutates_args=(), schema=_SCHEMA, tags=_TAGS
     )
-    op.register_fake(partial(_fake_results, collective))
+    op.register_fake(partial(fake, collective))
     # An ordered effect keeps an op whose results are unused, and keeps all in the program's order.
     _register_effectful_op(op._opoverload, _EffectType.ORDERED)
     return op
@@ -90,11 +113,19 @@ def _define_with_gradient(name: str, collective: int) -> Any:
     def save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
         save_for_gradients(ctx, inputs[0])
         ctx.count, ctx.rest = len(inputs[0]), inputs[5:]
-        ctx.save_for_backward(output[1] if collective == ALLTOALL else None)
+        ctx.is_nonlinear = collective == ALLREDUCE and inputs[6] in NONLINEAR_OPS
+        if ctx.is_nonlinear:
+            ctx.save_for_backward(*(inputs[0][index] for index in ctx.differentiable))
+        else:
+            ctx.save_for_backward(output[1] if collective == ALLTOALL else None)
 
     def backward(ctx: Any, upstream: list[torch.Tensor]) -> tuple[Any, ...]:
         needed = [upstream[index] for index in ctx.differentiable]
-        gradients = gradient_op(needed, ctx.rows or None, *ctx.saved_tensors, None, None, *ctx.rest)
+        saved = ctx.saved_tensors
+        if ctx.is_nonlinear:
+            gradients = _NONLINEAR_GRADIENT([*needed, *saved], None, None, None, None, *ctx.rest)
+        else:
+            gradients = gradient_op(needed, ctx.rows or None, *saved, None, None, *ctx.rest)
         by_input = dict(zip(ctx.differentiable, gradients, strict=True))
         return (list(map(by_input.get, range(ctx.count))), *[None] * 8)
 
@@ -102,6 +133,9 @@ def _define_with_gradient(name: str, collective: int) -> Any:
     return op
 
 
+_NONLINEAR_GRADIENT = _define(
+    "nonlinear_allreduce_backward", ALLREDUCE, _nonlinear_backward, _fake_nonlinear_gradients
+)
 _OPS = {
     ALLREDUCE: _define_with_gradient("allreduce", ALLREDUCE),
     ALLGATHER: _define_with_gradient("allgather", ALLGATHER),
