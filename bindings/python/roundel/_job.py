@@ -46,6 +46,8 @@ def init(
             raise ValueError(f'process_sets must be a list or "dynamic", not {process_sets!r}')
         process_sets = None
     sets = [_process_sets.as_process_set(ranks) for ranks in process_sets or ()]
+    if sets and not (_is_used_by_program or _is_used_by_backend) and _native.is_initialized():
+        _leave()  # A call that was refused for a repeated set has left the job running.
     if not _native.is_initialized():
         _join(comm, sets)
     else:
@@ -58,8 +60,7 @@ def init(
 def _attach_to_backend_job(comm: Any, sets: list[ProcessSet]) -> None:
     if _members_of(comm) not in ((), tuple(_process_sets.global_process_set.ranks)):
         raise ValueError("comm must have all ranks, since torch.distributed has begun the job")
-    for each in sets:
-        _process_sets.add_process_set(each)
+    _process_sets.add_all_or_none(sets)
 
 
 def _main_thread() -> int:

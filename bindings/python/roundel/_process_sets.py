@@ -1,6 +1,7 @@
 """Process sets, the subsets of ranks that take part in an operation, and their registry."""
 
 import operator
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -45,6 +46,41 @@ class ProcessSet:
             f"mpi_comm={self.mpi_comm})"
         )
 
+    def __deepcopy__(self, memo: object) -> "ProcessSet":
+        """A set stands for something in the job, which a copy of a model must go on sharing."""
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+        if self is global_process_set:
+            return "global_process_set"  # It means all ranks of the job that loads it.
+        state = vars(self)
+        if state is not vars(global_process_set):
+            is_member = self.process_set_id is not None and own_rank in self.ranks
+            state = state | {"process_set_id": None, "_is_from_member": is_member}
+        return ProcessSet, ((),), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Earlier releases pickled every set with the id that it had in its job.
+        if state["process_set_id"] == 0:
+            self.__dict__ = vars(global_process_set)
+        else:
+            vars(self).update({"_is_from_member": state["process_set_id"] is not None} | state)
+            self.__class__ = LoadedSet
+
+
+class LoadedSet(ProcessSet):
+    """A set from a pickle or a file. It stands for the registered set that has the same ranks."""
+
+    _is_from_member = False
+
+    @property
+    def process_set_id(self) -> int | None:
+        return next((key for key, each in _registered.items() if each.ranks == self.ranks), None)
+
+    @process_set_id.setter
+    def process_set_id(self, _: int | None) -> None:
+        """The registry decides."""
+
 
 global_process_set = ProcessSet([])
 """The set of all ranks, and the default of every `process_set` argument."""
@@ -70,8 +106,21 @@ def id_of(process_set: ProcessSet) -> int:
     return process_set.process_set_id
 
 
+def check_non_member(process_set: ProcessSet, user: str) -> None:
+    """Call it before working alone for not being a member, which a loaded set may say wrongly."""
+    if not isinstance(process_set, LoadedSet):
+        return
+    id_of(process_set)
+    if process_set._is_from_member:
+        warnings.warn(
+            f"{user} was saved by a member of {process_set}. Rank {own_rank} is not a member, so "
+            "it works alone. Assign this rank's own set to its process_set",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
 def _is_registered(process_set: ProcessSet) -> bool:
-    """Also true for a copy of a registered set, unless its id has been reused for other ranks."""
     set_id = process_set.process_set_id
     known = None if set_id is None else _registered.get(set_id)
     return known is not None and known.ranks == process_set.ranks
@@ -91,6 +140,17 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
         set_id = _native.add_process_set(tuple(process_set.ranks))
     _register(process_set, set_id)
     return process_set
+
+
+def add_all_or_none(sets: Iterable[ProcessSet]) -> None:
+    added = []
+    try:
+        for each in sets:
+            added.append(add_process_set(each))
+    except (ValueError, NotImplementedError):
+        for each in added:
+            remove_process_set(each)
+        raise
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:

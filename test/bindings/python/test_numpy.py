@@ -202,6 +202,13 @@ def test_ranks_must_agree_on_sets_and_settings_at_init():
             hvd.init(process_sets=[hvd.ProcessSet([1, 0])])
         # As with Horovod, that one leaves the job running.
         hvd.barrier()
+        refused = hvd.ProcessSet([0])
+        hvd.shutdown()
+        raised(ValueError, hvd.init, process_sets=[refused, [0]], match="already process set 1")
+        hvd.init(process_sets=[corrected := hvd.ProcessSet([1]), refused])
+        assert (corrected.process_set_id, refused.process_set_id) == (1, 2)
+        assert hvd.allreduce(7, process_set=[refused, corrected][rank]) == 7
+        hvd.barrier()
         hvd.shutdown()
         os.environ["ROUNDEL_PEER_TIMEOUT"] = str(50 + rank)
         with pytest.raises(ValueError, match="ROUNDEL_PEER_TIMEOUT differ"):
@@ -238,7 +245,7 @@ def test_process_sets_come_and_go(shared_job):
         if pending is not None:
             raised(ValueError, hvd.synchronize, pending, match="its process set was removed")
         successor = hvd.add_process_set([0, 1])
-        assert successor.process_set_id == stale.process_set_id
+        assert (successor.process_set_id, stale.process_set_id) == (1, None)
         raised(ValueError, hvd.barrier, stale, match="is not registered")
         hvd.remove_process_set(successor)
 

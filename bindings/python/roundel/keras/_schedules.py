@@ -1,5 +1,6 @@
 """Callbacks that change the learning rate."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,8 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
     momentum from the old rate to the new one.
     """
 
+    _detected_steps: int | None = None
+
     def __init__(
         self,
         initial_lr: float,
@@ -36,7 +39,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         self.multiplier = (
             multiplier
             if callable(multiplier)
-            else lambda epoch: multiplier ** (epoch - start_epoch)
+            else functools.partial(_power, multiplier, start_epoch)
         )
         self.start_epoch = start_epoch
         self.end_epoch = end_epoch
@@ -49,10 +52,11 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         if not hasattr(self._optimizer.learning_rate, "assign"):
             raise ValueError(f"{type(self).__name__} needs an optimizer whose rate is a number")
-        self.steps_per_epoch = self.steps_per_epoch or self.params.get("steps")
-        samples, batch_size = self.params.get("samples"), self.params.get("batch_size")
-        if not self.steps_per_epoch and samples and batch_size:  # Keras 2 on a v1 session.
-            self.steps_per_epoch = math.ceil(samples / batch_size)
+        # Detect it again in each fit, which may have other data.
+        if not self.steps_per_epoch or self.steps_per_epoch == self._detected_steps:
+            self.steps_per_epoch = self._detected_steps = (
+                self._detect_steps() or self._detected_steps
+            )
         if not self.staircase and not self.steps_per_epoch:
             raise ValueError(
                 f"{type(self).__name__} needs steps_per_epoch for data of unknown size"
@@ -83,6 +87,13 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
     def _optimizer(self) -> Any:
         return unwrap(self.model.optimizer)
 
+    def _detect_steps(self) -> int | None:
+        steps: int | None = self.params.get("steps")
+        samples, batch_size = self.params.get("samples"), self.params.get("batch_size")
+        if not steps and samples and batch_size:  # Keras 2 on a v1 session.
+            steps = math.ceil(samples / batch_size)
+        return steps
+
     def _rate(self) -> float:
         return float(backend.access().read(self._optimizer.learning_rate))
 
@@ -104,6 +115,10 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
                 slot.assign(slot * (new / old))
 
 
+def _power(base: float, start_epoch: float, epoch: float) -> Any:
+    return base ** (epoch - start_epoch)
+
+
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
     """Raises the rate at every batch, from `initial_lr / size()` to `initial_lr`."""
 
@@ -115,11 +130,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         steps_per_epoch: int | None = None,
         verbose: int = 0,
     ) -> None:
-        def multiplier(epoch: float) -> float:
-            # Count this batch as done, so that the warm-up's last batch reaches the full rate.
-            progress = (epoch + 1 / (self.steps_per_epoch or 1)) / warmup_epochs
-            return (1 + progress * (_info.size() - 1)) / _info.size()
-
+        # A bound method follows the callback into a copy or a pickle, and a closure does not.
+        multiplier = functools.partial(self._warmup_multiplier, warmup_epochs)
         super().__init__(
             initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
         )
@@ -129,3 +141,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         super().on_epoch_end(epoch, logs)
         if self.verbose > 0 and epoch + 1 == self.end_epoch and _info.rank() == 0:
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate():g}.")
+
+    def _warmup_multiplier(self, warmup_epochs: float, epoch: float) -> float:
+        # Count this batch as done, so that the warm-up's last batch reaches the full rate.
+        progress = (epoch + 1 / (self.steps_per_epoch or 1)) / warmup_epochs
+        return (1 + progress * (_info.size() - 1)) / _info.size()

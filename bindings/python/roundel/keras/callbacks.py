@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +29,9 @@ __all__ = [
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     """Broadcasts the root's weights and optimizer state before the first update."""
 
+    _broadcast_model: Any = None
+    _is_copy = False
+
     def __init__(
         self,
         root_rank: int,
@@ -43,15 +47,21 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._members = process_set
         self._waiting: list[Any] = []  # Optimizers that broadcast before their first update.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has yet to broadcast, whatever the original has done."""
+        self.__dict__.update(state, broadcast_done=False, _waiting=[], _is_copy=True)
+
     def register_local_var(self, var: Any) -> None:
         """Excludes the variable from the broadcast."""
         self._local.append(var)
 
     def on_train_begin(self, logs: Any = None) -> None:
         # Broadcast again if the job's epoch has changed: an elastic job may have a new worker.
-        if self.broadcast_done and self._epoch == _job.epoch:
+        is_same_model = self._broadcast_model is None or self._broadcast_model is self.model
+        self._warn_if_training_is_local()
+        if self.broadcast_done and self._epoch == _job.epoch and is_same_model:
             return
-        self.broadcast_done, self._epoch = False, _job.epoch
+        self.broadcast_done, self._epoch, self._broadcast_model = False, _job.epoch, self.model
         own = self.model.optimizer
         self._waiting = self._other_optimizers()
         if backend.with_binding_errors(build_on_all_ranks)(self.model, own, self._members):
@@ -74,6 +84,18 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
             unwrap(optimizer)._reduction_state.before_next_update = None
         self._broadcast(self.model.optimizer, *self._other_optimizers())
         self.broadcast_done = True
+
+    def _warn_if_training_is_local(self) -> None:
+        """A `train_step` of the program's own may reduce the gradients in some other way."""
+        step = getattr(self.model.train_step, "__func__", None)
+        is_plain = not isinstance(unwrap(self.model.optimizer), Distributed)
+        if is_plain and step is keras.Model.train_step and len(self._members.ranks) > 1:
+            warnings.warn(
+                "the model's optimizer is not distributed, so each rank trains on its own "
+                "gradients. A copied, loaded or recompiled model needs DistributedOptimizer again",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _other_optimizers(self) -> list[Any]:
         """Returns the distributed optimizers that are model attributes, such as a GAN's two."""
@@ -116,8 +138,13 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         send(self._shared_variables(*optimizers), backend.access(), self.root_rank, self._members)
 
     def _shared_variables(self, *optimizers: Any) -> list[Any]:
-        local = set(map(id, self._local))
-        return [each for each in variables_of(self.model, *optimizers) if id(each) not in local]
+        local, variables = set(map(id, self._local)), variables_of(self.model, *optimizers)
+        if self._is_copy and local and local.isdisjoint(map(id, variables)):
+            raise ValueError(
+                "this BroadcastGlobalVariablesCallback is a copy, and so are its local variables. "
+                "Create a new one with the variables of this model"
+            )
+        return [each for each in variables if id(each) not in local]
 
 
 class MetricAverageCallback(keras.callbacks.Callback):

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native
-from roundel._process_sets import ProcessSet, global_process_set, id_of
+from roundel._process_sets import LoadedSet, ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._launch import Call
 from roundel.tensorflow._library import no_autograph
@@ -14,7 +14,7 @@ from roundel.tensorflow._library import no_autograph
 class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
     """Batch normalisation that averages the members' moments in training, with equal weights.
 
-    The process set is not saved with the layer.
+    A subset is saved as its ranks. To train the loaded layer, register a set with those ranks.
     """
 
     def __init__(
@@ -29,6 +29,19 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
             kwargs["fused"] = False
         super().__init__(**kwargs)
         self._members = process_set
+
+    def get_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = super().get_config()
+        config.pop("process_set", None)
+        if self._members is not global_process_set:
+            config["process_set"] = list(self._members.ranks)
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        if "process_set" in config:
+            config = config | {"process_set": LoadedSet(config["process_set"])}
+        return super().from_config(config)
 
     @no_autograph
     def _moments(self, *arguments: Any, **options: Any) -> tuple[Any, Any]:

@@ -48,7 +48,7 @@ def stepping(distributed: Any) -> Iterator[None]:
 
 def reduce_to_plain(plain: Any) -> tuple[Any, ...]:
     """A result for `__reduce__` that gives a marked copy of `plain`, and does not need Roundel."""
-    return operator.getitem, ((plain, _Marking(plain)), 0)
+    return operator.getitem, ((plain, *map(_Marking, (plain, *delegates_of(plain)))), 0)
 
 
 class _Marking:

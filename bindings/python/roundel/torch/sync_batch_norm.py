@@ -6,7 +6,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from roundel._native import Sum
-from roundel._process_sets import ProcessSet, global_process_set
+from roundel._process_sets import ProcessSet, check_non_member, global_process_set
 from roundel.torch._autograd import collectives
 
 __all__ = ["SyncBatchNorm"]
@@ -37,7 +37,12 @@ class SyncBatchNorm(_BatchNorm):
             )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:  # noqa: A002 - PyTorch's name.
-        if not self.training or not self.process_set.included() or self.process_set.size() == 1:
+        if not self.training:
+            return super().forward(input)
+        if not self.process_set.included():
+            check_non_member(self.process_set, "this SyncBatchNorm")
+            return super().forward(input)
+        if self.process_set.size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
         batch = input.to(torch.promote_types(input.dtype, torch.float32))
