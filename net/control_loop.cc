@@ -50,6 +50,9 @@ class ControlLoop::Peer : NonMovable {
     reader_.filled(*size);
     while (const auto frame = reader_.next()) dispatch(*frame);
     socket_.watch_readable([this] { read(); });
+  } catch (const std::bad_alloc&) {
+    owner_.report_(current_error());
+    report_closed("there was no memory for its message");
   } catch (...) {
     report_closed(concat("its message could not be handled (", current_error().what(), ")"));
   }
@@ -59,9 +62,11 @@ class ControlLoop::Peer : NonMovable {
       return listener_of(frame.channel).on_message(rank_, frame.payload);
     }
     owner_.last_fragment_at_ = Clock::now();
-    if (auto message = reassembler_.add(frame.payload)) {
-      listener_of(message->channel).on_bulk_message(rank_, std::move(message->bytes));
-    }
+    auto message = reassembler_.add(frame.payload);
+    if (!message) return;
+    Listener& listener = listener_of(message->channel);
+    if (message->is_truncated) return listener.on_truncated_message(rank_, message->bytes);
+    listener.on_bulk_message(rank_, std::move(message->bytes));
   }
 
   [[nodiscard]] Listener& listener_of(Channel channel) const {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <memory>
+#include <new>
 #include <span>
 #include <string_view>
 #include <thread>
@@ -30,6 +32,10 @@ class ControlLoop : NonMovable {
     /// Gets a message that came in fragments. A listener that may get a long one should keep the
     /// bytes for another thread, because even copying them would hold up the control thread.
     virtual void on_bulk_message(Rank from, wire::Bytes message) { on_message(from, message); }
+    /// Gets the first few bytes of a bulk message for which this process had no memory.
+    virtual void on_truncated_message(Rank /*from*/, std::span<const std::byte> /*start*/) {
+      throw std::bad_alloc();
+    }
     /// No further message will arrive from `peer`.
     virtual void on_closed(Rank peer, std::string_view reason) = 0;
 
@@ -42,6 +48,9 @@ class ControlLoop : NonMovable {
 
   /// Must be called before `start`.
   void listen(Channel channel, Listener& listener) { listeners_.emplace(channel, &listener); }
+  /// Likewise. If this process runs out of memory while it reads a link, `report` is called before
+  /// the link is reported as closed, which would blame the peer.
+  void on_own_failure(std::function<void(const Error&)> report) { report_ = std::move(report); }
   void start();
   /// Waits for the queued messages to be sent, for at most `limit` after the last fragment.
   void flush(Duration limit);
@@ -69,6 +78,7 @@ class ControlLoop : NonMovable {
 
   EventLoop loop_;
   std::map<Channel, Listener*> listeners_;
+  std::function<void(const Error&)> report_ = [](const Error& /*error*/) {};
   std::map<Rank, std::unique_ptr<Peer>> peers_;
   std::atomic<Clock::time_point> last_fragment_at_ = Clock::time_point::min();
   std::thread thread_;

@@ -1,6 +1,7 @@
 #include "net/fragments.h"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 namespace roundel::net {
@@ -38,13 +39,20 @@ std::optional<Reassembler::Message> Reassembler::add(std::span<const std::byte> 
     wire::Reader reader(fragment);
     message_.channel = reader.read<Channel>();
     missing_bytes_ = reader.read_at_most(max_message_bytes_);
-    // Growing would copy the message on the control thread. The pages stay unused until filled.
-    message_.bytes.reserve(missing_bytes_);
+    try {
+      // Growing would copy the message on the control thread. The pages stay unused until filled.
+      message_.bytes.reserve(missing_bytes_);
+    } catch (const std::bad_alloc&) {
+      message_.is_truncated = true;
+    }
     return std::nullopt;
   }
   if (fragment.size() > missing_bytes_) throw wire::malformed("a fragment is too long");
-  message_.bytes.insert(message_.bytes.end(), fragment.begin(), fragment.end());
   missing_bytes_ -= fragment.size();
+  if (message_.is_truncated) {
+    fragment = fragment.first(std::min(fragment.size(), kKeptBytes - message_.bytes.size()));
+  }
+  message_.bytes.insert(message_.bytes.end(), fragment.begin(), fragment.end());
   return missing_bytes_ == 0 ? std::optional(std::exchange(message_, {})) : std::nullopt;
 }
 

@@ -47,7 +47,11 @@ class Reassembler {
   struct Message {
     Channel channel;
     wire::Bytes bytes;
+    /// If there was no memory for the message, `bytes` has only its first `kKeptBytes`.
+    bool is_truncated = false;
   };
+
+  static constexpr std::size_t kKeptBytes = 16;
 
   explicit Reassembler(std::size_t max_message_bytes) : max_message_bytes_(max_message_bytes) {}
 

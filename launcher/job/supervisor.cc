@@ -12,7 +12,11 @@ namespace {
 class RootCauseFinder {
  public:
   void record_peer_failure(const net::PeerFailure& report) {
-    reports_.try_emplace(report.from, report);
+    if (report.message.empty()) {
+      reports_.erase(report.from);
+    } else {
+      reports_.try_emplace(report.from, Report{report, arrivals_++});
+    }
   }
   /// Both are only for ranks that exited before the launcher began to stop the job.
   void record_success(Rank rank) { exits_.try_emplace(rank); }
@@ -25,16 +29,16 @@ class RootCauseFinder {
   [[nodiscard]] std::optional<Cause> result() const {
     if (!first_failure_) return std::nullopt;
     Rank rank = *first_failure_;
-    for (std::set<Rank> visited; reports_.contains(rank) && visited.insert(rank).second;) {
-      const net::PeerFailure& report = reports_.at(rank);
-      if (!has_failed(report.about) && !reports_.contains(report.about)) {
-        // The peer froze, or exited early with success. Only the report's message says which.
-        const std::string exit_note = exits_.contains(report.about)
-                                          ? concat("; rank ", report.about, " exited with status 0")
-                                          : "";
-        return Cause{concat(report.message, " (reported by rank ", rank, exit_note, ")"),
-                     report.about};
+    for (std::vector<Rank> path; reports_.contains(rank) && reports_.at(rank).about != rank;) {
+      if (const auto cycle = std::ranges::find(path, rank); cycle != path.end()) {
+        // The later reports only say that the rank which made the first has left.
+        const auto arrival = [this](Rank each) { return reports_.at(each).arrival; };
+        return cause_in(reports_.at(*std::ranges::min_element(cycle, path.end(), {}, arrival)));
       }
+      path.push_back(rank);
+      const Report& report = reports_.at(rank);
+      // The peer froze, or exited early with success. Only the report's message says which.
+      if (!has_failed(report.about) && !reports_.contains(report.about)) return cause_in(report);
       rank = report.about;
     }
     if (!has_failed(rank)) rank = *first_failure_;
@@ -42,11 +46,24 @@ class RootCauseFinder {
   }
 
  private:
+  struct Report : net::PeerFailure {
+    std::size_t arrival = 0;
+  };
+
+  [[nodiscard]] Cause cause_in(const Report& report) const {
+    const bool has_succeeded = exits_.contains(report.about) && !has_failed(report.about);
+    const std::string exit_note =
+        has_succeeded ? concat("; rank ", report.about, " exited with status 0") : "";
+    return {concat(report.message, " (reported by rank ", report.from, exit_note, ")"),
+            report.about};
+  }
+
   [[nodiscard]] bool has_failed(Rank rank) const {
     return exits_.contains(rank) && !exits_.at(rank).empty();
   }
 
-  std::map<Rank, net::PeerFailure> reports_;
+  std::map<Rank, Report> reports_;
+  std::size_t arrivals_ = 0;
   /// How each rank ended, or an empty string for success.
   std::map<Rank, std::string> exits_;
   std::optional<Rank> first_failure_;

@@ -14,12 +14,17 @@ namespace roundel::net {
 struct PeerFailure {
   Rank from = 0;
   Rank about = 0;
+  /// Empty if the rank withdraws its earlier report.
   std::string message;
   static auto fields(auto& self) { return std::tie(self.from, self.about, self.message); }
 };
 
 /// Does nothing unless the launcher is roundelrun.
 void report_peer_failure(const LaunchInfo& launch_info, Rank about, std::string_view message);
+/// For a rank that has recovered from the failure that it reported.
+inline void withdraw_peer_failure(const LaunchInfo& launch_info) {
+  report_peer_failure(launch_info, launch_info.rank, "");
+}
 
 /// Receives the reports in the launcher's agent. It never blocks.
 class PeerFailureListener {

@@ -56,7 +56,9 @@ void broadcast(const CollectiveContext& context, Works works) {
 
 void allgather(const CollectiveContext& context, Works works, std::span<const std::int64_t> rows) {
   const std::size_t senders = context.ranks().size();
-  allgatherv(context, {whole_inputs(works), allocate_outputs(context, works, rows), senders});
+  std::vector<BufferList> outputs = allocate_outputs(context, works, rows);
+  check_discardable(works, outputs);
+  allgatherv(context, {whole_inputs(works), std::move(outputs), senders});
 }
 
 }  // namespace roundel

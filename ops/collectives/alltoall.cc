@@ -132,6 +132,7 @@ bool should_aggregate(const CollectiveContext& context, const Batch& batch, List
 
 void alltoall(const CollectiveContext& context, Works works, const Batch& batch) {
   const std::vector<BufferList> outputs = allocate_outputs(context, works, batch.rows.expand());
+  check_discardable(works, outputs);
   const std::vector<BufferList> inputs = split_inputs(context, works);
   if (!context.spans_hosts()) {
     exchange_on_host(context.local_group(), inputs, outputs);

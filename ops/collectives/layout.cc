@@ -6,6 +6,9 @@
 namespace roundel {
 namespace {
 
+/// A slow network moves this much in about half a second.
+constexpr std::size_t kMaxDiscardedBytes = std::size_t{64} << 20;
+
 /// Appends the first `rows[0]` rows of a tensor to `shards[0]`, the next to `shards[1]`, and so on.
 void split_rows(const TensorView& view, const TensorType& type, std::span<const std::int64_t> rows,
                 std::span<BufferList> shards) {
@@ -67,6 +70,14 @@ std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works
     }
   }
   return context.without_joined(std::move(outputs));
+}
+
+void check_discardable(Works works, std::span<const BufferList> outputs) {
+  for (const Work* work : works) {
+    if (!work->failure || total_size(outputs) <= kMaxDiscardedBytes) continue;
+    throw Error(ErrorCode::system,
+                concat(work->failure->what(), " of ", work->descriptor->label()));
+  }
 }
 
 ReduceScatterLayout reducescatter_layout(const CollectiveContext& context, Works works, DType dtype,

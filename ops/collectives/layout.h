@@ -21,6 +21,10 @@ std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works
                                          std::span<const std::int64_t> rows,
                                          std::size_t alignment = 1);
 
+/// Throws if an output could not be allocated and is too large to be received and discarded
+/// promptly. The other members would then wait for this rank, so the job must end.
+void check_discardable(Works works, std::span<const BufferList> outputs);
+
 /// The buffers of an allgather with uneven sizes. A broadcast is the case with a single sender.
 struct GatherBuffers {
   BufferList inputs;

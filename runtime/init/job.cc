@@ -7,6 +7,7 @@
 
 #include "base/process_limits.h"
 #include "net/bootstrap/mesh.h"
+#include "net/bootstrap/peer_failures.h"
 #include "runtime/init/transports.h"
 
 namespace roundel {
@@ -90,14 +91,9 @@ void check_settings_agree(const std::vector<net::PeerInfo>& ranks, const Topolog
   }
 }
 
-}  // namespace
-
-Job join_job(const Environment& environment, const InitOptions& options,
-             ProcessState& process_state) {
-  const Settings settings = Settings::from(environment);
-  net::LaunchInfo launch_info = net::LaunchInfo::from(environment);
-  if (!options.members.empty()) launch_info = launch_info.narrowed(options.members);
-  reserve_open_files(launch_info);
+Job connect_job(const Environment& environment, const Settings& settings,
+                const net::LaunchInfo& launch_info, const InitOptions& options,
+                ProcessState& process_state) {
   const WaitCallback on_wait = [&] {
     if (options.interrupted && options.interrupted()) {
       throw Error(ErrorCode::interrupted, "interrupted");
@@ -153,6 +149,27 @@ Job join_job(const Environment& environment, const InitOptions& options,
     log.warning("there is nothing to autotune: Roundel has no cycle time and no fusion buffer");
   }
   return job;
+}
+
+}  // namespace
+
+Job join_job(const Environment& environment, const InitOptions& options,
+             ProcessState& process_state) {
+  const Settings settings = Settings::from(environment);
+  net::LaunchInfo launch_info = net::LaunchInfo::from(environment);
+  if (!options.members.empty()) launch_info = launch_info.narrowed(options.members);
+  reserve_open_files(launch_info);
+  if (process_state.generation > 0) net::withdraw_peer_failure(launch_info);
+  try {
+    return connect_job(environment, settings, launch_info, options, process_state);
+  } catch (const Error& error) {
+    // All ranks get the error of the one that failed, and any of them may exit first.
+    const std::vector<Rank>& blamed = error.ranks();
+    if (!blamed.empty() && std::ranges::count(blamed, launch_info.rank) == 0) {
+      net::report_peer_failure(launch_info, blamed.front(), error.about("init", "").what());
+    }
+    throw;
+  }
 }
 
 }  // namespace roundel

@@ -31,20 +31,21 @@ Server::~Server() {
 void Server::serve(Rank from, wire::Bytes message) {
   const bool is_long_message = message.size() > kMaxShortBytes;
   const std::uint64_t id = id_of(message);
-  run(is_long_message, [this, from, id, message = std::move(message)]() mutable {
-    try {
-      apply(from, wire::decode<Command>(std::exchange(message, {})));
-    } catch (...) {
-      answer({{from, {.id = id, .error = current_error()}}});
-    }
+  run_command(from, id, is_long_message, [this, from, message = std::move(message)]() mutable {
+    apply(from, wire::decode<Command>(std::exchange(message, {})));
   });
 }
 
 void Server::serve(Command command) {
   const bool has_long_value = is_long(command.value) || is_long(command.expected);
-  run(has_long_value, [this, command = std::move(command)]() mutable {
+  const std::uint64_t id = command.id;
+  run_command(kCoordinatorRank, id, has_long_value, [this, command = std::move(command)]() mutable {
     apply(kCoordinatorRank, std::move(command));
   });
+}
+
+void Server::refuse(Rank from, std::uint64_t id, const Error& error) {
+  answer({{from, {.id = id, .error = error}}});
 }
 
 void Server::record_departure(Rank rank) {
@@ -56,6 +57,19 @@ void Server::record_departure(Rank rank) {
                               departed_);
     answer(table_.fail_waiting(*no_writers_error_));
   });
+}
+
+void Server::run_command(Rank from, std::uint64_t id, bool takes_long,
+                         std::function<void()> task) try {
+  run(takes_long, [this, from, id, task = std::move(task)] {
+    try {
+      task();
+    } catch (...) {
+      refuse(from, id, current_error());
+    }
+  });
+} catch (...) {
+  refuse(from, id, current_error());
 }
 
 void Server::run(bool takes_long, std::function<void()> task) {
@@ -76,12 +90,22 @@ void Server::apply(Rank from, Command command) {
   std::ranges::stable_partition(answers, [from](const Table::Answer& each) {
     return each.to != from && each.to != kCoordinatorRank;
   });
-  answer(answers);
+  answer(std::move(answers));
   if (no_writers_error_) answer(table_.fail_waiting(*no_writers_error_));
 }
 
-void Server::answer(const std::vector<Table::Answer>& answers) {
-  for (const Table::Answer& each : answers) send_(each.to, to_message(each));
+void Server::answer(std::vector<Table::Answer> answers) {
+  for (Table::Answer& each : answers) {
+    // The caller must not take rank 0's lack of memory for its own.
+    if (std::optional<Error>& error = each.reply.error;
+        error && error->code() == ErrorCode::system) {
+      error = Error(each.to == kCoordinatorRank ? ErrorCode::system : ErrorCode::peer,
+                    concat(topology_.name(kCoordinatorRank),
+                           ", which holds the store, failed: ", error->what()),
+                    {kCoordinatorRank});
+    }
+    send_(each.to, to_message(each));
+  }
 }
 
 }  // namespace roundel::store

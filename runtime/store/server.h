@@ -29,13 +29,17 @@ class Server : NonMovable {
   void serve(Rank from, wire::Bytes message);
   /// Takes a command of rank 0.
   void serve(Command command);
+  /// Answers a command that could not be run.
+  void refuse(Rank from, std::uint64_t id, const Error& error);
   /// Once only rank 0 is left, a `get` fails if it would have to wait.
   void record_departure(Rank rank);
 
  private:
+  /// Runs `task`, and answers the command with the error if that or starting the thread fails.
+  void run_command(Rank from, std::uint64_t id, bool takes_long, std::function<void()> task);
   void run(bool takes_long, std::function<void()> task);
   void apply(Rank from, Command command);
-  void answer(const std::vector<Table::Answer>& answers);
+  void answer(std::vector<Table::Answer> answers);
 
   Topology topology_;
   Send send_;

@@ -117,6 +117,13 @@ void Store::on_bulk_message(Rank from, wire::Bytes message) {
   deliver({.head = std::move(message)});
 }
 
+void Store::on_truncated_message(Rank from, std::span<const std::byte> start) {
+  const std::uint64_t id = store::id_of(start);
+  if (server_) return server_->refuse(from, id, Error(ErrorCode::system, "out of memory"));
+  const Error error(ErrorCode::system, "this rank has no memory for the value");
+  deliver({.head = wire::encode(Reply{.id = id, .error = error})});
+}
+
 void Store::on_closed(Rank peer, std::string_view /*reason*/) {
   std::unique_lock lock(mutex_);
   if (!server_ || close_reason_) return;

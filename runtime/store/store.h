@@ -32,6 +32,7 @@ class Store final : net::ControlLoop::Listener {
  private:
   void on_message(Rank from, std::span<const std::byte> message) override;
   void on_bulk_message(Rank from, wire::Bytes message) override;
+  void on_truncated_message(Rank from, std::span<const std::byte> start) override;
   void on_closed(Rank peer, std::string_view reason) override;
 
   /// Whether a long message is on its way to or from rank 0. A reply may be in it or behind it.

@@ -11,7 +11,7 @@ import pytest
 
 import chaos
 import roundel.numpy as hvd
-from jobs import Job, kept, raised
+from jobs import Job, kept, limit_memory, raised
 
 
 def reduce_until_it_fails():
@@ -76,6 +76,21 @@ def test_a_rank_that_returns_early_is_named(transport, leaver):
         for error in job.run(reduce_once, ranks=others(leaver)):
             assert_blames(error, leaver, "left the job")
         assert job.finish() == 0
+
+
+@pytest.mark.parametrize("kind", ["allgather", "alltoall"])
+@pytest.mark.long_except("shm-allgather|tcp-alltoall")
+def test_a_rank_without_memory_for_a_large_output_is_named(transport, kind):
+    def use():
+        tensor = np.broadcast_to(np.uint8(1), 1 << 28)
+        if hvd.rank() == 1:
+            limit_memory(100 << 20)
+        return raised(hvd.PeerError, getattr(hvd, kind), tensor)
+
+    with Job(2, transport) as job:
+        for error in job.run(use):
+            assert error.ranks == [1]
+            assert f"rank 1 ({os.uname().nodename}) failed: cannot allocate" in str(error)
 
 
 def test_a_set_goes_on_without_a_rank_that_it_does_not_need(transport):

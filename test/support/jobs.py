@@ -5,6 +5,7 @@ import ctypes
 import os
 import pickle
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -75,6 +76,13 @@ def guard_warnings():
         warnings.filterwarnings("always", GUARD_WARNING)
         yield messages
     messages += filter(re.compile(GUARD_WARNING).match, (str(each.message) for each in caught))
+
+
+def limit_memory(spare_bytes):
+    """In a rank: makes allocations fail once the process has grown by this much."""
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    limit = pages * resource.getpagesize() + spare_bytes
+    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
 
 
 def wait_until(condition, seconds=HANG_TIMEOUT):

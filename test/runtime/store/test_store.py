@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import roundel.numpy as hvd
-from jobs import Job, raised
+from jobs import Job, limit_memory, raised
 
 
 def test_values_come_back_as_they_were_set(shared_job):
@@ -128,6 +128,25 @@ def test_a_get_times_out_while_another_thread_moves_long_values(shared_job):
         return str(error.result())
 
     assert all("no rank set this key" in message for message in shared_job(use))
+
+
+def test_a_value_without_memory_fails_only_its_own_call():
+    large = 80 << 20
+
+    def set_too_much():
+        error = raised(hvd.PeerError, hvd.store.set, "k", bytes(large), match="out of memory")
+        return error.ranks, len(hvd.store.get("k"))
+
+    def get_too_much():
+        limit_memory(20 << 20)
+        raised(hvd.HorovodInternalError, hvd.store.get, "k", match="this rank has no memory")
+        return hvd.store.add("n", 1)
+
+    with Job(2) as job:
+        job.run(lambda: hvd.store.set("k", bytes(large)) or limit_memory(20 << 20), ranks=[0])
+        assert job.run(set_too_much, ranks=[1]) == [([0], large)]
+        assert job.run(get_too_much, ranks=[1]) == [1]
+        assert job.run(lambda: hvd.allreduce(1, op=hvd.Sum)) == [2, 2]
 
 
 def peak_memory():
