@@ -78,6 +78,7 @@ AgentPool::~AgentPool() {
     std::erase_if(agents_, has_closed);
   } while (!agents_.empty() && waiter.wait());
   kill_descendants();
+  for (const MpiFolders& folders : mpi_folders_) folders.remove();
 }
 
 std::size_t AgentPool::add(const Host& host) {

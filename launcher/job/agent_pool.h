@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/non_movable.h"
+#include "launcher/agent/mpi_folders.h"
 #include "launcher/cli/options.h"
 #include "launcher/common/channel.h"
 #include "launcher/common/protocol.h"
@@ -44,6 +45,9 @@ class AgentPool : NonMovable {
 
   /// Returns the new events. A lost agent's last event is an `AgentError`.
   std::vector<AgentEvent> take();
+  /// A local agent that is killed cannot remove its folders. The destructor does so, once no
+  /// process is left that could still write to them.
+  void remove_at_end(MpiFolders folders) { mpi_folders_.push_back(std::move(folders)); }
 
  private:
   struct Agent {
@@ -69,6 +73,7 @@ class AgentPool : NonMovable {
   Stopwatch clock_;
   Duration next_heartbeat_{};
   std::vector<Agent> agents_;
+  std::vector<MpiFolders> mpi_folders_;
 };
 
 }  // namespace roundel::launcher

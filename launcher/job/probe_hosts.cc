@@ -179,7 +179,7 @@ class HostProber {
     Rank ranks = 0;
     for (HostPlan& node : hosts_) {
       node.start.use_mpi = true;
-      if (node.host.is_local) node.local_mpi_folders.emplace(spec_, node.start);
+      if (node.host.is_local) agents_.remove_at_end(MpiFolders(spec_, node.start));
       node.start.mpirun_arguments = options_.mpirun_arguments;
       slots.push_back(concat(node.info.host_name, ":", node.host.slots));
       ranks += node.host.slots;

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "launcher/agent/mpi_folders.h"
 #include "launcher/job/worker_group.h"
 #include "process_sets/topology.h"
 
@@ -18,8 +16,6 @@ struct HostPlan {
   /// Rank 0's address as seen from this host.
   std::string rendezvous;
   Start start;
-  /// Set if the host is this machine and the job uses MPI.
-  std::optional<MpiFolders> local_mpi_folders;
 };
 
 Topology topology_of(const std::vector<HostPlan>& plans);

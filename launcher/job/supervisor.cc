@@ -132,10 +132,6 @@ class Supervisor : NonMovable {
   }
 
   void handle(std::size_t agent, const AgentError& failure) {
-    // An agent that was killed has left these behind.
-    for (const HostPlan& node : plan_.hosts) {
-      if (node.agent == agent && node.local_mpi_folders) node.local_mpi_folders->remove();
-    }
     const bool had_started = unstarted_.erase(agent) == 0;
     const std::vector<Rank> lost = workers_.mark_lost(agent);
     for (const Rank rank : lost) {
