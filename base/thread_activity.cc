@@ -40,6 +40,10 @@ bool is_active(const std::filesystem::path& task, const ThreadDescription& descr
   const std::optional<long> call = parse_number<long>(word);
   if (call == SYS_futex) return false;
   if (std::ranges::count(description.program, id) != 0) return true;
+  // Libraries also have threads that sleep in a loop. Only a binding can tell those from a
+  // program's.
+  const bool sleeps = call == SYS_nanosleep || call == SYS_clock_nanosleep;
+  if (sleeps && !description.program.empty()) return false;
   return !word.empty() && std::ranges::count(kPolls, call) == 0;
 }
 

@@ -11,6 +11,7 @@ namespace {
 
 /// Bounds the steps that are remembered, and the findings of a program that takes no steps.
 constexpr std::size_t kMaxKept = 256;
+constexpr std::int64_t kFiniteStepsToRearm = 2;
 /// More than any exponent can grow, so that every result is tested.
 constexpr int kUnboundedHeadroom = 4096;
 
@@ -108,7 +109,10 @@ void FiniteCheck::clear() {
 std::optional<Error> FiniteCheck::end_step(std::int64_t step, bool is_loss_scaled, GuardMode mode) {
   if (steps_.empty() || steps_.back().end_round != round_) {
     if (steps_.size() == kMaxKept) steps_.pop_front();
-    steps_.push_back({.number = step, .end_round = round_, .is_loss_scaled = is_loss_scaled});
+    steps_.push_back({.number = step,
+                      .index = steps_.empty() ? 0 : steps_.back().index + 1,
+                      .end_round = round_,
+                      .is_loss_scaled = is_loss_scaled});
   }
   std::optional<Error> error;
   for (; !findings_.empty(); findings_.pop_front()) {
@@ -116,8 +120,8 @@ std::optional<Error> FiniteCheck::end_step(std::int64_t step, bool is_loss_scale
     const Step& its_step = *std::ranges::upper_bound(steps_, round, {}, &Step::end_round);
     if (its_step.is_loss_scaled) continue;
     // Once a NaN is in the weights, every later step has one on all ranks.
-    const auto previous = std::exchange(last_bad_step_, its_step.number);
-    const bool is_repeat = previous && *previous + 1 >= its_step.number;
+    const auto previous = std::exchange(last_bad_index_, its_step.index);
+    const bool is_repeat = previous && its_step.index - *previous <= kFiniteStepsToRearm;
     if (error || (is_repeat && mode != GuardMode::raise)) continue;
     error = found.about(concat("step ", its_step.number), found.name());
   }

@@ -56,6 +56,8 @@ class FiniteCheck {
   void end_round(Engine& engine, const Agreement& agreement, std::span<const Range> ranges);
   /// Forgets the rounds that have not been reported.
   void clear();
+  /// Ends the run of bad steps, so that the next one is reported.
+  void rearm() { last_bad_index_.reset(); }
 
   /// Assigns the rounds since the last call to this step. Returns an error for a step whose
   /// gradients were not finite, unless a loss scaler skips it. When the mode is `warn`, only the
@@ -99,6 +101,8 @@ class FiniteCheck {
 
   struct Step {
     std::int64_t number = 0;
+    /// Counts the steps of all optimizers.
+    std::int64_t index = 0;
     /// The step's rounds are those before this one.
     std::int64_t end_round = 0;
     bool is_loss_scaled = false;
@@ -112,7 +116,7 @@ class FiniteCheck {
   std::deque<Finding> findings_;
   /// The latest ones, since a GPU's answer comes late.
   std::deque<Step> steps_;
-  std::optional<std::int64_t> last_bad_step_;
+  std::optional<std::int64_t> last_bad_index_;
 };
 
 }  // namespace roundel::gradients

@@ -46,8 +46,9 @@ std::optional<Error> Guard::check_gradients(Engine& engine, const Agreement& agr
     has_bad_result |= finite_check_.add_reduced({each.name, each.own_type, each.own},
                                                 {each.name, each.result_type, each.result});
   }
-  if (!has_bad_result) return std::nullopt;
-  finite_check_.end_round(engine, agreement, agreement.compare(finite_check_.words()));
+  std::vector<Range> ranges(FiniteCheck::kWordCount);
+  if (has_bad_result) ranges = agreement.compare(finite_check_.words());
+  finite_check_.end_round(engine, agreement, ranges);
   return finite_check_.end_step(replica_check_.step(), state.is_loss_scaled, mode);
 }
 

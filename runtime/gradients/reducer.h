@@ -52,6 +52,7 @@ class Reducer : NonMovable {
   void abandon_round(Engine& engine);
 
   std::size_t add(std::string_view name, Reduction reduction, std::int64_t group) {
+    finite_check_.rearm();  // A new model may fail for a new reason.
     return table_.add(name, reduction, group);
   }
   /// During a round, this takes effect at its end.

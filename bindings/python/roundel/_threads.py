@@ -22,22 +22,26 @@ def describe() -> tuple[bytes, tuple[int, ...], tuple[int, ...], bool]:
     innermost = sys._current_frames()
     del innermost[threading.get_ident()]
     threads = {each.ident: each for each in threading.enumerate()}
-    paragraphs, program, background, has_timer = [], [], [], False
+    paragraphs, program, background, is_active = [], [], [], False
     for ident, frame in innermost.items():
         thread = threads.get(ident)
         frames = [each for each, _ in traceback.walk_stack(frame)]
         # A library's daemon, such as a progress bar's monitor, is not going to call a collective.
-        is_background = bool(thread and thread.daemon) and all(map(_is_in_library, frames))
-        if thread and thread.native_id:
-            (background if is_background else program).append(thread.native_id)
-        has_timer |= not is_background and _waits_with_timeout(frame)
+        if thread and thread.daemon and all(map(is_in_library, frames)):
+            background.append(thread.native_id or 0)
+            continue
+        if thread:
+            program.append(thread.native_id or 0)
+        else:  # Such as one of TensorFlow's, in a `py_function`. Its kernel id is unknown.
+            is_active |= not frame.f_globals.get("__name__", "").startswith("roundel.")
+        is_active |= _waits_with_timeout(frame)
         name = thread.name if thread else "Native thread"
-        lines = map(_format, frames[: 1 if is_background else _MAX_FRAMES])
-        paragraphs.append((thread is not threading.main_thread(), name, "".join(lines)))
+        text = "".join(map(_format, frames[:_MAX_FRAMES]))
+        paragraphs.append((thread is not threading.main_thread(), name, text))
     stacks = "".join(
         f"{name}, innermost call first:\n{text}" for _, name, text in sorted(paragraphs)
     )
-    return stacks.encode(errors="backslashreplace"), tuple(program), tuple(background), has_timer
+    return stacks.encode(errors="backslashreplace"), tuple(program), tuple(background), is_active
 
 
 def register_dump(signal_number: int, descriptor: int) -> None:
@@ -45,7 +49,7 @@ def register_dump(signal_number: int, descriptor: int) -> None:
     faulthandler.register(signal_number, descriptor, all_threads=True)
 
 
-def _is_in_library(frame: FrameType) -> bool:
+def is_in_library(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
 
 

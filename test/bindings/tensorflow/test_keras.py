@@ -433,6 +433,24 @@ def test_a_rate_that_a_callback_changes_on_one_rank_is_named(on_ranks):
         assert message.startswith("step 3: the learning rates differ")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["tensorflow"])
+def test_a_fit_that_one_rank_ends_early_is_a_deadlock(on_ranks):
+    def use(keras, hvd):
+        import tensorflow as tf
+
+        model = network(keras, 0)
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+
+        def train():
+            fit(model, hvd.rank(), 2, epochs=1 + hvd.rank())
+            hvd.barrier()
+
+        raised(tf.errors.FailedPreconditionError, train, match="deadlock")
+
+    on_ranks(use)
+
+
 def test_a_flipped_bit_and_the_source_of_a_nan_are_named(on_ranks):
     def use(keras, hvd):
         model = network(keras, 0)

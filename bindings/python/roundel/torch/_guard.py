@@ -1,6 +1,9 @@
 """The checks for drifting replicas and for the source of a NaN."""
 
+import itertools
 import operator
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,6 +13,7 @@ from torch._compile import _disable_dynamo as no_dynamo
 
 from roundel import _native
 from roundel._process_sets import ProcessSet, id_of
+from roundel._threads import is_in_library
 from roundel.torch._adapter import is_supported
 from roundel.torch._autograd import collectives
 
@@ -73,5 +77,8 @@ def _is_host_number(rate: object) -> bool:
 
 
 def _warn(message: str | None) -> None:
+    """Attributes the warning to the program's own line."""
     if message:
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        depth = len(list(itertools.takewhile(is_in_library, frames)))
+        warnings.warn(message, RuntimeWarning, stacklevel=depth + 1)
