@@ -260,17 +260,22 @@ void Coordinator::abort(const Error& error) {
 void Coordinator::leave(Rank rank) {
   if (peer(rank).state != State::active) return;
   commit_agreed();
-  const auto shut_down_rank = [&](Rank whom, const Error& error) {
-    if (peer(whom).state != State::active) return;
-    peer(whom).state = State::shutting_down;
-    out_.push_back({whom, ShutdownNotice{error}});
-  };
   shut_down_rank(rank, errors::shut_down());
   departed_.push_back(rank);
   requests_.close([=](const ProcessSet& set) { return set.contains(rank); },
                   errors::left(topology_, rank), out_);
-  if (rank != kCoordinatorRank || outlives_own_rank_) return;
+  if (rank == kCoordinatorRank && !outlives_own_rank_) end_job();
+}
 
+void Coordinator::shut_down_rank(Rank rank, const Error& error) {
+  if (peer(rank).state != State::active) return;
+  peer(rank).state = State::shutting_down;
+  out_.push_back({rank, ShutdownNotice{error}});
+}
+
+void Coordinator::end_job() {
+  if (departed_.empty() || halted_) return;
+  commit_agreed();
   // If another rank left first, name that one: it is most likely why rank 0 is leaving.
   const Error cause = errors::left(topology_, departed_.front());
   for (Rank other = 0; other < topology_.size(); ++other) shut_down_rank(other, cause);

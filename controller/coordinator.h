@@ -48,6 +48,8 @@ class Coordinator {
   void resume(Duration pause, Duration now);
   /// Makes rank 0's shutdown like that of any other rank, rather than the end of the job.
   void outlive_own_rank() { outlives_own_rank_ = true; }
+  /// Ends the job after all, if rank 0 has left and the coordinator has outlived it.
+  void end_job();
   /// Sends heartbeats and checks the deadlines. Returns a warning if there are new stalls.
   std::optional<std::string> tick(Duration now);
 
@@ -87,6 +89,7 @@ class Coordinator {
   void commit_agreed();
   void abort(const Error& error);
   void leave(Rank rank);
+  void shut_down_rank(Rank rank, const Error& error);
   void mark_gone(Rank rank);
   void halt(const Error& error);
   void broadcast(const std::optional<CoordinatorMessage>& message);

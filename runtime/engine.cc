@@ -65,6 +65,7 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
           [&](ControllerClient& client) { client.link_lost(link.peer, std::move(link.symptom)); });
     });
   }
+  control_loop_.on_own_failure([this](const Error& error) { halt_after(error); });
   control_loop_.start();
 }
 
@@ -195,6 +196,17 @@ Engine::ShutdownResult Engine::shutdown(ShutdownMode mode) {
   recorder_.finish();
   return {.next_id = handles_.next_id(),
           .halted = negotiator_.query(std::mem_fn(&ControllerClient::halted))};
+}
+
+OperationId Engine::retire() {
+  negotiator_.leave(ShutdownMode::retire);
+  while (!negotiator_.await_left()) {
+    if (interrupted_ && interrupted_()) halt("was interrupted while it shut down");
+  }
+  inspector_.stop();
+  executor_.stop();
+  recorder_.finish();
+  return handles_.next_id();
 }
 
 WaitMonitor Engine::monitor_for(const Task& task, Timeout timeout) {

@@ -82,6 +82,16 @@ class Engine : NonMovable {
   };
   /// Fails the operations that are not agreed yet, finishes the others, and stops the threads.
   ShutdownResult shutdown(ShutdownMode mode);
+
+  /// On rank 0: the first half of a shutdown with `ShutdownMode::retire`. Afterwards the engine
+  /// uses no tensor and no callback of the program, and only serves the other ranks. Call
+  /// `shutdown` once `await_others` returns true. Returns `ShutdownResult::next_id`.
+  OperationId retire();
+  /// Waits up to `kWaitPeriod` for the other ranks to leave. Returns whether they have.
+  bool await_others() { return negotiator_.await_finished(); }
+  /// After `retire`: makes the other ranks leave.
+  void end_job() { negotiator_.end_job(); }
+
   /// See `ControlLoop::close_after_fork`.
   void close_after_fork() noexcept { control_loop_.close_after_fork(); }
 

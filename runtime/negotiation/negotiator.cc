@@ -145,6 +145,17 @@ void Negotiator::leave(ShutdownMode mode) {
   progress();
 }
 
+void Negotiator::end_job() {
+  const std::scoped_lock lock(mutex_);
+  coordinator_side_->coordinator.end_job();
+  progress();
+}
+
+bool Negotiator::await_left() {
+  std::unique_lock lock(mutex_);
+  return on_finished_.wait_for(lock, kWaitPeriod, [this] { return client_.finished(); });
+}
+
 bool Negotiator::await_finished() {
   std::unique_lock lock(mutex_);
   return on_finished_.wait_for(lock, kWaitPeriod, [this] { return finished(); });
@@ -207,7 +218,7 @@ void Negotiator::progress() {
 
   if (const auto& close_reason = client_.close_reason()) {
     if (!std::exchange(closed_, true)) callbacks_.closed(*close_reason);
-    if (finished()) on_finished_.notify_all();
+    if (client_.finished()) on_finished_.notify_all();
   }
 }
 

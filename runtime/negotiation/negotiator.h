@@ -94,8 +94,11 @@ class Negotiator final : net::ControlLoop::Listener {
   std::string describe_missing_calls();
 
   void leave(ShutdownMode mode);
-  /// Waits up to `kWaitPeriod` for this rank to finish shutting down, and on rank 0 for every rank.
-  /// Returns whether they have.
+  /// On rank 0, after it has left with `ShutdownMode::retire`: makes the others leave too.
+  void end_job();
+  /// Waits up to `kWaitPeriod` for this rank to finish shutting down. Returns whether it has.
+  bool await_left();
+  /// Likewise, but rank 0 waits for every rank.
   bool await_finished();
 
  private:

@@ -127,13 +127,15 @@ typedef struct roundel_options {
 ROUNDEL_API roundel_status roundel_init(const roundel_options* options);
 
 /* Leaves the job. Operations that are already agreed are finished. Any other operation that needs
- * this rank fails on all its members. If this is rank 0, the job ends on every rank. Afterwards no
- * tensor is in use, no handle is valid, and `roundel_init` works again. The library calls this at
- * exit if the program has not. */
+ * this rank fails on all its members. Afterwards no tensor is in use, no handle is valid, and
+ * `roundel_init` works again. The library calls this at exit if the program has not.
+ *
+ * Rank 0's process goes on serving the store and the other ranks' process sets in the background.
+ * When it exits with status 0, it waits for the others to leave. Any other status ends the job. */
 ROUNDEL_API roundel_status roundel_shutdown(void);
 
-/* Like `roundel_shutdown`, except that rank 0 does not end the job: only operations that need rank
- * 0 fail. On rank 0 it returns once all other ranks have left, since they need its coordinator. */
+/* Like `roundel_shutdown`, but on rank 0 it returns only once all other ranks have left. A process
+ * that ends without running exit handlers, as by `_exit`, needs this. */
 ROUNDEL_API roundel_status roundel_retire(void);
 
 ROUNDEL_API int roundel_is_initialized(void);
@@ -317,7 +319,7 @@ typedef struct roundel_request {
   const roundel_tensor* outputs;
   /* Allgather, alltoall: called for each output once its shape is known, with a null `data`. It
    * must return dense memory, which the caller goes on owning. Returning null fails the operation
-   * on this rank, unless the output is empty. */
+   * on this rank, unless the output is empty. For over 64 MiB on the CPU, it ends the job. */
   void* (*allocate)(void* context, size_t index, const roundel_tensor* output);
 
   /* Allreduce, reducescatter. */
