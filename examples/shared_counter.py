@@ -19,7 +19,6 @@ def main() -> None:
         hvd.barrier()  # Everyone has read.
         hvd.store.add("counter", 1)
     print(f"read {readings}")
-    hvd.barrier()  # The store is on rank 0, which must not exit before the others finish.
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ roundel_status roundel_init(const roundel_options* options) {
 }
 
 roundel_status roundel_shutdown() {
-  return guarded([] { Process::instance().shutdown(ShutdownMode::shut_down); });
+  return guarded([] { Process::instance().leave(); });
 }
 
 roundel_status roundel_retire() {

@@ -1,6 +1,7 @@
 #include "runtime/store/server.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/thread.h"
@@ -52,10 +53,16 @@ void Server::record_departure(Rank rank) {
   run(/*takes_long=*/false, [this, rank] {
     departed_.insert(std::ranges::upper_bound(departed_, rank), rank);
     if (std::ssize(departed_) + 1 < topology_.size()) return;
-    no_writers_error_.emplace(ErrorCode::peer,
-                              concat(topology_.name(departed_), " left without setting this key"),
-                              departed_);
-    answer(table_.fail_waiting(*no_writers_error_));
+    answer(table_.fail_waiting(no_writers_error()));
+  });
+}
+
+void Server::break_deadlock(Duration limit) {
+  run(/*takes_long=*/false, [this, limit] {
+    if (Clock::now() - last_command_at_ < limit) return;
+    std::set<Rank> idle = table_.waiting_ranks();
+    idle.insert(departed_.begin(), departed_.end());
+    if (std::ssize(idle) == topology_.size()) answer(table_.fail_waiting(no_writers_error()));
   });
 }
 
@@ -91,7 +98,14 @@ void Server::apply(Rank from, Command command) {
     return each.to != from && each.to != kCoordinatorRank;
   });
   answer(std::move(answers));
-  if (no_writers_error_) answer(table_.fail_waiting(*no_writers_error_));
+  last_command_at_ = Clock::now();
+  const bool is_alone = !departed_.empty() && std::ssize(departed_) + 1 >= topology_.size();
+  if (is_alone && !table_.waiting_ranks().empty()) answer(table_.fail_waiting(no_writers_error()));
+}
+
+Error Server::no_writers_error() const {
+  return {ErrorCode::peer, concat(topology_.name(departed_), " left without setting this key"),
+          departed_};
 }
 
 void Server::answer(std::vector<Table::Answer> answers) {

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <vector>
 
@@ -31,14 +30,17 @@ class Server : NonMovable {
   void serve(Command command);
   /// Answers a command that could not be run.
   void refuse(Rank from, std::uint64_t id, const Error& error);
-  /// Once only rank 0 is left, a `get` fails if it would have to wait.
+  /// Once only one rank is left, a `get` fails if it would have to wait.
   void record_departure(Rank rank);
+  /// Fails the waiting `get`s if every remaining rank has one, and no command has come for `limit`.
+  void break_deadlock(Duration limit);
 
  private:
   /// Runs `task`, and answers the command with the error if that or starting the thread fails.
   void run_command(Rank from, std::uint64_t id, bool takes_long, std::function<void()> task);
   void run(bool takes_long, std::function<void()> task);
   void apply(Rank from, Command command);
+  [[nodiscard]] Error no_writers_error() const;
   void answer(std::vector<Table::Answer> answers);
 
   Topology topology_;
@@ -53,7 +55,7 @@ class Server : NonMovable {
   /// Only tasks use these.
   Table table_;
   std::vector<Rank> departed_;
-  std::optional<Error> no_writers_error_;
+  Clock::time_point last_command_at_;
 };
 
 }  // namespace roundel::store

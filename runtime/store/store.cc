@@ -20,6 +20,11 @@ Reply decode_reply(const net::BulkMessage& message) {
   return message.body ? wire::decode<Reply>(message.joined()) : wire::decode<Reply>(message.head);
 }
 
+/// Tells a fault from rank 0's own shutdown, after which it still serves the others.
+bool has_halted(const Error& close_reason) {
+  return close_reason.code() != ErrorCode::not_initialized;
+}
+
 }  // namespace
 
 Store::Store(const Job& job, net::ControlLoop& control_loop, const InterruptCheck& interrupted)
@@ -62,6 +67,10 @@ Reply Store::call(Command command, Timeout timeout) {
   lock.lock();
   calls_.erase(id);
   const bool is_open = !close_reason_;
+  // The server takes a rank that has died for one that has left.
+  if (!is_open && reply && reply->error && reply->error->code() == ErrorCode::peer) {
+    reply->error = close_reason_;
+  }
   lock.unlock();
   if (!reply) {
     throw Error(
@@ -76,9 +85,20 @@ Reply Store::call(Command command, Timeout timeout) {
 }
 
 void Store::close(const Error& error) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   close_reason_ = error;
   on_reply_.notify_all();
+  lock.unlock();
+  if (!server_ || has_halted(error)) return;
+  server_->record_departure(kCoordinatorRank);
+  if (const Timeout limit = job_.settings.deadlock_timeout) watch_for_deadlock(*limit);
+}
+
+void Store::watch_for_deadlock(Duration limit) {
+  control_loop_.after(std::max(limit / 10, kWaitPeriod), [this, limit] {
+    server_->break_deadlock(limit);
+    watch_for_deadlock(limit);
+  });
 }
 
 bool Store::is_transferring() const {
@@ -126,7 +146,7 @@ void Store::on_truncated_message(Rank from, std::span<const std::byte> start) {
 
 void Store::on_closed(Rank peer, std::string_view /*reason*/) {
   std::unique_lock lock(mutex_);
-  if (!server_ || close_reason_) return;
+  if (!server_ || (close_reason_ && has_halted(*close_reason_))) return;
   lock.unlock();
   server_->record_departure(peer);
 }

@@ -39,6 +39,8 @@ class Store final : net::ControlLoop::Listener {
   [[nodiscard]] bool is_transferring() const;
   /// Returns nothing if the timeout passes first.
   std::optional<store::Reply> await(std::uint64_t id, Timeout timeout);
+  /// On rank 0, once it has left: nobody may ever set a key for which the others wait.
+  void watch_for_deadlock(Duration limit);
   void send(store::Command command);
   void deliver(net::BulkMessage reply);
 

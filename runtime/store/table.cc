@@ -53,6 +53,12 @@ std::vector<Table::Answer> Table::fail_waiting(const Error& error) {
   return answers;
 }
 
+std::set<Rank> Table::waiting_ranks() const {
+  std::set<Rank> ranks;
+  for (const auto& [key, waiter] : waiters_) ranks.insert(waiter.rank);
+  return ranks;
+}
+
 Table::Answer Table::change(Rank from, Command& command) try {
   if (command.verb == Verb::erase) return {from, {.id = command.id, .changed = erase(command.key)}};
   if (!command.value) throw invalid_argument("it needs a value");

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -32,6 +33,7 @@ class Table {
   std::vector<Answer> apply(Rank from, Command command);
   /// Answers every waiting `get` with `error`.
   std::vector<Answer> fail_waiting(const Error& error);
+  [[nodiscard]] std::set<Rank> waiting_ranks() const;
 
  private:
   struct Waiter {

@@ -26,6 +26,7 @@ def resources():
 def test_a_hundred_inits_leak_nothing(transport):
     def use():
         hvd.shutdown()
+        wait_until(lambda: "memfd:roundel" not in Path("/proc/self/maps").read_text())
         time.sleep(0.1)  # A thread that has been joined is listed for a moment longer.
         before = resources()
         for turn in range(100):

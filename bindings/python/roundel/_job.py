@@ -100,6 +100,9 @@ def shutdown() -> None:
 
     It runs automatically at exit, and `init` may be called again afterwards. If `torch.distributed`
     has a group in the job, the rank stays in the job until that group is destroyed.
+
+    Rank 0's process serves the store and the other ranks' process sets until they have left, and
+    waits for that when it exits. If it exits with an error, the job ends instead.
     """
     global _is_used_by_program
     _is_used_by_program = False
@@ -116,14 +119,14 @@ def init_for_backend() -> None:
     _is_used_by_backend = True
 
 
-def shutdown_for_backend(may_others_continue: Callable[[], bool]) -> None:
-    """If the callback returns True, rank 0 keeps coordinating until the other ranks have left."""
+def shutdown_for_backend(should_wait: Callable[[], bool]) -> None:
+    """If the callback returns True, rank 0 returns only once the other ranks have left."""
     global _is_used_by_backend
     _is_used_by_backend = False
     if not _is_used_by_program:
         retire = False
         try:
-            retire = may_others_continue()
+            retire = should_wait()
         finally:
             _leave(retire)
 

@@ -53,6 +53,7 @@ def test_a_rank_that_fails_in_init(culprit, fault, words, tmp_path):
     assert words in cause
 
 
+@pytest.mark.long
 def test_a_failed_init_is_forgotten_after_a_retry(tmp_path):
     program = """
         os.environ["ROUNDEL_DETERMINISTIC"] = str(int(os.environ["ROUNDEL_RANK"] == "2"))

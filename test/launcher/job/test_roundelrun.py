@@ -174,7 +174,7 @@ def test_output_that_outlives_its_rank_is_passed_on():
 
 
 @pytest.mark.parametrize("victim", ["rank", "mpirun", "agent"])
-@pytest.mark.long_except("agent|mpirun")
+@pytest.mark.long_except("mpirun")
 def test_open_mpi_leaves_no_files_after_a_kill(victim, tmp_path):
     program = f"""
         import os, roundel.numpy as hvd

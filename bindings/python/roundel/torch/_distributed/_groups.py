@@ -66,15 +66,15 @@ def _close(backend: Backend) -> None:
     if _backends:
         return
     _sets_in_use.clear()
-    _job.shutdown_for_backend(lambda: _may_others_continue(backend.timeout))
+    _job.shutdown_for_backend(lambda: _wait_for_others(backend.timeout))
 
 
-def _may_others_continue(timeout: float) -> bool:
-    """Whether the other ranks may keep communicating, which needs rank 0's coordinator."""
+def _wait_for_others(timeout: float) -> bool:
+    """Runs a barrier, and returns whether rank 0 should also wait for the others to leave."""
     if sys.exception() or hasattr(sys, "last_value"):
         return False  # This rank has failed, and the others should find out at once.
     if _is_exiting:
-        return True  # The exit status is unknown here, and a barrier would hide a failure.
+        return False  # The exit status is unknown here, and waiting would hide a failure.
     try:
         _native.run(FRAMEWORK, _native.BARRIER, "destroy_process_group", 0, (), None, None, timeout)
     except HorovodInternalError as error:
