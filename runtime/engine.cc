@@ -17,10 +17,10 @@ constexpr Duration kTimeToFlush = std::chrono::seconds(3);
 
 }  // namespace
 
-Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
+Engine::Engine(Job job, OperationId first_id, const InitOptions& options)
     : job_(std::move(job)),
       placement_(job_.topology.place(job_.launch_info.rank)),
-      interrupted_(std::move(interrupted)),
+      interrupted_(options.interrupted),
       log_(job_),
       recorder_(job_),
       cuda_(placement_.rank, job_.topology, job_.settings, job_.fabric, job_.spin,
@@ -49,7 +49,8 @@ Engine::Engine(Job job, OperationId first_id, InterruptCheck interrupted)
            .ask_for_state = [this](Rank rank) { inspector_.ask(rank); }}),
       voter_(job_, negotiator_, recorder_, [this](const Error& error) { halt_after(error); }),
       inspector_(job_, control_loop_,
-                 {.describe_operations = [this] { return describe_operations(); },
+                 {.describe_threads = options.describe_threads,
+                  .describe_operations = [this] { return describe_operations(); },
                   .describe_job =
                       [this](Inspection& inspection) {
                         inspection.missing_calls = negotiator_.describe_missing_calls();

@@ -24,14 +24,13 @@ namespace roundel {
 /// to the collectives and transports, which run it. Thread-safe.
 class Engine : NonMovable {
  public:
-  Engine(Job job, OperationId first_id, InterruptCheck interrupted);
+  Engine(Job job, OperationId first_id, const InitOptions& options);
   ~Engine();
 
   [[nodiscard]] const Placement& placement() const { return placement_; }
   [[nodiscard]] const Job& job() const { return job_; }
   DescriptorPool& descriptor_pool() { return descriptor_pool_; }
   CudaBackend& cuda() { return cuda_; }
-  Inspector& inspector() { return inspector_; }
   Store& store() { return store_; }
   profiling::Recorder& recorder() { return recorder_; }
   SharedSet find_set(std::int32_t public_id);

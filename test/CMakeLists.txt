@@ -83,7 +83,9 @@ foreach(network mpi gloo)
   roundel_job_test(${network}.3+2+2 --${network} -np 7 -H 127.0.0.2:3,127.0.0.3:2,127.0.0.4:2
                    -x ROUNDEL_RELAY_RANKS=6)
 endforeach()
-if(NOT ROUNDEL_SANITIZERS)
+if(ROUNDEL_SANITIZERS)
+  set_tests_properties(mpi.5 tcp.5 mpi.1+2+3 gloo.2+2 PROPERTIES LABELS long)
+else()
   set_tests_properties(mpi.5 mpi.8 tcp.8 mpi.3+2+2 PROPERTIES LABELS long)
 endif()
 

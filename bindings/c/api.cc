@@ -63,11 +63,8 @@ int roundel_nccl_built() {
 
 roundel_status roundel_init(const roundel_options* options) {
   return guarded([&] {
-    const InitOptions given =
-        options != nullptr ? to_options(read_versioned(options, "options")) : InitOptions();
-    Process::instance().init(given);
-    if (given.describe_threads)
-      Process::instance().engine()->inspector().use(given.describe_threads);
+    Process::instance().init(options != nullptr ? to_options(read_versioned(options, "options"))
+                                                : InitOptions());
   });
 }
 

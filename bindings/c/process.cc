@@ -64,8 +64,7 @@ void Process::init(const InitOptions& options) {
     Job job = join_job(environment, options, process_state_);
     time_to_stop_mpi_ = job.settings.stall_deadline;
     start_timeout_ = job.settings.start_timeout;
-    auto engine =
-        std::make_shared<Engine>(std::move(job), process_state_.first_id, options.interrupted);
+    auto engine = std::make_shared<Engine>(std::move(job), process_state_.first_id, options);
     may_stop_mpi_ = true;
     const std::scoped_lock lock(engine_mutex_);
     engine_ = std::move(engine);

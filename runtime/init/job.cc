@@ -71,6 +71,8 @@ net::PeerInfo own_peer_info(const net::LaunchInfo& launch_info, const Settings& 
               {"the values of ROUNDEL_CPU_OPERATIONS", to_text(settings.transport)},
               {"the values of ROUNDEL_DETERMINISTIC", settings.deterministic ? "1" : "0"},
               {"the values of ROUNDEL_CACHE_CAPACITY", settings.cache_capacity == 0 ? "0" : "more"},
+              {"the values of ROUNDEL_REPLICA_CHECK", to_text(settings.replica_check)},
+              {"the values of ROUNDEL_FINITE_CHECK", to_text(settings.finite_check)},
               {"the values of ROUNDEL_RELAY_RANKS", to_text(settings.relay_ranks)},
               {"the values of ROUNDEL_STAGING_BYTES", to_text(settings.staging_bytes)},
               {"the values of ROUNDEL_PEER_TIMEOUT", to_text(settings.peer_timeout.value_or(0s))}}};

@@ -79,7 +79,8 @@ void Inspector::answer_agent(net::Connection& agent) {
 }
 
 RankState Inspector::own_state() const {
-  const ThreadDescription threads = describe_threads_ ? describe_threads_() : ThreadDescription();
+  const ThreadDescription threads =
+      callbacks_.describe_threads ? callbacks_.describe_threads() : ThreadDescription();
   RankState state = callbacks_.describe_operations();
   state.pid = ::getpid();
   state.stacks = escape_controls(threads.stacks.substr(0, kMaxStackBytes), Newlines::keep);

@@ -18,6 +18,7 @@ namespace roundel {
 class Inspector final : net::ControlLoop::Listener {
  public:
   struct Callbacks {
+    DescribeThreads describe_threads;
     /// Returns the parts of the state that the runtime knows.
     std::function<RankState()> describe_operations;
     /// On rank 0: fills in the parts that only this rank has.
@@ -29,9 +30,6 @@ class Inspector final : net::ControlLoop::Listener {
   Inspector(const Job& job, net::ControlLoop& control_loop, Callbacks callbacks);
   ~Inspector() { stop(); }
 
-  void use(DescribeThreads describe_threads) {
-    loop_.post([this, describe = std::move(describe_threads)] { describe_threads_ = describe; });
-  }
   /// Only for rank 0. Does not wait.
   void ask(Rank rank);
   /// No callback runs on the inspector's thread after this returns.
@@ -52,7 +50,6 @@ class Inspector final : net::ControlLoop::Listener {
   net::ControlLoop& control_loop_;
   Callbacks callbacks_;
   Log log_;
-  DescribeThreads describe_threads_;
 
   net::EventLoop loop_;
   std::optional<net::Connection> agent_;

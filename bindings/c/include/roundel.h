@@ -466,7 +466,8 @@ ROUNDEL_API void roundel_plan_destroy(roundel_plan* plan);
  *   3. `roundel_reducer_ready` for each of those, with zeros.
  *   4. `roundel_reducer_finish`.
  *
- * If one of these fails, the round is abandoned, and its tensors are no longer in use.
+ * If one of these fails, the round is abandoned, and its tensors are no longer in use. On a GPU,
+ * that holds for later work on the streams that they came with.
  */
 
 typedef struct roundel_reducer roundel_reducer;

@@ -115,6 +115,7 @@ TEST_F(Gradients, NameTheRankThatLacksAParameterOrHasAnotherShape) {
   }
   EXPECT_EQ(reducer.round(rank == 1 ? Indices() : Indices{0}), ROUNDEL_MISMATCH);
   EXPECT_THAT(last_message(), HasSubstr("gradient \"p0\": the parameters differ: rank 1"));
+  synchronize();
 }
 
 TEST(Buckets, CloseOnceTheyAreLargeEnough) {

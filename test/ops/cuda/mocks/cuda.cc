@@ -534,7 +534,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned
     const auto addresses = std::bit_cast<std::uintptr_t>(region.tensor) |
                            std::bit_cast<std::uintptr_t>(args->flat + region.offset);
     require(addresses % region.width == 0, "an access is not aligned");
-    accesses.push_back({args->flat + region.offset, region.size, args->is_pack});
+    const bool adds_up = args->transform.width != 0;
+    accesses.push_back(
+        {args->flat + region.offset, adds_up ? sizeof(std::uint64_t) : region.size, args->is_pack});
     accesses.push_back({region.tensor, region.axes == 0 ? region.size : 1, !args->is_pack});
   }
   enqueue(stream, accesses, [=] {
