@@ -28,7 +28,7 @@ struct MpiFolders {
 
   void remove() const {
     for (const std::filesystem::path* folder : {&session, &shared_memory}) {
-      struct stat status {};
+      struct stat status{};
       if (::lstat(folder->c_str(), &status) != 0 || status.st_uid != ::geteuid()) continue;
       std::error_code ignored;
       std::filesystem::remove_all(*folder, ignored);
