@@ -72,11 +72,43 @@ class DampingOptimizer(Damper, torch.optim.Optimizer):
         vars(self).update(state)
 
 
+class Split(torch.optim.Optimizer):
+    """Gives the first parameter to `SparseAdam`, and the others to `Adam`."""
+
+    def __init__(self, params, **settings):
+        first, *others = params
+        self.parts = [
+            torch.optim.SparseAdam([first], **settings),
+            torch.optim.Adam(others, **settings),
+        ]
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+
+    def __getstate__(self):
+        return super().__getstate__() | {"parts": self.parts}
+
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
+        for part in self.parts:
+            part.step()
+
+    def state_dict(self):
+        return [part.state_dict() for part in self.parts]
+
+    def load_state_dict(self, state):
+        for part, own in zip(self.parts, state, strict=True):
+            part.load_state_dict(own)
+        self.param_groups = [group for part in self.parts for group in part.param_groups]
+
+
 class Newton(torch.optim.SGD):
     """Divides each gradient by a product with the Hessian. It needs `create_graph=True`."""
 
     def step(self, closure=None):
+        if closure is not None:
+            closure()
         params = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        params = [param for param in params if param.requires_grad]
         with torch.enable_grad():
             slope = sum(param.grad.sum() for param in params)
         products = torch.autograd.grad(slope, params, allow_unused=True, materialize_grads=True)

@@ -55,6 +55,10 @@ class Gradient:
     def assign(self, name: str, options: ReductionOptions, owner: int) -> None:
         """`owner` is the number of the optimizer that decides when to reduce."""
         self.name, self.options, self.owner = name, options, owner
+        if self.consumed_by and owner not in self.consumed_by:
+            self.consumed_by += (
+                owner,
+            )  # What an earlier step has left is no result for it either.
         self.is_uncompressed = options.compression is NoneCompressor
 
     def before_accumulate(self) -> None:
