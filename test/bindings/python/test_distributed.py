@@ -450,3 +450,18 @@ def test_an_old_pytorch_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
     arguments = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     raised(RuntimeError, dist.init_process_group, "roundel", **arguments, match="2.14 or later")
+
+
+@sync_and_async
+def test_a_call_that_one_rank_refuses_does_not_shift_the_later_ones(ranks, async_op):
+    def use(rank):
+        group = dist.new_group(range(SIZE))
+        if rank == 1:
+            expanded = torch.ones(1).expand(2)
+            raised(ValueError, call, dist.all_reduce, expanded, group=group, async_op=async_op)
+        tensors = [torch.full([2], value) for value in (1.0, 10.0)]
+        for work in [dist.all_reduce(each, group=group, async_op=True) for each in tensors]:
+            work.wait()
+        return [each.tolist() for each in tensors]
+
+    assert ranks(use) == [[[3, 3], [30, 30]]] * SIZE

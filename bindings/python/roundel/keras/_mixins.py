@@ -132,7 +132,7 @@ def _patch_loss_scaling() -> None:
         if not isinstance(self.inner_optimizer, Distributed) or not self.built:
             return update(grads)
         # Outside a stateless scope, the variables hold no current values.
-        rate = self.inner_optimizer._learning_rate
+        rate = unwrap(self)._learning_rate
         pairs = zip(self.variables, optimizer_variables, strict=True)
         rates = [value for variable, value in pairs if variable is rate]
         settings = StepSettings(rates, is_loss_scaled=True, values=trainable_variables)

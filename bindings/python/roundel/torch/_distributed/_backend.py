@@ -30,6 +30,7 @@ class _Adapter(TorchAdapter):
 
 
 FRAMEWORK = _native.framework(_Adapter())
+_REFUSALS = (ValueError, TypeError, NotImplementedError)  # Of a call that was never submitted.
 _BARRIER = Operation(_native.BARRIER, (), None, None, [])
 
 
@@ -50,7 +51,7 @@ class _OperationNames:
         return self._latest(label, channel)
 
     def release(self, name: str | None, label: str, channel: Hashable = None) -> None:
-        """Takes back a deadlocked call's number, because the other ranks never made that call."""
+        """Takes back the number of a call that the other ranks will never be paired with."""
         if name == self._latest(label, channel):
             self._calls[label, channel] -= 1
 
@@ -214,7 +215,7 @@ class Backend(torch._C._distributed_c10d.Backend):
             produced = _native.run(
                 FRAMEWORK, collective, name, self._set_id, inputs, outputs, details, timeout
             )
-        except DeadlockError:
+        except (DeadlockError, *_REFUSALS):
             self._names.release(name, label)
             raise
         finish(produced)
@@ -236,11 +237,15 @@ class Backend(torch._C._distributed_c10d.Backend):
     ) -> Work:
         name = self._next_name(label, channel)
         collective, inputs, outputs, details, results, finish = op
-        handle = _native.submit(
-            FRAMEWORK, collective, name, self._set_id, inputs, outputs, details, finish
-        )
-        on_deadlock = partial(self._names.release, name, label, channel)
-        return Work(handle, results, timeout, queue, source, on_deadlock)
+        release_name = partial(self._names.release, name, label, channel)
+        try:
+            handle = _native.submit(
+                FRAMEWORK, collective, name, self._set_id, inputs, outputs, details, finish
+            )
+        except _REFUSALS:
+            release_name()
+            raise
+        return Work(handle, results, timeout, queue, source, release_name)
 
 
 def _only(items: list[Any]) -> Any:
