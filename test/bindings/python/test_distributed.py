@@ -393,6 +393,22 @@ def test_rejected_calls_name_their_cause(ranks):
     ranks(check)
 
 
+def test_a_refused_init_leaves_no_sets_in_the_job_of_the_back_end(job):
+    def check():
+        dist.init_process_group("roundel")
+        sets = [hvd.ProcessSet([0, 2]), hvd.ProcessSet([1])]
+        with pytest.raises(ValueError, match="already process set 1"):
+            hvd.init(process_sets=[sets[1], [1]])
+        hvd.init(process_sets=sets)
+        ids = [each.process_set_id for each in sets]
+        hvd.barrier()
+        hvd.shutdown()
+        dist.destroy_process_group()
+        return ids
+
+    assert job.run(check) == [[1, 2]] * 3
+
+
 @pytest.mark.parametrize("first_to_start", ["roundel", "pytorch"])
 @pytest.mark.parametrize("first_to_end", ["roundel", "pytorch"])
 def test_beside_roundel_torch(job, first_to_start, first_to_end):
