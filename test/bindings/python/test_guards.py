@@ -87,6 +87,17 @@ def test_the_source_of_a_nan_is_named_once(shared_job, options):
     assert_nan_source(shared_job(use, size=3), 3, "2.bias")
 
 
+def test_a_nan_in_a_sparse_gradient_is_named(shared_job):
+    def use():
+        table, optimizer = prepare(torch.nn.Embedding(4, 2, sparse=True, _weight=torch.ones(4, 2)))
+        with guard_warnings() as messages:
+            (table(torch.tensor([hvd.rank()])).sum() * on_rank_1(math.inf)).backward()
+            optimizer.step()
+        return messages
+
+    assert_nan_source(shared_job(use), 1, "weight")
+
+
 def test_a_step_that_the_program_skips_is_still_explained(shared_job):
     def use():
         model, optimizer = prepare()

@@ -202,7 +202,9 @@ def test_a_skip_on_one_rank_is_an_error_however_it_clears(shared_job, way):
     def use():
         model, batch = network(0), next(batches(1))
         optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
+        model[0].bias.register_hook(torch.zeros_like)  # After clipping, it looks cleared.
         loss_of(model, *batch).backward()
+        clip(model)
         call = optimizer.step
         if hvd.rank() == 0:
             CLEARING[way](model, optimizer)

@@ -93,7 +93,8 @@ class Gradient:
         grad = self.sent = self.param.grad
         is_increment = self.has_local_part and self.base is not None
         if grad is not None and grad.is_sparse and self._stays_sparse():
-            _native.reducer_ready(reducer, (self.index,), (), (grad.sparse_dim(), is_increment))
+            form = grad.sparse_dim(), is_increment
+            _native.reducer_ready(reducer, (self.index,), (grad._values(),), form)
         else:
             self.send(reducer, (0, is_increment))
 

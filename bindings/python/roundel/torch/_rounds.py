@@ -114,7 +114,10 @@ class Rounds:
             lowest, highest = map(Flags._make, extremes)
             if highest.has_discarded:
                 # Only now look for zeros, because reading the values makes the host wait.
-                self.notice_clearing(each for each in unstepped if each.sent is None)
+                # A gradient may be zero by nature, so they count only if its optimizer's all are.
+                waiting = [each for each in unstepped if each.awaits_step()]
+                intact = {each.owner for each in waiting if not each.was_cleared()}
+                self.notice_clearing(each for each in waiting if each.owner not in intact)
                 own = own._replace(has_discarded=own.has_discarded or self.has_discarded)
                 self.has_discarded = False
             for index, form in wanted:
