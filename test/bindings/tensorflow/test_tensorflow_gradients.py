@@ -69,3 +69,16 @@ def test_adasum_has_no_gradient(on_ranks):
         raised(NotImplementedError, gradient, call, tf.ones(2), match="no gradient")
 
     on_ranks(use)
+
+
+def test_a_gradient_has_the_tensors_dtype_whatever_the_output_gradients(on_ranks):
+    def use():
+        dtypes = set()
+        for collective in (hvd.allreduce, hvd.allgather, hvd.alltoall, hvd.reducescatter):
+            tensor = tf.Variable(tf.ones([hvd.size()], tf.float64))
+            with tf.GradientTape() as tape:
+                result = collective(tensor)
+            dtypes.add(tape.gradient(result, tensor, tf.ones(tf.shape(result))).dtype.name)
+        return dtypes
+
+    assert all(dtypes == {"float64"} for dtypes in on_ranks(use))

@@ -51,16 +51,18 @@ def _group_gradient(compute: Callable[[Any, Call, list[Any], list[Any]], list[An
         dtypes = op.get_attr("T")
         floats = [i for i, dtype in enumerate(dtypes) if dtype.is_floating or dtype.is_complex]
         inputs = [op.inputs[first + i] for i in floats]
-        dense = [
-            tf.zeros_like(op.outputs[i])
-            if upstream[i] is None
-            else tf.convert_to_tensor(upstream[i])
-            for i in floats
-        ]
+        dense = [_as_gradient_of(op.outputs[i], upstream[i]) for i in floats]
         results = dict(zip(floats, compute(op, _call_of(op), inputs, dense), strict=True))
         return [results.get(index - first) for index in range(len(op.inputs))]
 
     return gradient
+
+
+def _as_gradient_of(output: Any, upstream: Any) -> Any:
+    """A tape passes its `output_gradients` on as they are, even if their dtype is another."""
+    if upstream is None:
+        return tf.zeros_like(output)
+    return tf.cast(tf.convert_to_tensor(upstream), output.dtype)
 
 
 def _call_of(op: Any) -> Call:
@@ -118,7 +120,7 @@ def _allgather_gradients(op: Any, call: Call, inputs: list[Any], upstream: list[
 
 def _alltoall_gradient(op: Any, upstream: Any, _: Any) -> list[Any]:
     tensor = op.inputs[3]
-    back, _ = alltoall(_call_of(op), upstream, op.outputs[1])
+    back, _ = alltoall(_call_of(op), _as_gradient_of(op.outputs[0], upstream), op.outputs[1])
     unsent = tf.zeros_like(tensor[tf.shape(back)[0] :])
     return [None, None, None, tf.concat([back, unsent], axis=0)]
 

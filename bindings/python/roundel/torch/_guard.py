@@ -40,7 +40,7 @@ class Guard:
         self, params: Sequence[torch.Tensor], name_of: Callable[[int], str], rates: Iterable[Any]
     ) -> None:
         """Ends a step. `name_of` takes a position in `params`."""
-        if len(params) != len(self._given) or not all(map(operator.is_, params, self._given)):
+        if not _are_identical(params, self._given):
             self._select(params, name_of)
         # Reading a rate on a GPU would make the host wait. A difference shows in the parameters.
         numbers = tuple(float(each) for each in rates if _is_host_number(each))
@@ -63,6 +63,10 @@ class Guard:
         self._params = tuple(params[position] for position in positions)
         self._names = tuple(map(name_of, positions))
         self._given = () if any(map(torch.nn.parameter.is_lazy, params)) else params
+
+
+def _are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
+    return first is second or (len(first) == len(second) and all(map(operator.is_, first, second)))
 
 
 def _has_plain_memory(param: torch.Tensor) -> bool:

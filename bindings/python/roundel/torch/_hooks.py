@@ -112,6 +112,8 @@ class Hooks:
 
         def before_accumulate(_: torch.Tensor) -> None:
             each = reference()
+            if not (each.result or each.has_local_part or each.sent is not None):
+                return  # As after zero_grad().
             if each.has_local_part:
                 is_usual = each.param.grad is not None and not each.was_modified()
             else:

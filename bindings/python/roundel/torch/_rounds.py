@@ -79,16 +79,19 @@ class Rounds:
         indices, tensors = [], []
         try:
             for each in gradients:
-                if each.sent is not None or (grad := each.param.grad) is None:
+                if each.sent is not None:
+                    continue
+                if (grad := each.param.grad) is None:
+                    self.notice_clearing([each])
                     continue
                 self._offered.append(each)
-                self._has_graph |= grad.requires_grad
                 is_plain = not (grad.is_sparse or grad.requires_grad)
                 if each.base is None and each.is_uncompressed and is_plain:
                     each.sent, each.has_local_part = grad, False
                     indices.append(each.index)
                     tensors.append(grad)
                 else:
+                    self._has_graph |= grad.requires_grad
                     each.offer(self.reducer)
             _native.reducer_ready(self.reducer, tuple(indices), tuple(tensors), DENSE)
         except BaseException:
@@ -101,8 +104,6 @@ class Rounds:
     ) -> tuple[Flags, Flags]:
         """Reduces `ready`, the offered gradients, and every gradient that another rank has."""
         changed = [each.name for each in self._offered or () if each.was_modified()]
-        unstepped = [each for each in self.gradients.values() if not each.consumed_by]
-        self.notice_clearing(each for each in unstepped if each.param.grad is None)
         offered = self.offer(ready)
         rank = _info.rank() + is_late * _LATE
         own = own._replace(
@@ -113,11 +114,7 @@ class Rounds:
             *extremes, wanted = _native.reducer_agree(self.reducer, own)
             lowest, highest = map(Flags._make, extremes)
             if highest.has_discarded:
-                # Only now look for zeros, because reading the values makes the host wait.
-                # A gradient may be zero by nature, so they count only if its optimizer's all are.
-                waiting = [each for each in unstepped if each.awaits_step()]
-                intact = {each.owner for each in waiting if not each.was_cleared()}
-                self.notice_clearing(each for each in waiting if each.owner not in intact)
+                self._notice_zeroed()  # Only now, because reading the values makes the host wait.
                 own = own._replace(has_discarded=own.has_discarded or self.has_discarded)
                 self.has_discarded = False
             for index, form in wanted:
@@ -184,6 +181,12 @@ class Rounds:
             if (each.has_local_part or each.awaits_step()) and each.was_cleared():
                 self.has_discarded |= each.awaits_step()
                 each.reset()
+
+    def _notice_zeroed(self) -> None:
+        """A gradient may be zero by nature, so it counts only if all of its optimizer's are."""
+        waiting = [each for each in self.gradients.values() if each.awaits_step()]
+        intact = {each.owner for each in waiting if not each.was_cleared()}
+        self.notice_clearing(each for each in waiting if each.owner not in intact)
 
     def _attach_graph(self, reduced: Sequence[Gradient]) -> None:
         shares = {each: each.share for each in sorted(reduced, key=lambda each: each.name)}
