@@ -1,6 +1,7 @@
 #include "base/thread_activity.h"
 
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -24,22 +25,26 @@ constexpr auto kPolls = std::to_array<long>({
 #endif
     SYS_ppoll, SYS_pselect6, SYS_epoll_pwait, SYS_accept, SYS_accept4, SYS_rt_sigtimedwait});
 
-std::string first_word_of(const std::filesystem::path& path) {
-  std::string word;
-  std::ifstream(path) >> word;
-  return word;
+/// Returns the first words of a file, padded with empty ones.
+std::array<std::string, 5> words_of(const std::filesystem::path& path) {
+  std::array<std::string, 5> words;
+  std::ifstream file(path);
+  for (std::string& word : words) file >> word;
+  return words;
 }
 
 bool is_active(const std::filesystem::path& task, const ThreadDescription& description) {
   const int id = parse_number<int>(task.filename().native()).value_or(0);
   if (std::ranges::count(description.background, id) != 0) return false;
-  if (first_word_of(task / "comm").starts_with("roundel-")) return false;
+  if (words_of(task / "comm").front().starts_with("roundel-")) return false;
 
-  // The file starts with the number of the call in which the thread is blocked, or with "running".
-  const std::string word = first_word_of(task / "syscall");
+  // The file has the number and arguments of the call in which the thread is blocked, or "running".
+  const auto [word, address, operation, value, futex_timeout] = words_of(task / "syscall");
   const std::optional<long> call = parse_number<long>(word);
-  if (call == SYS_futex) return false;
-  if (std::ranges::count(description.program, id) != 0) return true;
+  const bool is_program = std::ranges::count(description.program, id) != 0;
+  // Frameworks make the main thread wait in slices, so that it can handle signals.
+  if (call == SYS_futex) return is_program && futex_timeout != "0x0" && id != ::getpid();
+  if (is_program) return true;
   // Libraries also have threads that sleep in a loop. Only a binding can tell those from a
   // program's.
   const bool sleeps = call == SYS_nanosleep || call == SYS_clock_nanosleep;

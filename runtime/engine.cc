@@ -48,7 +48,7 @@ Engine::Engine(Job job, OperationId first_id, const InitOptions& options)
            .take_gpu_progress = [this] { return cuda_.take_progress(); },
            .ask_for_state = [this](Rank rank) { inspector_.ask(rank); }}),
       voter_(job_, negotiator_, recorder_, [this](const Error& error) { halt_after(error); }),
-      inspector_(job_, control_loop_,
+      inspector_(job_, control_loop_, blocked_threads_,
                  {.describe_threads = options.describe_threads,
                   .describe_operations = [this] { return describe_operations(); },
                   .describe_job =
@@ -276,6 +276,7 @@ void Engine::await(Operation& operation, WaitMonitor monitor, std::optional<void
   const std::atomic<bool>& goal = stream ? operation.launched : operation.done;
   const WaitCallback on_wait = [&monitor] { monitor.check(); };
   monitor.follow(operation.id);
+  std::optional<BlockedThreads::Entry> blocked;
   while (!goal) {
     {
       // Register before the flush, so that the resulting actions do not wake the executor's thread.
@@ -283,7 +284,9 @@ void Engine::await(Operation& operation, WaitMonitor monitor, std::optional<void
       negotiator_.flush();
       worker.work_until(goal, monitor.slice(), on_wait);
     }
-    if (!goal) monitor.check();
+    if (goal) break;
+    if (!blocked) blocked.emplace(blocked_threads_);
+    monitor.check();
   }
   const std::optional<Error> overriding_error =
       monitor.overriding_error(operation.done && operation.work.failure);

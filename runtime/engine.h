@@ -11,6 +11,7 @@
 #include "runtime/executor.h"
 #include "runtime/handles.h"
 #include "runtime/init/job.h"
+#include "runtime/inspection/blocked_threads.h"
 #include "runtime/inspection/inspector.h"
 #include "runtime/negotiation/negotiator.h"
 #include "runtime/negotiation/voter.h"
@@ -134,6 +135,7 @@ class Engine : NonMovable {
   profiling::Recorder recorder_;
   CudaBackend cuda_;
   Handles handles_;
+  BlockedThreads blocked_threads_;
   std::mutex capture_mutex_;
   /// The plans that `capture` has created, for later captures of the same operations.
   std::vector<Plan> captured_plans_;

@@ -148,13 +148,13 @@ void check_step(const Node& node, Context* context) {
   TensorList inputs;
   const std::span<const roundel_tensor> tensors = read_inputs(context, kRates, inputs);
   const roundel_tensor& rates = tensors.front();
+  const auto rate_count = static_cast<std::size_t>(rates.ndim == 1 ? rates.shape[0] : 0);
   const std::string key = read_text(context, kKeyInput);
   run_guard({.guard = static_cast<std::int64_t>(read_number(context, kGuard)),
              .name = key.empty() ? node.default_name : key,
              .process_set = node.process_set,
              .is_loss_scaled = read_number(context, kIsLossScaled) != 0,
-             .learning_rates = {static_cast<const double*>(rates.data),
-                                dense_bytes(ROUNDEL_UINT8, shape_of(rates))},
+             .learning_rates = {static_cast<const double*>(rates.data), rate_count},
              .layout = read_text(context, kLayout)},
             tensors.subspan(1));
 }

@@ -52,8 +52,8 @@ std::string InspectionRound::describe(const Topology& topology) const {
   if (!missing_calls_.empty()) text += concat("\n  ", missing_calls_);
   if (!silent_.empty()) {
     text += concat("\n  ", topology.name(silent_),
-                   ": no answer. A rank answers only between init() and shutdown(), and not while "
-                   "its process is stopped");
+                   ": no answer. That is normal before init(), after shutdown() or the end of the "
+                   "program, and while a process is stopped");
   }
   return concat(text, describe_states(topology, states_, states_.size()), "\n", report_);
 }

@@ -12,6 +12,8 @@ namespace {
 /// Bounds the steps that are remembered, and the findings of a program that takes no steps.
 constexpr std::size_t kMaxKept = 256;
 constexpr std::int64_t kFiniteStepsToRearm = 2;
+/// A scaler halves its factor at each step that it skips, and starts far below 2 to this power.
+constexpr std::int64_t kMaxScalerSkips = 64;
 /// More than any exponent can grow, so that every result is tested.
 constexpr int kUnboundedHeadroom = 4096;
 
@@ -118,14 +120,31 @@ std::optional<Error> FiniteCheck::end_step(std::int64_t step, bool is_loss_scale
   for (; !findings_.empty(); findings_.pop_front()) {
     const auto& [round, found] = findings_.front();
     const Step& its_step = *std::ranges::upper_bound(steps_, round, {}, &Step::end_round);
-    if (its_step.is_loss_scaled) continue;
-    // Once a NaN is in the weights, every later step has one on all ranks.
-    const auto previous = std::exchange(last_bad_index_, its_step.index);
-    const bool is_repeat = previous && its_step.index - *previous <= kFiniteStepsToRearm;
-    if (error || (is_repeat && mode != GuardMode::raise)) continue;
-    error = found.about(concat("step ", its_step.number), found.name());
+    const std::optional<Error> reported = report(its_step, found, mode);
+    if (!error) error = reported;
   }
   return error;
+}
+
+/// Once a NaN is in the weights, every later step has one on all ranks. So only the first step of a
+/// run tells the source.
+std::optional<Error> FiniteCheck::report(const Step& step, const Error& found, GuardMode mode) {
+  const Error error = found.about(concat("step ", step.number), found.name());
+  if (!run_ || step.index - run_->last_index > kFiniteStepsToRearm) {
+    run_ = {.first = error, .last_index = step.index};
+  } else if (std::exchange(run_->last_index, step.index) != step.index) {
+    ++run_->length;
+  }
+  if (!step.is_loss_scaled) {
+    const bool is_repeat = std::exchange(run_->is_reported, true) && mode != GuardMode::raise;
+    return is_repeat ? std::nullopt : std::optional(error);
+  }
+  if (run_->length < kMaxScalerSkips || std::exchange(run_->is_reported, true)) return std::nullopt;
+  const Error& first = run_->first;
+  return Error(first.code(),
+               concat(first.what(), ". That has been so for ", run_->length,
+                      " steps now, which a loss scaler does not explain"),
+               first.ranks());
 }
 
 FiniteCheck::Record& FiniteCheck::current_record() {

@@ -57,11 +57,11 @@ class FiniteCheck {
   /// Forgets the rounds that have not been reported.
   void clear();
   /// Ends the run of bad steps, so that the next one is reported.
-  void rearm() { last_bad_index_.reset(); }
+  void rearm() { run_.reset(); }
 
   /// Assigns the rounds since the last call to this step. Returns an error for a step whose
-  /// gradients were not finite, unless a loss scaler skips it. When the mode is `warn`, only the
-  /// first of a run of such steps gets one.
+  /// gradients were not finite, unless a loss scaler skips it and soon recovers. When the mode is
+  /// `warn`, only the first of a run of such steps gets one.
   std::optional<Error> end_step(std::int64_t step, bool is_loss_scaled, GuardMode mode);
 
  private:
@@ -108,7 +108,16 @@ class FiniteCheck {
     bool is_loss_scaled = false;
   };
 
+  /// Steps with bad gradients that have at most one good step between them.
+  struct Run {
+    Error first;
+    std::int64_t last_index = 0;
+    std::int64_t length = 1;
+    bool is_reported = false;
+  };
+
   Record& current_record();
+  std::optional<Error> report(const Step& step, const Error& found, GuardMode mode);
   void add_finding(Engine& engine, std::span<const Verdict> verdicts);
 
   std::int64_t round_ = 0;
@@ -116,7 +125,7 @@ class FiniteCheck {
   std::deque<Finding> findings_;
   /// The latest ones, since a GPU's answer comes late.
   std::deque<Step> steps_;
-  std::optional<std::int64_t> last_bad_index_;
+  std::optional<Run> run_;
 };
 
 }  // namespace roundel::gradients

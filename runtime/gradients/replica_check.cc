@@ -12,6 +12,9 @@ namespace {
 /// A scheduler that has missed steps shows in the first of these, and its effect in the second.
 constexpr int kFullChecksAfterRestart = 2;
 
+/// A period, and time for a GPU's checksums to come.
+constexpr std::int64_t kSilentSteps = ReplicaCheck::kPeriod + 16;
+
 /// Cuts the parameters, taken as one run of bytes, into `kPeriod` parts, and returns a step's part.
 roundel::Range part_of(std::span<const Replica> parameters, std::int64_t step) {
   std::size_t total = 0;
@@ -50,7 +53,7 @@ std::optional<Error> ReplicaCheck::check(Engine& engine, const Agreement& agreem
                                          const Replicas& replicas) {
   if (const Epoch epoch = engine.epoch(); std::exchange(epoch_, epoch) != epoch && step_ != 0) {
     restart();
-    has_reported_ = false;
+    silent_until_ = 0;
   }
   ++step_;
   std::optional<Error> error;
@@ -60,7 +63,8 @@ std::optional<Error> ReplicaCheck::check(Engine& engine, const Agreement& agreem
     add_record(engine, replicas, retry != Retry::ranks_missed_steps);
     compare(engine, agreement, error);
   }
-  has_reported_ |= error && engine.job().settings.replica_check != GuardMode::raise;
+  if (error && engine.job().settings.replica_check != GuardMode::raise)
+    silent_until_ = step_ + kSilentSteps;
   return error;
 }
 
@@ -71,7 +75,7 @@ void ReplicaCheck::restart() {
 }
 
 void ReplicaCheck::add_record(Engine& engine, const Replicas& replicas, bool has_parts) {
-  if (has_reported_ || (step_ == 1 && replicas.is_before_update)) return;
+  if (step_ == 1 && replicas.is_before_update) return;
   const bool is_full = full_checks_left_ > 0;
   if (is_full) --full_checks_left_;
   Record record{.step = step_,
@@ -107,7 +111,7 @@ ReplicaCheck::Retry ReplicaCheck::compare(Engine& engine, const Agreement& agree
   words[kStep] = step_;
   words[kRecordCount] = std::ssize(records_);
   words[kReadCount] = std::ranges::find_if_not(records_, &Record::read_scan) - records_.begin();
-  words[kHasReported] = has_reported_ ? 1 : 0;
+  words[kSilentUntil] = silent_until_;
   // Stop after a full record, because only one can be explained.
   std::size_t offered = 0;
   std::size_t digest = 0;
@@ -123,18 +127,18 @@ ReplicaCheck::Retry ReplicaCheck::compare(Engine& engine, const Agreement& agree
 
   const std::vector<Range> ranges = agreement.compare(words);
   step_ = ranges[kStep].highest;
-  if (ranges[kHasReported].highest != 0) {
-    has_reported_ = true;
-    restart();
-    return Retry::none;
-  }
+  silent_until_ = ranges[kSilentUntil].highest;
   if (!ranges[kStep].is_same() || !ranges[kRecordCount].is_same() ||
       !ranges[kOfferedCount].is_same()) {
     restart();
     return Retry::ranks_missed_steps;
   }
 
-  const bool differs = !ranges[kDigest].is_same() && ranges[kIsIncomplete].highest == 0;
+  bool differs = !ranges[kDigest].is_same() && ranges[kIsIncomplete].highest == 0;
+  if (differs && step_ <= silent_until_) {
+    silent_until_ = step_ + kSilentSteps;
+    differs = false;
+  }
   const bool is_full = offered != 0 && records_[offered - 1].names;
   if (differs && is_full) error = explain(engine, agreement, records_[offered - 1]);
   records_.erase(records_.begin(), records_.begin() + static_cast<std::ptrdiff_t>(offered));

@@ -49,7 +49,8 @@ class ReplicaCheck {
   [[nodiscard]] std::int64_t step() const { return step_; }
 
   /// All members must call this. They return the same error, unless they name parameters
-  /// differently. Unless the mode is `raise`, there is only one error until the next init or reset.
+  /// differently. Unless the mode is `raise`, another error follows only after an init, a reset, or
+  /// a whole period without a difference.
   std::optional<Error> check(Engine& engine, const Agreement& agreement, const Replicas& replicas);
   /// Counts a step without comparing anything.
   void skip() { ++step_; }
@@ -65,7 +66,7 @@ class ReplicaCheck {
     kOfferedCount,
     kDigest,
     kIsIncomplete,
-    kHasReported,
+    kSilentUntil,
     kWordCount,
   };
 
@@ -100,7 +101,8 @@ class ReplicaCheck {
   std::int64_t step_ = 0;
   Epoch epoch_;
   int full_checks_left_ = 1;
-  bool has_reported_ = false;
+  /// Up to this step, a difference counts as the one that has been reported.
+  std::int64_t silent_until_ = 0;
   std::deque<Record> records_;
   /// How many of the records all ranks are known to have read from their GPUs.
   std::size_t read_by_all_ = 0;

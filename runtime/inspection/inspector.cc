@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/thread.h"
@@ -15,9 +17,11 @@ constexpr Duration kTimeToSend = std::chrono::seconds(2);
 
 }  // namespace
 
-Inspector::Inspector(const Job& job, net::ControlLoop& control_loop, Callbacks callbacks)
+Inspector::Inspector(const Job& job, net::ControlLoop& control_loop,
+                     const BlockedThreads& blocked_threads, Callbacks callbacks)
     : is_coordinator_(job.launch_info.rank == kCoordinatorRank),
       control_loop_(control_loop),
+      blocked_threads_(blocked_threads),
       callbacks_(std::move(callbacks)),
       log_(job.settings.log, job.launch_info.rank) {
   if (!job.launch_info.agent.empty()) connect_to_agent(job.launch_info.agent);
@@ -79,8 +83,9 @@ void Inspector::answer_agent(net::Connection& agent) {
 }
 
 RankState Inspector::own_state() const {
-  const ThreadDescription threads =
+  ThreadDescription threads =
       callbacks_.describe_threads ? callbacks_.describe_threads() : ThreadDescription();
+  std::ranges::copy(blocked_threads_.ids(), std::back_inserter(threads.background));
   RankState state = callbacks_.describe_operations();
   state.pid = ::getpid();
   state.stacks = escape_controls(threads.stacks.substr(0, kMaxStackBytes), Newlines::keep);

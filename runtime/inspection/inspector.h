@@ -10,6 +10,7 @@
 #include "net/control_loop.h"
 #include "process_sets/rank_state.h"
 #include "runtime/init/job.h"
+#include "runtime/inspection/blocked_threads.h"
 
 namespace roundel {
 
@@ -27,7 +28,8 @@ class Inspector final : net::ControlLoop::Listener {
     std::function<void(Rank, RankState)> on_state;
   };
 
-  Inspector(const Job& job, net::ControlLoop& control_loop, Callbacks callbacks);
+  Inspector(const Job& job, net::ControlLoop& control_loop, const BlockedThreads& blocked_threads,
+            Callbacks callbacks);
   ~Inspector() { stop(); }
 
   /// Only for rank 0. Does not wait.
@@ -48,6 +50,7 @@ class Inspector final : net::ControlLoop::Listener {
 
   bool is_coordinator_;
   net::ControlLoop& control_loop_;
+  const BlockedThreads& blocked_threads_;
   Callbacks callbacks_;
   Log log_;
 

@@ -1,8 +1,11 @@
 """The stacks in stall warnings, timeouts and deadlocks, and `roundelrun --inspect`."""
 
 import concurrent.futures
+import contextlib
 import ctypes
+import multiprocessing.pool
 import os
+import queue
 import re
 import signal
 import sys
@@ -64,13 +67,15 @@ def test_a_stall_warning_has_the_stack_of_a_rank_that_holds_the_gil():
         assert f"rank 1 ({HOST} pid {job.pids[1]}):" in job.output
 
 
-def test_idle_threads_do_not_hide_a_deadlock(shared_job):
+@pytest.mark.parametrize("is_in_thread", [False, True])
+def test_idle_threads_do_not_hide_a_deadlock(shared_job, is_in_thread):
     def use():
         import tqdm
 
         with concurrent.futures.ThreadPoolExecutor() as pool, tqdm.tqdm(range(1), disable=None):
             pool.submit(int).result()
-            return str(raised(hvd.DeadlockError, hvd.allreduce, np.ones(1), name=str(hvd.rank())))
+            call = (raised, hvd.DeadlockError, hvd.allreduce_, np.ones(1), None, str(hvd.rank()))
+            return str(pool.submit(*call).result() if is_in_thread else call[0](*call[1:]))
 
     for message in shared_job(use, **IMPATIENT):
         assert message.count(" in use\n") == 2
@@ -91,7 +96,17 @@ def wait_for_timer(seconds):
     threading.Event().wait(seconds)
 
 
-@pytest.mark.parametrize("be_slow", [sleep, compute, wait_for_timer])
+def wait_for_queue(seconds):
+    with contextlib.suppress(queue.Empty):
+        queue.SimpleQueue().get(timeout=seconds)
+
+
+def wait_for_pool(seconds):
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        pool.apply(time.sleep, [seconds])
+
+
+@pytest.mark.parametrize("be_slow", [sleep, compute, wait_for_timer, wait_for_queue, wait_for_pool])
 def test_a_slow_thread_is_no_deadlock(shared_job, be_slow):
     """As with a checkpoint that a second thread saves to a slow disk."""
 

@@ -90,8 +90,8 @@ typedef struct roundel_threads {
   /* Lines of text for stall warnings, deadlocks and timeouts, or null. */
   const char* stacks;
   /* A rank is not deadlocked while it has an active thread. One of these is active unless it waits
-   * for a lock or a condition. A thread in neither list may also wait in poll or select, or sleep.
-   * Without this list, a sleeping thread is active. */
+   * for a lock or a condition without a timeout. A thread in neither list may also wait in poll or
+   * select, or sleep. Without this list, a sleeping thread is active. */
   const int32_t* program;
   size_t program_count;
   /* These never call a collective, and so never count as active. */

@@ -13,7 +13,7 @@ class StepSettings(NamedTuple):
     """What an optimizer tells the guard about its next step."""
 
     learning_rates: Sequence[Any] = ()
-    is_loss_scaled: bool = False
+    is_loss_scaled: bool | None = None  # None if there is no optimizer to ask.
     values: Sequence[Any] | None = None  # Of the variables, if these do not hold them.
 
 

@@ -1,7 +1,6 @@
 """Describes the interpreter's threads, for stall warnings and for the search for deadlocks."""
 
 import faulthandler
-import site
 import sys
 import sysconfig
 import threading
@@ -9,12 +8,8 @@ import traceback
 from types import FrameType
 
 _MAX_FRAMES = 40
-_LIBRARY_FOLDERS = (
-    "<frozen ",
-    sysconfig.get_path("stdlib"),
-    site.getusersitepackages(),
-    *site.getsitepackages(),
-)
+_STANDARD_FOLDERS = ("<frozen ", sysconfig.get_path("stdlib"))
+_PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/")
 
 
 def describe() -> tuple[bytes, tuple[int, ...], tuple[int, ...], bool]:
@@ -26,8 +21,10 @@ def describe() -> tuple[bytes, tuple[int, ...], tuple[int, ...], bool]:
     for ident, frame in innermost.items():
         thread = threads.get(ident)
         frames = [each for each, _ in traceback.walk_stack(frame)]
-        # A library's daemon, such as a progress bar's monitor, is not going to call a collective.
-        if thread and thread.daemon and all(map(is_in_library, frames)):
+        # A package's daemon, such as a progress bar's monitor, is not going to call a collective.
+        # One of the standard library's, such as a timer or a pool, works for the program.
+        is_packages = all(map(is_in_library, frames)) and any(map(_is_in_package, frames))
+        if thread and thread.daemon and is_packages:
             background.append(thread.native_id or 0)
             continue
         if thread:
@@ -50,7 +47,11 @@ def register_dump(signal_number: int, descriptor: int) -> None:
 
 
 def is_in_library(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
+    return frame.f_code.co_filename.startswith(_STANDARD_FOLDERS) or _is_in_package(frame)
+
+
+def _is_in_package(frame: FrameType) -> bool:
+    return any(folder in frame.f_code.co_filename for folder in _PACKAGE_FOLDERS)
 
 
 def _waits_with_timeout(frame: FrameType) -> bool:

@@ -152,3 +152,24 @@ def test_a_scalers_skips_are_silent_but_their_source_is_in_the_report():
         assert job.run(use)[0] == [0, 6]
         assert job.finish() == 0
         assert "not finite in 6 steps, and in 6 of them only those of rank 1" in job.output
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it needs PyTorch 2.3")
+def test_a_scaler_of_the_plain_optimizer_is_silent_until_it_skips_for_too_long(shared_job):
+    def use():
+        model, scaler = network(0), torch.amp.GradScaler("cpu")
+        plain = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = hvd.DistributedOptimizer(plain, model.named_parameters())
+        by_step = []
+        for _ in range(70):
+            with guard_warnings() as messages:
+                optimizer.zero_grad()
+                scaler.scale(on_rank_1(math.nan) * model[2].bias.sum()).backward()
+                scaler.step(plain)
+                scaler.update()
+            by_step.append(messages)
+        return by_step
+
+    for by_step in shared_job(use):
+        assert [step for step, messages in enumerate(by_step, 1) if messages] == [64]
+        assert "on rank 1 (" in by_step[63][0]

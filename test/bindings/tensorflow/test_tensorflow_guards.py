@@ -93,3 +93,16 @@ def test_a_session_tells_an_overflow(on_ranks):
     for (message,) in on_ranks(use):
         assert message.startswith('step 1: the gradient of "weight:0 (variable 0)" is not finite')
         assert "the sum overflowed" in message
+
+
+def test_two_checks_of_one_model_in_a_session_may_run_in_any_order(on_ranks):
+    def use():
+        with session() as opened:
+            weight = tf.compat.v1.Variable(1.0)
+            own = tf.compat.v1.Variable(float(hvd.rank()))  # It has no gradient.
+            optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(0.1))
+            slopes = [optimizer.compute_gradients(n * weight, [weight, own])[0][0] for n in (1, 2)]
+            opened.run([weight.initializer, own.initializer])
+            return {tuple(opened.run(slopes)) for _ in range(200)}
+
+    assert on_ranks(use) == [{(1, 2)}] * 2

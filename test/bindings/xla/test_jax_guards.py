@@ -81,3 +81,20 @@ def test_an_update_can_still_be_batched_and_differentiated(on_ranks):
         return jax.jit(jax.vmap(jax.grad(update)))(jnp.ones(2)).tolist()
 
     assert on_ranks(use) == [[-0.5, -0.5], [-1, -1]]
+
+
+def test_an_optimizer_that_is_made_for_each_update_compares_what_it_trains(on_ranks):
+    def use():
+        def make(learning_rate):
+            return hvd.DistributedOptimizer(optax.sgd(learning_rate))
+
+        own = np.full(2, hvd.rank(), "f")
+        params = {"frozen": jnp.zeros(2, jnp.int8), "state": own, "trained": own}
+        optimizer = optax.inject_hyperparams(make)(learning_rate=0.1)
+        state = optimizer.init(params)
+        with guard_warnings() as messages:
+            for _ in range(2):
+                optimizer.update({"frozen": None, "state": None, "trained": own}, state, params)
+        return messages
+
+    assert_drift(on_ranks(use), "trained")

@@ -89,6 +89,15 @@ TEST_F(Guards, NameOneFlippedBitWithinAPeriod) {
       ElementsAre(AllOf(HasSubstr("replicas of \"second\" differ"), HasSubstr("rank 1 ("))));
 }
 
+TEST_F(Guards, WarnAgainOnlyAfterTheReplicasHaveBeenEqual) {
+  for (int time = 0; time < 2; ++time) {
+    rate = rank;
+    EXPECT_THAT(check_replicas(2 * kLag), testing::SizeIs(1));
+    rate = 1;
+    EXPECT_THAT(check_replicas(time == 0 ? 100 : 0), IsEmpty());
+  }
+}
+
 TEST_F(Guards, NameALearningRateThatDiffers) {
   EXPECT_THAT(check_replicas(2), IsEmpty());
   if (rank == 1) rate = 0.25;

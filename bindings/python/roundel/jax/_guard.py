@@ -35,7 +35,7 @@ def check_step(
         return
     rates = [jnp.asarray(each, jnp.float32).ravel() for each in settings.learning_rates]
     arrays = [jnp.concatenate(rates) if rates else np.zeros(0, np.float32), *inputs.tensors]
-    node = _Node(guard_number, process_set, settings.is_loss_scaled, inputs.layout)
+    node = _Node(guard_number, process_set, bool(settings.is_loss_scaled), inputs.layout)
     _primitive.bind(*jax.lax.stop_gradient(arrays), node=node)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from roundel import _native
 from roundel._compression import Compressor, NoneCompressor
@@ -11,7 +12,9 @@ from roundel._policy import ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.jax._collectives import allreduce
 from roundel.jax._guard import check_step
-from roundel.jax._trees import is_key
+
+# By the parameters' structure. `inject_hyperparams` makes a new optimizer for each update.
+_latest_guards: dict[Any, int] = {}
 
 
 def DistributedOptimizer(  # noqa: N802 - Horovod's name.
@@ -34,25 +37,34 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
         raise ValueError("an Optax optimizer takes op Average or Sum, not Adasum")
     policy = ReductionPolicy.from_arguments(locals())
     inner = optax.with_extra_args_support(optimizer)
-    guard_number = new_guard_number()
+    guards: dict[Any, int] = {}
+
+    def init(params: Any) -> Any:
+        structure = jax.tree.structure(params)
+        guards[structure] = _latest_guards[structure] = new_guard_number()
+        return inner.init(params)
+
+    def guard_number(structure: Any) -> int:
+        return guards.get(structure) or _latest_guards.setdefault(structure, new_guard_number())
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
         if policy.communicates():
             own, updates = updates, policy.allreduce(allreduce, updates)
             inputs = _guard_inputs(params, own, updates)
-            check_step(guard_number, inputs, _settings_in(state), process_set)
+            number = guard_number(jax.tree.structure(own if params is None else params))
+            check_step(number, inputs, _settings_in(state), process_set)
         return inner.update(updates, state, params, **extra_args)
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _guard_inputs(params: Any, own: Any, results: Any) -> GuardInputs:
-    inputs = GuardInputs()
-    for name, leaf in _named_leaves(params):
-        if hasattr(leaf, "dtype") and not is_key(leaf):
-            inputs.add_parameter(name, leaf)
+    inputs, values = GuardInputs(), dict(_named_leaves(params))
     for (name, leaf), result in zip(_named_leaves(own), jax.tree.leaves(results), strict=True):
         inputs.add_gradient(name, leaf, result)
+        # A parameter without a gradient may be a rank's own state, or have a packed dtype.
+        if jnp.issubdtype(getattr(values.get(name), "dtype", int), jnp.inexact):
+            inputs.add_parameter(name, values[name])
     return inputs
 
 
@@ -63,6 +75,10 @@ def _named_leaves(tree: Any) -> list[tuple[str, Any]]:
 
 def _settings_in(state: Any) -> StepSettings:
     """Finds the states of Optax's `inject_hyperparams` and `apply_if_finite`."""
-    leaves = [(name.rpartition(".")[2], leaf) for name, leaf in _named_leaves(state)]
-    rates = [leaf for name, leaf in leaves if name == "learning_rate"]
-    return StepSettings(rates, any(name == "notfinite_count" for name, _ in leaves))
+    leaves = [(f".{name}", leaf) for name, leaf in _named_leaves(state)]
+    rates = [leaf for name, leaf in leaves if name.endswith(".learning_rate")]
+    # Within the `inner_states` of a partition, it protects only some of the parameters.
+    skips = (
+        name.endswith(".notfinite_count") and ".inner_states." not in name for name, _ in leaves
+    )
+    return StepSettings(rates, any(skips))

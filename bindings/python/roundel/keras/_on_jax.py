@@ -52,8 +52,8 @@ class Updater:
                 gradients[index] = gradients[index] / len(policy.process_set.ranks)
         values, inputs = settings.values or [each.value for each in variables], GuardInputs()
         for index, gradient in policy.allreduce(binding.allreduce, shared).items():
-            inputs.add_parameter(name := name_of(variables[index], index), values[index])
             if gradient is not None:
+                inputs.add_parameter(name := name_of(variables[index], index), values[index])
                 inputs.add_gradient(name, gradients[index], gradient)
             gradients[index] = gradient
         rates = list(map(to_tensor, settings.learning_rates))

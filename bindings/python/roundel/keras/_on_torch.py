@@ -123,7 +123,7 @@ class Updater:
         _native.reducer_finish(reducer)
         for position, (tensor, context) in sent.items():
             gradients[position] = policy.compression.decompress(tensor, context)
-        self._guard.check_gradients(reducer, settings.is_loss_scaled)
+        self._guard.check_gradients(reducer, bool(settings.is_loss_scaled))
         self._check_replicas(variables, local, settings)
         return gradients
 

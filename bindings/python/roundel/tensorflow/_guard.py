@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections import Counter
 from typing import Any
 
 import tensorflow as tf
@@ -13,8 +14,11 @@ from roundel._process_sets import id_of
 from roundel.tensorflow._launch import Call, collective, guard_part
 from roundel.tensorflow._reductions import is_sparse
 
-# By the id of a model's first variable, because a program makes a new tape for each step.
-_guard_numbers: dict[int, int] = {}
+# By the id of each variable, because a program makes a new tape for each step. Checks in one graph
+# may run in any order, so the n-th of a graph has the n-th guard.
+_guards_of: dict[int, list[int]] = {}
+_guards_without_variables: list[int] = []
+_checks_in: weakref.WeakKeyDictionary[Any, Counter[int]] = weakref.WeakKeyDictionary()
 
 
 def is_variable(source: Any) -> bool:
@@ -32,13 +36,12 @@ def check_step(
 
     `own` has this rank's gradient, or None, by the position of each source that is not local.
     """
-    # With Adasum, each rank takes a step of its own before the reduction.
-    compared = [i for i in own if is_variable(sources[i]) and policy.op != _native.Adasum]
-    number = _guard_number(sources[compared[0]]) if compared else 0
+    trained = [i for i in own if is_variable(sources[i]) and results[i] is not None]
+    number = _guard_number([sources[i] for i in trained])
     inputs = GuardInputs()
-    for i in compared:
-        if (dtype := tf.as_dtype(sources[i].dtype)).is_floating or dtype.is_complex:
-            inputs.add_parameter(name_of(sources[i], i), *_read(sources[i], results[i], number))
+    # With Adasum, each rank takes a step of its own before the reduction.
+    for i in trained if policy.op != _native.Adasum else ():
+        inputs.add_parameter(name_of(sources[i], i), *_read(sources[i], results[i], number))
     for i, gradient in own.items():
         if gradient is not None:
             name = name_of(sources[i] if is_variable(sources[i]) else None, i)
@@ -47,7 +50,8 @@ def check_step(
         return list(results)
 
     rates = [tf.cast(tf.convert_to_tensor(each), tf.float64) for each in settings.learning_rates]
-    is_loss_scaled = settings.is_loss_scaled or _computes_in_float16()
+    if (is_loss_scaled := settings.is_loss_scaled) is None:
+        is_loss_scaled = _computes_in_float16()
     call = Call(id_of(policy.process_set), label="gradients.check")
     arguments = (float(number), float(is_loss_scaled), inputs.layout, rates, inputs.tensors)
     op = collective("guard", call, None, *arguments)
@@ -58,11 +62,21 @@ def check_step(
         return [each if each is None else tf.identity(each) for each in results]
 
 
-def _guard_number(variable: Any) -> int:
-    if id(variable) not in _guard_numbers:
-        _guard_numbers[id(variable)] = new_guard_number()
-        weakref.finalize(variable, _guard_numbers.pop, id(variable))
-    return _guard_numbers[id(variable)]
+def _guard_number(variables: list[Any]) -> int:
+    guards = next((_guards_of[id(each)] for each in variables if id(each) in _guards_of), None)
+    if guards is None:
+        guards = [] if variables else _guards_without_variables
+        for variable in variables:
+            _guards_of[id(variable)] = guards
+            weakref.finalize(variable, _guards_of.pop, id(variable), None)
+    position = 0
+    if not tf.executing_eagerly():
+        checks = _checks_in.setdefault(tf.compat.v1.get_default_graph(), Counter())
+        position = checks[id(guards)]
+        checks[id(guards)] += 1
+    while len(guards) <= position:
+        guards.append(new_guard_number())
+    return guards[position]
 
 
 def _read(variable: Any, gradient: Any, guard_number: int) -> tuple[Any, bool]:

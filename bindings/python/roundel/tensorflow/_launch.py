@@ -78,8 +78,9 @@ def collective(kind: str, call: Call, first: Any, *inputs: Any, **attributes: An
     state.latest[match_key] = op.name
     state.since_fence.append(op.name)
     # Exempt the op from program order: ranks may order collectives differently, and they overlap.
+    # Checks stay in order, because one in a nested function may use the same guard.
     manager = getattr(graph, "experimental_acd_manager", None)
-    if is_tested and manager and not by_order:
+    if is_tested and manager and not by_order and kind != "guard":
         manager.run_independently(op)
     return outputs
 

@@ -62,7 +62,7 @@ class Guard:
         ]
         self._params = tuple(params[position] for position in positions)
         self._names = tuple(map(name_of, positions))
-        self._given = () if any(map(torch.nn.parameter.is_lazy, params)) else params
+        self._given = params
 
 
 def _are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
@@ -71,7 +71,7 @@ def _are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
 
 def _has_plain_memory(param: torch.Tensor) -> bool:
     is_wrapper = type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return not is_wrapper and not torch.nn.parameter.is_lazy(param) and is_supported(param)
+    return not is_wrapper and is_supported(param) and not (param.is_conj() or param.is_neg())
 
 
 def _is_host_number(rate: object) -> bool:

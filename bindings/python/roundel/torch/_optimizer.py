@@ -23,6 +23,7 @@ from roundel.torch._guard import Guard
 from roundel.torch._nesting import optimizers_in, parameters_of, preserve_containers
 from roundel.torch._reducer import Reducer
 from roundel.torch._rounds import Phase
+from roundel.torch._scaler import watch_scalers
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer as _Base
@@ -114,12 +115,8 @@ class _Distributed(_Base):
         with preserve_containers(self):
             super().load_state_dict(state_dict)
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` reads this before its overflow check, so reduce here if needed.
-
-        All ranks must see the same overflows, even if the accumulation window ended early.
-        """
+    def _before_scaler(self) -> None:
+        """All ranks must see the same overflows, even if the accumulation window ended early."""
         if self._reducer:
             if self._reducer.has_local_gradients():
                 self.synchronize()
@@ -128,7 +125,6 @@ class _Distributed(_Base):
             warnings.warn(
                 "with op=Adasum, ranks that GradScaler has skip a step fall behind", stacklevel=3
             )
-        return getattr(self._wrapped, "_step_supports_amp_scaling", False)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Copies and pickles as the plain optimizer, which loads without Roundel."""
@@ -272,6 +268,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
         own_class._guard = Guard(process_set)
     distributed.set_backward_passes_per_step(backward_passes_per_step)
     _plain.redirect_steps(optimizer, distributed)
+    watch_scalers()
     return distributed
 
 

@@ -61,7 +61,7 @@ class _Marking:
         return setattr, (self._optimizer, _MARK, True)
 
 
-def _wrapper_of(optimizer: Any) -> Any:
+def wrapper_of(optimizer: Any) -> Any:
     alive = (reference() for reference in reversed(_wrappers.get(optimizer, ())))
     return next((each for each in alive if each is not None), None)
 
@@ -70,7 +70,7 @@ def _wrapper_of(optimizer: Any) -> Any:
 def _begin_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if optimizer in _stepping:
         return None
-    if (distributed := _wrapper_of(optimizer)) is None:
+    if (distributed := wrapper_of(optimizer)) is None:
         _warn_of_local_step(optimizer, "is a copy of a DistributedOptimizer, or has outlived one")
     # After an exception the entry is still there, so the same optimizer starts a new step.
     elif _stepping.get(distributed, id(optimizer)) == id(optimizer):
@@ -85,7 +85,7 @@ def _begin_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
 
 @no_dynamo
 def _end_step(optimizer: Any) -> None:
-    distributed = _wrapper_of(optimizer)
+    distributed = wrapper_of(optimizer)
     if distributed is not None and _stepping.get(distributed) == id(optimizer):
         del _stepping[distributed]
         distributed._end_distributed_step()
