@@ -35,5 +35,7 @@ def shared_job():
 
     yield run
     for job in started.values():
+        job.dismiss()
+    for job in started.values():
         with job:
             assert job.finish() == 0

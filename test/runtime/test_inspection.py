@@ -39,7 +39,7 @@ def test_a_timeout_has_the_stacks_of_the_missing_ranks_merged(shared_job):
         hvd.allreduce(np.ones(1), name="earlier")
         if hvd.rank() != 0:
             load_batch()
-        error = raised(hvd.CollectiveTimeoutError, hvd.barrier, timeout=1)
+        error = raised(hvd.CollectiveTimeoutError, hvd.barrier, timeout=2)
         hvd.store.set("release", 1)
         hvd.barrier()
         hvd.store.delete("release")
@@ -140,8 +140,9 @@ def test_inspect_shows_every_rank_of_a_running_job():
 
         job.start(use)
         wait_until(lambda: f'rank 2 ({HOST}) has not called allreduce "second"' in inspect())
-        wait_until(lambda: "\n  ranks 0-1 (" in inspect())
-        _, late, waiting = re.split(r"\n  rank.* pid .*\n", inspect())
+        texts = []
+        wait_until(lambda: texts.append(inspect()) or "\n  ranks 0-1 (" in texts[-1])
+        _, late, waiting = re.split(r"\n  rank.* pid .*\n", texts[-1])
         assert " in load_batch\n" in late
         assert 'last finished: allreduce "first\\x1b[2J"' in late
         assert 'waits for: allreduce "second"' in waiting

@@ -177,10 +177,14 @@ class Job:
         if number == signal.SIGSTOP:
             wait_until(lambda: state_of(self.pids[rank]) == "T")
 
-    def finish(self):
-        """Lets the ranks return from their programs, and returns the launcher's exit status."""
+    def dismiss(self):
+        """Lets the ranks return from their programs."""
         for connection in self._connections.values():
             connection.close()
+
+    def finish(self):
+        """Dismisses the ranks, and returns the launcher's exit status."""
+        self.dismiss()
         return self.launcher.wait(HANG_TIMEOUT)
 
     @property

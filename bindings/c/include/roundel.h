@@ -115,7 +115,7 @@ typedef struct roundel_options {
    * them must give the same list. On several hosts, this needs Open MPI. */
   roundel_ranks members;
   /* If not null, a thread of the library calls it with `context` when this rank is late or is being
-   * inspected. It fills in `threads`, which is zeroed, and should return within about 0.1 s. The
+   * inspected. It fills in `threads`, which is zeroed, and should return within about 0.2 s. The
    * memory that it points to must stay valid until the next call. */
   void (*describe_threads)(void* context, roundel_threads* threads);
 } roundel_options;

@@ -16,8 +16,8 @@
 namespace roundel::python {
 namespace {
 
-/// A thread that runs Python code gives the GIL up within 5 ms.
-constexpr std::chrono::milliseconds kTimeToGetGil(100);
+/// A thread that runs Python code gives the GIL up within 5 ms. The rest is for a busy machine.
+constexpr std::chrono::milliseconds kTimeToGetGil(200);
 constexpr std::size_t kDumpBytes = std::size_t{64} << 10;
 constexpr std::size_t kChildStackBytes = std::size_t{256} << 10;
 

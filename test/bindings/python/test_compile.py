@@ -50,6 +50,7 @@ def test_results_and_gradients_equal_those_without_compiling(shared_job, backend
     shared_job(use)
 
 
+@pytest.mark.long
 def test_a_process_set_and_rows_that_differ_by_rank(shared_job):
     def gather_and_scatter(x, members):
         rows = hvd.allgather(x, process_set=members)

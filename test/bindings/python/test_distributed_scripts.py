@@ -38,6 +38,7 @@ def test_roundelrun(under_torchrun, tmp_path):
     assert_equals_gloo(tmp_path, under_torchrun)
 
 
+@pytest.mark.long
 def test_spawn(under_torchrun, tmp_path):
     run(sys.executable, SCRIPT, tmp_path, "spawn", "roundel")
     assert_equals_gloo(tmp_path, under_torchrun)
@@ -58,6 +59,7 @@ def test_a_rank_that_exits_is_blamed(exiting_rank):
     assert "deadlock" not in done.stderr
 
 
+@pytest.mark.long
 def test_ranks_continue_after_others_have_finished():
     done = run_lines(
         4,

@@ -136,6 +136,7 @@ def test_raise_keeps_the_nan_out_of_the_weights_and_off_is_silent():
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="it needs PyTorch 2.3")
+@pytest.mark.long
 def test_a_scalers_skips_are_silent_but_their_source_is_in_the_report():
     def use():
         model, optimizer = prepare()

@@ -90,6 +90,7 @@ def test_accumulation(like_one_process, way, op):
 
 
 @pytest.mark.parametrize("compression", [hvd.Compression.none, hvd.Compression.bf16])
+@pytest.mark.long_except("None")
 def test_steps_may_use_other_parameters_once_buckets_exist(shared_job, compression):
     """The large parameters fill buckets during backward, on some ranks or on all."""
 

@@ -308,7 +308,7 @@ def test_local_layers_stay_apart(on_ranks):
     assert first != second
 
 
-@slow_on_jax
+@pytest.mark.long_except("tensorflow")
 def test_a_saved_model_loads_without_roundel_and_resumes_from_one_rank(on_ranks, backend, tmp_path):
     path = str(tmp_path / "model.keras")
 

@@ -454,6 +454,7 @@ def test_ops_before_init():
     raised(errors.FailedPreconditionError, tf.function(hvd.size_op), match="call init")
 
 
+@pytest.mark.long
 def test_a_later_version_is_warned_of_and_works_and_a_dead_rank_is_named():
     def start():
         tf.__version__ = "2.99.0"

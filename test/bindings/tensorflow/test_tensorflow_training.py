@@ -151,6 +151,7 @@ def test_gradients_that_a_branch_leaves_out_count_as_zero(on_ranks):
     assert on_ranks(use) == [{"a": [1, 1], "b": [2, 2], "table": [0, 1], "mixed": [1.5, 0.5]}] * 2
 
 
+@pytest.mark.long
 def test_graphs_with_different_gradients_do_not_pair(on_ranks):
     def use():
         sources = [tf.Variable(1.0), tf.Variable(1.0)]

@@ -6,6 +6,7 @@ from elastic_jobs import A, B, C, ElasticJob
 from jobs import run, state_of, wait_until
 
 
+@pytest.mark.long
 def test_a_script_that_misbehaves_is_reported_once_and_changes_nothing():
     with ElasticJob("-np 2 --min-np 1 --start-timeout 3", [A, B]) as job:
         members = job.wait_for_members(2)

@@ -7,6 +7,7 @@ import time
 import warnings
 
 import cloudpickle
+import pytest
 import torch
 
 import roundel
@@ -124,6 +125,7 @@ def test_a_second_call_goes_on_with_the_same_samples_on_all_ranks(shared_job):
     assert shared_job(call_twice) == [([0, 2], [2]), ([1, 3], [3])]
 
 
+@pytest.mark.long
 def test_a_horovod_program_grows_from_one_rank_and_fails_within_backward(tmp_path):
     hosts = tmp_path / "hosts"
     hosts.write_text(A)

@@ -56,6 +56,7 @@ def test_fashion_mnist_is_learnt_while_hosts_come_and_go(own_large_cluster):
     assert abs(accuracy - undisturbed) <= 0.01
 
 
+@pytest.mark.long
 def test_a_host_that_only_the_launcher_can_reach_is_left_out(own_cluster):
     hosts = [*own_cluster.names, "no-such-host"]
     flags = "-np 3 --min-np 2 --start-timeout 5"
