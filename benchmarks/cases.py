@@ -43,7 +43,7 @@ def resnet50_gradients() -> tuple[int, ...]:
     return tuple(reversed(counts))
 
 
-GUARDED_BATCHES = (8, 32)
+GUARDED_BATCHES = (4, 8)
 """The images for each rank in a step with which the cost of the guards is compared."""
 
 REDUCTIONS = (
