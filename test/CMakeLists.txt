@@ -31,8 +31,6 @@ roundel_test_program(unit_tests
   USES roundel_engine hwy::hwy GTest::gtest_main)
 target_include_directories(unit_tests PRIVATE ../bindings/c/include)
 add_test(NAME unit COMMAND unit_tests)
-add_test(NAME simulator COMMAND unit_tests --gtest_filter=Simulator.FindsNoViolation*)
-set_tests_properties(simulator PROPERTIES LABELS long ENVIRONMENT SIMULATED_SCHEDULES=10000)
 if(ROUNDEL_SANITIZERS STREQUAL "thread")
   # The simulator and the kernels have no threads.
   set_tests_properties(unit PROPERTIES ENVIRONMENT GTEST_FILTER=-Simulator.*:*Kernel*)
@@ -41,6 +39,8 @@ elseif(ROUNDEL_SANITIZERS)
   set_tests_properties(unit PROPERTIES ENVIRONMENT GTEST_FILTER=-Simulator.Catches*)
 else()
   set_tests_properties(unit PROPERTIES ENVIRONMENT SIMULATED_SCHEDULES=1500)
+  add_test(NAME simulator COMMAND unit_tests --gtest_filter=Simulator.FindsNoViolation*)
+  set_tests_properties(simulator PROPERTIES LABELS long ENVIRONMENT SIMULATED_SCHEDULES=10000)
 endif()
 
 # Every rank of a job runs this program, which uses nothing but the C API.
