@@ -18,24 +18,37 @@ def pytest_collection_modifyitems(items):
             item.add_marker("long")
 
 
+_shared_jobs = {}
+
+
 @pytest.fixture(scope="session")
 def shared_job():
     """Runs a function on all ranks of a job that tests share, to save its start."""
-    started = {}
 
     def run(function, *arguments, size=2, transport="shm", **variables):
         key = (size, transport, *variables.items())
-        if key not in started:
-            started[key] = Job(size, transport, **variables)
+        if key not in _shared_jobs:
+            _shared_jobs[key] = Job(size, transport, **variables)
         try:
-            return started[key].run(function, *arguments)
+            return _shared_jobs[key].run(function, *arguments)
         except BaseException:
-            with started.pop(key):
+            with _shared_jobs.pop(key):
                 raise
 
     yield run
-    for job in started.values():
+    _end_shared_jobs()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """The jobs of the bindings' tests hold gigabytes, which later tests need."""
+    if nextitem and "bindings" in item.path.parts and "bindings" not in nextitem.path.parts:
+        _end_shared_jobs()
+
+
+def _end_shared_jobs():
+    for job in _shared_jobs.values():
         job.dismiss()
-    for job in started.values():
-        with job:
+    while _shared_jobs:
+        with _shared_jobs.popitem()[1] as job:
             assert job.finish() == 0
