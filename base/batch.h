@@ -48,10 +48,14 @@ struct Batch {
   RunLengths rows;
   /// The members that take no part because they have called join, sorted.
   std::vector<Rank> joined;
+  /// The root of its operations. A receive from any rank learns its sender from this.
+  Rank root = 0;
   /// Whether the ranks agreed on it by a vote, without the coordinator.
   bool by_vote = false;
 
-  static auto fields(auto& self) { return std::tie(self.number, self.ids, self.rows, self.joined); }
+  static auto fields(auto& self) {
+    return std::tie(self.number, self.ids, self.rows, self.joined, self.root);
+  }
   bool operator==(const Batch&) const = default;
 };
 

@@ -12,12 +12,14 @@ namespace roundel {
 namespace {
 
 constexpr auto kKindNames = std::to_array<std::string_view>(
-    {"allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier", "send/recv",
-     "add_process_set", "remove_process_set", "reset", "join"});
+    {"allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "reduce", "gather",
+     "scatter", "barrier", "send/recv", "add_process_set", "remove_process_set", "new group",
+     "reset", "join"});
 static_assert(kKindNames.size() == static_cast<std::size_t>(Kind::last) + 1);
 
-constexpr auto kOpNames =
-    std::to_array<std::string_view>({"Average", "Sum", "Adasum", "Min", "Max", "Product"});
+constexpr auto kOpNames = std::to_array<std::string_view>(
+    {"Average", "Sum", "Adasum", "Min", "Max", "Product", "BitAnd", "BitOr", "BitXor"});
+static_assert(kOpNames.size() == static_cast<std::size_t>(ReduceOp::last) + 1);
 
 std::size_t bytes_of(DType dtype, std::span<const std::int64_t> extents) {
   std::size_t bytes = size_of(dtype);
@@ -25,17 +27,19 @@ std::size_t bytes_of(DType dtype, std::span<const std::int64_t> extents) {
   return bytes;
 }
 
-Kind pairing_kind(const Descriptor& descriptor) {
+/// The kind and name by which an operation is matched.
+std::pair<Kind, std::string_view> paired_as(const Descriptor& descriptor) {
   const Kind kind = descriptor.kind;
-  return descriptor.name.empty() && is_collective(kind) && moves_data(kind) ? Kind::allreduce
-                                                                            : kind;
+  const bool is_in_order =
+      is_group(descriptor.set) || (descriptor.name.empty() && moves_data(kind));
+  if (is_collective(kind) && is_in_order) return {Kind::allreduce, {}};
+  return {kind, descriptor.name};
 }
 
 /// Returns the sender and receiver of a send_recv, and two zeros for any other kind.
 std::pair<Rank, Rank> ends_of(const Descriptor& descriptor) {
   if (descriptor.kind != Kind::send_recv || descriptor.members.empty()) return {};
-  const Rank first = descriptor.members.front();
-  return {descriptor.root, first == descriptor.root ? descriptor.members.back() : first};
+  return {descriptor.root, descriptor.receiver()};
 }
 
 }  // namespace
@@ -101,25 +105,28 @@ std::size_t Descriptor::hash() const {
 
 std::string Descriptor::label() const {
   const auto [sender, receiver] = ends_of(*this);
-  const std::string way =
-      sender == receiver ? "" : concat(" from rank ", sender, " to rank ", receiver);
+  std::string way;
+  if (sender != receiver) way = concat(" from rank ", sender, " to rank ", receiver);
+  if (is_from_any_rank()) way = concat(" from any rank to rank ", receiver);
   if (!name.empty()) return concat(kind, " \"", escape_controls(name), "\"", way);
   return concat(moves_data(kind) ? "unnamed " : "", kind, way);
 }
 
 std::size_t PairingKey::operator()(const SharedDescriptor& descriptor) const {
+  const auto [kind, name] = paired_as(*descriptor);
   const std::size_t place = static_cast<std::size_t>(descriptor->set) * kKindNames.size() +
-                            static_cast<std::size_t>(pairing_kind(*descriptor));
+                            static_cast<std::size_t>(kind);
   const auto [sender, receiver] = ends_of(*descriptor);
   const std::size_t way =
       static_cast<std::size_t>(sender) * limits::kRanks + static_cast<std::size_t>(receiver);
-  return std::hash<std::string>()(descriptor->name) + place + way * kKindNames.size();
+  return std::hash<std::string_view>()(name) + place + way * kKindNames.size();
 }
 
 bool PairingKey::operator()(const SharedDescriptor& left, const SharedDescriptor& right) const {
   if (left == right) return true;
-  return left->set == right->set && pairing_kind(*left) == pairing_kind(*right) &&
-         left->name == right->name && ends_of(*left) == ends_of(*right);
+  return left->set == right->set && paired_as(*left) == paired_as(*right) &&
+         ends_of(*left) == ends_of(*right) &&
+         (left->kind != Kind::add_group || left->members == right->members);
 }
 
 }  // namespace roundel

@@ -19,18 +19,33 @@ enum class Kind : std::uint8_t {
   broadcast,
   alltoall,
   reducescatter,
+  reduce,
+  gather,
+  scatter,
   barrier,
   /// A send and its receive, which run as a broadcast between those two ranks.
   send_recv,
   add_set,
   remove_set,
+  add_group,
   reset,
   join,
   last = join,
 };
 
 /// The values are those of `roundel_op`, which are Horovod's.
-enum class ReduceOp : std::uint8_t { average, sum, adasum, min, max, product, last = product };
+enum class ReduceOp : std::uint8_t {
+  average,
+  sum,
+  adasum,
+  min,
+  max,
+  product,
+  bit_and,
+  bit_or,
+  bit_xor,
+  last = bit_xor,
+};
 
 /// The values are those of `roundel_device`.
 enum class Device : std::uint8_t { cpu, cuda, last = cuda };
@@ -39,13 +54,18 @@ std::string to_text(Kind kind);
 std::string to_text(ReduceOp op);
 std::string to_text(Device device);
 
-/// Whether the root's tensors are copied to the others.
+inline bool is_bitwise(ReduceOp op) {
+  return op == ReduceOp::bit_and || op == ReduceOp::bit_or || op == ReduceOp::bit_xor;
+}
+
+/// Whether this is a collective in which one member has a special part.
 inline bool has_root(Kind kind) {
-  return kind == Kind::broadcast || kind == Kind::send_recv;
+  return kind == Kind::broadcast || kind == Kind::reduce || kind == Kind::gather ||
+         kind == Kind::scatter;
 }
 
 inline bool reduces(Kind kind) {
-  return kind == Kind::allreduce || kind == Kind::reducescatter;
+  return kind == Kind::allreduce || kind == Kind::reducescatter || kind == Kind::reduce;
 }
 
 /// Whether the members' tensors may differ in their first dimension.
@@ -54,7 +74,7 @@ inline bool has_uneven_rows(Kind kind) {
 }
 
 inline bool moves_data(Kind kind) {
-  return reduces(kind) || has_uneven_rows(kind) || has_root(kind);
+  return reduces(kind) || has_uneven_rows(kind) || has_root(kind) || kind == Kind::send_recv;
 }
 
 /// Whether all members of the set take part, as opposed to a send or a change to the job.
@@ -95,18 +115,30 @@ struct Descriptor {
   SetId set = SetId::world;
   /// Empty for an unnamed operation.
   std::string name;
+  /// The inputs. For scatter, the output.
   std::vector<TensorType> tensors;
   Device device = Device::cpu;
   Reduction reduction;
   /// For send_recv, the sender.
   Rank root = 0;
-  /// alltoall: the rows that go to each member.
+  /// alltoall, and a reducescatter into unequal parts: the rows that go to each member.
   std::vector<std::int64_t> splits;
-  /// add_set, remove_set: the ranks of that set. send_recv: its two ranks. Sorted.
+  /// add_set, remove_set, add_group: the ranks of that set. send_recv: its two ranks, or only the
+  /// receiver if any rank may be the sender. Sorted.
   std::vector<Rank> members;
   /// Whether this only creates a plan for the operation, and so has no tensor data.
   bool is_plan = false;
+  /// In a group: whether it shares memory with an earlier call, and so must not be fused with it.
+  /// The ranks may differ in this.
+  bool starts_batch = false;
 
+  [[nodiscard]] bool is_from_any_rank() const {
+    return kind == Kind::send_recv && members.size() == 1;
+  }
+  /// send_recv: the rank that is not the sender.
+  [[nodiscard]] Rank receiver() const {
+    return members.front() == root ? members.back() : members.front();
+  }
   /// The total size of the tensors.
   [[nodiscard]] std::size_t bytes() const;
   /// Covers only the fields in which descriptors commonly differ.
@@ -120,7 +152,7 @@ struct Descriptor {
 
   static auto fields(auto& self) {
     return std::tie(self.kind, self.set, self.name, self.tensors, self.device, self.reduction,
-                    self.root, self.splits, self.members, self.is_plan);
+                    self.root, self.splits, self.members, self.is_plan, self.starts_batch);
   }
   bool operator==(const Descriptor&) const = default;
 };
@@ -130,7 +162,8 @@ using SharedDescriptor = std::shared_ptr<const Descriptor>;
 
 /// Hash and equality of the key by which operations of different ranks are matched: the set, name
 /// and kind, and for send_recv the sender and receiver. All unnamed collectives that move data
-/// share one key per set, so they match in the order of submission.
+/// share one key per set, so they match in the order of submission. So do all collectives of a
+/// group.
 struct PairingKey {
   std::size_t operator()(const SharedDescriptor& descriptor) const;
   bool operator()(const SharedDescriptor& left, const SharedDescriptor& right) const;

@@ -16,8 +16,28 @@ inline constexpr Rank kCoordinatorRank = 0;
 /// Identifies an operation within one rank. The C API's handles are these ids.
 enum class OperationId : std::uint64_t {};
 
-/// Names a process set on the wire. Unlike the ids that users see, it is never reused.
+/// Names a process set or a group on the wire. Unlike the ids that users see, it is never reused.
+/// Its two low bits say what kind of set it is, so that a descriptor can be routed without a
+/// lookup.
 enum class SetId : std::uint32_t { world = 0 };
+
+struct SetTraits {
+  bool is_group = false;
+  bool has_all_ranks = false;
+};
+
+constexpr SetId make_set_id(std::uint32_t serial, SetTraits traits) {
+  return SetId{serial << 2U | (traits.is_group ? 2U : 0U) | (traits.has_all_ranks ? 0U : 1U)};
+}
+
+/// A group is a process set whose collectives match, and run, in the order of their calls.
+constexpr bool is_group(SetId id) {
+  return (static_cast<std::uint32_t>(id) & 2U) != 0;
+}
+
+constexpr bool has_all_ranks(SetId id) {
+  return (static_cast<std::uint32_t>(id) & 1U) == 0;
+}
 
 /// Identifies a plan on all its members. It is the number of the batch that created the plan.
 enum class PlanId : std::uint32_t {};

@@ -12,6 +12,7 @@ inline constexpr std::size_t kReasonBytes = 65'536;
 inline constexpr std::size_t kDimensions = 64;
 inline constexpr std::size_t kGroupTensors = 65'536;
 inline constexpr std::size_t kBallotRequests = 4'096;
+inline constexpr std::size_t kRepeatedCalls = 1'024;
 inline constexpr std::size_t kOpenHandles = 1'000'000;
 inline constexpr std::size_t kCacheSlots = 1'000'000;
 inline constexpr std::size_t kStoreValueBytes = std::size_t{512} << 20;

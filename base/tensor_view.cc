@@ -43,6 +43,22 @@ TensorView::TensorView(void* data, const TensorType& type, std::span<const std::
   }
 }
 
+std::size_t TensorView::size() const {
+  std::size_t bytes = run_;
+  for (const Axis& axis : axes_) bytes *= axis.extent;
+  return bytes;
+}
+
+std::span<std::byte> TensorView::extent() const {
+  if (data_ == nullptr) return {};
+  std::byte* begin = data_;
+  std::byte* end = data_ + run_;
+  for (const Axis& axis : axes_) {
+    (axis.stride < 0 ? begin : end) += displacement(axis.extent - 1, axis.stride);
+  }
+  return {begin, end};
+}
+
 std::size_t TensorView::alignment_bits() const {
   auto bits = reinterpret_cast<std::uintptr_t>(data_);
   for (const Axis& axis : axes_) bits |= static_cast<std::size_t>(axis.stride);

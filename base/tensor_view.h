@@ -27,6 +27,10 @@ class TensorView {
   [[nodiscard]] std::byte* data() const { return data_; }
   /// Whether byte `offset` is at `data() + offset`.
   [[nodiscard]] bool dense() const { return data_ != nullptr && axes_.empty(); }
+  /// The bytes of all elements.
+  [[nodiscard]] std::size_t size() const;
+  /// The memory from the tensor's lowest byte to its highest, with any gaps.
+  [[nodiscard]] std::span<std::byte> extent() const;
   /// The length in bytes of each contiguous run of the tensor.
   [[nodiscard]] std::size_t run() const { return run_; }
   /// The axes along which the runs repeat, innermost first. Adjacent axes are merged where

@@ -38,8 +38,14 @@ struct Vote {
   std::uint32_t term = 0;
 };
 
+/// Frees what the GPU holds for a group that all members have destroyed.
+struct CloseGroup {
+  SetId group{};
+  std::vector<Rank> ranks;
+};
+
 /// Actions run in order. Each submitted operation appears in exactly one `Batch`, `Finish` or
 /// `Fail`.
-using Action = std::variant<Batch, Finish, Fail, Interrupt, Drain, Vote>;
+using Action = std::variant<Batch, Finish, Fail, Interrupt, Drain, Vote, CloseGroup>;
 
 }  // namespace roundel

@@ -8,8 +8,8 @@ namespace roundel {
 namespace {
 
 /// The dimensions on which members must agree.
-std::span<const std::int64_t> common_shape(Kind kind, const Shape& shape) {
-  return std::span(shape).subspan(has_uneven_rows(kind) ? 1 : 0);
+std::span<const std::int64_t> common_shape(bool rows_may_differ, const Shape& shape) {
+  return std::span(shape).subspan(rows_may_differ ? 1 : 0);
 }
 
 /// Compares the requests one property at a time, and keeps the error for the first that differs.
@@ -52,33 +52,33 @@ class Comparison {
   const Topology& topology_;
 };
 
-void compare_tensor(Comparison& comparison, Kind kind, std::size_t index) {
+void compare_tensor(Comparison& comparison, bool rows_may_differ, std::size_t index) {
   comparison.compare("dtypes", [=](const Descriptor& d) { return d.tensors[index].dtype; });
   comparison.compare(
       "shapes",
       [=](const Descriptor& a, const Descriptor& b) {
-        return std::ranges::equal(common_shape(kind, a.tensors[index].shape),
-                                  common_shape(kind, b.tensors[index].shape));
+        return std::ranges::equal(common_shape(rows_may_differ, a.tensors[index].shape),
+                                  common_shape(rows_may_differ, b.tensors[index].shape));
       },
       [=](const Descriptor& d) { return bracketed(d.tensors[index].shape); },
-      has_uneven_rows(kind) ? "; only the first dimension may differ" : "");
+      rows_may_differ ? "; only the first dimension may differ" : "");
 }
 
 }  // namespace
 
 std::optional<Error> find_mismatch(const Entry& entry, const Topology& topology) {
   const Descriptor& first = *entry.descriptor();
-  if (first.kind == Kind::broadcast && std::ranges::count(entry.joined(), first.root) != 0) {
-    return Error(
-        ErrorCode::mismatch,
-        concat("its root, ", topology.name(first.root), ", has joined and has nothing to send"),
-        {first.root});
+  if (has_root(first.kind) && std::ranges::count(entry.joined(), first.root) != 0) {
+    return Error(ErrorCode::mismatch,
+                 concat("its root, ", topology.name(first.root), ", has joined and ",
+                        first.kind == Kind::broadcast ? "has nothing to send" : "takes no part"),
+                 {first.root});
   }
-  if (first.is_plan && entry.slots_joined != 0) {
-    return Error(
-        ErrorCode::mismatch,
-        concat("a plan needs every member, but ", topology.name(entry.joined()), " called join"),
-        entry.joined());
+  if ((first.is_plan || first.kind == Kind::gather) && entry.slots_joined != 0) {
+    return Error(ErrorCode::mismatch,
+                 concat(first.is_plan ? "a plan" : "it", " needs every member, but ",
+                        topology.name(entry.joined()), " called join"),
+                 entry.joined());
   }
 
   // Fast path: ranks behind a relay share one descriptor object, so compare each object only once.
@@ -93,7 +93,9 @@ std::optional<Error> find_mismatch(const Entry& entry, const Topology& topology)
   comparison.compare(
       "collectives", [](const Descriptor& a, const Descriptor& b) { return a.kind == b.kind; },
       [](const Descriptor& d) { return to_text(d.kind); },
-      "; unnamed operations pair in the order of their calls");
+      concat("; ", is_group(first.set) ? "a group's" : "unnamed",
+             " operations pair in the order of their calls"));
+  comparison.compare("names", [](const Descriptor& d) { return escape_controls(d.name); });
   comparison.compare("uses", [](const Descriptor& d) {
     return std::string_view(d.is_plan ? "a plan or a CUDA graph" : "a single call");
   });
@@ -105,10 +107,15 @@ std::optional<Error> find_mismatch(const Entry& entry, const Topology& topology)
                      [](const Descriptor& d) { return d.reduction.postscale; });
   comparison.compare("roots", [](const Descriptor& d) { return d.root; });
   comparison.compare("process sets", [](const Descriptor& d) { return bracketed(d.members); });
+  if (first.kind == Kind::reducescatter) {
+    comparison.compare("sizes of the parts", [](const Descriptor& d) {
+      return d.splits.empty() ? "equal ones" : bracketed(d.splits);
+    });
+  }
   const std::size_t count = first.tensors.size();
   for (std::size_t index = 0; index < count && !comparison.mismatch; ++index) {
     if (count > 1) comparison.subject = concat("tensor ", index + 1, " of ", count, ": ");
-    compare_tensor(comparison, first.kind, index);
+    compare_tensor(comparison, has_uneven_rows(first.kind) && !first.is_plan, index);
   }
   return comparison.mismatch;
 }

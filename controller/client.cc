@@ -87,6 +87,15 @@ void ControllerClient::fail(OperationId id, const Error& error) {
   if (pending_.erase(id) != 0) actions_.emplace_back(Fail{{id}, error});
 }
 
+void ControllerClient::exit_group(SetId group) {
+  sets_.remove_group(group);
+  if (!close_reason_) send(GroupExit{group});
+}
+
+void ControllerClient::extend_deadline(GroupDeadline deadline) {
+  if (!close_reason_) queue(deadline);
+}
+
 void ControllerClient::leave() {
   if (close_reason_) return;
   close_reason_ = errors::shut_down();
@@ -175,6 +184,13 @@ void ControllerClient::receive(CoordinatorMessage message, Duration now) {
                  [&](TermBegin begin) { begin_term(begin.term); },
                  [&](const TermEnd& end) { end_term(end); }, [&](VoteRecall) { exit_term(); },
                  [&](const SetChange& change) { change_sets(change); },
+                 [&](GroupAdded& added) {
+                   finish(added.id,
+                          sets_.add_group(added.group, std::move(added.ranks))->public_id);
+                 },
+                 [&](GroupRemoved& removed) {
+                   actions_.emplace_back(CloseGroup{removed.group, std::move(removed.ranks)});
+                 },
                  [&](const Abort& event) {
                    enter_abort(event.error);
                    for (const OperationId id : std::exchange(set_changes_, {}))

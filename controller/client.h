@@ -40,6 +40,9 @@ class ControllerClient {
   bool abort(const Error& error);
   /// Fails an operation on this rank alone. That is safe once this rank has aborted the job.
   void fail(OperationId id, const Error& error);
+  /// Forgets a group. Its operations that need this rank and are not agreed yet will fail.
+  void exit_group(SetId group);
+  void extend_deadline(GroupDeadline deadline);
   void leave();
   /// Ends the job on every rank.
   void halt(const Error& error);

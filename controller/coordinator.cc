@@ -22,8 +22,11 @@ Error set_removed() {
 void check_well_formed(const Descriptor& descriptor, const ProcessSet& set, Rank from) {
   const auto is_scalar = [](const TensorType& type) { return type.shape.empty(); };
   const bool is_pair = set.size() == 2 && set.ranks.front() < set.ranks.back();
-  if (!set.contains(from) ||
-      (descriptor.kind == Kind::send_recv && !(is_pair && set.contains(descriptor.root))) ||
+  const bool has_ends =
+      descriptor.is_from_any_rank()
+          ? descriptor.receiver() == from && descriptor.root == from && set.size() > 1
+          : is_pair && set.contains(descriptor.root);
+  if (!set.contains(from) || (descriptor.kind == Kind::send_recv && !has_ends) ||
       (has_uneven_rows(descriptor.kind) && std::ranges::any_of(descriptor.tensors, is_scalar)) ||
       (descriptor.kind == Kind::alltoall && descriptor.splits.size() != set.size())) {
     throw wire::malformed("a request does not fit its process set");
@@ -65,6 +68,10 @@ void Coordinator::receive(Rank from, RankMessage message, Duration now) {
           [&](const VoteExit& exit) { broadcast(terms_.on_exit(exit)); },
           [&](const VoteRecall& recall) { broadcast(terms_.on_recall(recall)); },
           [&](const LinkLost& link) { suspect_link(from, link, now); },
+          [&](GroupExit exit) { exit_group(from, exit.group); },
+          [&](GroupDeadline deadline) {
+            groups_.extend_deadline(deadline.group, std::chrono::seconds(deadline.seconds));
+          },
           [&](const Halt& event) { halt(event.error); }, [](Heartbeat) {},
           [](RelayAck) { throw wire::malformed("a RelayAck has come through a relay"); },
           [](RelayLinkLost) { throw wire::malformed("a RelayLinkLost has got past the router"); }},
@@ -154,15 +161,16 @@ void Coordinator::accept(Rank from, Request request, Duration now) {
   };
   SharedSet set = sets_.find(request.descriptor->set);
   if (!set) return reject(set_removed());
-  if (request.descriptor->kind == Kind::send_recv) {
-    const std::vector<Rank>& pair = request.descriptor->members;
-    if (!std::ranges::includes(set->ranks, pair)) throw wire::malformed("a send leaves its set");
-    set = subset_of(*set, pair);
+  const Descriptor& asked = *request.descriptor;
+  if ((asked.kind == Kind::send_recv && !asked.is_from_any_rank()) ||
+      asked.kind == Kind::add_group) {
+    if (!std::ranges::includes(set->ranks, asked.members)) {
+      throw wire::malformed("a request names ranks outside its set");
+    }
+    set = subset_of(*set, asked.members);
   }
-  check_well_formed(*request.descriptor, *set, from);
-  for (const Rank rank : departed_) {
-    if (set->contains(rank)) return reject(errors::left(topology_, rank));
-  }
+  check_well_formed(asked, *set, from);
+  if (const auto error = find_absence(asked, *set)) return reject(*error);
   requests_.add(set, from, std::move(request), now, complete_, out_);
   for (Entry& entry : complete_) {
     if (observer_.on_complete) observer_.on_complete(entry, now);
@@ -211,7 +219,7 @@ void Coordinator::resolve(Entry entry) {
     return;
   }
   try {
-    change_sets(entry);
+    kind == Kind::add_group ? add_group(entry) : change_sets(entry);
   } catch (const Error& error) {
     entry.fail(error, out_);
   }
@@ -224,12 +232,67 @@ void Coordinator::change_sets(const Entry& entry) {
   } else {
     const SetId removed = sets_.remove(change.members)->id;
     plans_.erase(removed);
-    requests_.close([=](const ProcessSet& set) { return set.id == removed; }, set_removed(), out_);
+    requests_.close(
+        [=](const Entry& open) {
+          return open.set->id == removed ? std::optional(set_removed()) : std::nullopt;
+        },
+        out_);
   }
   for (std::size_t member = 0; member < entry.slots.size(); ++member) {
     out_.push_back({entry.set->ranks[member],
                     SetChange{entry.slots[member].request.id, change.kind, change.members}});
   }
+}
+
+void Coordinator::add_group(const Entry& entry) {
+  const std::vector<Rank>& ranks = entry.set->ranks;
+  const SetId id = sets_.add_group(sets_.take_group_id(ranks.size()), ranks)->id;
+  for (std::size_t member = 0; member < ranks.size(); ++member) {
+    out_.push_back({ranks[member], GroupAdded{entry.slots[member].request.id, id, ranks}});
+  }
+}
+
+void Coordinator::exit_group(Rank rank, SetId id) {
+  const SharedSet group = sets_.find(id);
+  if (!is_group(id) || !group || !group->contains(rank)) {
+    throw wire::malformed("a rank exits a group that it is not in");
+  }
+  const std::size_t exits = groups_.record_exit(id, rank);
+  fail_for_absence();
+  if (exits < group->size()) return;
+  commit_agreed();
+  sets_.remove_group(id);
+  groups_.remove(id);
+  plans_.erase(id);
+  for (const Rank member : group->ranks) {
+    if (peer(member).state == State::active)
+      out_.push_back({member, GroupRemoved{id, group->ranks}});
+  }
+}
+
+std::optional<Error> Coordinator::find_absence(const Descriptor& operation,
+                                               const ProcessSet& set) const {
+  const std::span exited = groups_.exited(set.id);
+  if (departed_.empty() && exited.empty()) return std::nullopt;
+  std::optional<Error> first;
+  std::set<Rank> absent;
+  const auto note = [&](std::span<const Rank> ranks, auto to_error) {
+    for (const Rank rank : ranks) {
+      if (!set.contains(rank)) continue;
+      if (!first) first = to_error(topology_, rank);
+      absent.insert(rank);
+    }
+  };
+  note(departed_, errors::left);
+  note(exited, errors::left_group);
+  const bool has_sender = operation.is_from_any_rank() && !absent.contains(operation.receiver()) &&
+                          absent.size() + 1 < set.size();
+  return has_sender ? std::nullopt : first;
+}
+
+void Coordinator::fail_for_absence() {
+  requests_.close([this](const Entry& open) { return find_absence(*open.descriptor(), *open.set); },
+                  out_);
 }
 
 void Coordinator::commit_agreed() {
@@ -262,8 +325,7 @@ void Coordinator::leave(Rank rank) {
   commit_agreed();
   shut_down_rank(rank, errors::shut_down());
   departed_.push_back(rank);
-  requests_.close([=](const ProcessSet& set) { return set.contains(rank); },
-                  errors::left(topology_, rank), out_);
+  fail_for_absence();
   if (rank == kCoordinatorRank && !outlives_own_rank_) end_job();
 }
 
@@ -337,7 +399,7 @@ void Coordinator::check_deadlock(Duration now) {
 
 std::optional<std::string> Coordinator::check_plans(Duration now) {
   for (auto& [set, monitor] : plans_) {
-    if (const auto error = monitor.check(now)) {
+    if (const auto error = monitor.check(now, groups_.deadline(set, settings_.nccl_timeout))) {
       // If several ranks have left, the first is most likely why the others did.
       const bool has_left = error->code() == ErrorCode::peer && !departed_.empty();
       abort(has_left ? errors::left(topology_, departed_.front()) : *error);
@@ -349,12 +411,12 @@ std::optional<std::string> Coordinator::check_plans(Duration now) {
 }
 
 std::optional<std::string> Coordinator::check_stalls(Duration now) {
-  const Timeout deadline = settings_.stall_deadline;
   const Timeout warning = settings_.stall_warning;
   std::vector<const Entry*> stalls;
   std::set<Rank> late;
   for (Entry* entry : requests_.open_entries()) {
     const Duration age = now - entry->since;
+    const Timeout deadline = groups_.deadline(entry->set->id, settings_.stall_deadline);
     const auto is_near = [&](Timeout limit) {
       return limit && age >= StateCache::time_to_ask(*limit);
     };

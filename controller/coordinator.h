@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/settings.h"
+#include "controller/group_states.h"
 #include "controller/messages.h"
 #include "controller/plan_monitor.h"
 #include "controller/request_table.h"
@@ -86,6 +87,13 @@ class Coordinator {
   void record(Rank from, const GpuProgress& progress, Duration now);
   void resolve(Entry entry);
   void change_sets(const Entry& entry);
+  void add_group(const Entry& entry);
+  void exit_group(Rank rank, SetId id);
+  /// Returns an error if the operation can never complete, because ranks of `set` have left the job
+  /// or the group.
+  [[nodiscard]] std::optional<Error> find_absence(const Descriptor& operation,
+                                                  const ProcessSet& set) const;
+  void fail_for_absence();
   void commit_agreed();
   void abort(const Error& error);
   void leave(Rank rank);
@@ -106,6 +114,7 @@ class Coordinator {
 
   Topology topology_;
   SetRegistry sets_;
+  GroupStates groups_;
   Settings settings_;
   Observer observer_;
   std::vector<Peer> peers_;

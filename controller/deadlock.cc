@@ -16,6 +16,12 @@ bool overlap(const std::vector<Rank>& ranks, const std::set<Rank>& others) {
   return std::ranges::any_of(ranks, [&](Rank rank) { return others.contains(rank); });
 }
 
+/// A receive from any rank needs only one of the missing ranks, and other operations need all.
+bool depends_on(const Wait& wait, const std::set<Rank>& ranks) {
+  if (!wait.entry->descriptor()->is_from_any_rank()) return overlap(wait.missing, ranks);
+  return std::ranges::includes(ranks, wait.missing);
+}
+
 /// Returns the largest group of candidates in which every wait needs another rank of the group.
 std::set<Rank> stuck_ranks(const std::vector<Wait>& waits,
                            const std::function<bool(Rank)>& is_candidate) {
@@ -26,7 +32,7 @@ std::set<Rank> stuck_ranks(const std::vector<Wait>& waits,
   for (std::size_t before = 0; before != stuck.size();) {
     before = stuck.size();
     for (const Wait& wait : waits) {
-      if (overlap(wait.missing, stuck)) continue;
+      if (depends_on(wait, stuck)) continue;
       for (const Rank rank : wait.blocked) stuck.erase(rank);
     }
   }
@@ -41,6 +47,9 @@ const char* remedy_for(const std::vector<SharedDescriptor>& operations) {
     return "A send waits for a recv of the same name or tag: have one rank receive first, or use "
            "send_async or isend";
   }
+  if (has(Kind::add_group))
+    return "All members must create a group, with the same ranks and in the same order as other "
+           "groups";
   if (has(Kind::barrier)) {
     return "A rank that runs out of data first should call join(), or be in DDP's join block";
   }

@@ -35,6 +35,10 @@ Error left(const Topology& topology, Rank rank) {
           {rank}};
 }
 
+Error left_group(const Topology& topology, Rank rank) {
+  return {ErrorCode::peer, concat(topology.name(rank), " has destroyed its group"), {rank}};
+}
+
 Error shut_down() {
   return {ErrorCode::not_initialized, "Roundel was shut down on this rank"};
 }

@@ -15,6 +15,7 @@ Error died(const Topology& topology, Rank rank, std::string_view reason);
 Error froze(const Topology& topology, Rank rank, Duration silence);
 Error link_lost(const Topology& topology, Rank from, Rank peer, std::string_view symptom);
 Error left(const Topology& topology, Rank rank);
+Error left_group(const Topology& topology, Rank rank);
 /// The error of a rank's own pending operations when it shuts down.
 Error shut_down();
 

@@ -17,19 +17,24 @@ class FusionPlanner {
  public:
   explicit FusionPlanner(std::size_t threshold) : threshold_(threshold) {}
 
-  std::size_t place(const Descriptor& descriptor, std::size_t bytes, std::vector<Rank> joined) {
-    if (descriptor.is_plan) return batches_++;
+  /// `starts_batch` is true if any member's descriptor says so.
+  std::size_t place(const Descriptor& descriptor, std::size_t bytes, std::vector<Rank> joined,
+                    bool starts_batch) {
+    std::size_t& latest = latest_[descriptor.set];
+    if (descriptor.is_plan) return latest = batches_++;
     const auto& [op, prescale, postscale] = descriptor.reduction;
     const auto [found, is_first] =
         open_.try_emplace({descriptor.set, descriptor.kind, descriptor.device, op, prescale,
                            postscale, descriptor.root, descriptor.members, std::move(joined)});
     Open& open = found->second;
-    const bool joins = !is_first && moves_data(descriptor.kind) && threshold_ > 0 &&
+    // A group's operation must not overtake the one before it.
+    const bool keeps_order = !is_group(descriptor.set) || (open.number == latest && !starts_batch);
+    const bool joins = !is_first && keeps_order && moves_data(descriptor.kind) && threshold_ > 0 &&
                        open.bytes + bytes <= threshold_ && open.entries < kMaxEntries;
     if (!joins) open = {.number = batches_++};
     ++open.entries;
     open.bytes += bytes;
-    return open.number;
+    return latest = open.number;
   }
 
  private:
@@ -44,6 +49,8 @@ class FusionPlanner {
   std::size_t threshold_;
   std::size_t batches_ = 0;
   std::map<Key, Open> open_;
+  /// The batch of each set's latest operation.
+  std::map<SetId, std::size_t> latest_;
 };
 
 std::size_t largest_input(const Entry& entry) {
@@ -53,6 +60,12 @@ std::size_t largest_input(const Entry& entry) {
     if (!slot.joined) max = std::max(max, slot.request.descriptor->bytes());
   }
   return max;
+}
+
+bool starts_batch(const Entry& entry) {
+  return std::ranges::any_of(entry.slots, [](const Entry::Slot& slot) {
+    return !slot.joined && slot.request.descriptor->starts_batch;
+  });
 }
 
 std::int64_t rows_from(const Descriptor& sent, std::size_t tensor, std::size_t receiver) {
@@ -86,8 +99,8 @@ std::vector<Fused> fuse(std::span<const Entry> agreed, std::size_t threshold) {
   FusionPlanner planner(threshold);
   std::vector<Fused> batches;
   for (const Entry& entry : agreed) {
-    const std::size_t number =
-        planner.place(*entry.descriptor(), largest_input(entry), entry.joined());
+    const std::size_t number = planner.place(*entry.descriptor(), largest_input(entry),
+                                             entry.joined(), starts_batch(entry));
     (number < batches.size() ? batches[number] : batches.emplace_back()).push_back(&entry);
   }
   return batches;
@@ -99,7 +112,8 @@ void send_batches(const Fused& entries, std::uint64_t number, std::vector<Envelo
   const bool rows_differ = has_rows && std::ranges::any_of(entries, has_uneven_splits);
   const Batch common{.number = number,
                      .rows = has_rows ? rows_for(entries, 0) : RunLengths(),
-                     .joined = first.joined()};
+                     .joined = first.joined(),
+                     .root = first.descriptor()->root};
   for (std::size_t member = 0; member < first.slots.size(); ++member) {
     if (first.slots[member].joined) continue;
     Batch batch = common;
@@ -115,11 +129,13 @@ std::vector<Batch> make_voted_batches(std::span<const Request> requests, Rank ra
   FusionPlanner planner(threshold);
   std::vector<Batch> batches;
   for (const Request& request : requests) {
-    const std::size_t number = planner.place(*request.descriptor, request.descriptor->bytes(), {});
+    const Descriptor& descriptor = *request.descriptor;
+    const std::size_t number =
+        planner.place(descriptor, descriptor.bytes(), {}, descriptor.starts_batch);
     Batch& batch =
         number < batches.size() ? batches[number] : batches.emplace_back(Batch{.by_vote = true});
     batch.ids.push_back(request.id);
-    add_voted_rows(*request.descriptor, rank, ranks, batch);
+    add_voted_rows(descriptor, rank, ranks, batch);
   }
   return batches;
 }

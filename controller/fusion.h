@@ -13,6 +13,7 @@ using Fused = std::vector<const Entry*>;
 
 /// Packs agreed entries into batches of at most `threshold` bytes. A larger entry runs alone.
 /// Batches keep the order of their first entries, so no operation moves behind a later barrier.
+/// In a group, only neighbours are fused.
 std::vector<Fused> fuse(std::span<const Entry> agreed, std::size_t threshold);
 
 /// Appends to `out` the batch of each member that has not joined.

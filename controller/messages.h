@@ -107,9 +107,23 @@ struct LinkLost {
   static auto fields(auto& self) { return std::tie(self.peer, self.symptom); }
 };
 
-using RankMessage = std::variant<Request, Heartbeat, Blocked, Cancel, Abort, AbortAck,
-                                 ShutdownRequest, ShutdownAck, Halt, RelayAck, RelayLinkLost,
-                                 GpuProgress, VoteExit, VoteRecall, LinkLost, NearTimeout>;
+/// The rank has destroyed its end of a group.
+struct GroupExit {
+  SetId group{};
+  static auto fields(auto& self) { return std::tie(self.group); }
+};
+
+/// The coordinator's deadlines must leave the group's operations at least this long.
+struct GroupDeadline {
+  SetId group{};
+  std::uint32_t seconds = 0;
+  static auto fields(auto& self) { return std::tie(self.group, self.seconds); }
+};
+
+using RankMessage =
+    std::variant<Request, Heartbeat, Blocked, Cancel, Abort, AbortAck, ShutdownRequest, ShutdownAck,
+                 Halt, RelayAck, RelayLinkLost, GpuProgress, VoteExit, VoteRecall, LinkLost,
+                 NearTimeout, GroupExit, GroupDeadline>;
 
 // From the coordinator to a rank. Sending a `Batch` commits its operations.
 
@@ -135,6 +149,22 @@ struct SetChange {
   Kind kind{};
   std::vector<Rank> ranks;
   static auto fields(auto& self) { return std::tie(self.id, self.kind, self.ranks); }
+};
+
+/// All members have asked for a group.
+struct GroupAdded {
+  OperationId id{};
+  SetId group{};
+  std::vector<Rank> ranks;
+  static auto fields(auto& self) { return std::tie(self.id, self.group, self.ranks); }
+};
+
+/// All members have destroyed a group. They get this between the same two batches, and so can close
+/// its communicators.
+struct GroupRemoved {
+  SetId group{};
+  std::vector<Rank> ranks;
+  static auto fields(auto& self) { return std::tie(self.group, self.ranks); }
 };
 
 /// All ranks have asked for a reset.
@@ -177,9 +207,10 @@ struct TermEnd {
   static auto fields(auto& self) { return std::tie(self.next); }
 };
 
-using CoordinatorMessage = std::variant<Batch, CoordinatorHeartbeat, Rejection, SetChange, Abort,
-                                        ResetResponse, JoinResponse, ShutdownNotice, Halt, RelayAck,
-                                        Bypass, TermBegin, TermEnd, VoteRecall>;
+using CoordinatorMessage =
+    std::variant<Batch, CoordinatorHeartbeat, Rejection, SetChange, Abort, ResetResponse,
+                 JoinResponse, ShutdownNotice, Halt, RelayAck, Bypass, TermBegin, TermEnd,
+                 VoteRecall, GroupAdded, GroupRemoved>;
 
 struct Envelope {
   Rank to = 0;

@@ -21,7 +21,6 @@ PlanMonitor::PlanMonitor(SharedSet set, Topology topology, const Settings& setti
     : set_(std::move(set)),
       topology_(std::move(topology)),
       warning_(settings.stall_warning),
-      deadline_(settings.nccl_timeout),
       members_(set_->size()) {}
 
 void PlanMonitor::add(PlanId plan, const Descriptor& descriptor) {
@@ -53,7 +52,7 @@ void PlanMonitor::mark_gone(Rank rank) {
   if (set_->contains(rank)) members_[set_->index_of(rank)].is_gone = true;
 }
 
-std::optional<Error> PlanMonitor::check(Duration now) {
+std::optional<Error> PlanMonitor::check(Duration now, Timeout deadline) {
   if (diverged_) {
     return now - diverged_->second >= kSilence ? std::optional(divergence()) : std::nullopt;
   }
@@ -68,11 +67,11 @@ std::optional<Error> PlanMonitor::check(Duration now) {
       return errors::left(topology_, set_->ranks[index]);
     }
   }
-  if (!has_stalled_for(deadline_, now)) return std::nullopt;
+  if (!has_stalled_for(deadline, now)) return std::nullopt;
   auto [ranks, account] = stall();
   return Error(ErrorCode::aborted,
-               concat(account, " within ", deadline_.value_or(Duration()),
-                      " (ROUNDEL_NCCL_TIMEOUT)", kRemedy),
+               concat(account, " within ", deadline.value_or(Duration()), " (ROUNDEL_NCCL_TIMEOUT)",
+                      kRemedy),
                std::move(ranks));
 }
 

@@ -27,8 +27,8 @@ class PlanMonitor {
   std::optional<Error> record(Rank from, const LaunchLog& log, Duration now);
   /// Reports that a rank has shut down, so that its log is final.
   void mark_gone(Rank rank);
-  /// Returns an error if a launch can no longer finish, or has taken too long.
-  std::optional<Error> check(Duration now);
+  /// Returns an error if a launch can no longer finish, or has passed the deadline.
+  std::optional<Error> check(Duration now, Timeout deadline);
   /// Returns a warning, once, for a launch that has been waiting for a while.
   std::optional<std::string> take_warning(Duration now);
 
@@ -51,7 +51,6 @@ class PlanMonitor {
   SharedSet set_;
   Topology topology_;
   Timeout warning_;
-  Timeout deadline_;
   std::map<PlanId, std::string> labels_;
   std::vector<Member> members_;
   /// The first report of each launch that some member has yet to finish, by the launch's number.

@@ -25,6 +25,15 @@ bool is_full(const Entry& entry) {
   return entry.slots_taken == entry.slots.size();
 }
 
+/// Makes a receive from any rank one from the sender of `send`.
+Request from_sender_of(const Descriptor& send, Request receive) {
+  Descriptor narrowed = *receive.descriptor;
+  narrowed.root = send.root;
+  narrowed.members = send.members;
+  receive.descriptor = std::make_shared<const Descriptor>(std::move(narrowed));
+  return receive;
+}
+
 }  // namespace
 
 const SharedDescriptor& Entry::descriptor() const {
@@ -71,6 +80,58 @@ void RequestTable::Queue::drop_failed() {
 
 void RequestTable::add(const SharedSet& set, Rank from, Request request, Duration now,
                        std::vector<Entry>& complete, std::vector<Envelope>& out) {
+  const Descriptor& asked = *request.descriptor;
+  if (asked.is_from_any_rank()) {
+    if (const Entry* send = find_send_for(asked)) {
+      const SharedSet pair = send->set;
+      return insert(pair, from, from_sender_of(*send->descriptor(), std::move(request)), now,
+                    complete, out);
+    }
+  } else if (asked.kind == Kind::send_recv && asked.root == from) {
+    if (std::optional<Request> receive = take_receive_for(request.descriptor)) {
+      insert(set, asked.receiver(), from_sender_of(asked, std::move(*receive)), now, complete, out);
+    }
+  }
+  insert(set, from, std::move(request), now, complete, out);
+}
+
+const Entry* RequestTable::find_send_for(const Descriptor& receive) {
+  const Entry* oldest = nullptr;
+  for (auto& [key, queue] : queues_) {
+    if (key->kind != Kind::send_recv || key->set != receive.set || key->name != receive.name ||
+        key->receiver() != receive.receiver()) {
+      continue;
+    }
+    // Complete entries leave the queue, so all that are left lack the same end.
+    const Entry& front = queue.entries().front();
+    if (front.slots[front.set->index_of(receive.receiver())].taken) continue;
+    if (oldest == nullptr || front.number < oldest->number) oldest = &front;
+  }
+  return oldest;
+}
+
+std::optional<Request> RequestTable::take_receive_for(const SharedDescriptor& send) {
+  // A receive that names this sender goes first.
+  if (queues_.contains(send)) return std::nullopt;
+  const Rank receiver = send->receiver();
+  const auto place =
+      queues_.find(std::make_shared<const Descriptor>(Descriptor{.kind = Kind::send_recv,
+                                                                 .set = send->set,
+                                                                 .name = send->name,
+                                                                 .root = receiver,
+                                                                 .members = {receiver}}));
+  if (place == queues_.end()) return std::nullopt;
+  std::optional<Request> receive;
+  while (!receive && !place->second.empty()) {
+    Entry entry = place->second.pop();
+    if (!entry.failure) receive = std::move(entry.slots[entry.set->index_of(receiver)].request);
+  }
+  if (place->second.empty()) queues_.erase(place);
+  return receive;
+}
+
+void RequestTable::insert(const SharedSet& set, Rank from, Request request, Duration now,
+                          std::vector<Entry>& complete, std::vector<Envelope>& out) {
   const std::size_t member = set->index_of(from);
   const SharedDescriptor key = request.descriptor;
   Queue& queue = queues_[key];
@@ -158,6 +219,12 @@ void RequestTable::take_complete(const SharedDescriptor& key, Duration now,
 }
 
 std::vector<Entry*> RequestTable::open_entries() {
+  // No sender is owed the error of a receive from any rank.
+  for (auto& [key, queue] : queues_) {
+    if (key->is_from_any_rank()) queue.drop_failed();
+  }
+  std::erase_if(queues_, [](const auto& keyed) { return keyed.second.empty(); });
+
   std::vector<Entry*> entries;
   for (auto& [key, queue] : queues_) {
     for (Entry& entry : queue.entries()) {
@@ -184,14 +251,15 @@ Entry* RequestTable::find(Rank rank, OperationId id) {
   return nullptr;
 }
 
-void RequestTable::close(const std::function<bool(const ProcessSet&)>& chosen, const Error& error,
+void RequestTable::close(const std::function<std::optional<Error>(const Entry&)>& reason,
                          std::vector<Envelope>& out) {
   for (auto place = queues_.begin(); place != queues_.end();) {
-    if (!chosen(*place->second.entries().front().set)) {
+    const std::optional<Error> error = reason(place->second.entries().front());
+    if (!error) {
       ++place;
       continue;
     }
-    for (Entry& entry : place->second.entries()) entry.fail(error, out);
+    for (Entry& entry : place->second.entries()) entry.fail(*error, out);
     place = queues_.erase(place);
   }
 }

@@ -60,6 +60,9 @@ struct Entry {
 /// matches unnamed operations in order, and keeps the retry of a name that timed out apart from its
 /// first attempt.
 ///
+/// A receive from any rank takes the oldest send that has no receive. Until there is one, it is an
+/// entry of the whole set, which never completes.
+///
 /// An operation does not wait for a rank that is waiting in a join. This is recomputed each time an
 /// entry is examined, so a join that fails leaves no state behind.
 class RequestTable {
@@ -74,8 +77,8 @@ class RequestTable {
   /// Returns null if that request has been committed or rejected.
   [[nodiscard]] Entry* find(Rank rank, OperationId id);
 
-  /// Fails and forgets the entries of the chosen sets.
-  void close(const std::function<bool(const ProcessSet&)>& chosen, const Error& error,
+  /// Fails and forgets the entries for which `reason` returns an error. It sees one for each key.
+  void close(const std::function<std::optional<Error>(const Entry&)>& reason,
              std::vector<Envelope>& out);
   /// Fails the entries under `keys` that miss one of the error's ranks. Those ranks are no longer
   /// expected there, so their next requests match each other.
@@ -102,6 +105,13 @@ class RequestTable {
     std::size_t first_ = 0;
   };
 
+  void insert(const SharedSet& set, Rank from, Request request, Duration now,
+              std::vector<Entry>& complete, std::vector<Envelope>& out);
+  /// Returns the oldest entry that `receive`, which is from any rank, could complete, or null.
+  const Entry* find_send_for(const Descriptor& receive);
+  /// Removes and returns the oldest receive from any rank that `send` should go to, if there is
+  /// one.
+  std::optional<Request> take_receive_for(const SharedDescriptor& send);
   /// Returns the set's join if some members are waiting in one, or else null.
   Entry* find_join(SetId set);
   void mark_joined(Entry& entry);

@@ -5,7 +5,7 @@
 
 #include "controller/messages.h"
 
-// Votes let the ranks agree on operations of the global set without the coordinator.
+// Votes let the ranks agree without the coordinator, on operations in which all of them take part.
 //
 // In a vote, each rank's ballot lists digests of the requests that it has made. The longest common
 // start of all ballots is agreed, and runs at once. A vote needs every rank's ballot, so all ranks
@@ -32,7 +32,7 @@ namespace roundel {
 inline constexpr std::uint32_t kFirstTerm = 1;
 
 inline bool may_be_voted_on(const Descriptor& descriptor) {
-  return descriptor.set == SetId::world && descriptor.device == Device::cpu &&
+  return has_all_ranks(descriptor.set) && descriptor.device == Device::cpu &&
          is_collective(descriptor.kind) && !descriptor.is_plan;
 }
 

@@ -11,6 +11,9 @@
 
 namespace roundel {
 
+/// The public id of a group is this plus its `SetId`.
+inline constexpr std::int32_t kFirstGroupId = 1 << 30;
+
 /// The ranks that take part in an operation. It never changes once it is registered.
 struct ProcessSet {
   SetId id{};

@@ -33,8 +33,10 @@ SharedSet SetRegistry::add(std::vector<Rank> ranks) {
   }
   auto slot = std::ranges::find(by_public_id_, SharedSet());
   if (slot == by_public_id_.end()) slot = by_public_id_.emplace(slot);
+  const SetId id =
+      make_set_id(sets_added_++, {.has_all_ranks = std::cmp_equal(ranks.size(), world_size_)});
   *slot = std::make_shared<const ProcessSet>(
-      ProcessSet{.id = SetId{next_id_++},
+      ProcessSet{.id = id,
                  .public_id = static_cast<std::int32_t>(slot - by_public_id_.begin()),
                  .ranks = std::move(ranks)});
   by_id_.emplace((*slot)->id, *slot);
@@ -50,12 +52,32 @@ SharedSet SetRegistry::remove(const std::vector<Rank>& ranks) {
   return set;
 }
 
+SetId SetRegistry::take_group_id(std::size_t size) {
+  const SetId id = make_set_id(
+      groups_added_, {.is_group = true, .has_all_ranks = std::cmp_equal(size, world_size_)});
+  if (id >= SetId{kFirstGroupId}) throw invalid_argument("the job has had too many groups");
+  ++groups_added_;
+  return id;
+}
+
+SharedSet SetRegistry::add_group(SetId id, std::vector<Rank> ranks) {
+  return by_id_[id] = std::make_shared<const ProcessSet>(
+             ProcessSet{.id = id,
+                        .public_id = kFirstGroupId | static_cast<std::int32_t>(id),
+                        .ranks = normalize(std::move(ranks))});
+}
+
 SharedSet SetRegistry::find(SetId id) const {
   const auto found = by_id_.find(id);
   return found == by_id_.end() ? nullptr : found->second;
 }
 
 SharedSet SetRegistry::at(std::int32_t public_id) const {
+  if (public_id >= kFirstGroupId) {
+    SharedSet group = find(static_cast<SetId>(public_id - kFirstGroupId));
+    if (group && group->public_id == public_id) return group;
+    throw invalid_argument("its group has been destroyed");
+  }
   const auto index = static_cast<std::size_t>(public_id);
   if (index < by_public_id_.size() && by_public_id_[index]) return by_public_id_[index];
   throw invalid_argument("no process set has id ", public_id);
@@ -63,7 +85,7 @@ SharedSet SetRegistry::at(std::int32_t public_id) const {
 
 SharedSet SetRegistry::with_ranks(const std::vector<Rank>& ranks) const {
   for (const auto& [id, set] : by_id_) {
-    if (set->ranks == ranks) return set;
+    if (!is_group(id) && set->ranks == ranks) return set;
   }
   return nullptr;
 }

@@ -1,5 +1,6 @@
 add_library(roundel_engine STATIC
-  checks.cc descriptor_pool.cc engine.cc engine_plans.cc executor.cc handles.cc
+  access_tracker.cc checks.cc descriptor_pool.cc engine.cc engine_groups.cc engine_plans.cc
+  executor.cc groups.cc handles.cc
   gradients/agreement.cc gradients/buckets.cc gradients/finite_check.cc gradients/guard.cc
   gradients/reducer.cc gradients/replica_check.cc gradients/schedule.cc
   init/job.cc init/mpi_start.cc init/transports.cc

@@ -3,17 +3,19 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/work.h"
-
 namespace roundel {
 namespace {
 
 void check_reduction(const Descriptor& descriptor) {
   const auto [op, prescale, postscale] = descriptor.reduction;
   const bool adds = op == ReduceOp::sum || op == ReduceOp::average;
-  if (descriptor.kind == Kind::reducescatter && !adds) {
+  if (descriptor.kind == Kind::reducescatter && !adds && !is_group(descriptor.set)) {
     throw invalid_argument("op must be Sum or Average, not ", op);
   }
+  if (descriptor.kind != Kind::allreduce && op == ReduceOp::adasum)
+    throw invalid_argument("only an allreduce has Adasum");
+  if (is_bitwise(op) && (prescale != 1 || postscale != 1))
+    throw invalid_argument(op, " takes no prescale_factor or postscale_factor");
   if (!std::isfinite(prescale)) throw invalid_argument("prescale_factor is ", prescale);
   if (!std::isfinite(postscale)) throw invalid_argument("postscale_factor is ", postscale);
   for (const TensorType& type : descriptor.tensors) {
@@ -30,6 +32,9 @@ void check_reduction(const Descriptor& descriptor) {
     }
     if (op == ReduceOp::adasum && !is_real_float(type.dtype)) {
       throw invalid_argument(type.dtype, " tensors have no Adasum");
+    }
+    if (is_bitwise(op) && (is_real_float(type.dtype) || is_complex(type.dtype))) {
+      throw invalid_argument(type.dtype, " tensors have no ", op);
     }
     if (is_complex(type.dtype) && (op == ReduceOp::min || op == ReduceOp::max)) {
       throw invalid_argument(type.dtype, " tensors have no ", op);
@@ -69,14 +74,17 @@ void check_splits(Descriptor& descriptor, const ProcessSet& set, bool equal_spli
 
 void check_operation(Descriptor& descriptor, const ProcessSet& set, Rank rank, bool equal_splits) {
   const auto which_set = [&] {
-    return concat("process set ", set.public_id, ", which has ranks ", bracketed(set.ranks));
+    return concat(is_group(set.id) ? "its group" : concat("process set ", set.public_id),
+                  ", which has ranks ", bracketed(set.ranks));
   };
   const Kind kind = descriptor.kind;
   if (!set.contains(rank)) throw invalid_argument("rank ", rank, " is not in ", which_set());
-  if (kind == Kind::broadcast && !set.contains(descriptor.root)) {
+  if (has_root(kind) && !set.contains(descriptor.root)) {
     throw invalid_argument("root_rank ", descriptor.root, " is not in ", which_set());
   }
-  if (kind == Kind::send_recv) {
+  if (descriptor.is_from_any_rank()) {
+    if (set.size() == 1) throw invalid_argument("there is no other rank in ", which_set());
+  } else if (kind == Kind::send_recv) {
     const Rank peer = descriptor.members[descriptor.members.front() == rank ? 1 : 0];
     if (peer == rank) throw invalid_argument("rank ", rank, " cannot be at both of its ends");
     if (!set.contains(peer)) throw invalid_argument("rank ", peer, " is not in ", which_set());
@@ -88,11 +96,6 @@ void check_operation(Descriptor& descriptor, const ProcessSet& set, Rank rank, b
   }
   if (reduces(kind)) check_reduction(descriptor);
   if (kind == Kind::alltoall) check_splits(descriptor, set, equal_splits);
-}
-
-TensorType scattered_type(TensorType input, const ProcessSet& set, Rank rank) {
-  input.shape.front() = reducescatter_rows(input.shape.front(), set.index_of(rank), set.size());
-  return input;
 }
 
 }  // namespace roundel

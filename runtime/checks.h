@@ -9,7 +9,4 @@ namespace roundel {
 /// `equal_splits`, also fills in the splits of an alltoall.
 void check_operation(Descriptor& descriptor, const ProcessSet& set, Rank rank, bool equal_splits);
 
-/// Returns the type of this rank's output of a reducescatter.
-TensorType scattered_type(TensorType input, const ProcessSet& set, Rank rank);
-
 }  // namespace roundel

@@ -97,6 +97,8 @@ std::int32_t Engine::run(Task&& task, Timeout timeout) {
   const bool verifies_plans = descriptor.kind == Kind::barrier && cuda_.has_plans();
   if (verifies_plans) verify_plans(timeout);
   const bool may_vote = !verifies_plans && may_vote_on_call(descriptor, timeout);
+  // The monitor refers to the descriptor, which `start` may replace.
+  const SharedDescriptor monitored = task.work.descriptor;
   WaitMonitor monitor = monitor_for(task, timeout);
   if (may_vote && run_by_vote(task, monitor)) return 0;
   const auto operation = std::make_shared<Operation>(std::move(task));
@@ -136,8 +138,13 @@ std::int32_t Engine::add_set(std::vector<Rank> ranks) {
 }
 
 void Engine::remove_set(std::int32_t public_id) {
-  run_control_operation({.kind = Kind::remove_set, .members = find_set(public_id)->ranks},
-                        find_set(0), std::nullopt);
+  const SharedSet set = find_set(public_id);
+  if (is_group(set->id)) throw invalid_argument("process set ", public_id, " is a group");
+  run({.set = find_set(0),
+       .work = {std::make_shared<const Descriptor>(
+           Descriptor{.kind = Kind::remove_set, .members = set->ranks})},
+       .removed_set = set},
+      std::nullopt);
 }
 
 Rank Engine::join(std::int32_t public_id, Timeout timeout) {
@@ -256,6 +263,10 @@ void Engine::start(const std::shared_ptr<Operation>& operation, const StartOptio
   using Send = Negotiator::Send;
   const SharedDescriptor& descriptor = operation->work.descriptor;
   if (is_captured(operation->work)) return capture(operation);
+  const bool is_group_call =
+      is_group(descriptor->set) && moves_data(descriptor->kind) && !descriptor->is_plan;
+  const SharedDescriptor as_given = is_group_call ? descriptor : nullptr;
+  if (is_group_call && start_in_group(operation)) return;
   try {
     if (descriptor->device == Device::cuda) cuda_.prepare(operation->work);
     const bool others_are_open = handles_.open(operation);
@@ -270,12 +281,12 @@ void Engine::start(const std::shared_ptr<Operation>& operation, const StartOptio
     log_.finished(*descriptor, error);
     throw descriptor->with_label(error);
   }
+  if (is_group_call) note_negotiated(operation, as_given);
 }
 
-void Engine::await(Operation& operation, WaitMonitor monitor, std::optional<void*> stream) {
-  const std::atomic<bool>& goal = stream ? operation.launched : operation.done;
+void Engine::work_until(const std::atomic<bool>& goal, OperationId id, WaitMonitor& monitor) {
   const WaitCallback on_wait = [&monitor] { monitor.check(); };
-  monitor.follow(operation.id);
+  monitor.follow(id);
   std::optional<BlockedThreads::Entry> blocked;
   while (!goal) {
     {
@@ -288,6 +299,10 @@ void Engine::await(Operation& operation, WaitMonitor monitor, std::optional<void
     if (!blocked) blocked.emplace(blocked_threads_);
     monitor.check();
   }
+}
+
+void Engine::await(Operation& operation, WaitMonitor monitor, std::optional<void*> stream) {
+  work_until(stream ? operation.launched : operation.done, operation.id, monitor);
   const std::optional<Error> overriding_error =
       monitor.overriding_error(operation.done && operation.work.failure);
   const bool done = operation.done;

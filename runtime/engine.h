@@ -9,6 +9,7 @@
 #include "net/control_loop.h"
 #include "runtime/descriptor_pool.h"
 #include "runtime/executor.h"
+#include "runtime/groups.h"
 #include "runtime/handles.h"
 #include "runtime/init/job.h"
 #include "runtime/inspection/blocked_threads.h"
@@ -52,8 +53,8 @@ class Engine : NonMovable {
   /// Blocks until all members have created the plan. `gpu` is the ordinal for CUDA tensors.
   Plan create_plan(SharedSet set, Descriptor descriptor, int gpu, Timeout timeout);
   /// Enqueues a CUDA plan on the work's stream, or runs a CPU plan to its end. The work's tensors
-  /// must have the plan's types.
-  void launch(const Plan& plan, Work& work);
+  /// must have the plan's types. With an `id`, that operation is done once the GPU has finished.
+  void launch(const Plan& plan, Work& work, std::optional<OperationId> id = std::nullopt);
   Epoch epoch();
   /// Throws the error that a collective would now fail with, if there is one.
   void check_accepts_requests();
@@ -61,6 +62,12 @@ class Engine : NonMovable {
   /// All ranks must call these two. `add_set` returns the new set's public id.
   std::int32_t add_set(std::vector<Rank> ranks);
   void remove_set(std::int32_t public_id);
+
+  /// Only the members call this. Returns the new group's public id.
+  std::int32_t add_group(std::vector<Rank> ranks, std::string_view name, Timeout timeout);
+  /// These two do not wait for other ranks.
+  void remove_group(std::int32_t public_id);
+  void extend_deadline(std::int32_t public_id, Timeout deadline);
 
   /// Returns the rank that joined last.
   Rank join(std::int32_t public_id, Timeout timeout);
@@ -110,11 +117,25 @@ class Engine : NonMovable {
   /// submitted instead.
   bool run_by_vote(Task& task, WaitMonitor& monitor);
   void start(const std::shared_ptr<Operation>& operation, const StartOptions& options);
+
+  SetId find_group(std::int32_t public_id);
+  /// Puts a call on a group behind the earlier ones, which may block. Returns true if it has been
+  /// launched as a plan, and false if it must be negotiated.
+  bool start_in_group(const std::shared_ptr<Operation>& operation);
+  /// Returns a plan if a CUDA call repeats one that has succeeded. Blocks if the plan is new.
+  std::optional<Plan> find_plan_for(const std::shared_ptr<Operation>& operation);
+  /// `call` is the descriptor as the caller gave it.
+  void note_negotiated(const std::shared_ptr<Operation>& operation, const SharedDescriptor& call);
+  /// Waits for one of the operation's flags, but leaves its handle and its error to its caller.
+  void await_earlier(Operation& operation, const std::atomic<bool>& goal);
+
   bool is_captured(const Work& work);
   /// Adds an operation to the CUDA graph that its stream is capturing, and completes it.
   void capture(const std::shared_ptr<Operation>& operation);
   /// Waits for the GPU to finish the plans, and has the coordinator check that they matched.
   void verify_plans(Timeout timeout);
+  /// Does the executor's work until `goal` is set, which operation `id` does.
+  void work_until(const std::atomic<bool>& goal, OperationId id, WaitMonitor& monitor);
   /// With a `stream`, returns as soon as the operation is queued on the GPU.
   void await(Operation& operation, WaitMonitor monitor, std::optional<void*> stream = std::nullopt);
   /// Runs an operation that moves no data. Returns `Finish::value`.
@@ -135,6 +156,7 @@ class Engine : NonMovable {
   profiling::Recorder recorder_;
   CudaBackend cuda_;
   Handles handles_;
+  Groups groups_;
   BlockedThreads blocked_threads_;
   std::mutex capture_mutex_;
   /// The plans that `capture` has created, for later captures of the same operations.

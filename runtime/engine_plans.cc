@@ -12,10 +12,7 @@ namespace roundel {
 
 Plan Engine::create_plan(SharedSet set, Descriptor descriptor, int gpu, Timeout timeout) {
   check_may_wait();
-  if (!reduces(descriptor.kind) && descriptor.kind != Kind::broadcast) {
-    throw descriptor.with_label(invalid_argument(
-        "only allreduce, broadcast and reducescatter can be a plan or part of a CUDA graph"));
-  }
+  if (!can_be_plan(descriptor.kind)) throw descriptor.with_label(not_a_plan());
   Plan plan{.epoch = epoch(), .set = set};
 
   descriptor.is_plan = true;
@@ -44,7 +41,7 @@ Plan Engine::create_plan(SharedSet set, Descriptor descriptor, int gpu, Timeout 
   return plan;
 }
 
-void Engine::launch(const Plan& plan, Work& work) {
+void Engine::launch(const Plan& plan, Work& work, std::optional<OperationId> id) {
   work.descriptor = plan.descriptor;
   try {
     check_accepts_requests();
@@ -56,7 +53,7 @@ void Engine::launch(const Plan& plan, Work& work) {
       if (!launcher || launcher != cuda_.find_plan_launcher(plan.set->id)) {
         throw invalid_argument("its process set was removed");
       }
-      return cuda_.launch_plan(*launcher, plan.id, work);
+      return cuda_.launch_plan(*launcher, plan.id, work, id);
     }
   } catch (const Error&) {
     // If the job has failed meanwhile, that error names the cause.
@@ -92,6 +89,8 @@ void Engine::capture(const std::shared_ptr<Operation>& operation) {
     throw descriptor.with_label(
         invalid_argument("its stream is being captured, and a CUDA graph cannot call on_done"));
   }
+  if (descriptor.kind == Kind::allgather && !has_equal_parts(work))
+    throw descriptor.with_label(not_a_plan());
   std::unique_lock lock(capture_mutex_);
   std::erase_if(captured_plans_, [now = epoch()](const Plan& plan) { return plan.epoch != now; });
   const auto known = std::ranges::find_if(

@@ -145,9 +145,8 @@ void Executor::perform(const Action& action, const WaitCallback& on_wait) {
   std::visit(Overloaded{[&](const Batch& batch) { run(batch, on_wait); },
                         [&](const Finish& finish) {
                           const auto operations = handles_.claim({&finish.id, 1});
-                          const Descriptor& asked = *operations.front()->work.descriptor;
-                          if (asked.kind == Kind::remove_set)
-                            cuda_.close_set(asked.members, on_wait);
+                          if (const SharedSet& removed = operations.front()->removed_set)
+                            cuda_.close_set(*removed, on_wait);
                           operations.front()->value = finish.value;
                           complete(operations);
                         },
@@ -155,6 +154,9 @@ void Executor::perform(const Action& action, const WaitCallback& on_wait) {
                           const auto operations = handles_.claim(fail.ids);
                           for (Operation* each : operations) each->work.failure = fail.error;
                           complete(operations);
+                        },
+                        [&](const CloseGroup& close) {
+                          cuda_.close_set({.id = close.group, .ranks = close.ranks}, on_wait);
                         },
                         [&](Vote vote) { callbacks_.vote(vote, on_wait); },
                         [&](Drain which) { drain(which, on_wait); },
@@ -168,10 +170,14 @@ void Executor::run(const Batch& batch, const WaitCallback& on_wait) {
   works.reserve(operations.size());
   for (Operation* operation : operations) {
     operation->batch = batch.number;
+    if (operation->work.source != nullptr) *operation->work.source = batch.root;
     works.push_back(&operation->work);
   }
   const Descriptor& first = *works.front()->descriptor;
-  const ProcessSet& set = *operations.front()->set;
+  SharedSet members = operations.front()->set;
+  if (first.is_from_any_rank())
+    members = subset_of(*members, {std::min(rank_, batch.root), std::max(rank_, batch.root)});
+  const ProcessSet& set = *members;
   log_.agreed(batch, works, set);
   try {
     const profiling::TransferSpan span(recorder_, works);

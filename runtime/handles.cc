@@ -5,6 +5,13 @@
 #include "base/limits.h"
 
 namespace roundel {
+namespace {
+
+bool holds_name(const Descriptor& descriptor) {
+  return !descriptor.name.empty() && !is_group(descriptor.set);
+}
+
+}  // namespace
 
 bool Handles::open(const std::shared_ptr<Operation>& operation) {
   const SharedDescriptor& descriptor = operation->work.descriptor;
@@ -13,7 +20,7 @@ bool Handles::open(const std::shared_ptr<Operation>& operation) {
     throw invalid_argument(limits::kOpenHandles,
                            " operations are open on this rank; wait for some before adding more");
   }
-  if (!descriptor->name.empty() && !names_.insert(descriptor).second) {
+  if (holds_name(*descriptor) && !names_.insert(descriptor).second) {
     throw invalid_argument(
         "this name is already in flight; wait for that operation first, or "
         "give this one another name");
@@ -113,7 +120,7 @@ bool Handles::release_if_succeeded(OperationId id) {
 
 void Handles::free_name_soon(const Operation& operation) {
   const SharedDescriptor& descriptor = operation.work.descriptor;
-  if (!operation.on_done && !descriptor->name.empty()) names_to_free_.push_back(descriptor);
+  if (!operation.on_done && holds_name(*descriptor)) names_to_free_.push_back(descriptor);
 }
 
 bool Handles::is_empty() {

@@ -24,6 +24,10 @@ struct Task {
   Work work;
   /// Called with null on success, or else with the error.
   std::function<void(const Error*)> on_done;
+  /// Whether its outputs are its inputs, and stay as they are: a send, or the root's broadcast.
+  bool only_reads = false;
+  /// The set that a `remove_set` removes.
+  SharedSet removed_set;
 };
 
 /// A submitted task. Until `done` is set, only the executor touches the fields that change.
@@ -45,7 +49,8 @@ struct Operation : Task {
 /// This rank's operations, from submission until they are both done and released. Thread-safe.
 ///
 /// A name may be used again once its operation is launched and the application has since waited or
-/// polled. That rule does not depend on timing, so submitting a name twice fails every time.
+/// polled. That rule does not depend on timing, so submitting a name twice fails every time. In a
+/// group, names may repeat.
 class Handles : NonMovable {
  public:
   explicit Handles(OperationId first_id) : next_id_(first_id) {}

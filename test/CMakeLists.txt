@@ -48,7 +48,7 @@ roundel_test_program(job_tests
   SOURCES bindings/c/c_api_test.cc bindings/c/rendezvous_test.cc
           ops/collectives/collectives_test.cc runtime/gradients/guard_test.cc
           runtime/gradients/reducer_test.cc
-          runtime/plans_test.cc support/job_main.cc
+          runtime/groups_test.cc runtime/plans_test.cc support/job_main.cc
   USES roundel Threads::Threads)
 # Unlike the other tests, it runs many times.
 target_compile_options(job_tests PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -1,6 +1,6 @@
 add_library(roundel SHARED
   api.cc api_gradients.cc api_guards.cc api_rendezvous.cc api_store.cc arguments.cc process.cc
-  status.cc)
+  request_tensors.cc requests.cc status.cc)
 target_sources(roundel PUBLIC FILE_SET HEADERS BASE_DIRS include FILES include/roundel.h)
 target_link_libraries(roundel PRIVATE roundel_engine)
 

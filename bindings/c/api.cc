@@ -6,6 +6,7 @@
 
 #include "bindings/c/arguments.h"
 #include "bindings/c/process.h"
+#include "bindings/c/requests.h"
 #include "bindings/c/status.h"
 #include "runtime/init/transports.h"
 
@@ -160,6 +161,23 @@ roundel_status roundel_process_set_ranks(int32_t id, int32_t* ranks, size_t capa
     if (capacity == 0) return;
     std::copy_n(set->ranks.begin(), std::min(capacity, set->size()), &required(ranks, "ranks"));
   });
+}
+
+roundel_status roundel_group_create(roundel_ranks members, const char* name, double timeout,
+                                    int32_t* id) {
+  static_assert(ROUNDEL_FIRST_GROUP == kFirstGroupId);
+  return guarded([&] {
+    int32_t& result = required(id, "id");
+    result = engine()->add_group(to_ranks(members), to_name(name, "the name"), to_timeout(timeout));
+  });
+}
+
+roundel_status roundel_group_destroy(int32_t id) {
+  return guarded([&] { engine()->remove_group(id); });
+}
+
+roundel_status roundel_group_extend_deadline(int32_t id, double timeout) {
+  return guarded([&] { engine()->extend_deadline(id, to_timeout(timeout)); });
 }
 
 size_t roundel_dtype_size(roundel_dtype dtype) {

@@ -23,12 +23,14 @@ Timeout to_timeout(double seconds);
 /// A null `name` gives an empty one.
 std::string_view to_name(const char* name, std::string_view argument);
 
-/// These four take a tensor that has come from `read_versioned`.
+/// These five take a tensor that has come from `read_versioned`.
 TensorType to_type(const roundel_tensor& tensor);
 /// Like `to_type`, but reuses the memory of `type`.
 void read_type(const roundel_tensor& tensor, TensorType& type);
 /// `type` must be `to_type(tensor)`.
 TensorView to_view(const roundel_tensor& tensor, const TensorType& type);
+/// Refuses a tensor that has another type. `what` names it in the error.
+TensorView checked_view(const roundel_tensor& tensor, const TensorType& expected, const char* what);
 /// Refuses a tensor whose elements share memory.
 void check_writable(const roundel_tensor& tensor, const TensorType& type);
 /// The result points into `type`.
@@ -36,11 +38,5 @@ roundel_tensor to_c(const TensorType& type, void* data);
 
 Device to_device(roundel_device device, std::int32_t index);
 Reduction to_reduction(roundel_op op, double prescale, double postscale);
-
-/// With `is_plan`, reads only the types of the inputs, and no outputs.
-Task to_task(const roundel_request* given, Engine& engine, bool is_plan = false);
-/// Returns the tensors of one launch. Throws unless they have the plan's types.
-Work to_work(const Plan& plan, const roundel_tensor* inputs, const roundel_tensor* outputs,
-             Rank rank);
 
 }  // namespace roundel

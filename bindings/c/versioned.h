@@ -46,7 +46,7 @@ struct Versions<roundel_tensor> {
 template <>
 struct Versions<roundel_request> {
   static constexpr roundel_request kDefaults = ROUNDEL_REQUEST_INIT;
-  static constexpr std::array kSizes{128UL, 144UL, 152UL};
+  static constexpr std::array kSizes{128UL, 144UL, 192UL};
 };
 
 template <>

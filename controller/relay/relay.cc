@@ -9,7 +9,7 @@ namespace roundel {
 namespace {
 
 bool needs_every_rank(const Descriptor& descriptor) {
-  return descriptor.set == SetId::world && is_collective(descriptor.kind);
+  return has_all_ranks(descriptor.set) && is_collective(descriptor.kind);
 }
 
 }  // namespace

@@ -38,8 +38,8 @@ void allgatherv(const CollectiveContext& context, const GatherBuffers& buffers) 
 
 }  // namespace
 
-void broadcast(const CollectiveContext& context, Works works) {
-  const std::size_t root = context.member_of(works.front()->descriptor->root);
+void broadcast(const CollectiveContext& context, Works works, const Batch& batch) {
+  const std::size_t root = context.member_of(root_of(*works.front()->descriptor, batch));
   const bool is_root = context.own_member() == root;
   const TensorView discard;
   std::vector<BufferList> outputs(context.ranks().size());
@@ -56,9 +56,18 @@ void broadcast(const CollectiveContext& context, Works works) {
 
 void allgather(const CollectiveContext& context, Works works, std::span<const std::int64_t> rows) {
   const std::size_t senders = context.ranks().size();
-  std::vector<BufferList> outputs = allocate_outputs(context, works, rows);
+  std::vector<BufferList> outputs = split_outputs(context, works, rows);
   check_discardable(works, outputs);
-  allgatherv(context, {whole_inputs(works), std::move(outputs), senders});
+  BufferList inputs = whole_inputs(works);
+  BufferList& own = outputs[context.own_member()];
+  // FSDP gathers into a buffer that already holds this rank's part.
+  const TensorView discard;
+  if (const std::byte* place = own.find_dense(own.whole());
+      place != nullptr && place == inputs.find_dense(inputs.whole())) {
+    own = {};
+    own.append(discard, inputs.whole());
+  }
+  allgatherv(context, {std::move(inputs), std::move(outputs), senders});
 }
 
 }  // namespace roundel

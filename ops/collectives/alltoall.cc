@@ -131,12 +131,13 @@ bool should_aggregate(const CollectiveContext& context, const Batch& batch, List
 }  // namespace
 
 void alltoall(const CollectiveContext& context, Works works, const Batch& batch) {
-  const std::vector<BufferList> outputs = allocate_outputs(context, works, batch.rows.expand());
+  const std::vector<BufferList> outputs = split_outputs(context, works, batch.rows.expand());
   check_discardable(works, outputs);
   const std::vector<BufferList> inputs = split_inputs(context, works);
   if (!context.spans_hosts()) {
     exchange_on_host(context.local_group(), inputs, outputs);
-  } else if (should_aggregate(context, batch, inputs)) {
+  } else if (!has_root(works.front()->descriptor->kind) &&
+             should_aggregate(context, batch, inputs)) {
     aggregated_alltoall(context, inputs, outputs);
   } else {
     direct_alltoall(context, inputs, outputs);

@@ -13,10 +13,17 @@ namespace roundel {
 
 using Works = std::span<Work* const>;
 
+inline Rank root_of(const Descriptor& descriptor, const Batch& batch) {
+  return descriptor.is_from_any_rank() ? batch.root : descriptor.root;
+}
+
 void allreduce(const CollectiveContext& context, Works works);
+/// Also runs a reduce.
 void reducescatter(const CollectiveContext& context, Works works);
-void broadcast(const CollectiveContext& context, Works works);
+/// Also runs a send and its receive.
+void broadcast(const CollectiveContext& context, Works works, const Batch& batch);
 void allgather(const CollectiveContext& context, Works works, std::span<const std::int64_t> rows);
+/// Also runs a gather or a scatter, in which most parts are empty.
 void alltoall(const CollectiveContext& context, Works works, const Batch& batch);
 
 /// Replaces each of `tensors` by its Adasum over the members, computed pairwise up a tree: members

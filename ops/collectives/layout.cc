@@ -9,14 +9,46 @@ namespace {
 /// A slow network moves this much in about half a second.
 constexpr std::size_t kMaxDiscardedBytes = std::size_t{64} << 20;
 
-/// Appends the first `rows[0]` rows of a tensor to `shards[0]`, the next to `shards[1]`, and so on.
-void split_rows(const TensorView& view, const TensorType& type, std::span<const std::int64_t> rows,
-                std::span<BufferList> shards) {
-  for (std::size_t member = 0, offset = 0; member < shards.size(); ++member) {
-    const std::size_t size = static_cast<std::size_t>(rows[member]) * type.row_bytes();
-    shards[member].append(view, {offset, size});
+/// Appends `bytes(m)` bytes to each `lists[m]`: from `parts[m]` if there are parts, and otherwise
+/// the next ones of `whole`.
+template <typename Bytes>
+void append_parts(const TensorView& whole, std::span<const TensorView> parts, Bytes bytes,
+                  std::span<BufferList> lists) {
+  for (std::size_t member = 0, offset = 0; member < lists.size(); ++member) {
+    const std::size_t size = bytes(member);
+    parts.empty() ? lists[member].append(whole, {offset, size})
+                  : lists[member].append(parts[member], {0, size});
     offset += size;
   }
+}
+
+/// A reduce is a reducescatter that gives everything to the root.
+std::size_t shard_bytes(const Descriptor& descriptor, const TensorType& input,
+                        const ProcessSet& set, std::size_t member) {
+  if (descriptor.kind == Kind::reduce)
+    return set.ranks[member] == descriptor.root ? input.bytes() : 0;
+  return static_cast<std::size_t>(shard_rows(descriptor, input, member, set.size())) *
+         input.row_bytes();
+}
+
+/// Fails the operation on this rank unless the caller's output has exactly the room for what each
+/// member sends. The operation still runs, so that peers can finish.
+template <typename Bytes>
+bool check_room(Work& work, std::size_t tensor, const ProcessSet& set, Bytes bytes) {
+  const std::span parts = parts_of(work.output_parts, tensor, set.size());
+  const std::size_t element = size_of(work.descriptor->tensors[tensor].dtype);
+  for (std::size_t member = 0; member < set.size(); ++member) {
+    const std::size_t room =
+        parts.empty() ? work.outputs[tensor].size() / set.size() : parts[member].size();
+    if (bytes(member) == room) continue;
+    const Rank sender = set.ranks[member];
+    work.failure.emplace(ErrorCode::mismatch,
+                         concat("rank ", sender, " sent ", bytes(member) / element,
+                                " elements, where ", room / element, " were expected"),
+                         std::vector{sender});
+    return false;
+  }
+  return true;
 }
 
 /// If allocation fails, the operation fails on this rank but still runs, so that peers can finish.
@@ -48,25 +80,52 @@ std::vector<BufferList> split_inputs(const CollectiveContext& context, Works wor
   std::vector<BufferList> inputs(context.set().size(), BufferList(alignment));
   for (const Work* work : works) {
     const Descriptor& descriptor = *work->descriptor;
-    split_rows(work->inputs.front(), descriptor.tensors.front(), descriptor.splits, inputs);
+    const TensorType& type = descriptor.tensors.front();
+    const auto bytes = [&](std::size_t member) -> std::size_t {
+      if (descriptor.kind == Kind::alltoall)
+        return static_cast<std::size_t>(descriptor.splits[member]) * type.row_bytes();
+      const Rank must_be_root =
+          descriptor.kind == Kind::gather ? context.set().ranks[member] : context.own_rank();
+      return must_be_root == descriptor.root ? type.bytes() : 0;
+    };
+    append_parts(work->inputs.front(), work->input_parts, bytes, inputs);
   }
   return context.without_joined(std::move(inputs));
 }
 
-std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works works,
-                                         std::span<const std::int64_t> rows,
-                                         std::size_t alignment) {
-  const std::size_t members = context.set().size();
-  std::vector<BufferList> outputs(members, BufferList(alignment));
+std::vector<BufferList> split_outputs(const CollectiveContext& context, Works works,
+                                      std::span<const std::int64_t> rows, std::size_t alignment) {
+  static const TensorView discard;
+  const ProcessSet& set = context.set();
+  std::vector<BufferList> outputs(set.size(), BufferList(alignment));
   for (Work* work : works) {
-    work->outputs.resize(work->inputs.size());
-    for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
-      if (rows.size() < members) throw Error(ErrorCode::system, "a commit lacks row counts");
-      const auto counts = rows.first(members);
-      rows = rows.subspan(members);
+    const Descriptor& descriptor = *work->descriptor;
+    work->outputs.resize(descriptor.tensors.size());
+    for (std::size_t tensor = 0; tensor < descriptor.tensors.size(); ++tensor) {
+      const TensorType& type = descriptor.tensors[tensor];
+      const std::span parts = parts_of(work->output_parts, tensor, set.size());
+      if (has_root(descriptor.kind)) {
+        const auto bytes = [&](std::size_t member) -> std::size_t {
+          const Rank must_be_root =
+              descriptor.kind == Kind::scatter ? set.ranks[member] : context.own_rank();
+          return must_be_root == descriptor.root ? type.bytes() : 0;
+        };
+        append_parts(work->outputs[tensor], parts, bytes, outputs);
+        continue;
+      }
+      if (rows.size() < set.size()) throw Error(ErrorCode::system, "a commit lacks row counts");
+      const auto counts = rows.first(set.size());
+      rows = rows.subspan(set.size());
+      const auto bytes = [&](std::size_t member) {
+        return static_cast<std::size_t>(counts[member]) * type.row_bytes();
+      };
       if (work->received_splits != nullptr) std::ranges::copy(counts, work->received_splits);
-      work->outputs[tensor] = allocate_output(*work, tensor, counts);
-      split_rows(work->outputs[tensor], work->descriptor->tensors[tensor], counts, outputs);
+      if (work->allocate) work->outputs[tensor] = allocate_output(*work, tensor, counts);
+      if (work->allocate || descriptor.is_plan || check_room(*work, tensor, set, bytes)) {
+        append_parts(work->outputs[tensor], parts, bytes, outputs);
+      } else {
+        append_parts(discard, {}, bytes, outputs);
+      }
     }
   }
   return context.without_joined(std::move(outputs));
@@ -74,7 +133,7 @@ std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works
 
 void check_discardable(Works works, std::span<const BufferList> outputs) {
   for (const Work* work : works) {
-    if (!work->failure || total_size(outputs) <= kMaxDiscardedBytes) continue;
+    if (!work->failure || !work->allocate || total_size(outputs) <= kMaxDiscardedBytes) continue;
     throw Error(ErrorCode::system,
                 concat(work->failure->what(), " of ", work->descriptor->label()));
   }
@@ -89,13 +148,11 @@ ReduceScatterLayout reducescatter_layout(const CollectiveContext& context, Works
     for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
       const TensorType& type = work->descriptor->tensors[tensor];
       if (type.dtype != dtype) continue;
-      for (std::size_t member = 0, offset = 0; member < members; ++member) {
-        const std::int64_t rows = reducescatter_rows(type.shape.front(), member, members);
-        const std::size_t size = static_cast<std::size_t>(rows) * type.row_bytes();
-        shards[member].append(work->inputs[tensor], {offset, size});
-        if (member == context.index_in_set()) outputs.append(work->outputs[tensor], {0, size});
-        offset += size;
-      }
+      const auto bytes = [&](std::size_t member) {
+        return shard_bytes(*work->descriptor, type, context.set(), member);
+      };
+      append_parts(work->inputs[tensor], work->input_parts, bytes, shards);
+      outputs.append(work->outputs[tensor], {0, bytes(context.index_in_set())});
     }
   }
   return {context.without_joined(std::move(shards)), std::move(outputs)};

@@ -12,14 +12,15 @@ namespace roundel {
 
 BufferList whole_inputs(Works works, std::size_t alignment = 1);
 
-/// alltoall: the data to send to each member.
+/// alltoall, gather, scatter: the data to send to each member.
 std::vector<BufferList> split_inputs(const CollectiveContext& context, Works works,
                                      std::size_t alignment = 1);
 
-/// allgather, alltoall: allocates the outputs, and returns the parts that come from each member.
-std::vector<BufferList> allocate_outputs(const CollectiveContext& context, Works works,
-                                         std::span<const std::int64_t> rows,
-                                         std::size_t alignment = 1);
+/// allgather, alltoall, gather, scatter: where the data from each member goes. Allocates the
+/// outputs that the caller has not given.
+std::vector<BufferList> split_outputs(const CollectiveContext& context, Works works,
+                                      std::span<const std::int64_t> rows,
+                                      std::size_t alignment = 1);
 
 /// Throws if an output could not be allocated and is too large to be received and discarded
 /// promptly. The other members would then wait for this rank, so the job must end.
@@ -40,7 +41,7 @@ struct ReduceScatterLayout {
   BufferList outputs;
 };
 
-/// Covers only the batch's tensors of `dtype`.
+/// reducescatter, reduce: covers only the batch's tensors of `dtype`.
 ReduceScatterLayout reducescatter_layout(const CollectiveContext& context, Works works, DType dtype,
                                          std::size_t alignment = 1);
 

@@ -89,7 +89,12 @@ void CudaBackend::prepare(Work& work) {
                            ", so it cannot be a plan or part of a CUDA graph");
   }
   if (descriptor.is_plan) return;
-  work.gpu.ready = gpu.record(static_cast<cuda::Stream>(work.gpu.stream));
+  auto* const stream = static_cast<cuda::Stream>(work.gpu.stream);
+  if (is_group(descriptor.set) && is_collective(descriptor.kind)) {
+    if (const auto launcher = find_plan_launcher(descriptor.set))
+      launcher->make_stream_wait(stream);
+  }
+  work.gpu.ready = gpu.record(stream);
 }
 
 bool CudaBackend::is_capturing(const GpuWork& work) {
@@ -102,13 +107,14 @@ cuda::SharedPlanLauncher CudaBackend::find_plan_launcher(SetId set) {
   return found != all.end() ? *found : nullptr;
 }
 
-void CudaBackend::launch_plan(cuda::PlanLauncher& launcher, PlanId plan, Work& work) {
+void CudaBackend::launch_plan(cuda::PlanLauncher& launcher, PlanId plan, Work& work,
+                              std::optional<OperationId> id) {
   DeviceState& state = validate(work);
   auto* const stream = static_cast<cuda::Stream>(work.gpu.stream);
   work.gpu.is_captured = is_capturing(work.gpu);
   if (!work.gpu.is_captured) {
     // Kernels of two communicators can deadlock if ranks start them in different orders.
-    for (const cuda::Event& event : state.watchdog.unfinished())
+    for (const cuda::Event& event : state.watchdog.unfinished(launcher.set()))
       state.gpu->wait_event(stream, event);
   }
   try {
@@ -118,6 +124,7 @@ void CudaBackend::launch_plan(cuda::PlanLauncher& launcher, PlanId plan, Work& w
     if (!work.gpu.is_captured) state.watchdog.report(error);
     throw;
   }
+  if (id) state.watchdog.track_plan(*id, work, launcher.communicator());
 }
 
 void CudaBackend::make_stream_wait(const Work& work, void* stream) {
@@ -211,9 +218,9 @@ void CudaBackend::flush(const WaitCallback& on_wait) {
   if (interrupted_) throw Error(ErrorCode::aborted, "the transfer was interrupted");
 }
 
-void CudaBackend::close_set(std::span<const Rank> members, const WaitCallback& on_wait) {
+void CudaBackend::close_set(const ProcessSet& set, const WaitCallback& on_wait) {
   await_idle(on_wait);
-  if (DeviceState* const state = state_) state->communicators.close(members);
+  if (DeviceState* const state = state_) state->communicators.close(set);
 }
 
 void CudaBackend::forbid_plans() {
@@ -247,15 +254,17 @@ CudaBackend::DeviceState& CudaBackend::validate(const Work& work) {
   const cuda::Gpu& gpu = *state.gpu;
   if (work.descriptor->is_plan) return state;
   const std::vector<TensorType>& types = work.descriptor->tensors;
-  for (std::size_t i = 0; i < types.size(); ++i) {
-    if (types[i].bytes() == 0) continue;
-    validate_pointer(gpu, work.inputs[i], types[i].dtype);
-    // A reducescatter's output may be empty, and then has no address.
-    if (i < work.outputs.size() && work.outputs[i].run() != 0 &&
-        work.outputs[i] != work.inputs[i]) {
-      validate_pointer(gpu, work.outputs[i], types[i].dtype);
+  // Each tensor has as many of the views. One without elements has no address.
+  const auto validate_all = [&](const auto& views) {
+    for (std::size_t i = 0; i < views.size(); ++i) {
+      if (views[i].run() != 0)
+        validate_pointer(gpu, views[i], types[i * types.size() / views.size()].dtype);
     }
-  }
+  };
+  validate_all(work.inputs);
+  if (work.outputs != work.inputs) validate_all(work.outputs);
+  validate_all(work.input_parts);
+  validate_all(work.output_parts);
   return state;
 }
 
@@ -287,7 +296,8 @@ cuda::Event CudaBackend::enqueue(DeviceState& state, const cuda::LaunchContext& 
 cuda::Event CudaBackend::create_plan(DeviceState& state, const cuda::LaunchContext& launch) {
   const cuda::SharedPlanLauncher launcher = state.communicators.get_or_create_plan_launcher(launch);
   cuda::Stream stream = launcher->communicator()->workspace().stream;
-  for (const cuda::Event& event : state.watchdog.unfinished()) state.gpu->wait_event(stream, event);
+  for (const cuda::Event& event : state.watchdog.unfinished(launcher->set()))
+    state.gpu->wait_event(stream, event);
   state.watchdog.set_started(launcher->communicator(), state.gpu->record(stream));
   return launcher->launch(static_cast<PlanId>(launch.batch.number), *launch.works.front(), stream);
 }

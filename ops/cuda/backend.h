@@ -34,8 +34,10 @@ class CudaBackend : NonMovable {
   bool is_capturing(const GpuWork& work);
   /// Returns the launcher of a set for which a plan has been created, or null after an abort.
   cuda::SharedPlanLauncher find_plan_launcher(SetId set);
-  /// Validates the tensors, and enqueues a plan on the work's own stream.
-  void launch_plan(cuda::PlanLauncher& launcher, PlanId plan, Work& work);
+  /// Validates the tensors, and enqueues a plan on the work's own stream. With an `id`, a callback
+  /// follows unless this throws.
+  void launch_plan(cuda::PlanLauncher& launcher, PlanId plan, Work& work,
+                   std::optional<OperationId> id);
   /// Makes both `stream` and the work's own stream wait for `work`, which must have been launched.
   void make_stream_wait(const Work& work, void* stream);
   /// Fails every unfinished batch, and makes later launches throw, until `rewind`.
@@ -67,8 +69,8 @@ class CudaBackend : NonMovable {
               const WaitCallback& on_wait);
   /// Waits for the earlier batches, and throws if they may have failed.
   void flush(const WaitCallback& on_wait);
-  /// Closes a removed set's communicators. All ranks call this between the same two batches.
-  void close_set(std::span<const Rank> members, const WaitCallback& on_wait);
+  /// Closes a removed set's communicators. All members call this between the same two batches.
+  void close_set(const ProcessSet& set, const WaitCallback& on_wait);
   /// See `Watchdog::forbid_plans`.
   void forbid_plans();
   /// Ends an interruption. The backend must be idle. Later batches create new communicators.

@@ -5,7 +5,6 @@
 #include <optional>
 #include <utility>
 
-#include "ops/collectives/layout.h"
 #include "ops/collectives/reducer.h"
 #include "ops/cuda/host_fallback.h"
 
@@ -13,6 +12,10 @@ namespace roundel::cuda {
 namespace {
 
 using enum Packer::Direction;
+
+bool is_broadcast(Kind kind) {
+  return kind == Kind::broadcast || kind == Kind::send_recv;
+}
 
 std::size_t padded(std::size_t bytes) {
   return (bytes + kVectorBytes - 1) / kVectorBytes * kVectorBytes;
@@ -51,16 +54,16 @@ NcclCollective::NcclCollective(const LaunchContext& launch, Communicator& commun
       staging_(workspace.staging.data()),
       members_(launch.collective.ranks().size()),
       me_(launch.collective.own_member()) {
-  if (has_uneven_rows(descriptor_.kind)) {
+  if (!reduces(descriptor_.kind) && !is_broadcast(descriptor_.kind)) {
     outputs_ =
-        allocate_outputs(launch.collective, launch.works, launch.batch.rows.expand(), kVectorBytes);
+        split_outputs(launch.collective, launch.works, launch.batch.rows.expand(), kVectorBytes);
   }
 }
 
 void NcclCollective::run() {
-  if (has_root(descriptor_.kind)) return broadcast();
+  if (is_broadcast(descriptor_.kind)) return broadcast();
   if (descriptor_.kind == Kind::allgather) return allgather();
-  if (descriptor_.kind == Kind::alltoall) return alltoall();
+  if (!reduces(descriptor_.kind)) return alltoall();
   for (const DType dtype : dtypes_of(launch_.works)) {
     const auto reduction =
         to_nccl_reduction(dtype, descriptor_.reduction, launch_.collective.set().size());
@@ -98,8 +101,12 @@ void NcclCollective::allreduce(DType dtype, const NcclReduction& reduction) {
 
 /// NCCL needs equal shards, so all are padded to the longest: by at most one row for each tensor.
 void NcclCollective::reducescatter(DType dtype, const NcclReduction& reduction) {
-  const auto [shards, outputs] =
+  const ReduceScatterLayout layout =
       reducescatter_layout(launch_.collective, launch_.works, dtype, kVectorBytes);
+  const auto is_uneven = [](const Work* work) { return !work->descriptor->splits.empty(); };
+  if (descriptor_.kind == Kind::reduce || std::ranges::any_of(launch_.works, is_uneven))
+    return reduce(layout, reduction);
+  const auto& [shards, outputs] = layout;
   const std::size_t step = slot_bytes(members_);
   for (std::size_t offset = 0, end = max_size(shards); offset < end; offset += step) {
     const std::size_t size = padded(std::min(step, end - offset));
@@ -116,8 +123,24 @@ void NcclCollective::reducescatter(DType dtype, const NcclReduction& reduction) 
   }
 }
 
+void NcclCollective::reduce(const ReduceScatterLayout& layout, const NcclReduction& reduction) {
+  const std::size_t step = slot_bytes(1);
+  for (std::size_t root = 0; root < members_; ++root) {
+    const BufferList& shard = layout.shards[root];
+    for (std::size_t offset = 0; offset < shard.size(); offset += step) {
+      const Range chunk = shard.part(offset, step);
+      make_packer(pack, staging_, reduction.before).add(shard, chunk).launch();
+      const std::size_t count = chunk.size / size_of(reduction.dtype);
+      enqueue(std::array{Call{Call::Kind::reduce, staging_, staging_, count, root, reduction.dtype,
+                              reduction.op}});
+      if (root == me_)
+        make_packer(unpack, staging_, reduction.after).add(layout.outputs, chunk).launch();
+    }
+  }
+}
+
 void NcclCollective::broadcast() {
-  const std::size_t root = launch_.collective.member_of(descriptor_.root);
+  const std::size_t root = launch_.collective.member_of(root_of(descriptor_, launch_.batch));
   std::vector<BufferList> from_each(members_);
   for (auto& [inputs, outputs] : make_buckets(launch_.works, std::nullopt, slot_bytes(4))) {
     from_each[root] = std::move(outputs);

@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "ops/collectives/layout.h"
 #include "ops/cuda/communicator.h"
 #include "ops/cuda/launch_context.h"
 #include "ops/cuda/nccl_reduction.h"
@@ -26,6 +27,8 @@ class NcclCollective {
  private:
   void allreduce(DType dtype, const NcclReduction& reduction);
   void reducescatter(DType dtype, const NcclReduction& reduction);
+  /// Reduces each of `shards` to its member.
+  void reduce(const ReduceScatterLayout& layout, const NcclReduction& reduction);
   void broadcast();
   void allgather();
   void alltoall();
@@ -48,7 +51,7 @@ class NcclCollective {
   std::byte* staging_;
   std::size_t members_;
   std::size_t me_;
-  /// allgather, alltoall: where the data from each member goes.
+  /// allgather, alltoall, gather, scatter: where the data from each member goes.
   std::vector<BufferList> outputs_;
 };
 

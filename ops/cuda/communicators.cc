@@ -45,7 +45,7 @@ SharedCommunicator Communicators::get_or_create(const LaunchContext& launch) {
   auto workspace = with_entry(launch, [](SetEntry& entry) { return entry.workspace; });
   if (!workspace) {
     // Sends get no workspace of their own, because a rank may have thousands of peers.
-    const bool is_separate = gpu_->orders_communicators() && collective.set().id != SetId::world &&
+    const bool is_separate = gpu_->orders_communicators() && !has_all_ranks(collective.set().id) &&
                              launch.works.front()->descriptor->kind != Kind::send_recv;
     workspace = is_separate ? gpu_->take_workspace() : gpu_->main_workspace();
   }
@@ -62,13 +62,17 @@ SharedCommunicator Communicators::get_or_create(const LaunchContext& launch) {
 }
 
 SharedPlanLauncher Communicators::get_or_create_plan_launcher(const LaunchContext& launch) {
-  if (auto cached = with_entry(launch, [](SetEntry& entry) { return entry.plans; })) return cached;
-  handshake(launch, *gpu_, topology_, /*serial=*/0);
   const CollectiveContext& collective = launch.collective;
+  const SetId set = collective.set().id;
+  const auto find = [=](SetEntry& entry) {
+    return entry.plans.contains(set) ? entry.plans.at(set) : nullptr;
+  };
+  if (auto cached = with_entry(launch, find)) return cached;
+  handshake(launch, *gpu_, topology_, /*serial=*/0);
   auto created = std::make_shared<PlanLauncher>(
       make(launch, gpu_->take_workspace()), collective.set(), collective.fabric(),
       collective.own_rank(), launch.interrupted, launch.spin);
-  with_entry(launch, [&](SetEntry& entry) { entry.plans = created; });
+  with_entry(launch, [&](SetEntry& entry) { entry.plans[set] = created; });
   connect(launch, *created->communicator());
   return created;
 }
@@ -77,7 +81,7 @@ std::vector<SharedPlanLauncher> Communicators::plan_launchers() {
   std::vector<SharedPlanLauncher> launchers;
   const std::scoped_lock lock(mutex_);
   for (const auto& [members, entry] : sets_) {
-    if (entry.plans) launchers.push_back(entry.plans);
+    for (const auto& [set, launcher] : entry.plans) launchers.push_back(launcher);
   }
   return launchers;
 }
@@ -96,16 +100,21 @@ void Communicators::connect(const LaunchContext& launch, Communicator& communica
                    topology_.name(communicator.ranks()), " on GPU ", gpu_->ordinal()));
 }
 
-std::vector<SharedCommunicator> Communicators::take(
-    std::optional<std::span<const Rank>> members_of_set) {
+std::vector<SharedCommunicator> Communicators::take(const ProcessSet* set) {
   std::vector<SharedCommunicator> taken;
   const std::scoped_lock lock(mutex_);
-  std::erase_if(sets_, [&](const auto& pair) {
-    const auto& [members, entry] = pair;
-    if (members_of_set && !std::ranges::equal(members, *members_of_set)) return false;
-    taken.insert(taken.end(), {entry.full, entry.partial, entry.previous,
-                               entry.plans ? entry.plans->communicator() : nullptr});
-    return true;
+  for (auto& [members, entry] : sets_) {
+    if (set != nullptr && members != set->ranks) continue;
+    taken.insert(taken.end(), {entry.full, entry.partial, entry.previous});
+    entry = {.plans = std::move(entry.plans)};
+    std::erase_if(entry.plans, [&](const auto& keyed) {
+      if (set != nullptr && keyed.first != set->id) return false;
+      taken.push_back(keyed.second->communicator());
+      return true;
+    });
+  }
+  std::erase_if(sets_, [](const auto& keyed) {
+    return !keyed.second.workspace && keyed.second.plans.empty();
   });
   std::erase(taken, nullptr);
   return taken;

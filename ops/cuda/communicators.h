@@ -3,7 +3,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -33,9 +32,10 @@ class Communicators : NonMovable {
   std::vector<SharedPlanLauncher> plan_launchers();
 
   // These two need an idle GPU.
-  void close(std::span<const Rank> members_of_set) { close(take(members_of_set)); }
-  void close_all() { close(take(std::nullopt)); }
-  void abort_all() { abort(take(std::nullopt)); }
+  /// Another set with the same members gets a new communicator at its next batch.
+  void close(const ProcessSet& set) { close(take(&set)); }
+  void close_all() { close(take(nullptr)); }
+  void abort_all() { abort(take(nullptr)); }
 
  private:
   struct SetEntry {
@@ -44,7 +44,7 @@ class Communicators : NonMovable {
     SharedCommunicator partial;
     /// The previous `partial`, while its replacement is being created.
     SharedCommunicator previous;
-    SharedPlanLauncher plans;
+    std::map<SetId, SharedPlanLauncher> plans;
   };
 
   /// Calls `access` on the set's entry, under the lock. Throws if an abort has erased the entries.
@@ -54,7 +54,7 @@ class Communicators : NonMovable {
                                         std::shared_ptr<const Workspace> workspace) const;
   void connect(const LaunchContext& launch, Communicator& communicator) const;
   /// Removes and returns one set's communicators, or all if no set is given.
-  std::vector<SharedCommunicator> take(std::optional<std::span<const Rank>> members_of_set);
+  std::vector<SharedCommunicator> take(const ProcessSet* set);
   void close(const std::vector<SharedCommunicator>& communicators) const;
   void abort(const std::vector<SharedCommunicator>& communicators) const;
 

@@ -12,17 +12,19 @@ namespace {
 /// A list of GPU tensors and a dense copy of them in host memory.
 class HostMirror {
  public:
-  void add(const TensorView& view, const TensorType& type) {
-    on_gpu_.append(view, {0, type.bytes()});
-    offsets_and_types_.emplace_back(on_gpu_.size() - type.bytes(), type);
+  void add(const TensorView& view) {
+    on_gpu_.append(view, {0, view.size()});
+    ranges_.push_back({on_gpu_.size() - view.size(), view.size()});
   }
 
   /// Allocates the host copy, so it must follow the last `add`.
   Views views_on_host() {
     on_host_.resize(on_gpu_.size());
     Views views;
-    for (const auto& [offset, type] : offsets_and_types_)
-      views.emplace_back(on_host_.data() + offset, type);
+    for (const auto& [offset, size] : ranges_) {
+      views.emplace_back(on_host_.data() + offset,
+                         TensorType{DType::uint8, {static_cast<std::int64_t>(size)}});
+    }
     return views;
   }
 
@@ -41,36 +43,35 @@ class HostMirror {
 
  private:
   BufferList on_gpu_{kVectorBytes};
-  std::vector<std::pair<std::size_t, TensorType>> offsets_and_types_;
+  std::vector<Range> ranges_;
   std::vector<std::byte> on_host_;
 };
 
 }  // namespace
 
 void reduce_on_host(const LaunchContext& launch, Gpu& gpu, Stream stream, DType dtype) {
-  const Descriptor& first = *launch.works.front()->descriptor;
-  const CollectiveContext& collective = launch.collective;
-  Descriptor descriptor{.kind = first.kind, .reduction = first.reduction};
-  HostMirror inputs;
-  HostMirror outputs;
   for (const Work* work : launch.works) {
-    for (std::size_t tensor = 0; tensor < work->inputs.size(); ++tensor) {
-      TensorType type = work->descriptor->tensors[tensor];
-      if (type.dtype != dtype) continue;
-      descriptor.tensors.push_back(type);
-      inputs.add(work->inputs[tensor], type);
-      if (first.kind == Kind::reducescatter) {
-        type.shape[0] =
-            reducescatter_rows(type.shape[0], collective.index_in_set(), collective.set().size());
-      }
-      outputs.add(work->outputs[tensor], type);
+    Descriptor descriptor = *work->descriptor;
+    HostMirror inputs;
+    HostMirror outputs;
+    for (std::size_t tensor = 0; tensor < descriptor.tensors.size(); ++tensor) {
+      if (descriptor.tensors[tensor].dtype != dtype) continue;
+      if (work->input_parts.empty()) inputs.add(work->inputs[tensor]);
+      for (const TensorView& part : work->input_parts) inputs.add(part);
+      outputs.add(work->outputs[tensor]);
     }
+    std::erase_if(descriptor.tensors, [=](const TensorType& type) { return type.dtype != dtype; });
+    if (descriptor.tensors.empty()) continue;
+    Work on_host{std::make_shared<const Descriptor>(std::move(descriptor)), inputs.views_on_host(),
+                 outputs.views_on_host()};
+    if (!work->input_parts.empty()) {
+      on_host.input_parts.assign(on_host.inputs.begin(), on_host.inputs.end());
+      on_host.inputs.assign(1, {});
+    }
+    inputs.copy(launch, gpu, stream, Packer::Direction::pack);
+    launch.run_on_host(on_host);
+    outputs.copy(launch, gpu, stream, Packer::Direction::unpack);
   }
-  Work work{std::make_shared<const Descriptor>(std::move(descriptor)), inputs.views_on_host(),
-            outputs.views_on_host()};
-  inputs.copy(launch, gpu, stream, Packer::Direction::pack);
-  launch.run_on_host(work);
-  outputs.copy(launch, gpu, stream, Packer::Direction::unpack);
 }
 
 }  // namespace roundel::cuda

@@ -35,7 +35,7 @@ std::optional<NcclReduction> to_nccl_reduction(DType dtype, const Reduction& red
                                                std::size_t members) {
   const auto [op, prescale, postscale] = reduction;
   const bool is_scaled = prescale != 1 || postscale != 1;
-  if (op == ReduceOp::adasum) return std::nullopt;
+  if (op == ReduceOp::adasum || is_bitwise(op)) return std::nullopt;
   if (dtype == DType::boolean) return NcclReduction{DType::uint8, op};
   if (is_complex(dtype)) {
     if (op == ReduceOp::product) return std::nullopt;

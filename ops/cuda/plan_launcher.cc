@@ -36,7 +36,11 @@ PlanLauncher::~PlanLauncher() {
 
 Event PlanLauncher::launch(PlanId plan, Work& work, Stream stream) {
   Gpu& gpu = communicator_->gpu();
-  const Batch batch;
+  Batch batch;
+  if (work.descriptor->kind == Kind::allgather) {
+    for (const TensorType& type : work.descriptor->tensors)
+      batch.rows.append(type.shape.front(), set_.size());
+  }
   const std::array works{&work};
   const LaunchContext context{batch, works, collective_, on_wait_, interrupted_, spin_};
   const std::scoped_lock launching(launch_mutex_);
@@ -59,6 +63,11 @@ Event PlanLauncher::launch(PlanId plan, Work& work, Stream stream) {
   return done;
 }
 
+void PlanLauncher::make_stream_wait(Stream stream) {
+  const LastLaunch last = last_launch(0);
+  if (last.done && last.stream != stream) communicator_->gpu().wait_event(stream, last.done);
+}
+
 bool PlanLauncher::is_running() const {
   const std::uint64_t finished = load(log_->finished);
   return load(log_->started) != finished;
@@ -71,7 +80,8 @@ bool PlanLauncher::is_idle() {
 
 void PlanLauncher::check_health() {
   if (load(log_->has_overlap) != 0) {
-    throw invalid_argument("two launches of process set ", set_.public_id,
+    throw invalid_argument("two launches of ",
+                           is_group(set_.id) ? "a group" : concat("process set ", set_.public_id),
                            "'s plans ran at once. Replay a CUDA graph only after the other graphs "
                            "and launches of that set, such as on the same stream");
   }

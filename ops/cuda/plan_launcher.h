@@ -26,6 +26,8 @@ class PlanLauncher : public std::enable_shared_from_this<PlanLauncher>, NonMovab
   /// Enqueues `work` on `stream`, or adds it to the graph that the stream is capturing. Returns an
   /// event that completes after it.
   Event launch(PlanId plan, Work& work, Stream stream);
+  /// Makes later work on `stream` wait for the launches so far, except those of graphs.
+  void make_stream_wait(Stream stream);
   /// Whether the GPU is in the middle of a launch.
   [[nodiscard]] bool is_running() const;
   /// Whether all launches have finished. A graph replay counts only once the GPU has reached it.

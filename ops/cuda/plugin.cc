@@ -339,6 +339,8 @@ class CudaPlugin final : public Plugin {
         return nccl_.ncclAllReduce(from, to, count, type, to_nccl(op), comm, stream);
       case Call::Kind::reducescatter:
         return nccl_.ncclReduceScatter(from, to, count, type, to_nccl(op), comm, stream);
+      case Call::Kind::reduce:
+        return nccl_.ncclReduce(from, to, count, type, to_nccl(op), peer, comm, stream);
       case Call::Kind::allgather: return nccl_.ncclAllGather(from, to, count, type, comm, stream);
       case Call::Kind::broadcast:
         return nccl_.ncclBroadcast(from, to, count, type, peer, comm, stream);

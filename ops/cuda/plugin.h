@@ -36,7 +36,15 @@ struct [[nodiscard]] Status {
 
 /// The arguments of one NCCL collective, send or receive.
 struct Call {
-  enum class Kind : std::uint8_t { allreduce, reducescatter, allgather, broadcast, send, receive };
+  enum class Kind : std::uint8_t {
+    allreduce,
+    reducescatter,
+    reduce,
+    allgather,
+    broadcast,
+    send,
+    receive
+  };
 
   Kind kind{};
   const std::byte* from = nullptr;

@@ -58,6 +58,7 @@
   X(ncclGroupEnd)                 \
   X(ncclGroupStart)               \
   X(ncclRecv)                     \
+  X(ncclReduce)                   \
   X(ncclReduceScatter)            \
   X(ncclSend)
 

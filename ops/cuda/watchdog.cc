@@ -48,21 +48,34 @@ void Watchdog::begin_launch(const LaunchContext& launch) {
   pending_.push_back({.ids = launch.batch.ids,
                       .first = launch.works.front()->descriptor,
                       .ranks = {ranks.begin(), ranks.end()}});
+  launching_ = &pending_.back();
   has_launched_ = true;
   changed_.notify_all();
 }
 
 void Watchdog::set_started(SharedCommunicator communicator, Event started) {
   const std::scoped_lock lock(mutex_);
-  if (pending_.empty()) return;  // An abort has already timed out on this batch.
-  pending_.back().progress = {std::move(communicator), std::move(started)};
+  if (launching_ != nullptr) launching_->progress = {std::move(communicator), std::move(started)};
 }
 
 void Watchdog::end_launch(Event done) {
   const std::scoped_lock lock(mutex_);
-  if (pending_.empty()) return;
-  pending_.back().progress.done = std::move(done);
-  pending_.back().progress.launch_ended = true;
+  if (launching_ == nullptr) return;
+  launching_->progress.done = std::move(done);
+  std::exchange(launching_, nullptr)->progress.launch_ended = true;
+}
+
+void Watchdog::track_plan(OperationId id, const Work& work, SharedCommunicator communicator) {
+  const std::scoped_lock lock(mutex_);
+  if (interrupted_) throw Error(ErrorCode::aborted, "the transfer was interrupted");
+  pending_.push_back({.ids = {id},
+                      .first = work.descriptor,
+                      .progress = {.communicator = std::move(communicator),
+                                   .done = work.gpu.done,
+                                   .launch_ended = true},
+                      .is_plan = true});
+  has_launched_ = true;
+  changed_.notify_all();
 }
 
 void Watchdog::report(const Error& error) {
@@ -87,10 +100,11 @@ void Watchdog::await_idle(const WaitCallback& on_wait) {
   }
 }
 
-std::vector<Event> Watchdog::unfinished() {
+std::vector<Event> Watchdog::unfinished(SetId set) {
   std::vector<Event> events;
   const std::scoped_lock lock(mutex_);
   for (const PendingBatch& batch : pending_) {
+    if (batch.is_plan || (is_group(set) && batch.first->kind == Kind::send_recv)) continue;
     if (batch.progress.done) events.push_back(batch.progress.done);
   }
   return events;
@@ -161,7 +175,7 @@ bool Watchdog::poll(PendingBatch& batch, const Progress& progress, bool checks_h
   if (interrupted_ || (!is_done && !checks_health)) return false;
   const bool is_healthy = !communicator || communicator->check_health();
   if (is_done && is_healthy) return true;
-  if (!options_.nccl_timeout) return false;
+  if (!options_.nccl_timeout || batch.is_plan) return false;
 
   // The timeout starts only once the application's earlier kernels have finished.
   if (started && !gpu_.is_complete(started)) {
@@ -194,6 +208,7 @@ void Watchdog::abort_pending() {
   for (const PendingBatch& batch : pending_) callbacks_.failed(batch.ids, batch.failure);
   lock.lock();
   pending_.clear();
+  launching_ = nullptr;
   has_launched_ = false;
   is_stuck_ = false;
   changed_.notify_all();

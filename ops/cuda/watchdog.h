@@ -51,14 +51,19 @@ class Watchdog : NonMovable {
   /// `done` is null if the launch failed.
   void end_launch(Event done);
 
+  /// Gives an operation that has been launched as a plan its callback. The coordinator, and not
+  /// this thread, times it out. Throws if the job is interrupted.
+  void track_plan(OperationId id, const Work& work, SharedCommunicator communicator);
+
   /// Reports a failure, unless the job is interrupted first. A peer error waits briefly for that.
   void report(const Error& error);
   /// Wakes the thread. Call this after setting `interrupted`.
   void wake();
   /// Returns once every batch has had its callback, and any abort is complete.
   void await_idle(const WaitCallback& on_wait);
-  /// The events of the batches that have been launched and may not have finished.
-  std::vector<Event> unfinished();
+  /// The events of the negotiated batches that a plan of `set` must wait for. In a group, as in
+  /// PyTorch, a collective may overtake a send or receive.
+  std::vector<Event> unfinished(SetId set);
   /// Whether a batch has been waiting for the application's kernels for half the timeout.
   [[nodiscard]] bool is_stuck() const { return is_stuck_; }
   /// From now on, aborts any plan that a graph replays, because the other ranks may be gone.
@@ -77,6 +82,7 @@ class Watchdog : NonMovable {
     SharedDescriptor first;
     std::vector<Rank> ranks;
     Progress progress;
+    bool is_plan = false;
     std::optional<Error> failure;
     /// When it became the oldest batch on its stream.
     std::optional<Duration> first_since;
@@ -109,6 +115,8 @@ class Watchdog : NonMovable {
   std::condition_variable changed_;
   /// In launch order. Only the watchdog's thread removes entries.
   std::list<PendingBatch> pending_;
+  /// The entry that the executor is launching, unless an abort has timed out on it.
+  PendingBatch* launching_ = nullptr;
   /// Whether a batch has been launched since the last abort.
   bool has_launched_ = false;
   bool stopping_ = false;

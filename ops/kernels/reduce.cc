@@ -1,8 +1,10 @@
 #include "ops/kernels/reduce.h"
 
 #include <algorithm>
+#include <array>
 #include <complex>
 #include <cstring>
+#include <functional>
 #include <limits>
 
 #include "ops/kernels/internal.h"
@@ -67,6 +69,20 @@ void multiply_complex(const Reduction& reduction, const Operands& operands) {
       [&](Complex total) { return total * static_cast<Real>(reduction.postscale); });
 }
 
+template <typename Combine>
+void combine_bits(const Operands& operands, Combine combine) {
+  // In blocks, because `into` may be any of the sources.
+  std::array<std::byte, 1024> memory{};
+  for (std::size_t at = 0; at < operands.into.size(); at += memory.size()) {
+    const std::span total(memory.data(), std::min(memory.size(), operands.into.size() - at));
+    std::copy_n(operands.sources.front() + at, total.size(), total.begin());
+    for (const std::byte* source : operands.sources.subspan(1)) {
+      std::transform(total.begin(), total.end(), source + at, total.begin(), combine);
+    }
+    std::ranges::copy(total, &operands.into[at]);
+  }
+}
+
 /// Handles integers with any reduction, and complex numbers with Product.
 void reduce_with_scalars(DType dtype, const Reduction& reduction, const Operands& operands) {
   if (dtype == DType::complex64) return multiply_complex<float>(reduction, operands);
@@ -77,6 +93,9 @@ void reduce_with_scalars(DType dtype, const Reduction& reduction, const Operands
 }  // namespace
 
 void reduce(DType dtype, const Reduction& reduction, const Operands& operands) {
+  if (reduction.op == ReduceOp::bit_and) return combine_bits(operands, std::bit_and());
+  if (reduction.op == ReduceOp::bit_or) return combine_bits(operands, std::bit_or());
+  if (reduction.op == ReduceOp::bit_xor) return combine_bits(operands, std::bit_xor());
   const bool is_product = reduction.op == ReduceOp::product;
   if (is_real_float(dtype)) return reduce_with_vectors(dtype, reduction, operands);
   if (dtype == DType::boolean) {

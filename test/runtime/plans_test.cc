@@ -56,8 +56,8 @@ TEST_F(Plans, NameAMismatchAtCreationAndRefuseOtherTensorsAtLaunch) {
     EXPECT_THAT(last_message(), testing::ContainsRegex("uses differ: .*gave a single call"));
   }
   const roundel_tensor view = tensor.view();
-  EXPECT_FALSE(make_plan(request_for(ROUNDEL_ALLGATHER, view)));
-  EXPECT_THAT(last_message(), HasSubstr("only allreduce, broadcast and reducescatter"));
+  EXPECT_FALSE(make_plan(request_for(ROUNDEL_ALLTOALL, view)));
+  EXPECT_THAT(last_message(), HasSubstr("can be a plan"));
 
   const TestPlan plan = plan_sum(tensor, "w");
   EXPECT_EQ(launch(plan, shorter), ROUNDEL_INVALID_ARGUMENT);

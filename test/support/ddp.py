@@ -12,6 +12,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
+if torch.__version__ < "2.14":
+    import roundel.torch  # noqa: F401 - these versions do not find the back end alone.
+
 
 def train(rank, hook=None, **options):
     torch.manual_seed(rank)

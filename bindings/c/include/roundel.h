@@ -213,6 +213,35 @@ ROUNDEL_API roundel_status roundel_process_set_ranks(int32_t id, int32_t* ranks,
                                                      size_t* count);
 
 /* ---------------------------------------------------------------------------------------------
+ * Groups
+ *
+ * A group is a process set that behaves like a communicator of MPI or NCCL, and its id goes
+ * wherever that of a process set does. Only its members create it, and several groups may have the
+ * same ranks.
+ *
+ * A group's collectives match in the order of their calls, and take effect in that order, even if
+ * they share tensors. Their names may repeat, and must be equal on all members. Sends and receives
+ * match by name and then by order. Submitting blocks while an earlier call that uses the same
+ * memory is unfinished, if one of the two is a send or a receive.
+ *
+ * A CUDA call that repeats an earlier one is launched as a plan, if it can be one. Submitting it
+ * blocks until this rank's earlier CUDA calls on groups are agreed.
+ */
+
+enum { ROUNDEL_FIRST_GROUP = 1 << 30 };
+
+/* Blocks until all `members` have called it with the same `name`, which may be null. The id is at
+ * least ROUNDEL_FIRST_GROUP, and is not used again in this job. */
+ROUNDEL_API roundel_status roundel_group_create(roundel_ranks members, const char* name,
+                                                double timeout, int32_t* id);
+/* Does not wait. The group's operations that need this rank and are not agreed yet fail. The group
+ * is freed once all members have destroyed it. */
+ROUNDEL_API roundel_status roundel_group_destroy(int32_t id);
+/* Lets the group's operations wait for a late rank for at least this long, even if the job's stall
+ * deadline, or for plans its NCCL timeout, is shorter. One member's call is enough. */
+ROUNDEL_API roundel_status roundel_group_extend_deadline(int32_t id, double timeout);
+
+/* ---------------------------------------------------------------------------------------------
  * Collectives
  */
 
@@ -269,7 +298,8 @@ enum {
   ROUNDEL_BROADCAST = 2,
   /* Member m gets the m-th split of each member's rows, in rank order. It takes one tensor. */
   ROUNDEL_ALLTOALL = 3,
-  /* A Sum or Average of d rows, of which each member gets d / N, and the first d % N one more. */
+  /* A Sum or Average of d rows, of which each member gets d / N, and the first d % N one more.
+   * In a group it has the other ops too, except Adasum. */
   ROUNDEL_REDUCESCATTER = 4,
   /* Done once all members have submitted it, and this rank's GPU has finished the operations that
    * were agreed or launched before it. It takes no tensors. */
@@ -278,11 +308,17 @@ enum {
    * the other as `root`. They pair by process set, direction and name. Nothing is buffered, so a
    * send is not done until its receive has been submitted. */
   ROUNDEL_SEND = 6,
-  ROUNDEL_RECV = 7
+  ROUNDEL_RECV = 7,
+  /* An allreduce of which only the root gets the result. */
+  ROUNDEL_REDUCE = 8,
+  /* The root's output gets each member's input, as its parts. It takes one tensor. */
+  ROUNDEL_GATHER = 9,
+  /* Each member's output gets its part of the root's input. It takes one tensor. */
+  ROUNDEL_SCATTER = 10
 };
 
 /* Bools have Min, Max and Product. Complex numbers have Average, Sum and Product. Only real floats
- * have Adasum. */
+ * have Adasum, and only integers and bools have the bitwise ops. */
 typedef int32_t roundel_op;
 enum {
   ROUNDEL_AVERAGE = 0,
@@ -291,7 +327,10 @@ enum {
   ROUNDEL_ADASUM = 2,
   ROUNDEL_MIN = 3,
   ROUNDEL_MAX = 4,
-  ROUNDEL_PRODUCT = 5
+  ROUNDEL_PRODUCT = 5,
+  ROUNDEL_BIT_AND = 6,
+  ROUNDEL_BIT_OR = 7,
+  ROUNDEL_BIT_XOR = 8
 };
 
 typedef int32_t roundel_device;
@@ -314,19 +353,20 @@ typedef struct roundel_request {
   /* Several tensors make a group, which is agreed on and done as one. */
   size_t count;
   const roundel_tensor* inputs;
-  /* Allreduce, broadcast, reducescatter, receive. Null means in place, which reducescatter cannot
-   * be. An output must either be exactly its input's memory, or overlap nothing that is in use. */
+  /* Null means in place, for an allreduce, broadcast, reduce or receive. An output must either be
+   * exactly its input's memory, or overlap nothing that is in use. See also `output_parts`. */
   const roundel_tensor* outputs;
-  /* Allgather, alltoall: called for each output once its shape is known, with a null `data`. It
-   * must return dense memory, which the caller goes on owning. Returning null fails the operation
-   * on this rank, unless the output is empty. For over 64 MiB on the CPU, it ends the job. */
+  /* Allgather, alltoall: if not null, it replaces `outputs`. It is called for each output once its
+   * shape is known, with a null `data`. It must return dense memory, which the caller goes on
+   * owning. Returning null fails the operation on this rank, unless the output is empty. For over
+   * 64 MiB on the CPU, it ends the job. */
   void* (*allocate)(void* context, size_t index, const roundel_tensor* output);
 
-  /* Allreduce, reducescatter. */
+  /* Allreduce, reducescatter, reduce. */
   roundel_op op;
   double prescale;
   double postscale;
-  /* Broadcast, send, receive: a rank of the job, not an index in the set. */
+  /* A rank of the job, not an index in the set. */
   int32_t root;
   /* Alltoall: the rows for each of the N members. Null means equal parts. */
   const int64_t* splits;
@@ -354,6 +394,21 @@ typedef struct roundel_request {
   /* CUDA: if not null, the stream on which the memory from `allocate` becomes usable. The operation
    * then waits for that stream when `allocate` returns, and not for later work on `stream`. */
   void* allocation_stream;
+
+  /* Some tensors have a part for each member: the input of a reducescatter, alltoall or scatter,
+   * and the output of an allgather, alltoall or gather. Such a tensor may be given as N separate
+   * ones, in rank order, which may differ in size except in a gather or scatter. Given whole, an
+   * output has N equal parts. Only a part's dtype and number of elements must fit. If a member
+   * sends another number, the operation fails on this rank. On the CPU, these inputs and outputs
+   * may overlap. */
+  const roundel_tensor* input_parts;
+  size_t input_part_count;
+  /* N for each of the `count` inputs. */
+  const roundel_tensor* output_parts;
+  size_t output_part_count;
+  /* Receive: if not null, any member may be the sender. It gets that rank, and is in use until
+   * then. */
+  int32_t* source;
 } roundel_request;
 #define ROUNDEL_REQUEST_INIT   \
   {sizeof(roundel_request),    \
@@ -376,6 +431,11 @@ typedef struct roundel_request {
    ROUNDEL_CPU,                \
    0,                          \
    NULL,                       \
+   NULL,                       \
+   NULL,                       \
+   0,                          \
+   NULL,                       \
+   0,                          \
    NULL}
 
 /* Never reused within a process. */
@@ -425,9 +485,10 @@ ROUNDEL_API roundel_status roundel_check(void);
 /* ---------------------------------------------------------------------------------------------
  * Plans
  *
- * A plan is an allreduce, broadcast or reducescatter that the members agree on once, and then
- * launch any number of times. All members of a process set must launch its plans in the same order,
- * and none may be waiting in a join. An abort, a shutdown and the removal of the set end a plan.
+ * A plan is an allreduce, broadcast, reducescatter, reduce or allgather of equal parts that the
+ * members agree on once, and then launch any number of times. All members of a process set must
+ * launch its plans in the same order, and none may be waiting in a join. An abort, a shutdown and
+ * the removal of the set end a plan.
  */
 
 typedef struct roundel_plan roundel_plan;

@@ -47,6 +47,13 @@ void* allocate_on_gpu(PendingOp& op, std::size_t index, const roundel_tensor& ou
   return memory;
 }
 
+/// Tensors that have a part for each member may be given as one inner tuple of all parts. Returns
+/// that, or null.
+PyObject* parts_in(PyObject* tensors) {
+  PyObject* const first = length(tensors) == 1 ? item(tensors, 0) : nullptr;
+  return first != nullptr && Py_IS_TYPE(first, &PyTuple_Type) ? first : nullptr;
+}
+
 /// Builds a `roundel_request` from Python's arguments. It owns the data that the runtime copies at
 /// submission, and puts whatever must live longer in the `PendingOp`.
 class Request {
@@ -57,18 +64,22 @@ class Request {
     request_.process_set = to_int32(arguments[kProcessSet], "a process set's id");
     op.framework = share(arguments[kFramework]);
     PyObject* const inputs = arguments[kInputs];
-    request_.count = static_cast<std::size_t>(length(inputs));
 
     PyObject* const details = arguments[kDetails];
     switch (request_.collective) {
       case ROUNDEL_ALLREDUCE:
       case ROUNDEL_REDUCESCATTER:
+      case ROUNDEL_REDUCE:
         request_.op = to_int32(item(details, 0), "op");
         request_.prescale = to_double(item(details, 1), "prescale_factor");
         request_.postscale = to_double(item(details, 2), "postscale_factor");
+        if (request_.collective == ROUNDEL_REDUCE)
+          request_.root = to_int32(item(details, 3), "dst");
         read_tensors(inputs, arguments[kOutputs], op);
         break;
       case ROUNDEL_BROADCAST:
+      case ROUNDEL_GATHER:
+      case ROUNDEL_SCATTER:
         request_.root = to_int32(details, "root_rank");
         read_tensors(inputs, arguments[kOutputs], op);
         break;
@@ -77,11 +88,20 @@ class Request {
         read_tensors(inputs, nullptr, op);
         break;
       case ROUNDEL_RECV:
-        request_.root = to_int32(details, "src");
+        if (details == Py_Ellipsis) {
+          op.source = std::make_unique<std::int32_t>();
+          request_.source = op.source.get();
+        } else {
+          request_.root = to_int32(details, "src");
+        }
         read_tensors(inputs, arguments[kOutputs], op);
         break;
       case ROUNDEL_ALLTOALL: read_splits(details, op); [[fallthrough]];
       default:
+        if (arguments[kOutputs] != Py_None) {
+          read_tensors(inputs, arguments[kOutputs], op);
+          break;
+        }
         read_tensors(inputs, nullptr, op);
         if (op.gpu) {
           op.gpu_outputs.resize(request_.count);
@@ -112,11 +132,29 @@ class Request {
       }
     };
     op.in_place = outputs == Py_None;
-    add_all(inputs, op.in_place);
-    if (outputs != nullptr && !op.in_place) add_all(outputs, true);
+    PyObject* const input_parts = parts_in(inputs);
+    add_all(input_parts != nullptr ? input_parts : inputs, op.in_place);
+    op.input_count = op.tensors.size();
+    const bool has_outputs = outputs != nullptr && !op.in_place;
+    PyObject* const output_parts = has_outputs ? parts_in(outputs) : nullptr;
+    if (has_outputs) add_all(output_parts != nullptr ? output_parts : outputs, true);
+
     const auto all = tensors_.finish();
-    request_.inputs = all.data();
-    if (all.size() == 2 * request_.count) request_.outputs = all.data() + request_.count;
+    const auto given = all.subspan(op.input_count);
+    request_.count =
+        request_.collective == ROUNDEL_SCATTER ? 1 : static_cast<std::size_t>(length(inputs));
+    (input_parts != nullptr ? request_.input_parts : request_.inputs) =
+        op.input_count != 0 ? all.data() : nullptr;
+    request_.input_part_count = op.input_count;
+    request_.output_part_count = given.size();
+    if (output_parts != nullptr) {
+      request_.output_parts = given.data();
+    } else if (given.size() == request_.count && has_outputs) {
+      request_.outputs = given.data();
+    } else if (!given.empty()) {
+      PyErr_SetString(PyExc_ValueError, "there must be one output for each input");
+      throw PythonError();
+    }
 
     op.gpu = tensors_.gpu();
     if (!op.gpu) return;
@@ -147,9 +185,11 @@ class Request {
 /// Returns the tuple of a finished operation's outputs.
 Ref take_outputs(Module& module, PendingOp& op) {
   const Framework& framework = Framework::from_python(op.framework.get());
+  if (op.source) return integer_tuple(std::span<const std::int32_t>(op.source.get(), 1));
   const std::size_t allocated = op.blocks.size() + op.gpu_outputs.size();
   if (allocated == 0) {
-    const std::size_t first = op.in_place ? 0 : op.tensors.size() / 2;
+    const std::size_t first =
+        op.in_place || op.tensors.size() == op.input_count ? 0 : op.input_count;
     Ref outputs = make_tuple(op.tensors.size() - first,
                              [&](std::size_t i) { return std::move(op.tensors[first + i]); });
     if (op.in_place) framework.mark_overwritten(outputs.get());
@@ -193,19 +233,27 @@ void recycle(Module& module, PendingOps::node_type node) {
 
 roundel_handle start(Module& module, const Request& request, PendingOps::node_type node) {
   roundel_handle handle = 0;
-  check(roundel_submit(request.get(), &handle));
+  const auto submit = [&] { return roundel_submit(request.get(), &handle); };
+  // Only on a group may that wait for an earlier operation.
+  check(request.get()->process_set >= ROUNDEL_FIRST_GROUP ? without_gil(submit) : submit());
   node.key() = handle;
   module.pending_ops.insert(std::move(node));
   module.last_submitted = handle;
   return handle;
 }
 
-/// Returns the CUDA stream that waits instead of the calling thread, if any. Only a thread can
-/// enforce a timeout.
+/// Who waits for an operation on a GPU. With the stream, a timeout covers only the negotiation.
+enum class Waiter : std::uint8_t { thread, stream };
+
+Waiter waiter_for(double timeout) {
+  return timeout == ROUNDEL_NO_TIMEOUT ? Waiter::stream : Waiter::thread;
+}
+
+/// Returns the CUDA stream that waits instead of the calling thread, if any.
 std::optional<Framework::Stream> stream_to_wait(Module& module, roundel_handle handle,
-                                                double timeout) {
+                                                Waiter waiter) {
   const auto found = module.pending_ops.find(handle);
-  if (found == module.pending_ops.end() || timeout != ROUNDEL_NO_TIMEOUT) return std::nullopt;
+  if (found == module.pending_ops.end() || waiter == Waiter::thread) return std::nullopt;
   const std::optional<std::int32_t> gpu = found->second.gpu;
   if (!gpu) return std::nullopt;
   const Ref framework = share(found->second.framework.get());
@@ -214,8 +262,8 @@ std::optional<Framework::Stream> stream_to_wait(Module& module, roundel_handle h
 
 /// Waits for an operation and returns its result. GPU tensors can be released as soon as the
 /// streams wait for the operation, because frameworks reuse memory in stream order.
-Ref finish(Module& module, roundel_handle handle, double timeout) {
-  const std::optional<Framework::Stream> stream = stream_to_wait(module, handle, timeout);
+Ref finish(Module& module, roundel_handle handle, double timeout, Waiter waiter) {
+  const std::optional<Framework::Stream> stream = stream_to_wait(module, handle, waiter);
   if (std::ranges::count(module.awaited, handle) != 0) {
     PyErr_SetString(PyExc_ValueError, "another thread is already waiting for this handle");
     throw PythonError();
@@ -268,7 +316,7 @@ Ref run(Module& module, Arguments arguments) {
   if (op.gpu) {
     PendingOps::node_type node = new_node(module);
     request.set_context(node.mapped() = std::move(op));
-    return finish(module, start(module, request, std::move(node)), timeout);
+    return finish(module, start(module, request, std::move(node)), timeout, waiter_for(timeout));
   }
   check(without_gil([&] { return roundel_run(request.get(), timeout); }));
   return take_outputs(module, op);
@@ -283,7 +331,12 @@ Ref submit(Module& module, Arguments arguments) {
 
 Ref wait(Module& module, Arguments arguments) {
   const roundel_handle handle = to_handle(arguments[0]);
-  return finish(module, handle, to_timeout(arguments[1]));
+  const double timeout = to_timeout(arguments[1]);
+  return finish(module, handle, timeout, waiter_for(timeout));
+}
+
+Ref wait_on_stream(Module& module, Arguments arguments) {
+  return finish(module, to_handle(arguments[0]), to_timeout(arguments[1]), Waiter::stream);
 }
 
 Ref poll(Module& /*module*/, Arguments arguments) {

@@ -22,7 +22,10 @@ struct PendingOp {
   boost::container::small_vector<Ref, 2> tensors;
   /// The tensors' storage, which a program can detach by assigning to `tensor.data`.
   boost::container::small_vector<Ref, 2> memory;
+  std::size_t input_count = 0;
   bool in_place = false;
+  /// The sender, for a receive from any rank.
+  std::unique_ptr<std::int32_t> source;
   /// The outputs of an allgather or alltoall in host memory.
   std::vector<Block> blocks;
   std::vector<std::int64_t> received_splits;
@@ -64,10 +67,10 @@ using Function = Ref(Module&, Arguments);
 
 // job.cc
 Function version, mpi_built, nccl_built, init, shutdown, is_initialized, info, abort, reset, join;
-Function check_job;
+Function check_job, group_create, group_destroy, group_extend_deadline;
 Function add_process_set, remove_process_set, switch_timeline, report, machine_id, reserve_port;
 // collectives.cc
-Function framework, address, run, submit, wait, poll;
+Function framework, address, run, submit, wait, wait_on_stream, poll;
 // fast_path.cc
 Function fast_path;
 // reducer.cc

@@ -123,6 +123,27 @@ Ref remove_process_set(Module& /*module*/, Arguments arguments) {
   return share(Py_None);
 }
 
+Ref group_create(Module& /*module*/, Arguments arguments) {
+  const std::vector<std::int32_t> ranks = to_ranks(arguments[0]);
+  const char* const name = to_text(arguments[1], "a group's name");
+  const double timeout = to_timeout(arguments[2]);
+  std::int32_t id = 0;
+  check(without_gil(
+      [&] { return roundel_group_create({ranks.data(), ranks.size()}, name, timeout, &id); }));
+  return own(PyLong_FromLong(id));
+}
+
+Ref group_destroy(Module& /*module*/, Arguments arguments) {
+  check(roundel_group_destroy(to_int32(arguments[0], "a group's id")));
+  return share(Py_None);
+}
+
+Ref group_extend_deadline(Module& /*module*/, Arguments arguments) {
+  check(roundel_group_extend_deadline(to_int32(arguments[0], "a group's id"),
+                                      to_timeout(arguments[1])));
+  return share(Py_None);
+}
+
 Ref switch_timeline(Module& /*module*/, Arguments arguments) {
   const char* const path = to_text(arguments[0], "file_path");
   check(without_gil([=] { return roundel_switch_timeline(path); }));

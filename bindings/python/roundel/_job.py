@@ -19,6 +19,8 @@ shutdown_callbacks: list[Callable[[], None]] = []
 _is_used_by_program = False
 _is_used_by_backend = False
 """The program and torch.distributed share one job. The rank leaves it when both are done."""
+_has_all_ranks = True
+"""False if torch.distributed has made the job of only one group's ranks."""
 
 
 def init(
@@ -58,6 +60,8 @@ def init(
 
 
 def _attach_to_backend_job(comm: Any, sets: list[ProcessSet]) -> None:
+    if not _has_all_ranks:
+        raise ValueError("call init() before creating a group of only some ranks with Roundel")
     if _members_of(comm) not in ((), tuple(_process_sets.global_process_set.ranks)):
         raise ValueError("comm must have all ranks, since torch.distributed has begun the job")
     _process_sets.add_all_or_none(sets)
@@ -112,8 +116,9 @@ def shutdown() -> None:
         _leave()
 
 
-def init_for_backend() -> None:
-    global _is_used_by_backend
+def init_for_backend(has_all_ranks: bool) -> None:
+    global _is_used_by_backend, _has_all_ranks
+    _has_all_ranks = has_all_ranks
     if not _native.is_initialized():
         _join(None, [])
     _is_used_by_backend = True

@@ -89,8 +89,8 @@ global_process_set.process_set_id = 0
 own_rank = 0
 """`rank()`, as a variable that `torch.compile` can read and guard on."""
 _registered: dict[int, ProcessSet] = {0: global_process_set}
-_pinned: dict[tuple[int, ...], int] = {}
-"""Ids, by ranks, of the sets that stay in the runtime for torch.distributed even if removed."""
+_left_over: dict[tuple[int, ...], int] = {}
+"""Ids, by ranks, of the sets from before a shutdown, while torch.distributed keeps the job."""
 
 
 def id_of(process_set: ProcessSet) -> int:
@@ -135,8 +135,8 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     process_set = as_process_set(process_set)
     if process_set.mpi_comm is not None:
         raise NotImplementedError("a set that is based on a communicator must be given to init()")
-    set_id = _pinned.get(tuple(process_set.ranks))
-    if set_id is None or set_id in _registered:
+    set_id = _left_over.pop(tuple(process_set.ranks), None)
+    if set_id is None:
         set_id = _native.add_process_set(tuple(process_set.ranks))
     _register(process_set, set_id)
     return process_set
@@ -158,23 +158,9 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     set_id = as_process_set(process_set).process_set_id
     if not set_id or not _is_registered(process_set):
         return False
-    if set_id not in _pinned.values():
-        _native.remove_process_set(set_id)
+    _native.remove_process_set(set_id)
     _registered.pop(set_id).process_set_id = process_set.process_set_id = None
     return True
-
-
-def find_id(ranks: tuple[int, ...]) -> int | None:
-    """Returns the id of the runtime's set with these ranks, whether registered or only pinned."""
-    known = (set_id for set_id, each in _registered.items() if tuple(each.ranks) == ranks)
-    return next(known, _pinned.get(ranks))
-
-
-def pin(ranks: tuple[int, ...]) -> int:
-    """Keeps a set for the rest of the job, and returns its id. Collective if the set is new."""
-    set_id = find_id(ranks)
-    _pinned[ranks] = _native.add_process_set(ranks) if set_id is None else set_id
-    return _pinned[ranks]
 
 
 def _register(process_set: ProcessSet, set_id: int) -> None:
@@ -217,10 +203,10 @@ def after_init(registered: Iterable[ProcessSet], given: Iterable[ProcessSet]) ->
 
 
 def after_shutdown() -> None:
-    """Unregisters all sets. They stay pinned while torch.distributed keeps the job running."""
+    """Unregisters all sets. The runtime keeps them if torch.distributed is still using the job."""
     for set_id in _registered.keys() - {0}:
         process_set = _registered.pop(set_id)
         process_set.process_set_id = None
-        _pinned[tuple(process_set.ranks)] = set_id
+        _left_over[tuple(process_set.ranks)] = set_id
     if not _native.is_initialized():
-        _pinned.clear()
+        _left_over.clear()

@@ -60,8 +60,8 @@ TEST_F(CApi, RefusesBadRequestsByName) {
   };
   const std::array<std::int64_t, 2> huge{1LL << 40, 1LL << 40};
   EXPECT_THAT(refusal([](auto& r, auto&) { r.struct_size = 8; }), HasSubstr("struct_size"));
-  EXPECT_THAT(refusal([](auto& r, auto&) { r.collective = 8; }), HasSubstr("collective 8"));
-  EXPECT_THAT(refusal([](auto& r, auto&) { r.op = 6; }), HasSubstr("allreduce \"x\": op 6"));
+  EXPECT_THAT(refusal([](auto& r, auto&) { r.collective = 11; }), HasSubstr("collective 11"));
+  EXPECT_THAT(refusal([](auto& r, auto&) { r.op = 9; }), HasSubstr("allreduce \"x\": op 9"));
   EXPECT_THAT(refusal([](auto& r, auto&) { r.device = 2; }), HasSubstr("device 2"));
   EXPECT_THAT(refusal([](auto& r, auto&) { r.process_set = -1; }), HasSubstr("has id -1"));
   EXPECT_THAT(refusal([](auto& r, auto&) { r.inputs = nullptr; }), HasSubstr("inputs is null"));

@@ -14,8 +14,8 @@ file(CREATE_LINK libcuda.so.1 ${mocks}/libnccl.so.2 SYMBOLIC)
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 REQUIRED
              HINTS ${NCCL_INCLUDE_DIR}/../lib ${CUDAToolkit_LIBRARY_DIR})
 target_sources(job_tests PRIVATE
-  ops/cuda/fault_test.cc ops/cuda/gpu.cc ops/cuda/kernel_test.cc ops/cuda/plan_test.cc
-  ops/cuda/stream_test.cc)
+  ops/cuda/fault_test.cc ops/cuda/gpu.cc ops/cuda/group_test.cc ops/cuda/kernel_test.cc
+  ops/cuda/plan_test.cc ops/cuda/stream_test.cc)
 target_link_libraries(job_tests PRIVATE Boost::headers nccl_headers ${CMAKE_DL_LIBS})
 target_compile_definitions(job_tests PRIVATE NCCL_LIBRARY="${NCCL_LIBRARY}"
                            CUDA_DRIVER_STUB="$<TARGET_FILE:CUDA::cuda_driver>")
@@ -26,7 +26,7 @@ function(roundel_gpu_test name filter)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "TEST_DEVICE=cuda;LD_LIBRARY_PATH=${mocks}")
 endfunction()
 
-set(all Collectives.*:Gradients.*:Guards.*:Plans.*:Gpu*)
+set(all Collectives.*:Gradients.*:Groups.*:Guards.*:Plans.*:Gpu*)
 if(ROUNDEL_SANITIZERS STREQUAL "thread")
   roundel_gpu_test(nccl.3 Gpu*:Gradients.*:Collectives.*Abort*:Collectives.*Sets*-GpuKernel.* -np 3)
   set_property(TEST nccl.3 APPEND PROPERTY ENVIRONMENT

@@ -18,7 +18,8 @@ from roundel.torch._traceable import collectives as _collectives
 from roundel.torch.compression import Compression as Compression
 from roundel.torch.sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 
-_distributed.register_if_too_old()
+if not _distributed.HAS_PYTHON_BACKENDS:
+    _distributed.register()
 
 store = _Store(_TorchAdapter())
 

@@ -47,7 +47,15 @@ T combine(ncclRedOp_t op, T a, T b) {
 }
 
 struct Call {
-  enum class Kind : std::uint8_t { allreduce, reducescatter, allgather, broadcast, send, receive };
+  enum class Kind : std::uint8_t {
+    allreduce,
+    reducescatter,
+    reduce,
+    allgather,
+    broadcast,
+    send,
+    receive
+  };
 
   Kind kind;
   const void* from;
@@ -68,21 +76,22 @@ struct Call {
     const bool sends = kind == Kind::broadcast
                            ? me == peer
                            : !is_transfer() || (kind == Kind::send && member == peer);
-    if (!sends) return {};
+    if (!sends || (kind == Kind::reduce && member != peer)) return {};
     const std::size_t slot = kind == Kind::reducescatter ? static_cast<std::size_t>(member) : 0;
     return {static_cast<const std::byte*>(from) + slot * bytes(), bytes()};
   }
 
-  [[nodiscard]] std::span<std::byte> received(int member) const {
+  [[nodiscard]] std::span<std::byte> received(int me, int member) const {
+    if (kind == Kind::reduce && me != peer) return {};
     if (kind == Kind::send || (kind >= Kind::broadcast && member != peer)) return {};
     const std::size_t slot = kind == Kind::allgather ? static_cast<std::size_t>(member) : 0;
     return {static_cast<std::byte*>(to) + slot * bytes(), bytes()};
   }
 
   /// Applies the data received from `member`. Call this for each member in rank order.
-  void deliver(int member, const std::byte* arrived) const {
-    const std::span into = received(member);
-    if (kind > Kind::reducescatter || member == 0) {
+  void deliver(int me, int member, const std::byte* arrived) const {
+    const std::span into = received(me, member);
+    if (kind > Kind::reduce || member == 0 || into.empty()) {
       std::copy_n(arrived, into.size(), into.data());
       return;
     }

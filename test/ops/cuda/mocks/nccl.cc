@@ -167,7 +167,7 @@ void run_kernel(const ncclComm& comm, std::span<const Call> calls) {
     for (const Call& call : calls) {
       const std::span sent = call.sent(comm.me, member);
       traffic.out.insert(traffic.out.end(), sent.begin(), sent.end());
-      traffic.in.resize(traffic.in.size() + call.received(member).size());
+      traffic.in.resize(traffic.in.size() + call.received(comm.me, member).size());
     }
     traffic.unsent = traffic.out;
     traffic.room = traffic.in;
@@ -185,8 +185,8 @@ void run_kernel(const ncclComm& comm, std::span<const Call> calls) {
   for (const auto& [member, traffic] : with) {
     const std::byte* next = traffic.in.data();
     for (const Call& call : calls) {
-      call.deliver(member, next);
-      next += call.received(member).size();
+      call.deliver(comm.me, member, next);
+      next += call.received(comm.me, member).size();
     }
   }
 }
@@ -197,7 +197,7 @@ void launch(ncclComm& comm, cudaStream_t stream, const std::vector<Call>& calls,
   for (const Call& call : calls) {
     for (int member = 0; member < comm.members; ++member) {
       const std::span sent = call.sent(comm.me, member);
-      const std::span received = call.received(member);
+      const std::span received = call.received(comm.me, member);
       if (!sent.empty()) accesses.push_back({sent.data(), sent.size(), false});
       if (!received.empty()) accesses.push_back({received.data(), received.size(), true});
     }
@@ -236,13 +236,13 @@ void close(ncclComm& comm) {
 /// Buffers may overlap only in the layout that NCCL defines as in place.
 void require_in_place_or_apart(const Call& call, const ncclComm& comm) {
   const std::span from = call.sent(comm.me, comm.me);
-  const std::span to = call.received(comm.me);
+  const std::span to = call.received(comm.me, comm.me);
   if (from.empty() || to.empty() || from.data() == to.data()) return;
   const auto apart = [](std::span<const std::byte> a, std::span<const std::byte> b) {
     return a.data() + a.size() <= b.data() || b.data() + b.size() <= a.data();
   };
   for (int member = 0; member < comm.members; ++member) {
-    require(apart(from, call.received(member)) && apart(to, call.sent(comm.me, member)),
+    require(apart(from, call.received(comm.me, member)) && apart(to, call.sent(comm.me, member)),
             "buffers overlap, but are not in place");
   }
 }
@@ -427,6 +427,11 @@ ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDa
 ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   return add({Call::Kind::reducescatter, from, to, count, type, op, 0}, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return add({Call::Kind::reduce, from, to, count, type, op, root}, comm, stream);
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type,

@@ -1,7 +1,8 @@
 """The "roundel" back end of `torch.distributed`.
 
-PyTorch finds `register` through an entry point. `_groups` joins the job and creates a `Backend` for
-each group. The back end describes each call as an `Operation`, and returns a `Work` if it is async.
+`_groups` joins the job, and creates a `Communicator` for each of PyTorch's groups. `Calls` turns
+PyTorch's calls into the communicator's operations. PyTorch gets them as a `Backend`, or before
+version 2.14 as a `ProcessGroup`.
 """
 
 import importlib
@@ -11,30 +12,18 @@ import torch
 import torch.distributed as dist
 
 NAME = "roundel"
-_OLDEST_TORCH = "2.14"
-"""The first version that supports back ends written in Python, and loads the entry point."""
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14.0a0"
+"""Whether PyTorch can subclass `Backend` in Python, and finds `register` as an entry point."""
 
 
 def register() -> None:
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-
-
-def register_if_too_old() -> None:
-    """Makes an older PyTorch report its version as the problem, not an unknown back end."""
-    if _is_too_old() and dist.is_available() and not hasattr(dist.Backend, NAME.upper()):
-        register()
-
-
-def _is_too_old() -> bool:
-    return bool(torch.__version__ < f"{_OLDEST_TORCH}.0a0")
+    if dist.is_available() and not hasattr(dist.Backend, NAME.upper()):
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def _create(group: Any, options: object) -> Any:
-    if _is_too_old():
-        raise RuntimeError(
-            f'the back end "{NAME}" needs PyTorch {_OLDEST_TORCH} or later, not '
-            f"{torch.__version__}; roundel.torch works with this one"
-        )
-    if options is not None:
-        raise ValueError(f'the back end "{NAME}" takes no pg_options, but got {options!r}')
-    return importlib.import_module(f"{__name__}._groups").create(group)
+    """`options` are those of another back end, and tune only its own threads and streams."""
+    communicator = importlib.import_module(f"{__name__}._groups").create(group)
+    if HAS_PYTHON_BACKENDS:
+        return importlib.import_module(f"{__name__}._backend").Backend(communicator)
+    return importlib.import_module(f"{__name__}._process_group").ProcessGroup(communicator)

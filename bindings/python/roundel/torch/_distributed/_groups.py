@@ -1,80 +1,101 @@
-"""Maps PyTorch's groups to process sets. The first group joins the job and the last leaves it."""
+"""Creates and closes the communicators. The first one joins the job and the last leaves it."""
 
 import atexit
 import os
 import sys
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _world
 
-from roundel import _info, _job, _membership, _native, _process_sets, _rendezvous
+from roundel import _info, _job, _membership, _native, _rendezvous
 from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalError
-from roundel.torch._distributed import NAME, _completion_threads, _patches, _work
-from roundel.torch._distributed._backend import FRAMEWORK, Backend
+from roundel.torch._distributed import HAS_PYTHON_BACKENDS, NAME, _completion_threads
+from roundel.torch._distributed._communicator import FRAMEWORK, Communicator
 
-_backends: list[Backend] = []
-_sets_in_use: set[int] = set()
-"""The process sets that have had a group. Only a set's first group uses unnamed operations."""
+_communicators: list[Communicator] = []
+_job_ranks: dict[int, int] = {}
+"""The runtime's number for each of PyTorch's ranks that is in the job."""
 _is_exiting = False
 
 
-def create(group: Any) -> Backend:
+def create(group: Any) -> Communicator:
     """PyTorch calls this on the members of a new group."""
+    if not HAS_PYTHON_BACKENDS:
+        _close_destroyed()
+    is_default = not group.global_ranks_in_group
     ranks = tuple(group.global_ranks_in_group or range(group.group_size))
-    if ranks != tuple(sorted(ranks)):
-        raise NotImplementedError(f"{NAME} does not support sort_ranks=False, as in {list(ranks)}")
-    if _backends and not group.global_ranks_in_group:
+    if not _communicators:
+        world_size = len(ranks) if is_default else dist.get_world_size()
+        _join_job(group.store, ranks[group.group_rank], ranks, world_size)
+    elif is_default:
         raise NotImplementedError(f"{NAME} does not support a second world in one process")
-    if not _backends:
-        if dist.is_initialized() and len(ranks) < dist.get_world_size():
-            raise NotImplementedError(
-                f"the first group with the back end {NAME} must have all ranks, not {list(ranks)}"
-            )
-        _join_job(group.store, group.group_rank, group.group_size)
-    if _process_sets.find_id(ranks) is None:
-        raise NotImplementedError(
-            f"{NAME} does not support use_local_synchronization=True for ranks that have had no "
-            "group yet; have all ranks call new_group without it"
+    if outside := [rank for rank in ranks if rank not in _job_ranks]:
+        raise ValueError(
+            f"ranks {outside} were not in this process's first group with the back end {NAME}; "
+            "first create such a group of all ranks"
         )
-    set_id = _process_sets.pin(ranks)
-    # Groups with the same ranks are independent, so all but one must pair their calls by name.
-    label = f"group {group.group_id}" if set_id in _sets_in_use else ""
-    _sets_in_use.add(set_id)
-    _backends.append(Backend(ranks, group.group_rank, set_id, label, group.timeout, _close))
-    return _backends[-1]
+    members = tuple(map(_job_ranks.__getitem__, ranks))
+    return add(members, group.group_rank, None if is_default else group.group_id, group.timeout)
 
 
-def _join_job(store: Any, rank: int, size: int) -> None:
+def add(members: tuple[int, ...], rank: int, name: str | None, timeout: timedelta) -> Communicator:
+    """`name` is PyTorch's, and None for the default group."""
+    label = name and f"group {name[:12]}"  # A name may be a long hash.
+    _communicators.append(Communicator(members, rank, name or "default", label, timeout))
+    return _communicators[-1]
+
+
+def close(communicator: Communicator) -> None:
+    if communicator not in _communicators:
+        return
+    # A rank that has failed, or may have, waits for nobody. The others should find out at once.
+    is_failing = _is_exiting or sys.exception() is not None or hasattr(sys, "last_value")
+    try:
+        if not is_failing:
+            communicator.finish_earlier()
+        if _native.is_initialized() and not _is_exiting:
+            _native.group_destroy(communicator.id)
+    finally:
+        communicator.is_closed = True
+        _communicators.remove(communicator)
+        if not _communicators:
+            _job.shutdown_for_backend(
+                lambda: not is_failing and _wait_for_others(communicator.timeout)
+            )
+
+
+def _close_destroyed() -> None:
+    """Old versions of PyTorch do not tell a back end that its group has been destroyed."""
+    in_use = [getattr(group, "communicator", None) for group in _world.pg_map]
+    for communicator in reversed(_communicators.copy()):
+        if communicator not in in_use:
+            close(communicator)
+
+
+def _join_job(store: Any, rank: int, ranks: tuple[int, ...], world_size: int) -> None:
     if _membership.is_elastic():
         raise NotImplementedError("torch.distributed cannot be used in an elastic roundelrun job")
+    members = list(range(world_size))
     if not _native.is_initialized():
-        with _rendezvous.configured_from(store, rank, size):
-            _job.init_for_backend()
-    elif (_info.rank(), _info.size()) == (rank, size):
-        _job.init_for_backend()
+        # If the default group has another back end, only these ranks come here.
+        members = sorted(ranks)
+        with _rendezvous.configured_from(store, members.index(rank), len(members)):
+            _job.init_for_backend(has_all_ranks=len(members) == world_size)
+    elif (_info.rank(), _info.size()) == (rank, world_size):
+        _job.init_for_backend(has_all_ranks=True)
     else:
         raise ValueError(
-            f"this process is rank {rank} of {size} to torch.distributed, but rank "
+            f"this process is rank {rank} of {world_size} to torch.distributed, but rank "
             f"{_info.rank()} of {_info.size()} in the job that Roundel's init() has joined"
         )
-
-
-def _close(backend: Backend) -> None:
-    if backend not in _backends:
-        return
-    _backends.remove(backend)
-    if _backends:
-        return
-    _sets_in_use.clear()
-    _job.shutdown_for_backend(lambda: _wait_for_others(backend.timeout))
+    _job_ranks.clear()
+    _job_ranks.update({member: index for index, member in enumerate(members)})
 
 
 def _wait_for_others(timeout: float) -> bool:
     """Runs a barrier, and returns whether rank 0 should also wait for the others to leave."""
-    if sys.exception() or hasattr(sys, "last_value"):
-        return False  # This rank has failed, and the others should find out at once.
-    if _is_exiting:
-        return False  # The exit status is unknown here, and waiting would hide a failure.
     try:
         _native.run(FRAMEWORK, _native.BARRIER, "destroy_process_group", 0, (), None, None, timeout)
     except HorovodInternalError as error:
@@ -86,17 +107,9 @@ def _wait_for_others(timeout: float) -> bool:
 def _close_all() -> None:
     global _is_exiting
     _is_exiting = True
-    while _backends:
-        _backends[-1].shutdown()
+    while _communicators:
+        close(_communicators[-1])
 
 
-def _add_set(ranks: tuple[int, ...]) -> None:
-    """Runs on all ranks, because adding a process set is collective over the whole job."""
-    if _backends:
-        _process_sets.pin(ranks)
-
-
-_patches.on_new_group(_add_set)
-_patches.disable_flight_recorder()
-_job.shutdown_callbacks += [_completion_threads.join_all, _work.clear_pending]
-os.register_at_fork(after_in_child=_backends.clear)
+_job.shutdown_callbacks.append(_completion_threads.join_all)
+os.register_at_fork(after_in_child=_communicators.clear)

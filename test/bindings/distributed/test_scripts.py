@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from distributed_calls import needs_torch
 from jobs import ROOT, environment, run
 
 SCRIPT = ROOT / "test/support/ddp.py"
@@ -44,10 +45,26 @@ def test_spawn(under_torchrun, tmp_path):
     assert_equals_gloo(tmp_path, under_torchrun)
 
 
-def run_lines(size, *lines):
-    start = "import sys, time, torch, torch.distributed as dist; dist.init_process_group('roundel')"
-    program = "\n".join([start, "rank, one = dist.get_rank(), torch.ones(1)", *lines])
-    return run("roundelrun", "-np", size, sys.executable, "-c", program, check=False)
+def run_lines(size, *lines, **variables):
+    start = "import sys, time, torch, torch.distributed as dist, roundel.torch"
+    program = "\n".join(
+        [
+            start,
+            "dist.init_process_group('roundel')",
+            "rank, one = dist.get_rank(), torch.ones(1)",
+            *lines,
+        ]
+    )
+    return run(
+        "roundelrun",
+        "-np",
+        size,
+        sys.executable,
+        "-c",
+        program,
+        check=False,
+        env=environment(**variables),
+    )
 
 
 @pytest.mark.parametrize("exiting_rank", [0, 1])
@@ -69,6 +86,13 @@ def test_ranks_continue_after_others_have_finished():
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("2.0") == 2
+
+
+@needs_torch("2.16")
+def test_the_flight_recorder_runs_when_it_is_asked_for():
+    dump = "print(torch._C._distributed_c10d._dump_fr_trace_json(backend='roundel').decode())"
+    done = run_lines(1, "dist.all_reduce(one)", dump, TORCH_FR_BUFFER_SIZE=10)
+    assert "roundel:all_reduce" in done.stdout, done.stdout + done.stderr
 
 
 def test_roundelrun_keeps_the_users_variables_but_not_an_outer_jobs():
