@@ -9,6 +9,10 @@ install(TARGETS roundel_python DESTINATION roundel)
 install(TARGETS roundel ${ROUNDEL_PLUGINS} DESTINATION roundel/_lib)
 install(TARGETS roundelrun DESTINATION ${SKBUILD_SCRIPTS_DIR})
 
+# Python finds its start-up hooks only at the top of site-packages.
+install(FILES bindings/python/startup/roundel.pth bindings/python/startup/_roundel_torch_backend.py
+        DESTINATION .)
+
 # Debian and Ubuntu have Highway only as a shared library, so the wheel carries a copy.
 get_target_property(hwy_type hwy::hwy TYPE)
 if(hwy_type STREQUAL "SHARED_LIBRARY")

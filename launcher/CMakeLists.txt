@@ -1,6 +1,6 @@
 add_library(roundel_launcher STATIC
   agent/agent.cc agent/interfaces.cc agent/message_relay.cc agent/mpi_placeholders.cc
-  agent/mpirun.cc agent/route_finder.cc
+  agent/mpirun.cc agent/route_finder.cc agent/torch_backend.cc
   cli/config_file.cc cli/hosts.cc cli/options.cc cli/text_file.cc cli/tunables.cc
   common/channel.cc common/processes.cc
   elastic/discovery.cc elastic/driver.cc elastic/membership.cc elastic/worker_messages.cc

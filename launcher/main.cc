@@ -10,6 +10,7 @@
 #include "base/process_limits.h"
 #include "launcher/agent/agent.h"
 #include "launcher/agent/mpi_placeholders.h"
+#include "launcher/agent/torch_backend.h"
 #include "launcher/cli/text_file.h"
 #include "launcher/elastic/driver.h"
 #include "launcher/job/inspection.h"
@@ -63,6 +64,13 @@ void check_transports(const Options& options, const Settings& settings) {
   }
   if (settings.transport == TransportKind::shm && options.hosts.size() != 1) {
     throw invalid_argument("ROUNDEL_CPU_OPERATIONS is shm, but the job is on several hosts");
+  }
+}
+
+void check_torch_backend(const Options& options, const Environment& environment) {
+  if (options.elastic && environment.find(kTorchBackendVariable)) {
+    throw invalid_argument("an elastic job cannot use torch.distributed, so --torch-backend and ",
+                           kTorchBackendVariable, " cannot take effect");
   }
 }
 
@@ -152,8 +160,10 @@ int run(const std::vector<std::string>& words) {
   if (options.inspect)
     return write_all(STDOUT_FILENO, inspect_job(*options.inspect)) ? 0 : kExitFailure;
   JobSpec spec = make_job_spec(options);
-  const Settings settings = Settings::from(Environment(spec.environment));
+  const Environment environment(spec.environment);
+  const Settings settings = Settings::from(environment);
   check_transports(options, settings);
+  check_torch_backend(options, environment);
   spec.may_use_mpi = !options.elastic && may_use_mpi(options, settings);
 
   for (const std::string& warning : options.warnings) print(warning);

@@ -15,6 +15,7 @@
 #include "launcher/agent/message_relay.h"
 #include "launcher/agent/mpirun.h"
 #include "launcher/agent/route_finder.h"
+#include "launcher/agent/torch_backend.h"
 #include "launcher/common/channel.h"
 #include "launcher/common/processes.h"
 #include "launcher/common/protocol.h"
@@ -106,6 +107,8 @@ class Agent : NonMovable {
     spec_.environment.insert(own.values().begin(), own.values().end());
     const Environment environment(spec_.environment);
     settings_ = Settings::from(environment);
+    replaces_torch_backend_ = environment.find(kTorchBackendVariable).has_value();
+    if (replaces_torch_backend_) guard_torch_backends(spec_.environment);
     if (!is_local_ && ::chdir(spec.directory.c_str()) != 0) {
       throw errno_error(concat("enter ", spec.directory));
     }
@@ -258,7 +261,15 @@ class Agent : NonMovable {
       child->running = !has_ended;
       forward_messages();
       relay(*child);
+      if (status == 0) warn_if_torch_backend_unused(child->rank);
       report(StatusChange{child->rank, status});
+    }
+  }
+
+  /// Every rank that starts Roundel connects to the inspection relay. One warning a host is enough.
+  void warn_if_torch_backend_unused(Rank rank) {
+    if (replaces_torch_backend_ && rank == start_.first_rank && !inspection_relay_.was_used()) {
+      report(Output{rank, Stream::errors, std::string(kTorchBackendUnused)});
     }
   }
 
@@ -271,6 +282,7 @@ class Agent : NonMovable {
   Duration next_heartbeat_{};
   bool throttled_ = false;
   bool suspended_ = false;
+  bool replaces_torch_backend_ = false;
 
   /// Its environment also has the agent's own variables, unless the launcher set them.
   JobSpec spec_;

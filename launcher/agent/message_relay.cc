@@ -17,6 +17,7 @@ MessageRelay::MessageRelay(net::EventLoop& loop, std::string address)
 std::vector<WorkerMessage> MessageRelay::take() {
   while (File socket = net::accept_from(listener_.file())) {
     clients_.push_back({net::Connection(loop_, std::move(socket), kMaxWorkerMessageBytes)});
+    was_used_ = true;
   }
   listener_.watch_readable();
   std::vector<WorkerMessage> messages;

@@ -23,6 +23,8 @@ class MessageRelay {
   MessageRelay(net::EventLoop& loop, std::string address);
 
   [[nodiscard]] const std::string& address() const { return address_; }
+  /// Whether any worker had connected by the last `take`.
+  [[nodiscard]] bool was_used() const { return was_used_; }
   std::vector<WorkerMessage> take();
   void deliver(const WorkerMessage& message) const;
 
@@ -39,6 +41,7 @@ class MessageRelay {
   std::string address_;
   net::WatchedFile listener_;
   std::list<Client> clients_;
+  bool was_used_ = false;
 };
 
 }  // namespace roundel::launcher

@@ -262,8 +262,7 @@ class Parser : public CLI::App {
       if (tunable.is_toggle()) {
         add_flag(flags)->description(std::string(tunable.help));
       } else {
-        value(flags.c_str(), tunable.kind == Tunable::Kind::log_level ? "LEVEL" : "N",
-              tunable.help);
+        value(flags.c_str(), tunable.placeholder(), tunable.help);
       }
       const bool is_full =
           footer_text.size() - footer_text.rfind('\n') + tunable.flag().size() > 98;

@@ -32,6 +32,8 @@ constexpr auto kTunables = std::to_array<Tunable>({
      "Have rank 0 write when each rank reached each operation, for Perfetto"},
     {"--report,!--no-report", "REPORT", "timeline.report", toggle,
      "End with a table of who waited for whom, and of the costliest tensors"},
+    {"--torch-backend", "TORCH_BACKEND", "library_options.torch_backend", torch_backend,
+     "Have torch.distributed use Roundel in place of Gloo and NCCL"},
 
     {"--cycle-time-ms", "CYCLE_TIME", "params.cycle_time_ms", number},
     {"--hierarchical-allreduce,!--no-hierarchical-allreduce", "HIERARCHICAL_ALLREDUCE",
@@ -61,16 +63,26 @@ constexpr auto kTunables = std::to_array<Tunable>({
 
 }  // namespace
 
+const char* Tunable::placeholder() const {
+  switch (kind) {
+    case log_level: return "LEVEL";
+    case torch_backend: return "roundel";
+    default: return "N";
+  }
+}
+
 std::string Tunable::convert(const std::string& written) const {
   const Variable given{"the value", written};
   constexpr double kMebibyte = 1 << 20;
   constexpr std::int64_t kMaxCount = 1'000'000;
+  static constexpr auto kTorchBackends = std::to_array<std::string_view>({"roundel"});
   switch (kind) {
     case count: return to_text(given.integer(0, kMaxCount));
     case number: return to_text(given.number());
     case megabytes:
       return to_text(static_cast<std::int64_t>(std::min(given.number(), 1e9) * kMebibyte));
     case log_level: read_log_level(given); return written;
+    case torch_backend: return std::string(kTorchBackends.at(given.choice(kTorchBackends)));
     default: return written;
   }
 }

@@ -8,7 +8,7 @@
 
 namespace roundel::launcher {
 
-/// An option of horovodrun whose only effect is to set an environment variable for the ranks.
+/// An option that sets an environment variable for the ranks, as a flag or in the config file.
 struct Tunable {
   enum class Kind : std::uint8_t {
     count,
@@ -16,6 +16,7 @@ struct Tunable {
     megabytes,
     text,
     log_level,
+    torch_backend,
     toggle,
     /// A toggle whose key in the config file means the opposite of its flag.
     inverted_toggle,
@@ -33,6 +34,8 @@ struct Tunable {
 
   [[nodiscard]] bool is_toggle() const { return kind >= Kind::toggle; }
   [[nodiscard]] std::string_view flag() const { return flags.substr(0, flags.find(',')); }
+  /// What stands for the value in the help.
+  [[nodiscard]] const char* placeholder() const;
   /// Converts the user's text to the variable's value. Throws if the text does not fit `kind`.
   [[nodiscard]] std::string convert(const std::string& written) const;
 };

@@ -227,6 +227,8 @@ def test_mpirun_gets_its_arguments():
         ("-np 1 --min-np 0", '--min-np is "0"'),
         ("-np 3 --min-np 1 --max-np 2", "--max-np is 2, which is less than -np"),
         ("-np 1 --min-np 3 --max-np 2", "--max-np is 2, which is less than --min-np"),
+        ("-np 1 --torch-backend gloo", '--torch-backend: the value is "gloo"'),
+        ("-np 1 --min-np 1 --torch-backend roundel", "elastic job cannot use torch.distributed"),
         ("-np 1 --min-np 1 --mpi", "an elastic job cannot use MPI"),
         ("-np 1 --min-np 1 --reset-limit -1", '--reset-limit is "-1"'),
         ("-np 1 --min-np 1 --elastic-timeout soon", '--elastic-timeout is "soon"'),

@@ -284,3 +284,23 @@ def test_run_needs_no_shared_files(own_cluster):
     own_cluster.shell(LOGIN, f"mount -t tmpfs tmpfs {private}")
     done = run(*own_cluster.on(LOGIN), "python", "-c", program, env=environment(TMPDIR=private))
     assert done.stdout == "[('node1', 5000000, 3000000), ('node2', 5000000, 3000000)]\n"
+
+
+def test_group_rank_numbers_hosts_of_different_sizes(cluster):
+    flags = ["-np", 3, "-H", "node1:1,node2:2", "--gloo"]
+    done = run(*cluster.roundelrun(), *flags, "sh", "-c", "echo $RANK/$GROUP_RANK")
+    assert sorted(line[-3:] for line in done.stdout.splitlines()) == ["0/0", "1/1", "2/1"]
+
+
+@pytest.mark.long
+def test_the_torch_backend_is_replaced_on_remote_hosts(cluster, network):
+    program = """if True:
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(total := torch.ones(1))
+        print(dist.get_backend(), total.item())
+    """
+    flags = ["-np", 2, "-H", "node1,node2", network, "--torch-backend", "roundel"]
+    done = run(*cluster.roundelrun(), *flags, sys.executable, "-c", program)
+    assert done.stdout.count("roundel 2.0") == 2
+    assert "had no effect" not in done.stderr
