@@ -47,6 +47,7 @@ nav:
       - guides/migrating.md
       - guides/training.md
       - guides/distributed.md
+      - guides/trainers.md
       - guides/tensorflow.md
       - guides/jax.md
       - guides/collectives.md

@@ -65,6 +65,14 @@ install_horovod() {
     'pytorch=2.1.*=cpu*' 'tensorflow=2.15.*=cpu*' 'numpy<2' 'setuptools<70'
 }
 
+# DeepSpeed would otherwise compile this in its first job, within the job's time limit.
+build_deepspeed_extension() {
+  announce "Building DeepSpeed's shared-memory extension"
+  export DS_ACCELERATOR=cpu TORCH_EXTENSIONS_DIR="$PWD/build/torch_extensions"
+  python -c 'from deepspeed.ops.op_builder import ShareMemCommBuilder
+ShareMemCommBuilder().load(verbose=False)' >&2
+}
+
 # Runs its arguments, if any, while it installs, which takes only one processor.
 make_environment() {
   cmp -s scripts/requirements.txt .venv/requirements.txt && { "$@"; return; }

@@ -4,6 +4,9 @@ import pytest
 
 from jobs import TRANSPORTS, Job
 
+# They need large packages, which only `scripts/test trainers` installs. It names the folder.
+collect_ignore = ["trainers"]
+
 
 @pytest.fixture(params=TRANSPORTS)
 def transport(request):
