@@ -46,12 +46,13 @@ def resnet50_gradients() -> tuple[int, ...]:
 GUARDED_BATCHES = (4, 8)
 """The images for each rank in a step with which the cost of the guards is compared."""
 
+MANY_TENSORS = Case("1,000 tensors of 1 KiB", (KIB // FLOAT_BYTES,) * 1000, samples=5, calls=3)
 REDUCTIONS = (
     Case("4 B", (1,), samples=40, calls=20),
     Case("64 KiB", (64 * KIB // FLOAT_BYTES,), samples=25, calls=20),
     Case("1 MiB", (MIB // FLOAT_BYTES,), samples=15, calls=20),
     Case("64 MiB", (64 * MIB // FLOAT_BYTES,), samples=5, calls=3),
-    Case("1,000 tensors of 1 KiB", (KIB // FLOAT_BYTES,) * 1000, samples=5, calls=3),
+    MANY_TENSORS,
     Case("ResNet-50 gradients", resnet50_gradients(), samples=5, calls=3),
 )
 ALL_SIZES = REDUCTIONS + tuple(
@@ -73,6 +74,7 @@ SHAPED_BYTES = 64 * MIB
 IN_FLIGHT = (10_000, 100_000)
 
 MODELS = ("Perceptron with 48 MiB of weights", "ResNet-20", "400 tiny parameters")
-DDP_STEP = "A DDP step of the perceptron"
+DDP, FSDP = "DDP", "FSDP2"
+ROUNDEL_TORCH = "roundel.torch"
 ALONE = "alone"
 """The name of the baseline, in which the processes train without communicating."""

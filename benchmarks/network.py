@@ -15,7 +15,7 @@ MPI_4, MPI_5 = "Open MPI 4", "Open MPI 5"
 TRANSPORTS = {ROUNDEL_MPI: "--mpi", ROUNDEL_TCP: "--gloo"}
 
 
-def _new_cluster(count: int) -> Cluster:
+def new_cluster(count: int) -> Cluster:
     if reason := unavailable_reason():
         raise SystemExit(reason)
     return Cluster(count)
@@ -60,7 +60,7 @@ def hosts(args: argparse.Namespace) -> None:
     labels = [case.label for case in cases.REDUCTIONS]
     sizes = [sum(case.counts) * cases.FLOAT_BYTES for case in cases.REDUCTIONS]
     runs: Runs = defaultdict(list)
-    with _new_cluster(2) as cluster:
+    with new_cluster(2) as cluster:
         chosen = setups.on_two_hosts(cluster, args.horovod, args.open_mpi_5)
         launcher = setups.roundelrun_on(cluster, 2, 1, "--mpi")
         native = args.programs / "native_benchmark"
@@ -90,7 +90,7 @@ def shaped(args: argparse.Namespace) -> None:
     # The fewest bytes that some host must send, relative to the tensor.
     share = (count - 1) / count
     least = {"allreduce": 2 * share, "broadcast": 1, "reducescatter": share}
-    with _new_cluster(count) as cluster:
+    with new_cluster(count) as cluster:
         for host in cluster.names:
             cluster.limit_rate(host, setups.LINK, "1gbit")
         (bare,) = _time_bare_link(args, cluster, [cases.SHAPED_BYTES])

@@ -1,4 +1,4 @@
-"""Compares Roundel with Horovod, Gloo, plain MPI and memcpy, and prints Markdown tables."""
+"""Compares Roundel with Horovod, Gloo, DeepSpeed, MPI and memcpy, and prints Markdown tables."""
 
 import argparse
 import statistics
@@ -12,6 +12,7 @@ import recovery
 import scaling
 import setups
 import speed
+import torch_distributed
 from setups import GLOO, HOROVOD, MPIRUN, ROUNDEL, Command, Setup, execute, print_table
 
 
@@ -38,20 +39,6 @@ def training(args: argparse.Namespace) -> None:
         rows.append([label, f"**{ratio:.2f}**", *cells])
     header = ["Model", "Roundel's overhead, relative to the competitor with less overhead"]
     print_table([*header, *libraries], rows)
-
-
-def distributed(args: argparse.Namespace) -> None:
-    ranks = Setup(ROUNDEL, ["roundelrun", "-np", str(args.ranks)], setups.LOOPBACK)
-    runs: list[setups.Results] = [{} for _ in range(args.runs)]
-    for run in runs:
-        for subject in ("roundel", "gloo", "training"):
-            run |= ranks.measure("backends.py", subject)
-    rows = []
-    for label in [*speed.LABELS, cases.DDP_STEP]:
-        ours, gloo = ([run[f"{each} {label}"] for run in runs] for each in ("roundel", "gloo"))
-        times = [f"{min(each) * 1e6:,.0f}" for each in (ours, gloo)]
-        rows.append([label, *speed.speed_ups(min(gloo), ours), *times])
-    print_table(["Case", *speed.SPEED_UPS, ROUNDEL, GLOO], rows)
 
 
 def tensorflow(args: argparse.Namespace) -> None:
@@ -92,7 +79,7 @@ def start(args: argparse.Namespace) -> None:
 def main() -> None:
     every_part = (
         *(speed.collectives, speed.native, speed.crowded, network.hosts, network.shaped),
-        *(training, distributed, tensorflow, recovery.elastic, memory, start),
+        *(training, torch_distributed.distributed, tensorflow, recovery.elastic, memory, start),
         *(scaling.tensors, scaling.coordinator, scaling.init, scaling.timeline, scaling.guards),
     )
     parts = {part.__name__: part for part in every_part}
@@ -100,6 +87,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {' '.join(parts)}")
     parser.add_argument("--horovod", type=Path, required=True, help="Horovod's conda environment")
     parser.add_argument("--open-mpi-5", type=Path, required=True, help="its conda environment")
+    parser.add_argument("--intel-mpi", type=Path, required=True, help="its installation prefix")
     parser.add_argument("--programs", type=Path, required=True, help="folder of the C++ programs")
     parser.add_argument("--plot", type=Path, default="build/performance.svg", help="output file")
     parser.add_argument("--ranks", type=int, default=2, help="ranks on one host")
@@ -108,6 +96,7 @@ def main() -> None:
     if unknown := set(args.parts) - parts.keys():
         parser.error(f"there is no part called {unknown.pop()}")
     args.horovod, args.open_mpi_5 = args.horovod.resolve(), args.open_mpi_5.resolve()
+    args.intel_mpi = args.intel_mpi.resolve()
     for name in args.parts or parts:
         parts[name](args)
 

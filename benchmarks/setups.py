@@ -16,6 +16,7 @@ from cluster import SSH_PORT, Cluster
 
 HERE = Path(__file__).parent
 ROUNDEL, HOROVOD, GLOO = "Roundel", "Horovod", "Gloo"
+DEEPSPEED, INTEL_MPI = "DeepSpeed", "Intel MPI"
 ROUNDEL_MPI, ROUNDEL_TCP = "Roundel over MPI", "Roundel over TCP"
 STRATEGY = "`MultiWorkerMirroredStrategy`"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
@@ -110,6 +111,28 @@ def on_one_host(ranks: int, horovod: Path) -> list[Setup]:
         Setup(ROUNDEL_MPI, ["roundelrun", "-np", count], {"ROUNDEL_CPU_OPERATIONS": "mpi"}),
         Setup(GLOO, torchrun, LOOPBACK),
         *_horovod_setups(horovod, [mpich, [*mpich, "-bind-to", "core"]]),
+    ]
+
+
+def shared_memory_peers(ranks: int, intel_mpi: Path) -> list[Setup]:
+    """DeepSpeed and Intel MPI, each with and without binding to cores."""
+    count = str(ranks)
+    unbound = ["roundelrun", "-np", count]
+    bound = [*unbound, "sh", "-c", 'exec taskset -c "$((LOCAL_RANK % $(nproc --all)))" "$@"', "sh"]
+    mpiexec: Command = [intel_mpi / "bin/mpiexec.hydra", "-localhost", "127.0.0.1", "-n", count]
+    # Only these jobs see Intel's files, which have the same names as Open MPI's.
+    intel = {
+        "I_MPI_ROOT": str(intel_mpi),
+        "I_MPI_FABRICS": "shm",
+        "LD_LIBRARY_PATH": str(intel_mpi / "lib"),
+        "MPI4PY_LIBMPI": str(intel_mpi / "lib/libmpi.so.12"),
+    }
+    return [
+        *(
+            Setup(DEEPSPEED, each, LOOPBACK | {"DS_ACCELERATOR": "cpu"})
+            for each in (unbound, bound)
+        ),
+        *(Setup(INTEL_MPI, mpiexec, intel | {"I_MPI_PIN": pin}) for pin in ("0", "1")),
     ]
 
 

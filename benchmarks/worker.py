@@ -6,11 +6,13 @@ Horovod's environment runs this on Python 3.9.
 from __future__ import annotations
 
 import argparse
+import copy
 import importlib
 import json
+import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Union
 
@@ -55,27 +57,97 @@ class Gloo:
         self.dist.init_process_group(backend)
         self.rank: int = self.dist.get_rank()
         self.size: int = self.dist.get_world_size()
+        self.group = self.dist.group.WORLD
+
+    def new_group(self, backend: str) -> Gloo:
+        other = copy.copy(self)
+        other.group = self.dist.new_group(backend=backend)
+        return other
 
     def barrier(self) -> None:
-        self.dist.barrier()
+        self.dist.barrier(self.group)
 
     def reduce(self, tensor: torch.Tensor, name: str) -> None:
-        self.dist.all_reduce(tensor)
+        self.dist.all_reduce(tensor, group=self.group)
 
     def reduce_many(self, tensors: list[torch.Tensor], names: list[str]) -> None:
-        for work in [self.dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+        for work in [self.dist.all_reduce(t, group=self.group, async_op=True) for t in tensors]:
             work.wait()
 
     def broadcast_object(self, value: Any) -> Any:
         box = [value]
-        self.dist.broadcast_object_list(box, src=0)
+        self.dist.broadcast_object_list(box, src=0, group=self.group)
         return box[0]
 
     def close(self) -> None:
         self.dist.destroy_process_group()
 
 
-Library = Union[HorovodInterface, Gloo]  # noqa: UP007 - Python 3.9 cannot evaluate `|` on classes.
+class DeepSpeed(Gloo):
+    """Drives DeepSpeed's shared-memory allreduce, which only blocks. Gloo sends the objects."""
+
+    def __init__(self) -> None:
+        from deepspeed.ops.op_builder import ShareMemCommBuilder
+
+        super().__init__()
+        os.environ["LOCAL_SIZE"] = str(self.size)
+        ShareMemCommBuilder().load(verbose=False).initialize(self.size, self.rank)
+        # The overload itself, which saves PyTorch from choosing one in each call.
+        self.all_reduce = torch.ops.deepspeed.inference_all_reduce_.default
+        self.zero = torch.zeros(1)
+        self.dist.barrier()
+        # DeepSpeed never removes its segments, and all ranks have mapped them by now.
+        job = f"{os.getuid()}_{os.environ['MASTER_ADDR']}_{os.environ['MASTER_PORT']}"
+        Path(f"/dev/shm/deepspeed_allreduce_buffer_{job}_{self.rank}").unlink(missing_ok=True)
+
+    def barrier(self) -> None:
+        self.all_reduce(self.zero)
+
+    def reduce(self, tensor: torch.Tensor, name: str) -> None:
+        self.all_reduce(tensor)
+
+    def reduce_many(self, tensors: list[torch.Tensor], names: list[str]) -> None:
+        for tensor in tensors:
+            self.all_reduce(tensor)
+
+
+class IntelMpi:
+    """Drives Intel MPI through mpi4py, with blocking calls, which are its faster ones."""
+
+    def __init__(self) -> None:
+        self.mpi = importlib.import_module("mpi4py.MPI")
+        if (vendor := self.mpi.get_vendor()[0]) != "Intel MPI":
+            raise SystemExit(f"mpi4py has loaded {vendor}, not Intel MPI")
+        self.world = self.mpi.COMM_WORLD
+        self.rank: int = self.world.rank
+        self.size: int = self.world.size
+
+    def barrier(self) -> None:
+        self.world.Barrier()
+
+    def reduce(self, tensor: torch.Tensor, name: str) -> None:
+        # mpi4py also takes the tensor itself, but through DLPack, which is slower.
+        self.world.Allreduce(self.mpi.IN_PLACE, tensor.numpy())
+
+    def reduce_many(self, tensors: list[torch.Tensor], names: list[str]) -> None:
+        for tensor in tensors:
+            self.world.Allreduce(self.mpi.IN_PLACE, tensor.numpy())
+
+    def broadcast_object(self, value: Any) -> Any:
+        return self.world.bcast(value, root=0)
+
+    def close(self) -> None:
+        self.mpi.Finalize()
+
+
+Library = Union[HorovodInterface, Gloo, IntelMpi]  # noqa: UP007 - Python 3.9 cannot evaluate `|`.
+LIBRARIES: dict[str, Callable[[], Library]] = {
+    "roundel": lambda: HorovodInterface("roundel.torch"),
+    "horovod": lambda: HorovodInterface("horovod.torch"),
+    "gloo": Gloo,
+    "deepspeed": DeepSpeed,
+    "intel": IntelMpi,
+}
 
 
 def samples(library: Library, count: int) -> Iterator[int]:
@@ -137,13 +209,13 @@ def idle_cpu(library: Library) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=["roundel", "horovod", "gloo"])
+    parser.add_argument("library", choices=LIBRARIES)
     parser.add_argument("output", type=Path, help="folder for each rank's JSON file")
     parser.add_argument("--all-sizes", action="store_true", help="add the sizes for the plot")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    library = Gloo() if args.library == "gloo" else HorovodInterface(f"{args.library}.torch")
+    library = LIBRARIES[args.library]()
     results = {}
 
     def record(label: str, value: float) -> None:
@@ -151,8 +223,9 @@ def main() -> None:
         results[label] = value
         (args.output / f"{library.rank}.json").write_text(json.dumps(results))
 
-    record(cases.OBJECT, time_object(library))
-    record(cases.IDLE, idle_cpu(library))
+    if not isinstance(library, DeepSpeed):  # These two would measure Gloo.
+        record(cases.OBJECT, time_object(library))
+        record(cases.IDLE, idle_cpu(library))
     for case in cases.ALL_SIZES if args.all_sizes else cases.REDUCTIONS:
         record(case.label, time_reduction(library, case))
     library.barrier()
