@@ -36,6 +36,8 @@ def train(rank, hook=None, **options):
 
 def main(rank, folder, backends, init_method):
     torch.set_num_threads(1)  # The launchers' defaults differ, and with them the rounding.
+    # Kept open, or a rank might connect just as rank 0 closes the store of the previous back end.
+    _store = init_method or next(dist.rendezvous("env://"))
     for backend in backends:
         if init_method:
             dist.init_process_group(backend, init_method, rank=rank, world_size=2)

@@ -5,6 +5,7 @@ memory in every way, and Roundel's asynchronous ones are right only if they keep
 Gloo gets dense copies and blocks. Where an old Gloo lacks a call, it runs the ones that define it.
 """
 
+import collections
 import inspect
 import random
 from types import SimpleNamespace
@@ -24,6 +25,8 @@ OLD_NAMES = {
     "all_gather_single": "all_gather_into_tensor",
     "reduce_scatter_single": "reduce_scatter_tensor",
 }
+_latest_groups = collections.deque(maxlen=12)
+"""In PyTorch 2.1, freeing a Gloo group deadlocks if its thread is still freeing a tensor."""
 
 
 class Group:
@@ -32,6 +35,7 @@ class Group:
         self.handle = dist.new_group(ranks, backend=backend, **options)
         self.me = ranks.index(dist.get_rank()) if dist.get_rank() in ranks else None
         self.found = []
+        _latest_groups.append(self)
         self.own_choices = random.Random(f"{seed} {dist.get_rank()}")
         generator = torch.Generator().manual_seed(self.own_choices.getrandbits(32))
         self.buffers = {

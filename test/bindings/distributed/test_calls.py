@@ -198,6 +198,7 @@ def test_the_newest_forms(ranks):
         elif rank == 0:
             assert dist.recv_object_list(box := [None], 1) == 1
             assert box == ["last"]
+        dist.monitored_barrier()
 
     ranks(check)
 

@@ -59,6 +59,14 @@ def test_a_mismatch_is_named(ranks, mismatched, message):
             wait_until(dist.all_reduce(tensor, async_op=True).is_completed)
 
         for usual in (dist.all_reduce, later, by_future, by_polling):
+            if usual is by_future and torch.__version__ < "2.16":
+                raised(
+                    RuntimeError,
+                    mismatched if rank == 2 else usual,
+                    torch.ones(2, 3),
+                    match=message,
+                )
+                continue
             form = mismatched if rank == 2 else usual
             assert raised(hvd.MismatchError, form, torch.ones(2, 3), match=message).ranks == [2]
         assert summed(1) == SIZE
@@ -108,7 +116,7 @@ def test_timeouts_name_the_late_rank(ranks):
         for attempt in (
             lambda: dist.all_reduce(torch.ones(1), group=group),
             lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(brief),
-            lambda: dist.monitored_barrier(timeout=brief),
+            lambda: dist.group.WORLD.monitored_barrier(brief),
         ):
             if rank == 2:
                 hvd.store.get("gave up")

@@ -15,7 +15,7 @@ from distributed_calls import (
     needs_torch,
     summed,
 )
-from jobs import raised
+from jobs import kept, raised
 from roundel import _native
 
 
@@ -76,7 +76,6 @@ def test_a_destroyed_group_is_freed(ranks):
             ids.append(group._get_backend(torch.device("cpu")).communicator.id)
             assert summed(1, group) == SIZE
             dist.destroy_process_group(group)
-        dist.new_group()  # Old versions of PyTorch do not tell the back end any earlier.
         raised(ValueError, group.allreduce, input_of(rank), match="has been destroyed")
         for each in ids:
             raised(ValueError, _native.group_destroy, each, match="has been destroyed")
@@ -98,7 +97,11 @@ def test_a_call_fails_if_a_member_destroys_the_group_instead(ranks):
 
 def test_some_ranks_use_roundel_and_the_default_group_does_not(processes):
     def check():
-        dist.init_process_group("gloo")
+        # Gloo would find its addresses from an earlier test in the usual store.
+        store, rank, size = kept["store"]
+        dist.init_process_group(
+            "gloo", store=dist.PrefixStore("own", store), rank=rank, world_size=size
+        )
         pair = dist.new_group([1, 2], backend="roundel")
         total = summed(dist.get_rank(), pair)
         dist.barrier()

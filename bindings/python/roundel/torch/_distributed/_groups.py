@@ -7,11 +7,10 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _world
 
 from roundel import _info, _job, _membership, _native, _rendezvous
 from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalError
-from roundel.torch._distributed import HAS_PYTHON_BACKENDS, NAME, _completion_threads
+from roundel.torch._distributed import NAME, _completion_threads
 from roundel.torch._distributed._communicator import FRAMEWORK, Communicator
 
 _communicators: list[Communicator] = []
@@ -22,8 +21,6 @@ _is_exiting = False
 
 def create(group: Any) -> Communicator:
     """PyTorch calls this on the members of a new group."""
-    if not HAS_PYTHON_BACKENDS:
-        _close_destroyed()
     is_default = not group.global_ranks_in_group
     ranks = tuple(group.global_ranks_in_group or range(group.group_size))
     if not _communicators:
@@ -64,14 +61,6 @@ def close(communicator: Communicator) -> None:
             _job.shutdown_for_backend(
                 lambda: not is_failing and _wait_for_others(communicator.timeout)
             )
-
-
-def _close_destroyed() -> None:
-    """Old versions of PyTorch do not tell a back end that its group has been destroyed."""
-    in_use = [getattr(group, "communicator", None) for group in _world.pg_map]
-    for communicator in reversed(_communicators.copy()):
-        if communicator not in in_use:
-            close(communicator)
 
 
 def _join_job(store: Any, rank: int, ranks: tuple[int, ...], world_size: int) -> None:

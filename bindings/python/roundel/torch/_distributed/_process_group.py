@@ -123,3 +123,19 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
 
     def _set_group_desc(self, description: str) -> None:
         self.group_desc = description
+
+
+class _ClosingMap(dict[Any, Any]):
+    """PyTorch's table of groups. Old versions destroy a group only by removing it from here."""
+
+    def __delitem__(self, group: Any) -> None:
+        super().__delitem__(group)
+        if isinstance(group, ProcessGroup):
+            group.shutdown()
+
+    def clear(self) -> None:
+        for group in reversed(list(self)):
+            del self[group]
+
+
+distributed_c10d._pg_map = _ClosingMap(distributed_c10d._pg_map)
