@@ -64,11 +64,19 @@ void add_constants(PyObject* module) {
   if (PyModule_AddObjectRef(module, "DTYPE_NAMES", names.get()) != 0) throw PythonError();
 }
 
+void add_type(PyObject* module, const Ref& type) {
+  if (PyModule_AddType(module, reinterpret_cast<PyTypeObject*>(type.get())) != 0) {
+    throw PythonError();
+  }
+}
+
 int fill_module(PyObject* module) {
   const Ref result(translated([&] {
     // Never freed, because the runtime may use the tensors in it after the interpreter exits.
     state_of(module) = new Module();
     add_constants(module);
+    add_type(module, state_of(module)->gradient_type);
+    add_type(module, state_of(module)->hooks_type);
     return share(Py_None);
   }));
   return result ? 0 : -1;
@@ -107,6 +115,15 @@ PyObject* define_module() {
                             method<reducer_agree, 2>("reducer_agree"),
                             method<reducer_finish, 1>("reducer_finish"),
                             method<reducer_end_step, 3>("reducer_end_step"),
+                            method<gradients_end_window, 2>("gradients_end_window"),
+                            method<gradients_begin_send, 2>("gradients_begin_send"),
+                            method<gradients_end_send, 1>("gradients_end_send"),
+                            method<gradients_modified, 1>("gradients_modified"),
+                            method<gradients_consume, 2>("gradients_consume"),
+                            method<gradients_reset, 1>("gradients_reset"),
+                            method<hooks_before_accumulate, 3>("hooks_before_accumulate"),
+                            method<hooks_after_accumulate, 3>("hooks_after_accumulate"),
+                            method<hooks_count_arrived, 2>("hooks_count_arrived"),
                             method<guard_create, 0>("guard_create"),
                             method<guard_steps, 1>("guard_steps"),
                             method<guard_check, 7>("guard_check"),

@@ -1,7 +1,7 @@
 """The extension module: the C API, with tuples for its structs. `roundel.h` documents it."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
 
 from roundel._adapter import Adapter
 from roundel._arguments import Reduction
@@ -51,6 +51,36 @@ DTYPE_NAMES: tuple[str, ...]  # Indexed by dtype.
 class Framework: ...
 class Reducer: ...
 class Guard: ...
+
+class GradientState:
+    param: Any
+    index: int  # In the runtime's reducer.
+    bytes: int
+    owner: int  # The number of the optimizer that decides when to reduce it.
+    is_averaged: bool
+    is_sent_in_place: bool  # False if a compressor must see it first.
+    has_local_part: bool  # Backward has added values that are not yet sent.
+    result: Any  # A weak reference to `grad` as its last reduction left it, or None.
+    consumed_by: Ints | None  # The optimizers that have stepped on `result`.
+    base: Any  # `result` before backward added to it, or None.
+    sent: Any  # None except during a round.
+    pending: Any  # What `Gradient.receive` needs during a round, or None if that is nothing.
+    # Whether the program has changed or replaced `grad` since backward or a round wrote to it.
+    def was_modified(self) -> bool: ...
+    def holds_result(self) -> bool: ...  # Whether `grad` counts as already reduced.
+    def awaits_step(self) -> bool: ...  # Whether no optimizer has stepped on the last reduction.
+    def note_result(self, grad: Any, /) -> None: ...
+
+class HookState:
+    _current_task: Callable[[], int]
+    _hooked_tasks: set[int]  # The autograd tasks whose end is hooked.
+    _current_stream: Callable[[int], Any] | None
+    _streams: set[Any]  # Of the CUDA gradients that have arrived.
+    _arrived: list[Any]  # Gradients that are not yet counted. Weak, in case backward fails.
+    _arrived_bytes: int
+    _current_pass: int
+
+_State = TypeVar("_State", bound=GradientState)
 
 def version() -> str: ...
 def mpi_built() -> bool: ...
@@ -122,6 +152,28 @@ def reducer_ready(reducer: Reducer, indices: Ints, tensors: Any, form: Form, /) 
 # Returns each flag's lowest and highest value, and the (index, form) of each wanted gradient.
 def reducer_agree(reducer: Reducer, flags: Ints, /) -> tuple[Ints, Ints, Any]: ...
 def reducer_finish(reducer: Reducer, /) -> None: ...
+
+# Returns those with unsent values from backward, and those that the program may have set.
+def gradients_end_window(gradients: Iterable[_State], optimizer: int, /) -> list[_State]: ...
+
+# Marks those that can be reduced in place as sent, and appends them to `offered`. Returns their
+# indices and tensors, and the gradients that need more work.
+def gradients_begin_send(
+    gradients: Iterable[_State], offered: list[_State], /
+) -> tuple[Ints, Any, list[_State]]: ...
+
+# Notes the results of those that were reduced in place, and returns the others.
+def gradients_end_send(gradients: Iterable[_State], /) -> list[_State]: ...
+def gradients_modified(gradients: Iterable[_State], /) -> list[_State]: ...
+def gradients_consume(gradients: Iterable[GradientState], optimizer: int, /) -> None: ...
+
+# Returns whether that discards a result that no optimizer has stepped on.
+def gradients_reset(gradients: Iterable[GradientState], /) -> bool: ...
+def hooks_before_accumulate(hooks: HookState, weak_gradient: Any, grad: Any, /) -> None: ...
+def hooks_after_accumulate(hooks: HookState, weak_gradient: Any, param: Any, /) -> None: ...
+
+# Appends the gradients that are now due to `due`, and returns the numbers of their optimizers.
+def hooks_count_arrived(hooks: HookState, due: list[Any], /) -> Ints: ...
 
 # `reducer_end_step` and `guard_check` return a warning, if there is one.
 def reducer_end_step(reducer: Reducer, step: int, is_loss_scaled: bool, /) -> str | None: ...

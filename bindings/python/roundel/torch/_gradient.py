@@ -1,6 +1,5 @@
 """The reduction state of one parameter's gradient."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +27,7 @@ class ReductionOptions:
     needs_sparse: Callable[[torch.Tensor], bool]
 
 
-class Gradient:
+class Gradient(_native.GradientState):
     """One parameter's gradient, shared by all optimizers of a process set that hold it.
 
     If backward accumulates into a reduced result, only the increment is reduced, so that no
@@ -36,30 +35,18 @@ class Gradient:
     """
 
     def __init__(self, param: torch.Tensor) -> None:
-        self.param = param
-        self.index = -1  # In the runtime's reducer.
+        self.param, self.bytes = param, param.numel() * param.element_size()
         self.unregister: Callable[[], object] = lambda: None
-        self.passes = 0  # Backward passes in the current accumulation window.
-        self.last_pass = -1
-        self.has_local_part = False  # Backward has added values that are not yet sent.
-        self.version = (0, 0)  # The id and version of `grad`, when backward or a round wrote to it.
-        self.result: weakref.ref[torch.Tensor] | None = None
-        self.consumed_by: tuple[int, ...] = ()  # The optimizers that have stepped on `result`.
-        self.base: torch.Tensor | None = None  # `result` before backward added to it.
-        # The next four are set only during a round.
-        self.sent: Any = None
-        self.pending: tuple[torch.Tensor, Any, torch.Tensor | None] | None = None  # See `send`.
+        # These two are set only during a round.
         self.handle: int | None = None  # Of a sparse gradient.
         self.share: torch.Tensor | None = None  # After `create_graph=True`. See `_share_of`.
 
     def assign(self, name: str, options: ReductionOptions, owner: int) -> None:
-        """`owner` is the number of the optimizer that decides when to reduce."""
         self.name, self.options, self.owner = name, options, owner
-        if self.consumed_by and owner not in self.consumed_by:
-            self.consumed_by += (
-                owner,
-            )  # What an earlier step has left is no result for it either.
-        self.is_uncompressed = options.compression is NoneCompressor
+        if self.consumed_by:  # What an earlier step has left is no result for this owner either.
+            _native.gradients_consume([self], owner)
+        self.is_averaged = options.op == _native.Average
+        self.is_sent_in_place = options.compression is NoneCompressor
 
     def before_accumulate(self) -> None:
         if not self.has_local_part:
@@ -71,11 +58,6 @@ class Gradient:
         elif self.param.grad is None or self.was_modified():
             self.base = None
 
-    def was_modified(self) -> bool:
-        """Whether the program has written to `grad`, or replaced it, since `version`."""
-        grad = self.param.grad
-        return grad is not None and (id(grad), grad._version) != self.version
-
     def was_cleared(self) -> bool:
         """Whether the program has dropped or zeroed `grad`. It may wait for the GPU."""
         if (grad := self.param.grad) is None:
@@ -83,10 +65,6 @@ class Gradient:
         if not self.was_modified() or (grad.is_cuda and torch.cuda.is_current_stream_capturing()):
             return False
         return not (grad._values() if grad.is_sparse else grad).any()
-
-    def awaits_step(self) -> bool:
-        """Whether there has been a reduction that no optimizer has stepped on."""
-        return not self.consumed_by and self.result is not None and self.sent is None
 
     def offer(self, reducer: "_native.Reducer") -> None:
         """Sends a dense gradient. A sparse one waits, because another rank may have it dense."""
@@ -150,25 +128,7 @@ class Gradient:
             own = self.param.grad = result
         else:
             own.copy_(result)
-        self.result, self.consumed_by = None if own is None else weakref.ref(own), ()
-        if own is not None:
-            self.version = id(own), own._version
-
-    def reset(self) -> None:
-        self.passes, self.last_pass, self.consumed_by = 0, -1, ()
-        self.has_local_part = False
-        self.result = self.base = None
-
-    def holds_result(self) -> bool:
-        """Whether `grad` counts as already reduced.
-
-        A tensor that the program substituted may be local, or derived from the result. Averaging
-        again is correct for both, but summing again is not, so other ops treat it as reduced.
-        """
-        if self.result is None:
-            return False
-        is_same = self.result() is self.param.grad
-        return is_same or (self.options.op != _native.Average and not self.consumed_by)
+        self.note_result(own)
 
     def _stays_sparse(self) -> bool:
         return not self.options.sparse_as_dense or self.options.needs_sparse(self.param)

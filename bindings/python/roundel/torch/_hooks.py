@@ -1,5 +1,6 @@
 """Hooks into backward, so that gradients are reduced while it runs and ready when it returns."""
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -9,13 +10,10 @@ from torch._C import _current_graph_task_id
 from torch._compile import _disable_dynamo as no_dynamo
 from torch.utils.hooks import unserializable_hook
 
-from roundel import _job
+from roundel import _job, _native
 from roundel._process_sets import ProcessSet
 from roundel.torch._gradient import Gradient
 from roundel.torch._rounds import Flags, Rounds
-
-# A hook only notes its gradient, and the rest is done for this many bytes at once.
-_BATCH_BYTES = 2 << 20
 
 
 class Owner(Protocol):
@@ -29,7 +27,7 @@ class Owner(Protocol):
     def end_accumulation(self) -> list[Gradient]: ...
 
 
-class Hooks:
+class Hooks(_native.HookState):
     """Follows the backward passes of all optimizers of one process set."""
 
     def __init__(self, process_set: ProcessSet) -> None:
@@ -38,11 +36,9 @@ class Hooks:
         self.owner_count = 0
         self._gradient_of = weakref.WeakValueDictionary[int, Gradient]()  # By parameter id.
         self._epoch = _job.epoch
-        self._current_pass = 0
-        self._hooked_tasks: set[int] = set()
-        self._arrived: list[weakref.ref[Gradient]] = []  # Weak, in case backward fails.
-        self._arrived_bytes = 0
-        self._streams: set[tuple[int, int, int]] = set()  # Of the CUDA gradients that have arrived.
+        self._current_task, self._hooked_tasks = _current_graph_task_id, set()
+        self._current_stream = getattr(torch._C, "_cuda_getCurrentStream", None)
+        self._arrived, self._streams = [], set()
         self._queued: list[Gradient] = []  # Due in this round, but not yet offered.
 
     def gradient_of(self, param: torch.Tensor) -> Gradient:
@@ -53,9 +49,9 @@ class Hooks:
         if param.is_floating_point() or param.is_complex():
             was_trained = param.requires_grad
             param.requires_grad_(True)
-            before, after = map(
-                _skipped_by_dynamo,
-                self._make_hooks(weakref.ref(gradient), param.numel() * param.element_size()),
+            before, after = (
+                unserializable_hook(functools.partial(hook, self, weakref.ref(gradient)))
+                for hook in (_native.hooks_before_accumulate, _native.hooks_after_accumulate)
             )
             for hook in (
                 param.register_hook(before),
@@ -72,30 +68,13 @@ class Hooks:
             self.rounds.abandon()
             self.rounds.has_discarded = False
             self.rounds.late.clear()
-            for stale in self._gradient_of.values():
-                stale.reset()
+            _native.gradients_reset(self._gradient_of.values())
             for each in self.owners.values():
                 each.is_final_pass = False
-
-        arrived, self._arrived = self._arrived, []
-        owners, current_pass = dict(self.owners), self._current_pass
-        for reference in arrived:
-            gradient = reference()
-            if not gradient or (grad := gradient.param.grad) is None or gradient.sent is not None:
-                continue
-            # If several optimizers hold a parameter, the newest one decides when to reduce it.
-            owner = owners.get(gradient.owner)
-            if not (
-                owner := owner or next((o for o in owners.values() if o.adopt(gradient)), None)
-            ):
-                continue  # Its optimizer was dropped after a backward pass that failed.
-            gradient.has_local_part, gradient.version = True, (id(grad), grad._version)
-            if gradient.last_pass != current_pass:
-                gradient.last_pass = current_pass
-                gradient.passes += 1
-            if gradient.passes >= owner.passes_per_step and not owner.is_paused:
-                owner.is_final_pass = True
-                self._queued.append(gradient)
+        if self._arrived:
+            for number in _native.hooks_count_arrived(self, self._queued):
+                if owner := self.owners.get(number):
+                    owner.is_final_pass = True
 
     def take_due(self, more: Iterable[Gradient] = ()) -> list[Gradient]:
         """Returns the queued gradients and `more`, for use on the current stream."""
@@ -107,31 +86,14 @@ class Hooks:
         queued, self._queued = self._queued, []
         return [*queued, *more]
 
-    def _make_hooks(self, reference: Any, size: int) -> tuple[Any, Any]:
-        """These run for every parameter in every backward pass, so they do very little."""
+    # `native/hooks.cc` calls the next four methods.
 
-        def before_accumulate(_: torch.Tensor) -> None:
-            each = reference()
-            if not (each.result or each.has_local_part or each.sent is not None):
-                return  # As after zero_grad().
-            if each.has_local_part:
-                is_usual = each.param.grad is not None and not each.was_modified()
-            else:
-                is_usual = not each.result or (each.param.grad is None and each.consumed_by)
-            if not is_usual or each.sent is not None or each.base is not None:
-                self._before_accumulating_again(each)
-
-        def after_accumulate(param: torch.Tensor) -> None:
-            if _current_graph_task_id() not in self._hooked_tasks:
-                self._hook_end_of_backward()
-            if param.is_cuda:
-                self._streams.add(torch._C._cuda_getCurrentStream(param.get_device()))
-            self._arrived.append(reference)
-            self._arrived_bytes += size
-            if self._arrived_bytes >= _BATCH_BYTES:
-                self._offer_arrived()
-
-        return before_accumulate, after_accumulate
+    def _window_of(self, gradient: Gradient) -> tuple[int, bool] | None:
+        """Returns None if the gradient's optimizer was dropped after a failed backward pass."""
+        # If several optimizers hold a parameter, the newest one decides when to reduce it.
+        owner = self.owners.get(gradient.owner)
+        owner = owner or next((o for o in self.owners.values() if o.adopt(gradient)), None)
+        return (owner.passes_per_step, owner.is_paused) if owner else None
 
     @no_dynamo
     def _before_accumulating_again(self, gradient: Gradient) -> None:
@@ -175,11 +137,3 @@ class Hooks:
         if final := [owner for owner in self.owners.values() if owner.is_final_pass]:
             ready = [gradient for owner in final for gradient in owner.end_accumulation()]
             self.rounds.run(self.take_due(ready), Flags())
-
-
-def _skipped_by_dynamo(hook: Any) -> Any:
-    """Unlike `no_dynamo`, this costs nothing per call."""
-    from torch._dynamo.eval_frame import skip_code  # Slow to import, but any optimizer does that.
-
-    skip_code(hook.__code__)
-    return unserializable_hook(hook)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch._compile import _disable_dynamo as no_dynamo
 
+from roundel import _native
 from roundel.torch._gradient import Gradient, ReductionOptions
 from roundel.torch._guard import Guard
 from roundel.torch._hooks import Hooks
@@ -81,13 +82,7 @@ class Reducer:
         """Ends the window, and returns the gradients that need reducing."""
         self.is_final_pass = False
         self.refresh_parameters()
-        due = []
-        for each in self._gradients.values():
-            each.passes = 0
-            # Those with unsent values from backward, and those that the program may have set.
-            if each.has_local_part or self._number in each.consumed_by or not each.holds_result():
-                due.append(each)
-        return due
+        return _native.gradients_end_window(self._gradients.values(), self._number)
 
     @no_dynamo
     def synchronize(self, phase: Phase) -> None:
@@ -119,10 +114,7 @@ class Reducer:
 
     @no_dynamo
     def after_step(self, learning_rates: Iterable[object]) -> None:
-        own = (self._number,)
-        for gradient in self._gradients.values():
-            if self._number not in gradient.consumed_by:
-                gradient.consumed_by += own
+        _native.gradients_consume(self._gradients.values(), self._number)
         self._forget_lateness()
         # Only now, because within a step SAM may move each replica its own way.
         self._guard.check_replicas(self._params, self._name_at, learning_rates)
@@ -133,10 +125,7 @@ class Reducer:
         self.refresh_parameters()
         if self.is_final_pass:  # Backward raised before it could run its round.
             self._rounds.run(self._hooks.take_due(self.end_accumulation()), Flags())
-        for gradient in self._gradients.values():
-            if gradient.result is not None and not gradient.consumed_by:
-                self._rounds.has_discarded = True
-            gradient.reset()
+        self._rounds.has_discarded |= _native.gradients_reset(self._gradients.values())
         self._forget_lateness()
         if self._rounds.has_discarded:  # Perhaps because they were not finite.
             self.check_gradients()

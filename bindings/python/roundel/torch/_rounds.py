@@ -76,24 +76,16 @@ class Rounds:
             while self._unused_indices:
                 _native.reducer_remove(self.reducer, self._unused_indices.pop())
             self._offered, self._has_graph = [], False
-        indices, tensors = [], []
         try:
-            for each in gradients:
-                if each.sent is not None:
-                    continue
+            indices, tensors, others = _native.gradients_begin_send(gradients, self._offered)
+            for each in others:
                 if (grad := each.param.grad) is None:
                     self.notice_clearing([each])
-                    continue
-                self._offered.append(each)
-                is_plain = not (grad.is_sparse or grad.requires_grad)
-                if each.base is None and each.is_uncompressed and is_plain:
-                    each.sent, each.has_local_part = grad, False
-                    indices.append(each.index)
-                    tensors.append(grad)
-                else:
+                elif each.sent is None:
+                    self._offered.append(each)
                     self._has_graph |= grad.requires_grad
                     each.offer(self.reducer)
-            _native.reducer_ready(self.reducer, tuple(indices), tuple(tensors), DENSE)
+            _native.reducer_ready(self.reducer, indices, tensors, DENSE)
         except BaseException:
             self.abandon()
             raise
@@ -103,7 +95,7 @@ class Rounds:
         self, ready: Iterable[Gradient], own: Flags, is_late: bool = False
     ) -> tuple[Flags, Flags]:
         """Reduces `ready`, the offered gradients, and every gradient that another rank has."""
-        changed = [each.name for each in self._offered or () if each.was_modified()]
+        changed = _native.gradients_modified(self._offered or ())
         offered = self.offer(ready)
         rank = _info.rank() + is_late * _LATE
         own = own._replace(
@@ -122,14 +114,9 @@ class Rounds:
                     offered.append(gradient)
                 gradient.send(self.reducer, form)
             _native.reducer_finish(self.reducer)
-            with torch.no_grad():
-                for each in offered:
-                    sent: Any = each.sent
-                    is_in_place = each.pending is None and each.param.grad is sent
-                    if is_in_place:  # The usual case, which needs no call.
-                        each.result, each.consumed_by, each.sent = weakref.ref(sent), (), None
-                        each.version = id(sent), sent._version
-                    else:
+            if others := _native.gradients_end_send(offered):
+                with torch.no_grad():
+                    for each in others:
                         each.receive()
         except BaseException:
             self.abandon()
@@ -143,7 +130,7 @@ class Rounds:
         self._check(own, lowest, highest)
         if changed:
             raise RuntimeError(
-                f'the gradient of "{changed[0]}" was changed while it was being reduced. '
+                f'the gradient of "{changed[0].name}" was changed while it was being reduced. '
                 "Change it after backward() has returned, not from a hook"
             )
         return lowest, highest
@@ -180,7 +167,7 @@ class Rounds:
         for each in gradients:
             if (each.has_local_part or each.awaits_step()) and each.was_cleared():
                 self.has_discarded |= each.awaits_step()
-                each.reset()
+                _native.gradients_reset([each])
 
     def _notice_zeroed(self) -> None:
         """A gradient may be zero by nature, so it counts only if all of its optimizer's are."""

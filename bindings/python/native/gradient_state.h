@@ -1,0 +1,76 @@
+#pragma once
+
+#include <span>
+
+#include "bindings/python/native/functions.h"
+#include "bindings/python/native/record.h"
+
+namespace roundel::python {
+
+/// The name of an attribute that is read for every parameter. Python finds interned names faster.
+class Attribute {
+ public:
+  explicit Attribute(const char* name) : name_(own(PyUnicode_InternFromString(name)).release()) {}
+
+  [[nodiscard]] Ref of(PyObject* object) const { return own(PyObject_GetAttr(object, name_)); }
+
+ private:
+  /// Never released, because a static `Attribute` outlives the interpreter.
+  PyObject* name_;
+};
+
+/// The base of `Gradient` in `roundel/torch/_gradient.py`: the part of a gradient's state that
+/// every step uses. `roundel/_native.pyi` documents the members. Needs the GIL.
+struct GradientState {
+  static std::span<PyMemberDef> members();
+  static std::span<PyMethodDef> methods();
+  static GradientState& from_python(const Module& module, PyObject* object) {
+    return to_record<GradientState>(object, module.gradient_type);
+  }
+
+  /// Returns `param.grad`, which may be None.
+  [[nodiscard]] Ref grad() const;
+  /// Remembers `grad` as it is now, for `was_modified`.
+  void note_version(PyObject* grad);
+  void note_result(PyObject* grad);
+  [[nodiscard]] bool was_modified(PyObject* grad) const;
+  [[nodiscard]] bool holds_result() const;
+  [[nodiscard]] bool awaits_step() const;
+  [[nodiscard]] bool is_consumed() const;
+  [[nodiscard]] bool is_consumed_by(PyObject* optimizer) const;
+  void reset();
+
+  PyObject header;
+  Slot param;
+  Slot result;
+  Slot consumed_by;
+  Slot base;
+  Slot sent;
+  Slot pending;
+  Py_ssize_t index;
+  Py_ssize_t bytes;
+  Py_ssize_t owner;
+  Py_ssize_t passes;
+  /// The last pass that `passes` has counted, if it has counted any.
+  Py_ssize_t last_pass;
+  /// Only compared, since the tensor may be gone.
+  const void* versioned_tensor;
+  std::int64_t version;
+  bool has_local_part;
+  bool is_averaged;
+  bool is_sent_in_place;
+};
+
+/// Calls `visit(object)` for each item of a Python iterable.
+template <typename Visit>
+void for_each_item(PyObject* iterable, Visit visit) {
+  const Ref iterator = own(PyObject_GetIter(iterable));
+  while (const Ref each{PyIter_Next(iterator.get())}) visit(each.get());
+  if (PyErr_Occurred() != nullptr) throw PythonError();
+}
+
+inline void append(PyObject* list, PyObject* object) {
+  if (PyList_Append(list, object) != 0) throw PythonError();
+}
+
+}  // namespace roundel::python
