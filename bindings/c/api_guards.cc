@@ -19,7 +19,8 @@ struct roundel_guard {  // NOLINT(readability-identifier-naming): as roundel.h n
   std::recursive_mutex mutex;
   gradients::Guard guard;
   /// Scratch space, kept to reuse its allocations.
-  std::vector<gradients::Replica> parameters;
+  std::vector<std::size_t> parameter_bytes;
+  gradients::Replica parameter;
   std::vector<gradients::ReducedGradient> gradients;
   std::string warning;
 };
@@ -32,16 +33,38 @@ void read_tensor(const roundel_tensor* given, TensorType& type, TensorView& view
   view = to_view(tensor, type);
 }
 
-gradients::StepState read_state(const roundel_step& step, roundel_guard& scratch) {
-  const auto parameters = to_span(step.parameters, step.parameter_count, "parameters");
-  scratch.parameters.resize(parameters.size());
-  for (auto replica = scratch.parameters.begin(); const roundel_replica& given : parameters) {
-    replica->name = to_name(given.name, "a parameter's name");
-    read_tensor(given.tensor, replica->type, replica->view);
-    const bool is_cuda = to_device(given.device, given.device_index) == Device::cuda;
-    replica->gpu = is_cuda ? std::optional(given.device_index) : std::nullopt;
-    replica++->is_part = given.is_part != 0;
+const gradients::Replica& read_parameter(const roundel_step& step, std::size_t index,
+                                         gradients::Replica& replica) {
+  const roundel_replica& given = required(
+      step.parameters != nullptr ? &step.parameters[index] : step.describe(step.context, index),
+      "a parameter's description");
+  replica.name = to_name(given.name, "a parameter's name");
+  read_tensor(given.tensor, replica.type, replica.view);
+  const bool is_cuda = to_device(given.device, given.device_index) == Device::cuda;
+  replica.gpu = is_cuda ? std::optional(given.device_index) : std::nullopt;
+  replica.stream = given.stream;
+  replica.is_part = given.is_part != 0;
+  return replica;
+}
+
+void read_sizes(const roundel_step& step, roundel_guard& scratch) {
+  if (step.parameters == nullptr && step.describe != nullptr) {
+    const auto bytes = to_span(step.parameter_bytes, step.parameter_count, "parameter_bytes");
+    return scratch.parameter_bytes.assign(bytes.begin(), bytes.end());
   }
+  scratch.parameter_bytes.resize(
+      to_span(step.parameters, step.parameter_count, "parameters").size());
+  for (std::size_t index = 0; std::size_t& bytes : scratch.parameter_bytes) {
+    const gradients::Replica& replica = read_parameter(step, index++, scratch.parameter);
+    bytes = replica.is_part ? 0 : replica.type.bytes();
+  }
+}
+
+gradients::StepState read_state(const roundel_step& step, roundel_guard& scratch) {
+  read_sizes(step, scratch);
+  const auto parameter = [&](std::size_t index) -> const gradients::Replica& {
+    return read_parameter(step, index, scratch.parameter);
+  };
   const auto gradients = to_span(step.gradients, step.gradient_count, "gradients");
   scratch.gradients.resize(gradients.size());
   for (auto gradient = scratch.gradients.begin(); const roundel_reduced& given : gradients) {
@@ -50,9 +73,9 @@ gradients::StepState read_state(const roundel_step& step, roundel_guard& scratch
     gradient++->name = to_name(given.name, "a gradient's name");
   }
   const auto rates = to_span(step.learning_rates, step.learning_rate_count, "learning_rates");
-  return {.replicas = {.parameters = scratch.parameters,
+  return {.replicas = {.bytes = scratch.parameter_bytes,
+                       .parameter = parameter,
                        .learning_rates = rates,
-                       .stream = step.stream,
                        .is_before_update = step.is_before_update != 0},
           .gradients = scratch.gradients,
           .is_loss_scaled = step.is_loss_scaled != 0};

@@ -64,7 +64,7 @@ struct Versions<roundel_agreement> {
 template <>
 struct Versions<roundel_step> {
   static constexpr roundel_step kDefaults = ROUNDEL_STEP_INIT;
-  static constexpr std::array kSizes{88UL};
+  static constexpr std::array kSizes{104UL};
 };
 
 /// Returns the size of the caller's struct. Throws unless some released header has that size.

@@ -23,6 +23,17 @@ bool Bucket::fits(const Parameter& member) const {
          member.device == descriptor->device && member.reduction == descriptor->reduction;
 }
 
+void Bucket::prefetch_after(const Parameter& member) const {
+  constexpr std::size_t kLineBytes = 64;
+  const std::size_t next = member.position + 1;
+  if (next + 1 >= members.size()) return;
+  __builtin_prefetch(members[next]->type.shape.data());
+  __builtin_prefetch(descriptor->tensors[next].shape.data());
+  for (std::size_t offset = 0; offset < sizeof(Parameter); offset += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(members[next + 1]) + offset);
+  }
+}
+
 Descriptor describe(std::span<Parameter* const> parameters, SetId set) {
   const Parameter& first = *parameters.front();
   Descriptor descriptor{.kind = Kind::allreduce,

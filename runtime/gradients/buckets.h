@@ -62,6 +62,9 @@ struct Bucket {
   [[nodiscard]] bool is_full() const { return ready == members.size(); }
   /// Whether the parameter's gradient is still what the descriptor says.
   [[nodiscard]] bool fits(const Parameter& member) const;
+  /// Members are ready in the same order at every step, and forward and backward have evicted them
+  /// from the caches. Loading the next ones early halves the cost of a small gradient.
+  void prefetch_after(const Parameter& member) const;
 };
 
 /// Returns the descriptor that reduces these parameters' current gradients as one operation.

@@ -1,20 +1,6 @@
 #include "runtime/gradients/guard.h"
 
-#include <algorithm>
-
 namespace roundel::gradients {
-namespace {
-
-/// A CUDA graph would repeat the scans, but not the comparison.
-bool is_captured(Engine& engine, const Replicas& replicas) {
-  const auto on_gpu = std::ranges::find_if(
-      replicas.parameters, [](const Replica& each) { return each.gpu.has_value(); });
-  return on_gpu != replicas.parameters.end() &&
-         engine.cuda().is_capturing(
-             {.ordinal = on_gpu->gpu.value_or(0), .stream = replicas.stream});
-}
-
-}  // namespace
 
 std::string warning_for(const std::optional<Error>& error, GuardMode mode) {
   if (error && mode == GuardMode::raise) throw Error(*error);
@@ -24,7 +10,8 @@ std::string warning_for(const std::optional<Error>& error, GuardMode mode) {
 std::string Guard::check(Engine& engine, const Agreement& agreement, const StepState& state) {
   const Settings& settings = engine.job().settings;
   std::optional<Error> drift;
-  if (settings.replica_check == GuardMode::off || is_captured(engine, state.replicas)) {
+  if (settings.replica_check == GuardMode::off ||
+      replica_check_.is_captured(engine, state.replicas)) {
     replica_check_.skip();
   } else {
     drift = replica_check_.check(engine, agreement, state.replicas);

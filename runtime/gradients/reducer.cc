@@ -162,6 +162,7 @@ void Reducer::ready(Engine& engine, const Gradient& gradient) {
 
   Bucket* const bucket = parameter.bucket;
   if (bucket != nullptr) {
+    bucket->prefetch_after(parameter);
     if (bucket->fits(parameter)) ++bucket->ready;
     if (!bucket->is_full()) return;
     round_.full.push_back(bucket);

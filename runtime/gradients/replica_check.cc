@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <boost/container_hash/hash.hpp>
+#include <numeric>
 #include <utility>
 
 #include "ops/kernels/scan.h"
@@ -16,22 +17,29 @@ constexpr int kFullChecksAfterRestart = 2;
 constexpr std::int64_t kSilentSteps = ReplicaCheck::kPeriod + 16;
 
 /// Cuts the parameters, taken as one run of bytes, into `kPeriod` parts, and returns a step's part.
-roundel::Range part_of(std::span<const Replica> parameters, std::int64_t step) {
-  std::size_t total = 0;
-  for (const Replica& each : parameters) total += each.is_part ? 0 : each.type.bytes();
-  const std::size_t size = total / ReplicaCheck::kPeriod + 1;
+roundel::Range part_of(std::span<const std::size_t> bytes, std::int64_t step) {
+  const std::size_t size = std::reduce(bytes.begin(), bytes.end()) / ReplicaCheck::kPeriod + 1;
   return {size * static_cast<std::size_t>(step % ReplicaCheck::kPeriod), size};
 }
 
-/// Returns the bytes of the elements that `part` touches, if the tensor starts at `start`.
-roundel::Range overlap(roundel::Range part, std::size_t start, const TensorType& type) {
-  const std::size_t element = size_of(type.dtype);
+/// Returns the bytes of `part` that lie in `parameter`, counted from the start of that.
+roundel::Range overlap(roundel::Range part, roundel::Range parameter) {
   const auto within = [&](std::size_t at) {
-    return std::clamp(at, start, start + type.bytes()) - start;
+    return std::clamp(at, parameter.offset, parameter.offset + parameter.size) - parameter.offset;
   };
-  const std::size_t begin = within(part.offset) / element * element;
-  const std::size_t end = (within(part.offset + part.size) + element - 1) / element * element;
-  return {begin, end - begin};
+  return {within(part.offset), within(part.offset + part.size) - within(part.offset)};
+}
+
+/// Returns the bytes of the elements that `range` touches. If the tensor has grown beyond
+/// `expected_bytes`, the last range includes the rest.
+roundel::Range elements_of(roundel::Range range, std::size_t expected_bytes,
+                           const TensorType& type) {
+  const std::size_t element = size_of(type.dtype);
+  const std::size_t begin = range.offset / element * element;
+  const std::size_t end = range.offset + range.size;
+  const std::size_t size =
+      end == expected_bytes ? type.bytes() : count_parts(end, element) * element - begin;
+  return roundel::Range{0, type.bytes()}.part(begin, size);
 }
 
 Error differences(Engine& engine, const Agreement& agreement, std::string_view what,
@@ -68,6 +76,17 @@ std::optional<Error> ReplicaCheck::check(Engine& engine, const Agreement& agreem
   return error;
 }
 
+bool ReplicaCheck::is_captured(Engine& engine, const Replicas& replicas) const {
+  const roundel::Range all{0, replicas.bytes.size()};
+  const auto [first, count] =
+      full_checks_left_ > 0 || on_gpu_ >= all.size ? all : all.part(on_gpu_, 1);
+  for (std::size_t i = first; i < first + count; ++i) {
+    const Replica& each = replicas.parameter(i);
+    if (each.gpu) return engine.cuda().is_capturing({.ordinal = *each.gpu, .stream = each.stream});
+  }
+  return false;
+}
+
 void ReplicaCheck::restart() {
   records_.clear();
   read_by_all_ = 0;
@@ -80,20 +99,22 @@ void ReplicaCheck::add_record(Engine& engine, const Replicas& replicas, bool has
   if (is_full) --full_checks_left_;
   Record record{.step = step_,
                 .learning_rates = {replicas.learning_rates.begin(), replicas.learning_rates.end()},
-                .checksums = std::vector<std::int64_t>(replicas.parameters.size())};
+                .checksums = std::vector<std::int64_t>(replicas.bytes.size())};
   if (is_full) record.names.emplace();
 
-  const roundel::Range part = part_of(replicas.parameters, step_);
-  for (std::size_t i = 0, start = 0; i < replicas.parameters.size(); ++i) {
-    const auto& [name, type, view, gpu, is_part] = replicas.parameters[i];
+  const roundel::Range part = part_of(replicas.bytes, step_);
+  for (std::size_t i = 0, start = 0; i < replicas.bytes.size(); start += replicas.bytes[i++]) {
+    const std::size_t bytes = replicas.bytes[i];
+    const roundel::Range due = is_full ? roundel::Range{0, bytes} : overlap(part, {start, bytes});
+    if (due.size == 0 && bytes != 0) continue;
+    const auto& [name, type, view, gpu, stream, is_part] = replicas.parameter(i);
     if (record.names) record.names->emplace_back(name);
-    const roundel::Range range =
-        is_full || is_part ? roundel::Range{0, type.bytes()} : overlap(part, start, type);
-    if (!is_part) start += type.bytes();
+    const roundel::Range range = elements_of(due, bytes, type);
     if (range.size == 0 || (is_part && !has_parts)) continue;
     if (gpu) {
+      on_gpu_ = i;
       engine.cuda().validate(*gpu, view, type.dtype);
-      if (!record.scan) record.scan = engine.cuda().begin_scan(*gpu, replicas.stream);
+      if (!record.scan) record.scan = engine.cuda().begin_scan(*gpu, stream);
       record.scan->add_checksum(view, type.dtype, range);
       record.scanned.push_back(i);
     } else {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -20,16 +21,19 @@ struct Replica {
   TensorView view;
   /// Empty for the CPU.
   std::optional<int> gpu;
+  /// The stream on which a parameter on a GPU is up to date.
+  void* stream = nullptr;
   /// Whether the caller has already cut out this step's part.
   bool is_part = false;
 };
 
 /// What should be the same on all ranks before an optimizer's step.
 struct Replicas {
-  std::span<const Replica> parameters;
+  /// The size of each parameter, which may be outdated. One with 0 is read at every step.
+  std::span<const std::size_t> bytes;
+  /// Describes a parameter. The result is valid until the next call.
+  std::function<const Replica&(std::size_t index)> parameter;
   std::span<const double> learning_rates;
-  /// The stream on which the parameters on a GPU are up to date.
-  void* stream = nullptr;
   /// If so, they may still differ at the first step.
   bool is_before_update = false;
 };
@@ -54,6 +58,9 @@ class ReplicaCheck {
   std::optional<Error> check(Engine& engine, const Agreement& agreement, const Replicas& replicas);
   /// Counts a step without comparing anything.
   void skip() { ++step_; }
+  /// Whether the parameters' stream is being captured. A CUDA graph would repeat the scans, but not
+  /// the comparison.
+  bool is_captured(Engine& engine, const Replicas& replicas) const;
 
  private:
   /// What the ranks compare at each step.
@@ -106,6 +113,8 @@ class ReplicaCheck {
   std::deque<Record> records_;
   /// How many of the records all ranks are known to have read from their GPUs.
   std::size_t read_by_all_ = 0;
+  /// The parameter that was last seen on a GPU, if any was.
+  std::size_t on_gpu_ = 0;
 };
 
 }  // namespace roundel::gradients

@@ -581,6 +581,8 @@ typedef struct roundel_replica {
   int32_t device_index;
   /* Nonzero if the caller has itself cut a part out of the parameter, by `roundel_guard_steps`. */
   int32_t is_part;
+  /* The stream on which a parameter on a GPU is up to date. It must be the same for all. */
+  void* stream;
 } roundel_replica;
 
 /* A gradient in host memory, before and after its reduction. */
@@ -603,15 +605,33 @@ typedef struct roundel_step {
   size_t learning_rate_count;
   const roundel_reduced* gradients;
   size_t gradient_count;
-  /* The stream on which parameters on a GPU are read. */
-  void* stream;
   /* Nonzero if the parameters are those before the update. They are then not compared at the first
    * step, because many programs broadcast them only after it. */
   int32_t is_before_update;
+  /* Most checks read only a few parameters. If `parameters` is null, the guard gets those from
+   * `describe`, on the calling thread. Its result must be valid until its next call, and null
+   * fails the check. `parameter_bytes` has the size of each parameter, or 0 for a part. Outdated
+   * sizes only divide the work less evenly, but all members should give the same. */
+  const roundel_replica* (*describe)(void* context, size_t index);
+  void* context;
+  const size_t* parameter_bytes;
 } roundel_step;
 
-#define ROUNDEL_STEP_INIT \
-  {sizeof(roundel_step), NULL, ROUNDEL_GLOBAL_PROCESS_SET, 0, NULL, 0, NULL, 0, NULL, 0, NULL, 0}
+#define ROUNDEL_STEP_INIT      \
+  {sizeof(roundel_step),       \
+   NULL,                       \
+   ROUNDEL_GLOBAL_PROCESS_SET, \
+   0,                          \
+   NULL,                       \
+   0,                          \
+   NULL,                       \
+   0,                          \
+   NULL,                       \
+   0,                          \
+   0,                          \
+   NULL,                       \
+   NULL,                       \
+   NULL}
 
 /* Blocks until all members have called it, but does not wait for a GPU, whose parameters are
  * compared some steps late. If it finds something, it stores a message in `warning`, or fails with

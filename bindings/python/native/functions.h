@@ -42,14 +42,16 @@ using PendingOps = std::unordered_map<roundel_handle, PendingOp>;
 
 Ref make_fast_path_type();
 Ref make_gradient_type();
-Ref make_hooks_type();
+Ref make_hook_type();
+Ref make_hook_state_type();
 
 /// The module's state, guarded by the GIL.
 struct Module {
   Ref buffer_type = Block::make_type();
   Ref fast_path_type = make_fast_path_type();
   Ref gradient_type = make_gradient_type();
-  Ref hooks_type = make_hooks_type();
+  Ref hook_type = make_hook_type();
+  Ref hook_state_type = make_hook_state_type();
   /// Kept in C++, because in Python a KeyboardInterrupt could arrive between a submission and the
   /// statement that keeps its tensors alive.
   PendingOps pending_ops;
@@ -79,11 +81,11 @@ Function reducer_create, reducer_reset, reducer_add, reducer_remove, reducer_rea
 Function reducer_finish, reducer_end_step, assign_buckets;
 // gradient_state.cc
 Function gradients_end_window, gradients_begin_send, gradients_end_send, gradients_modified;
-Function gradients_consume, gradients_reset;
+Function gradients_consume, gradients_reset, are_identical;
 // hooks.cc
-Function hooks_before_accumulate, hooks_after_accumulate, hooks_count_arrived;
+Function hooks_make, hooks_count_arrived;
 // guard.cc
-Function guard_create, guard_steps, guard_check;
+Function guard_create, guard_steps, guard_select, guard_check;
 // store.cc
 Function store_set, store_get, store_delete, store_add, store_compare_set;
 

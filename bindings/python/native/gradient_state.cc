@@ -37,7 +37,8 @@ Ref filter(const Module& module, PyObject* gradients, Select select) {
 
 template <auto kTest>
 PyObject* predicate(PyObject* self, PyObject* /*no_argument*/) {
-  return translated([&] { return share(std::invoke(kTest, gradient_of(self)) ? Py_True : Py_False); });
+  return translated(
+      [&] { return share(std::invoke(kTest, gradient_of(self)) ? Py_True : Py_False); });
 }
 
 bool has_modified_grad(const GradientState& state) {
@@ -67,15 +68,9 @@ std::span<PyMemberDef> GradientState::members() {
       PyMemberDef{"has_local_part", T_BOOL, offsetof(GradientState, has_local_part)},
       PyMemberDef{"is_averaged", T_BOOL, offsetof(GradientState, is_averaged)},
       PyMemberDef{"is_sent_in_place", T_BOOL, offsetof(GradientState, is_sent_in_place)},
+      PyMemberDef{"hook_before", T_OBJECT, offsetof(GradientState, hook_before), READONLY},
+      PyMemberDef{"hook_after", T_OBJECT, offsetof(GradientState, hook_after), READONLY},
       PyMemberDef{}};
-  return table;
-}
-
-std::span<PyMethodDef> GradientState::methods() {
-  static std::array table{PyMethodDef{"was_modified", &predicate<&has_modified_grad>, METH_NOARGS},
-                          PyMethodDef{"holds_result", &predicate<&GradientState::holds_result>, METH_NOARGS},
-                          PyMethodDef{"awaits_step", &predicate<&GradientState::awaits_step>, METH_NOARGS},
-                          PyMethodDef{"note_result", &note_result_method, METH_O}, PyMethodDef{}};
   return table;
 }
 
@@ -132,8 +127,35 @@ void GradientState::reset() {
   base.set(nullptr);
 }
 
+void GradientState::before_clear() const {
+  for (const Slot& hook : {hook_before, hook_after}) {
+    if (hook.is_set()) reinterpret_cast<Hook*>(hook.get())->gradient = nullptr;
+  }
+}
+
 Ref make_gradient_type() {
-  return RecordType<GradientState>::make("roundel._native.GradientState");
+  static std::array methods{
+      PyMethodDef{"was_modified", &predicate<&has_modified_grad>, METH_NOARGS},
+      PyMethodDef{"holds_result", &predicate<&GradientState::holds_result>, METH_NOARGS},
+      PyMethodDef{"awaits_step", &predicate<&GradientState::awaits_step>, METH_NOARGS},
+      PyMethodDef{"note_result", &note_result_method, METH_O}, PyMethodDef{}};
+  return RecordType<GradientState>::make("roundel._native.GradientState",
+                                         {Py_tp_methods, methods.data()});
+}
+
+Ref are_identical(Module& /*module*/, Arguments arguments) {
+  PyObject* const expected = arguments[1];
+  const Py_ssize_t count = length(expected);
+  Py_ssize_t position = 0;
+  bool is_same = true;
+  for_each_item(arguments[0], [&](PyObject* part) {
+    // Borrowing the items leaves their memory untouched, which saves a cache miss for each.
+    const Ref list = PyList_Check(part) != 0 ? share(part) : own(PySequence_List(part));
+    for (Py_ssize_t i = 0, size = PyList_Size(list.get()); is_same && i < size; ++i) {
+      is_same = position < count && PyList_GetItem(list.get(), i) == item(expected, position++);
+    }
+  });
+  return share(is_same && position == count ? Py_True : Py_False);
 }
 
 Ref gradients_end_window(Module& module, Arguments arguments) {

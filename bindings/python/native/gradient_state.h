@@ -19,11 +19,32 @@ class Attribute {
   PyObject* name_;
 };
 
+struct GradientState;
+
+/// One of the two hooks of a parameter. It is small and points straight to its gradient, because
+/// in a step with many small parameters, most of a hook's time goes into cache misses.
+struct Hook {
+  static std::span<PyMemberDef> members();
+
+  /// Returns null once the gradient is gone.
+  [[nodiscard]] Ref find_gradient() const;
+
+  PyObject header;
+  /// A `HookState`.
+  Slot hooks;
+  /// Not a reference, because the parameter would then keep its own hooks alive.
+  GradientState* gradient;
+  bool is_before;
+  bool is_unserializable;
+  /// The state and the hooks of the gradient that followed this one in the last backward pass. They
+  /// are only prefetched, so they may dangle.
+  std::array<const void*, 3> successor;
+};
+
 /// The base of `Gradient` in `roundel/torch/_gradient.py`: the part of a gradient's state that
 /// every step uses. `roundel/_native.pyi` documents the members. Needs the GIL.
 struct GradientState {
   static std::span<PyMemberDef> members();
-  static std::span<PyMethodDef> methods();
   static GradientState& from_python(const Module& module, PyObject* object) {
     return to_record<GradientState>(object, module.gradient_type);
   }
@@ -39,16 +60,21 @@ struct GradientState {
   [[nodiscard]] bool is_consumed() const;
   [[nodiscard]] bool is_consumed_by(PyObject* optimizer) const;
   void reset();
+  void before_clear() const;
 
   PyObject header;
-  Slot param;
+  // The hooks read only these first members.
   Slot result;
+  Slot sent;
+  Py_ssize_t bytes;
+  bool has_local_part;
+  bool is_averaged;
+  bool is_sent_in_place;
+  Slot param;
   Slot consumed_by;
   Slot base;
-  Slot sent;
   Slot pending;
   Py_ssize_t index;
-  Py_ssize_t bytes;
   Py_ssize_t owner;
   Py_ssize_t passes;
   /// The last pass that `passes` has counted, if it has counted any.
@@ -56,9 +82,8 @@ struct GradientState {
   /// Only compared, since the tensor may be gone.
   const void* versioned_tensor;
   std::int64_t version;
-  bool has_local_part;
-  bool is_averaged;
-  bool is_sent_in_place;
+  Slot hook_before;
+  Slot hook_after;
 };
 
 /// Calls `visit(object)` for each item of a Python iterable.

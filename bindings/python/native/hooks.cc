@@ -27,10 +27,6 @@ struct HookState {
         PyMemberDef{}};
     return table;
   }
-  static std::span<PyMethodDef> methods() {
-    static std::array table{PyMethodDef{}};
-    return table;
-  }
 
   PyObject header;
   Slot current_task;
@@ -41,9 +37,6 @@ struct HookState {
   Py_ssize_t arrived_bytes;
   Py_ssize_t current_pass;
 };
-
-/// The arguments of both hooks. Python binds the first two.
-enum HookArgument : std::uint8_t { kHooks, kWeakGradient, kTensor };
 
 Ref call_method(PyObject* object, const char* name, PyObject* argument = nullptr) {
   const Ref method = own(PyObject_GetAttrString(object, name));
@@ -77,6 +70,36 @@ void note_stream(HookState& hooks, PyObject* param) {
   if (PySet_Add(hooks.streams.get(), stream.get()) != 0) throw PythonError();
 }
 
+void prefetch_successor(const Hook& hook) {
+  constexpr std::size_t kLineBytes = 64;
+  for (const void* const object : hook.successor) {
+    if (object == nullptr) return;
+    __builtin_prefetch(object);
+    __builtin_prefetch(static_cast<const std::byte*>(object) + kLineBytes);
+  }
+}
+
+PyObject* call_hook(PyObject* self, PyObject* arguments, PyObject* /*keywords*/) {
+  return translated([&] {
+    const Hook& hook = *reinterpret_cast<Hook*>(self);
+    const Ref object = hook.find_gradient();
+    if (!object) return share(Py_None);
+    const auto& gradient = *reinterpret_cast<GradientState*>(object.get());
+    auto& hooks = *reinterpret_cast<HookState*>(hook.hooks.get());
+    if (!hook.is_before) {
+      prefetch_successor(hook);
+      hook_end_of_backward(hooks);
+      note_stream(hooks, item(arguments, 0));
+      append(hooks.arrived.get(), self);
+      hooks.arrived_bytes += gradient.bytes;
+      if (hooks.arrived_bytes >= kBatchBytes) call_method(&hooks.header, "_offer_arrived");
+    } else if (!may_accumulate(gradient)) {
+      call_method(&hooks.header, "_before_accumulating_again", object.get());
+    }
+    return share(Py_None);
+  });
+}
+
 /// The accumulation window of one optimizer.
 struct Window {
   Py_ssize_t owner = 0;
@@ -98,42 +121,59 @@ const Window* find_window(HookState& hooks, GradientState& gradient, std::vector
 
 }  // namespace
 
-Ref make_hooks_type() {
+std::span<PyMemberDef> Hook::members() {
+  static std::array table{
+      PyMemberDef{"hooks", T_OBJECT, offsetof(Hook, hooks), READONLY},
+      // Without this, PyTorch warns when the parameter is saved.
+      PyMemberDef{"__torch_unserializable__", T_BOOL, offsetof(Hook, is_unserializable)},
+      PyMemberDef{}};
+  return table;
+}
+
+Ref Hook::find_gradient() const {
+  // Python runs an object's finalizers, and so other threads, before it clears the object.
+  const bool is_alive = gradient != nullptr && Py_REFCNT(&gradient->header) != 0 && hooks.is_set();
+  return is_alive ? share(&gradient->header) : nullptr;
+}
+
+Ref make_hook_type() {
+  return RecordType<Hook>::make("roundel._native.Hook",
+                                {Py_tp_call, reinterpret_cast<void*>(&call_hook)});
+}
+
+Ref make_hook_state_type() {
   return RecordType<HookState>::make("roundel._native.HookState");
 }
 
-Ref hooks_before_accumulate(Module& module, Arguments arguments) {
-  const Ref gradient = own(PyObject_CallNoArgs(arguments[kWeakGradient]));
-  if (gradient.get() != Py_None &&
-      !may_accumulate(GradientState::from_python(module, gradient.get()))) {
-    call_method(arguments[kHooks], "_before_accumulating_again", gradient.get());
+Ref hooks_make(Module& module, Arguments arguments) {
+  auto& hooks = to_record<HookState>(arguments[0], module.hook_state_type);
+  GradientState& gradient = GradientState::from_python(module, arguments[1]);
+  gradient.before_clear();
+  for (Slot* const slot : {&gradient.hook_before, &gradient.hook_after}) {
+    slot->set(own(PyObject_CallNoArgs(module.hook_type.get())));
+    auto& hook = to_record<Hook>(slot->get(), module.hook_type);
+    hook.hooks.set(share(&hooks.header));
+    hook.gradient = &gradient;
+    hook.is_before = slot == &gradient.hook_before;
   }
   return share(Py_None);
 }
 
-Ref hooks_after_accumulate(Module& module, Arguments arguments) {
-  auto& hooks = to_record<HookState>(arguments[kHooks], module.hooks_type);
-  const Ref gradient = own(PyObject_CallNoArgs(arguments[kWeakGradient]));
-  if (gradient.get() == Py_None) return share(Py_None);
-  hook_end_of_backward(hooks);
-  note_stream(hooks, arguments[kTensor]);
-  append(hooks.arrived.get(), arguments[kWeakGradient]);
-  hooks.arrived_bytes += GradientState::from_python(module, gradient.get()).bytes;
-  if (hooks.arrived_bytes >= kBatchBytes) call_method(&hooks.header, "_offer_arrived");
-  return share(Py_None);
-}
-
 Ref hooks_count_arrived(Module& module, Arguments arguments) {
-  auto& hooks = to_record<HookState>(arguments[0], module.hooks_type);
+  auto& hooks = to_record<HookState>(arguments[0], module.hook_state_type);
   const Ref arrived = share(hooks.arrived.get());
   hooks.arrived.set(own(PyList_New(0)));
 
   std::vector<Window> windows;
   std::vector<Py_ssize_t> final_owners;
-  for_each_item(arrived.get(), [&](PyObject* reference) {
-    const Ref object = own(PyObject_CallNoArgs(reference));
-    if (object.get() == Py_None) return;
-    GradientState& gradient = GradientState::from_python(module, object.get());
+  Hook* previous = nullptr;
+  for_each_item(arrived.get(), [&](PyObject* each) {
+    auto& hook = to_record<Hook>(each, module.hook_type);
+    const Ref object = hook.find_gradient();
+    if (!object) return;
+    GradientState& gradient = *hook.gradient;
+    if (previous != nullptr) previous->successor = {&gradient, gradient.hook_before.get(), &hook};
+    previous = &hook;
     const Ref grad = gradient.grad();
     if (grad.get() == Py_None || gradient.sent.is_set()) return;
     const Window* const window = find_window(hooks, gradient, windows);

@@ -76,7 +76,7 @@ int fill_module(PyObject* module) {
     state_of(module) = new Module();
     add_constants(module);
     add_type(module, state_of(module)->gradient_type);
-    add_type(module, state_of(module)->hooks_type);
+    add_type(module, state_of(module)->hook_state_type);
     return share(Py_None);
   }));
   return result ? 0 : -1;
@@ -121,12 +121,13 @@ PyObject* define_module() {
                             method<gradients_modified, 1>("gradients_modified"),
                             method<gradients_consume, 2>("gradients_consume"),
                             method<gradients_reset, 1>("gradients_reset"),
-                            method<hooks_before_accumulate, 3>("hooks_before_accumulate"),
-                            method<hooks_after_accumulate, 3>("hooks_after_accumulate"),
+                            method<are_identical, 2>("are_identical"),
+                            method<hooks_make, 2>("hooks_make"),
                             method<hooks_count_arrived, 2>("hooks_count_arrived"),
-                            method<guard_create, 0>("guard_create"),
+                            method<guard_create, 1>("guard_create"),
                             method<guard_steps, 1>("guard_steps"),
-                            method<guard_check, 7>("guard_check"),
+                            method<guard_select, 3>("guard_select"),
+                            method<guard_check, 4>("guard_check"),
                             method<assign_buckets, 1>("assign_buckets"),
                             method<store_set, 2>("store_set"),
                             method<store_get, 2>("store_get"),

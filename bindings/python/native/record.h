@@ -11,8 +11,8 @@
 #include "bindings/python/native/python.h"
 
 // A record is a struct that C++ reads directly, and that Python sees as a base class. It starts
-// with a `PyObject`, is zeroed when it is made, and has the functions `members` and `methods`,
-// which return its tables.
+// with a `PyObject`, is zeroed when it is made, and lists its members in `members()`. If it has
+// `before_clear()`, that runs before its references are dropped.
 namespace roundel::python {
 
 /// A `T_OBJECT` member of a record. Python reads a null one as None.
@@ -37,12 +37,12 @@ Record& to_record(PyObject* object, const Ref& type) {
 template <typename Record>
 class RecordType {
  public:
-  static Ref make(const char* name) {
+  static Ref make(const char* name, PyType_Slot own_slot = {}) {
     std::array slots{PyType_Slot{Py_tp_traverse, reinterpret_cast<void*>(&traverse)},
                      PyType_Slot{Py_tp_clear, reinterpret_cast<void*>(&clear)},
                      PyType_Slot{Py_tp_dealloc, reinterpret_cast<void*>(&deallocate)},
                      PyType_Slot{Py_tp_members, Record::members().data()},
-                     PyType_Slot{Py_tp_methods, Record::methods().data()},
+                     own_slot,
                      PyType_Slot{}};
     PyType_Spec spec{.name = name,
                      .basicsize = sizeof(Record),
@@ -66,6 +66,9 @@ class RecordType {
   }
 
   static int clear(PyObject* self) {
+    if constexpr (requires { &Record::before_clear; }) {
+      reinterpret_cast<Record*>(self)->before_clear();
+    }
     for (const PyMemberDef& member : Record::members()) {
       if (member.type == T_OBJECT) slot(self, member).set(nullptr);
     }

@@ -1,5 +1,7 @@
 // The gradient reducer. Python holds it in a capsule.
 
+#include <algorithm>
+#include <array>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -11,6 +13,11 @@ namespace roundel::python {
 namespace {
 
 constexpr const char* kReducerCapsule = "roundel.reducer";
+
+struct Described {
+  roundel_gradient gradient{};
+  Tensors tensor;
+};
 
 /// A `roundel_reducer`, and what it uses until the end of the round. Needs the GIL.
 struct Reducer {
@@ -24,6 +31,29 @@ struct Reducer {
   void check_round(roundel_status status) {
     if (status != ROUNDEL_OK) end_round();
     check(status);
+  }
+
+  /// Also keeps the tensor alive until the end of the round.
+  void describe_dense(const Framework& owner, PyObject* tensor, Tensors& described) {
+    tensors.push_back(share(tensor));
+    owner.describe(tensor, /*to_be_overwritten=*/true, described);
+    memory.push_back(owner.memory_of(tensor));
+    if (described.gpu()) gpu = described.gpu();
+  }
+
+  void hand_over(const Framework& owner, std::span<Described> gradients) {
+    void* const stream = gpu ? owner.current_stream(*gpu).handle : nullptr;
+    check_round(without_gil([&] {
+      roundel_status status = ROUNDEL_OK;
+      for (auto& [gradient, tensor] : gradients) {
+        const std::optional<std::int32_t> device = tensor.gpu();
+        status =
+            roundel_reducer_ready(handle, gradient, tensor.finish().data(),
+                                  device ? ROUNDEL_CUDA : ROUNDEL_CPU, device.value_or(0), stream);
+        if (status != ROUNDEL_OK) break;
+      }
+      return status;
+    }));
   }
 
   void end_round() {
@@ -99,37 +129,25 @@ Ref reducer_ready(Module& /*module*/, Arguments arguments) {
   const roundel_gradient form{.sparse_dimensions = to_int32(item(arguments[kForm], 0), "a form"),
                               .is_increment = to_int32(item(arguments[kForm], 1), "a form")};
 
-  // Describe all tensors first, so that the GIL is released only once.
+  // Describe many tensors first, so that the GIL is released only once for them.
+  constexpr Py_ssize_t kBatchSize = 32;
+  std::array<Described, kBatchSize> batch;
   const Py_ssize_t count = length(arguments[kIndices]);
-  std::vector<std::pair<roundel_gradient, Tensors>> gradients(static_cast<std::size_t>(count));
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    auto& [gradient, described] = gradients[static_cast<std::size_t>(i)];
-    gradient = form;
-    gradient.index = to_index(item(arguments[kIndices], i));
-    if (form.sparse_dimensions != 0) {
-      if (i < length(arguments[kTensors])) {
-        framework.describe(item(arguments[kTensors], i), /*to_be_overwritten=*/false, described);
+  for (Py_ssize_t first = 0; first < count; first += kBatchSize) {
+    const auto gradients =
+        std::span(batch).first(static_cast<std::size_t>(std::min(kBatchSize, count - first)));
+    for (Py_ssize_t i = first; Described & each : gradients) {
+      each = {.gradient = form};
+      each.gradient.index = to_index(item(arguments[kIndices], i));
+      if (form.sparse_dimensions == 0) {
+        reducer.describe_dense(framework, item(arguments[kTensors], i), each.tensor);
+      } else if (i < length(arguments[kTensors])) {
+        framework.describe(item(arguments[kTensors], i), /*to_be_overwritten=*/false, each.tensor);
       }
-      continue;
+      ++i;
     }
-    PyObject* const tensor =
-        reducer.tensors.emplace_back(share(item(arguments[kTensors], i))).get();
-    framework.describe(tensor, /*to_be_overwritten=*/true, described);
-    reducer.memory.push_back(framework.memory_of(tensor));
-    if (described.gpu()) reducer.gpu = described.gpu();
+    reducer.hand_over(framework, gradients);
   }
-  void* const stream = reducer.gpu ? framework.current_stream(*reducer.gpu).handle : nullptr;
-
-  reducer.check_round(without_gil([&] {
-    roundel_status status = ROUNDEL_OK;
-    for (auto& [gradient, described] : gradients) {
-      const std::optional<std::int32_t> gpu = described.gpu();
-      status = roundel_reducer_ready(reducer.handle, gradient, described.finish().data(),
-                                     gpu ? ROUNDEL_CUDA : ROUNDEL_CPU, gpu.value_or(0), stream);
-      if (status != ROUNDEL_OK) break;
-    }
-    return status;
-  }));
   return share(Py_None);
 }
 

@@ -33,16 +33,23 @@ class Guards : public JobTest {
   Warnings check_replicas(int steps) {
     const std::array views{first.view(), second.view()};
     const roundel_request where = request_for(ROUNDEL_ALLREDUCE, views[0]);
-    const std::array<roundel_replica, 2> replicas{
-        {{"first", views.data(), where.device, where.device_index, 0},
-         {"second", &views[1], where.device, where.device_index, 0}}};
+    std::array<roundel_replica, 2> replicas{
+        {{"first", views.data(), where.device, where.device_index, 0, where.stream},
+         {"second", &views[1], where.device, where.device_index, 0, where.stream}}};
     roundel_step step = ROUNDEL_STEP_INIT;
     step.name = "guard";
-    step.parameters = replicas.data();
+    if (stated_bytes.empty()) {
+      step.parameters = replicas.data();
+    } else {
+      step.parameter_bytes = stated_bytes.data();
+      step.context = &replicas;
+      step.describe = [](void* context, std::size_t index) -> const roundel_replica* {
+        return &static_cast<decltype(replicas)*>(context)->at(index);
+      };
+    }
     step.parameter_count = replicas.size();
     step.learning_rates = &rate;
     step.learning_rate_count = 1;
-    step.stream = where.stream;
     Warnings warnings;
     for (int done = 0; done < steps; ++done) {
       const char* warning = nullptr;
@@ -77,6 +84,8 @@ class Guards : public JobTest {
   Tensor<float> first = Tensor<float>::of({3}, [](int i) { return i; });
   Tensor<float> second = Tensor<float>::of({50, 101}, [](int i) { return i; });
   double rate = 0.5;
+  /// If not empty, the guard gets these sizes, and asks for the parameters that it needs.
+  std::vector<std::size_t> stated_bytes;
 };
 
 TEST_F(Guards, NameOneFlippedBitWithinAPeriod) {
@@ -87,6 +96,14 @@ TEST_F(Guards, NameOneFlippedBitWithinAPeriod) {
   EXPECT_THAT(
       check_replicas(ROUNDEL_GUARD_PERIOD + 2 * kLag),
       ElementsAre(AllOf(HasSubstr("replicas of \"second\" differ"), HasSubstr("rank 1 ("))));
+}
+
+TEST_F(Guards, CoverParametersWhoseStatedSizesAreOutdated) {
+  stated_bytes = {1000, 101};
+  EXPECT_THAT(check_replicas(2), IsEmpty());
+  if (rank == 1) second.values.back() = 0;
+  EXPECT_THAT(check_replicas(ROUNDEL_GUARD_PERIOD + 2 * kLag),
+              ElementsAre(HasSubstr("replicas of \"second\" differ")));
 }
 
 TEST_F(Guards, WarnAgainOnlyAfterTheReplicasHaveBeenEqual) {

@@ -1,7 +1,6 @@
 """The checks for drifting replicas and for the source of a NaN."""
 
 import itertools
-import operator
 import sys
 import traceback
 import warnings
@@ -24,10 +23,8 @@ class Guard:
     def __init__(self, process_set: ProcessSet, is_before_update: bool = False) -> None:
         self._process_set = process_set
         self._is_before_update = is_before_update
-        self._guard = _native.guard_create()
-        self._given: Sequence[torch.Tensor] = ()
-        self._params: tuple[torch.Tensor, ...] = ()
-        self._names: tuple[str, ...] = ()
+        self._guard = _native.guard_create(collectives._framework)
+        self._given: tuple[torch.Tensor, ...] = ()
 
     @no_dynamo
     def check_gradients(self, reducer: "_native.Reducer", is_loss_scaled: bool = False) -> None:
@@ -40,17 +37,12 @@ class Guard:
         self, params: Sequence[torch.Tensor], name_of: Callable[[int], str], rates: Iterable[Any]
     ) -> None:
         """Ends a step. `name_of` takes a position in `params`."""
-        if not _are_identical(params, self._given):
+        if params is not self._given and not _native.are_identical([params], self._given):
             self._select(params, name_of)
         # Reading a rate on a GPU would make the host wait. A difference shows in the parameters.
         numbers = tuple(float(each) for each in rates if _is_host_number(each))
-        compared = self._names, self._params, numbers
         members = id_of(self._process_set)
-        _warn(
-            _native.guard_check(
-                self._guard, collectives._framework, members, *compared, self._is_before_update
-            )
-        )
+        _warn(_native.guard_check(self._guard, members, numbers, self._is_before_update))
 
     def _select(self, params: Sequence[torch.Tensor], name_of: Callable[[int], str]) -> None:
         """Leaves out what the runtime cannot read, such as a frozen layer on another GPU."""
@@ -60,13 +52,9 @@ class Guard:
             for position, each in enumerate(params)
             if _has_plain_memory(each) and (each.is_cpu or each.device == gpu)
         ]
-        self._params = tuple(params[position] for position in positions)
-        self._names = tuple(map(name_of, positions))
-        self._given = params
-
-
-def _are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
-    return first is second or (len(first) == len(second) and all(map(operator.is_, first, second)))
+        selected = tuple(params[position] for position in positions)
+        _native.guard_select(self._guard, tuple(map(name_of, positions)), selected)
+        self._given = tuple(params)
 
 
 def _has_plain_memory(param: torch.Tensor) -> bool:

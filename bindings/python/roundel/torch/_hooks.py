@@ -1,6 +1,5 @@
 """Hooks into backward, so that gradients are reduced while it runs and ready when it returns."""
 
-import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -8,7 +7,6 @@ from typing import Any, Protocol
 import torch
 from torch._C import _current_graph_task_id
 from torch._compile import _disable_dynamo as no_dynamo
-from torch.utils.hooks import unserializable_hook
 
 from roundel import _job, _native
 from roundel._process_sets import ProcessSet
@@ -49,13 +47,10 @@ class Hooks(_native.HookState):
         if param.is_floating_point() or param.is_complex():
             was_trained = param.requires_grad
             param.requires_grad_(True)
-            before, after = (
-                unserializable_hook(functools.partial(hook, self, weakref.ref(gradient)))
-                for hook in (_native.hooks_before_accumulate, _native.hooks_after_accumulate)
-            )
+            _native.hooks_make(self, gradient)
             for hook in (
-                param.register_hook(before),
-                param.register_post_accumulate_grad_hook(after),
+                param.register_hook(gradient.hook_before),
+                param.register_post_accumulate_grad_hook(gradient.hook_after),
             ):
                 weakref.finalize(gradient, hook.remove)
             param.requires_grad_(was_trained)

@@ -262,8 +262,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
     # Only the cycle collector frees a class, and the hooks must end with the optimizer.
     own_class._weak_self = weakref.ref(distributed, lambda _: _release(own_class))
     if has_peers and op != _native.Adasum:
-        list_parameters = functools.partial(parameters_of, weakref.proxy(distributed))
-        own_class._reducer = Reducer(options, list_parameters, names, lists)
+        own_class._reducer = Reducer(options, distributed, names, lists)
     elif has_peers:
         own_class._guard = Guard(process_set)
     distributed.set_backward_passes_per_step(backward_passes_per_step)

@@ -1,9 +1,10 @@
 """Decides when one optimizer's gradients are reduced."""
 
 import itertools
-import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo as no_dynamo
@@ -12,6 +13,7 @@ from roundel import _native
 from roundel.torch._gradient import Gradient, ReductionOptions
 from roundel.torch._guard import Guard
 from roundel.torch._hooks import Hooks
+from roundel.torch._nesting import parameters_of
 from roundel.torch._rounds import Flags, Phase
 
 _hooks_by_ranks: dict[tuple[int, ...], Hooks] = {}
@@ -23,7 +25,7 @@ class Reducer:
     def __init__(
         self,
         options: ReductionOptions,
-        list_parameters: Callable[[], Sequence[torch.Tensor]],
+        optimizer: Any,
         names: Mapping[torch.Tensor, str],
         groups: Sequence[Sequence[torch.Tensor]],
     ) -> None:
@@ -38,12 +40,12 @@ class Reducer:
         self._number = self._hooks.owner_count = self._hooks.owner_count + 1
         self._hooks.owners[self._number] = self
         self._options = options
-        self._list_parameters = list_parameters
+        self._optimizer = weakref.proxy(optimizer)
         self._names = names
         # Both dicts are keyed by the `id` of the parameter.
         self._group_of = {id(each): n for n, group in enumerate(groups, 1) for each in group}
         self._gradients: dict[int, Gradient] = {}
-        self._params: Sequence[torch.Tensor] = ()
+        self._params: tuple[torch.Tensor, ...] = ()
         self._positions = itertools.count()
         self._guard = Guard(options.process_set)
         self.refresh_parameters()
@@ -53,8 +55,9 @@ class Reducer:
         # The first optimizer's set may have been removed, and added again for this optimizer.
         if self._options.process_set.process_set_id is not None:
             self._rounds.process_set = self._options.process_set
-        params, known = self._list_parameters(), self._gradients
-        if len(params) != len(self._params) or not all(map(operator.is_, params, self._params)):
+        lists = [group["params"] for group in self._optimizer.param_groups]
+        if not _native.are_identical(lists, self._params):
+            params, known = tuple(parameters_of(self._optimizer)), self._gradients
             self._params = params
             self._gradients = {
                 id(each): known.get(id(each)) or self._track(each) for each in params
@@ -88,7 +91,7 @@ class Reducer:
     def synchronize(self, phase: Phase) -> None:
         """Blocks until all ranks have reached `phase` and hold the same gradients."""
         self._hooks.catch_up()
-        ready, gradients = self.end_accumulation(), list(self._gradients.values())
+        ready, gradients = self.end_accumulation(), self._gradients.values()
         self._rounds.notice_clearing(each for each in ready if each.has_local_part)
         if any(each.has_local_part and each.was_modified() for each in ready):
             warnings.warn(
@@ -103,7 +106,7 @@ class Reducer:
             lowest, highest = self._rounds.run(self._hooks.take_due(ready), own, is_late)
             ready = []
             if lowest.phase > Phase.BACKWARD:
-                self._rounds.update_late_ranks(gradients, lowest, highest)
+                self._rounds.update_late_ranks(list(gradients), lowest, highest)
             if lowest.phase >= phase:
                 break
         if phase == Phase.STEP:
