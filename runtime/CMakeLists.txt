@@ -1,6 +1,6 @@
 add_library(roundel_engine STATIC
   checks.cc descriptor_pool.cc engine.cc engine_plans.cc executor.cc handles.cc
-  gradients/agreement.cc gradients/buckets.cc gradients/finite_check.cc gradients/guard.cc
+  gradients/agreement.cc gradients/buckets.cc gradients/cast.cc gradients/finite_check.cc
   gradients/reducer.cc gradients/replica_check.cc gradients/schedule.cc
   init/job.cc init/mpi_start.cc init/transports.cc
   inspection/inspector.cc

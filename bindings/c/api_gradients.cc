@@ -9,8 +9,8 @@
 #include "bindings/c/process.h"
 #include "bindings/c/status.h"
 #include "bindings/c/versioned.h"
-#include "runtime/gradients/guard.h"
 #include "runtime/gradients/reducer.h"
+#include "runtime/gradients/warning.h"
 
 using namespace roundel;
 
@@ -57,6 +57,36 @@ struct roundel_reducer {  // NOLINT(readability-identifier-naming): as roundel.h
   std::string warning;
 };
 
+namespace {
+
+std::optional<DType> to_compression(roundel_dtype dtype) {
+  switch (dtype) {
+    case ROUNDEL_NO_COMPRESSION: return std::nullopt;
+    case ROUNDEL_FLOAT16: return DType::float16;
+    case ROUNDEL_BFLOAT16: return DType::bfloat16;
+    default:
+      throw invalid_argument("compression is dtype ", dtype, ", and not float16 or bfloat16");
+  }
+}
+
+/// Reads a dense gradient's output, or makes its input the output.
+void read_output(const roundel_tensor* given, const roundel_tensor& input,
+                 gradients::Gradient& ready) {
+  if (given == nullptr) {
+    check_writable(input, ready.type);
+    ready.output = ready.input;
+    return;
+  }
+  const roundel_tensor output = read_versioned(given, "the output");
+  if (to_type(output) != ready.type) {
+    throw invalid_argument("a gradient's output must have its dtype and shape");
+  }
+  check_writable(output, ready.type);
+  ready.output = to_view(output, ready.type);
+}
+
+}  // namespace
+
 roundel_status roundel_reducer_create(const char* name, int32_t process_set,
                                       roundel_reducer** reducer) {
   return guarded([&] {
@@ -97,8 +127,10 @@ roundel_status roundel_reducer_add(roundel_reducer* reducer, const roundel_param
     const std::string_view name = to_name(given.name, "the parameter's name");
     if (name.empty()) throw invalid_argument("a parameter needs a name");
     const std::scoped_lock lock(required(reducer, "reducer").mutex);
-    result = reducer->reducer.add(name, to_reduction(given.op, given.prescale, given.postscale),
-                                  given.group);
+    result = reducer->reducer.add(
+        name, {.reduction = to_reduction(given.op, given.prescale, given.postscale),
+               .group = given.group,
+               .compression = to_compression(given.compression)});
   });
 }
 
@@ -120,12 +152,13 @@ roundel_status roundel_reducer_ready(roundel_reducer* reducer, roundel_gradient 
       gradients::Gradient& ready = reducer->gradient;
       ready.parameter = gradient.index;
       ready.form = {gradient.sparse_dimensions, gradient.is_increment != 0};
-      ready.view = {};
+      ready.label = to_name(gradient.label, "the label");
+      ready.input = {};
       if (gradient.sparse_dimensions == 0 || tensor != nullptr) {
         const roundel_tensor given = read_versioned(tensor, "the tensor");
         read_type(given, ready.type);
-        if (gradient.sparse_dimensions == 0) check_writable(given, ready.type);
-        ready.view = to_view(given, ready.type);
+        ready.input = to_view(given, ready.type);
+        if (gradient.sparse_dimensions == 0) read_output(gradient.output, given, ready);
         const bool is_cuda = to_device(device, device_index) == Device::cuda;
         ready.gpu = is_cuda ? std::optional(device_index) : std::nullopt;
         ready.stream = stream;

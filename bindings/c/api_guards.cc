@@ -8,7 +8,8 @@
 #include "bindings/c/process.h"
 #include "bindings/c/status.h"
 #include "bindings/c/versioned.h"
-#include "runtime/gradients/guard.h"
+#include "runtime/gradients/replica_check.h"
+#include "runtime/gradients/warning.h"
 
 using namespace roundel;
 
@@ -17,21 +18,14 @@ static_assert(ROUNDEL_GUARD_PERIOD == gradients::ReplicaCheck::kPeriod);
 struct roundel_guard {  // NOLINT(readability-identifier-naming): as roundel.h names it.
   /// Recursive, since a signal handler may run in any wait.
   std::recursive_mutex mutex;
-  gradients::Guard guard;
+  gradients::ReplicaCheck check;
   /// Scratch space, kept to reuse its allocations.
   std::vector<std::size_t> parameter_bytes;
   gradients::Replica parameter;
-  std::vector<gradients::ReducedGradient> gradients;
   std::string warning;
 };
 
 namespace {
-
-void read_tensor(const roundel_tensor* given, TensorType& type, TensorView& view) {
-  const roundel_tensor tensor = read_versioned(given, "a tensor");
-  read_type(tensor, type);
-  view = to_view(tensor, type);
-}
 
 const gradients::Replica& read_parameter(const roundel_step& step, std::size_t index,
                                          gradients::Replica& replica) {
@@ -39,7 +33,9 @@ const gradients::Replica& read_parameter(const roundel_step& step, std::size_t i
       step.parameters != nullptr ? &step.parameters[index] : step.describe(step.context, index),
       "a parameter's description");
   replica.name = to_name(given.name, "a parameter's name");
-  read_tensor(given.tensor, replica.type, replica.view);
+  const roundel_tensor tensor = read_versioned(given.tensor, "a tensor");
+  read_type(tensor, replica.type);
+  replica.view = to_view(tensor, replica.type);
   const bool is_cuda = to_device(given.device, given.device_index) == Device::cuda;
   replica.gpu = is_cuda ? std::optional(given.device_index) : std::nullopt;
   replica.stream = given.stream;
@@ -60,25 +56,16 @@ void read_sizes(const roundel_step& step, roundel_guard& scratch) {
   }
 }
 
-gradients::StepState read_state(const roundel_step& step, roundel_guard& scratch) {
+gradients::Replicas read_replicas(const roundel_step& step, roundel_guard& scratch) {
   read_sizes(step, scratch);
   const auto parameter = [&](std::size_t index) -> const gradients::Replica& {
     return read_parameter(step, index, scratch.parameter);
   };
-  const auto gradients = to_span(step.gradients, step.gradient_count, "gradients");
-  scratch.gradients.resize(gradients.size());
-  for (auto gradient = scratch.gradients.begin(); const roundel_reduced& given : gradients) {
-    read_tensor(given.own, gradient->own_type, gradient->own);
-    read_tensor(given.result, gradient->result_type, gradient->result);
-    gradient++->name = to_name(given.name, "a gradient's name");
-  }
-  const auto rates = to_span(step.learning_rates, step.learning_rate_count, "learning_rates");
-  return {.replicas = {.bytes = scratch.parameter_bytes,
-                       .parameter = parameter,
-                       .learning_rates = rates,
-                       .is_before_update = step.is_before_update != 0},
-          .gradients = scratch.gradients,
-          .is_loss_scaled = step.is_loss_scaled != 0};
+  return {
+      .bytes = scratch.parameter_bytes,
+      .parameter = parameter,
+      .learning_rates = to_span(step.learning_rates, step.learning_rate_count, "learning_rates"),
+      .is_before_update = step.is_before_update != 0};
 }
 
 }  // namespace
@@ -94,7 +81,7 @@ void roundel_guard_destroy(roundel_guard* guard) {
 roundel_status roundel_guard_steps(roundel_guard* guard, int64_t* steps) {
   return guarded([&] {
     const std::scoped_lock lock(required(guard, "guard").mutex);
-    required(steps, "steps") = guard->guard.steps();
+    required(steps, "steps") = guard->check.step();
   });
 }
 
@@ -111,7 +98,9 @@ roundel_status roundel_guard_check(roundel_guard* guard, const roundel_step* ste
     const std::string name(to_name(given.name, "the name"));
     const gradients::Agreement agreement(*engine, set, name, to_timeout(timeout));
     const std::scoped_lock lock(required(guard, "guard").mutex);
-    guard->warning = guard->guard.check(*engine, agreement, read_state(given, *guard));
+    guard->warning =
+        gradients::warning_for(guard->check.check(*engine, agreement, read_replicas(given, *guard)),
+                               engine->job().settings.replica_check);
     result = guard->warning.empty() ? nullptr : guard->warning.c_str();
   });
 }

@@ -52,7 +52,7 @@ struct Versions<roundel_request> {
 template <>
 struct Versions<roundel_parameter> {
   static constexpr roundel_parameter kDefaults = ROUNDEL_PARAMETER_INIT;
-  static constexpr std::array kSizes{48UL};
+  static constexpr std::array kSizes{56UL};
 };
 
 template <>
@@ -64,7 +64,7 @@ struct Versions<roundel_agreement> {
 template <>
 struct Versions<roundel_step> {
   static constexpr roundel_step kDefaults = ROUNDEL_STEP_INIT;
-  static constexpr std::array kSizes{104UL};
+  static constexpr std::array kSizes{80UL};
 };
 
 /// Returns the size of the caller's struct. Throws unless some released header has that size.

@@ -1,1 +1,1 @@
-roundel_framework_library(roundel_tensorflow api.cc call.cc kernels.cc pending_ops.cc)
+roundel_framework_library(roundel_tensorflow api.cc call.cc gradients.cc kernels.cc pending_ops.cc)

@@ -2,15 +2,10 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 
 namespace roundel::tf {
 namespace {
-
-Owned<Tensor> input_of(Context* context, int index) {
-  Tensor* tensor = nullptr;
-  checked(api().input, context, index, &tensor);
-  return Owned<Tensor>(tensor);
-}
 
 /// Returns the data of an input, after checking that it has `count` elements.
 const void* fixed_input(Context* context, int index, std::int64_t count) {
@@ -18,6 +13,14 @@ const void* fixed_input(Context* context, int index, std::int64_t count) {
   if (api().elements(tensor.get()) == count) return api().data(tensor.get());
   throw OpError(Code::invalid_argument,
                 "name, timeout, prescale_factor and postscale_factor must be scalars");
+}
+
+}  // namespace
+
+Owned<Tensor> input_of(Context* context, int index) {
+  Tensor* tensor = nullptr;
+  checked(api().input, context, index, &tensor);
+  return Owned<Tensor>(tensor);
 }
 
 void* allocate_output(Context* context, int index, std::span<const std::int64_t> shape) {
@@ -28,7 +31,20 @@ void* allocate_output(Context* context, int index, std::span<const std::int64_t>
   return api().data(tensor.get());
 }
 
-}  // namespace
+Owned<Tensor> forward_input(Context* context, int first, int index, const roundel_tensor& input,
+                            TensorList& outputs) {
+  const int candidate = first + index;
+  Owned<Tensor> output(checked(api().forward_or_allocate_output, context, &candidate, 1, index,
+                               input.shape, input.ndim, nullptr));
+  outputs.add(api().data(output.get()), input.dtype, input.ndim,
+              [&](int axis) { return input.shape[axis]; });
+  return output;
+}
+
+std::pair<double, double> read_factors(Context* context) {
+  const auto* factors = static_cast<const double*>(fixed_input(context, kDetailsInput, 2));
+  return {factors[0], factors[1]};
+}
 
 double read_number(Context* context, int index) {
   return *static_cast<const double*>(fixed_input(context, index, 1));
@@ -68,11 +84,13 @@ Call::Call(const Node& node, Context* context)
   const int first = first_tensor_input(node.collective);
   const std::span<const roundel_tensor> inputs = read_inputs(context, first, inputs_);
   switch (node.collective) {
-    case ROUNDEL_ALLREDUCE: read_factors(); [[fallthrough]];
+    case ROUNDEL_ALLREDUCE:
+      std::tie(request_.prescale, request_.postscale) = read_factors(context);
+      [[fallthrough]];
     case ROUNDEL_BROADCAST:
     case ROUNDEL_RECV: forward_inputs(inputs, first); break;
     case ROUNDEL_REDUCESCATTER:
-      read_factors();
+      std::tie(request_.prescale, request_.postscale) = read_factors(context);
       allocate_shards(inputs);
       break;
     case ROUNDEL_ALLTOALL: read_splits(); break;
@@ -81,12 +99,6 @@ Call::Call(const Node& node, Context* context)
   request_.count = inputs.size();
   request_.inputs = inputs.data();
   request_.outputs = outputs_.finish().data();
-}
-
-void Call::read_factors() {
-  const auto* factors = static_cast<const double*>(fixed_input(context_, kDetailsInput, 2));
-  request_.prescale = factors[0];
-  request_.postscale = factors[1];
 }
 
 void Call::read_splits() {
@@ -100,14 +112,9 @@ void Call::read_splits() {
       static_cast<std::int64_t*>(allocate_output(context_, 1, {&members, 1}));
 }
 
-/// TensorFlow reuses an input as the output if nothing else refers to it, as with most gradients.
 void Call::forward_inputs(std::span<const roundel_tensor> inputs, int first) {
   for (int index = 0; const roundel_tensor& input : inputs) {
-    const int candidate = first + index;
-    const Owned<Tensor> output(checked(api().forward_or_allocate_output, context_, &candidate, 1,
-                                       index++, input.shape, input.ndim, nullptr));
-    outputs_.add(api().data(output.get()), input.dtype, input.ndim,
-                 [&](int axis) { return input.shape[axis]; });
+    forward_input(context_, first, index++, input, outputs_);
   }
 }
 

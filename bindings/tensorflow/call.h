@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "bindings/common/request.h"
 #include "bindings/tensorflow/api.h"
@@ -25,18 +26,27 @@ struct Node {
   std::int32_t process_set = ROUNDEL_GLOBAL_PROCESS_SET;
   roundel_op op = ROUNDEL_AVERAGE;
   std::int32_t root = 0;
+  roundel_dtype compression = ROUNDEL_NO_COMPRESSION;
   /// Whether the kernel blocks its thread until the operation is done.
   bool blocking = false;
   /// The operation's name if the key is empty.
   std::string default_name;
 };
 
+Owned<Tensor> input_of(Context* context, int index);
+/// Reads the prescale and postscale factors.
+std::pair<double, double> read_factors(Context* context);
 /// Reads a float64 scalar input.
 double read_number(Context* context, int index);
 /// Reads a string scalar input.
 std::string read_text(Context* context, int index);
 /// Describes the inputs from `first` on. The result points into `list`.
 std::span<const roundel_tensor> read_inputs(Context* context, int first, TensorList& list);
+void* allocate_output(Context* context, int index, std::span<const std::int64_t> shape);
+/// Makes output `index` like input `first + index`, and adds it to `outputs`. TensorFlow reuses the
+/// input's memory if nothing else refers to it, as with most gradients.
+Owned<Tensor> forward_input(Context* context, int first, int index, const roundel_tensor& input,
+                            TensorList& outputs);
 /// Allocates and sets an int32 scalar output.
 void write_number(Context* context, int index, std::int32_t value);
 
@@ -54,7 +64,6 @@ class Call {
   [[nodiscard]] double timeout() const { return timeout_; }
 
  private:
-  void read_factors();
   void read_splits();
   void forward_inputs(std::span<const roundel_tensor> inputs, int first);
   void allocate_shards(std::span<const roundel_tensor> inputs);

@@ -7,8 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "bindings/common/guard.h"
+#include "bindings/common/graph_guard.h"
 #include "bindings/common/interrupt.h"
+#include "bindings/tensorflow/gradients.h"
 #include "bindings/tensorflow/pending_ops.h"
 
 namespace roundel::tf {
@@ -70,6 +71,12 @@ Node read_collective(Construction* construction) {
     const StringView name = api().node_name(construction);
     node.default_name = without_counters({name.data, name.size});
   }
+  return node;
+}
+
+Node read_ready(Construction* construction) {
+  Node node = read_collective<ROUNDEL_ALLREDUCE>(construction);
+  node.compression = int_attribute(construction, "compression");
   return node;
 }
 
@@ -143,20 +150,8 @@ void join(const Node& node, Context* context) {
   write_number(context, 0, last);
 }
 
-void check_step(const Node& node, Context* context) {
-  enum : std::uint8_t { kGuard = kDetailsInput, kIsLossScaled, kLayout, kRates };
-  TensorList inputs;
-  const std::span<const roundel_tensor> tensors = read_inputs(context, kRates, inputs);
-  const roundel_tensor& rates = tensors.front();
-  const auto rate_count = static_cast<std::size_t>(rates.ndim == 1 ? rates.shape[0] : 0);
-  const std::string key = read_text(context, kKeyInput);
-  run_guard({.guard = static_cast<std::int64_t>(read_number(context, kGuard)),
-             .name = key.empty() ? node.default_name : key,
-             .process_set = node.process_set,
-             .is_loss_scaled = read_number(context, kIsLossScaled) != 0,
-             .learning_rates = {static_cast<const double*>(rates.data), rate_count},
-             .layout = read_text(context, kLayout)},
-            tensors.subspan(1));
+void compute_ready(void* kernel, Context* context) {
+  run_guarded(context, [&] { hand_over_gradients(*static_cast<const Node*>(kernel), context); });
 }
 
 void compute_guard_part(void* /*kernel*/, Context* context) {
@@ -225,6 +220,18 @@ void infer_shapes(ShapeContext* context, Status* status) try {
   api().set_status(status, error.code(), error.what());
 }
 
+/// Gives each output the shape of an input, from `kFirst` on. The C API does not tell the number of
+/// outputs, but refuses to set one beyond the last.
+template <int kFirst>
+void infer_same_shapes(ShapeContext* context, Status* /*status*/) {
+  const Owned<Status> status(api().new_status());
+  const Owned<Shape> shape(api().new_shape());
+  for (int index = kFirst; index < api().count_input_shapes(context); ++index) {
+    api().input_shape(context, index, shape.get(), status.get());
+    api().set_output_shape(context, index - kFirst, shape.get(), status.get());
+  }
+}
+
 template <int kOutputs>
 void infer_scalars(ShapeContext* context, Status* status) {
   const Owned<Shape> scalar(api().scalar_shape(context));
@@ -255,14 +262,47 @@ void define(const char* name, const Signature& signature, ShapeFunction* shapes,
 
 /// The key, timeout and factors are inputs rather than attributes, because eager mode caches a
 /// kernel for each combination of attributes, and because attributes cannot be float64.
-template <roundel_collective kCollective>
-void define_collective(const char* name, Signature signature) {
+Signature with_call_arguments(Signature signature) {
   signature.inputs.insert(signature.inputs.begin(), {"key: string", "timeout: double"});
   signature.attributes.insert(signature.attributes.end(),
                               {"blocking: bool", "named_after_node: bool"});
-  define(name, signature, infer_shapes<kCollective>,
+  return signature;
+}
+
+template <roundel_collective kCollective>
+void define_collective(const char* name, Signature signature) {
+  define(name, with_call_arguments(std::move(signature)), infer_shapes<kCollective>,
          api().new_async_kernel(name, kDevice, create<read_collective<kCollective>>,
                                 compute_collective, destroy));
+}
+
+void define_reducer(const std::string& types) {
+  const auto define_op = [](const char* name, Signature signature, ShapeFunction* shapes,
+                            KernelBuilder* kernel) {
+    define(name, with_call_arguments(std::move(signature)), shapes, kernel);
+  };
+  const std::string gradients = "T: list(" + types + ") >= 0";
+  constexpr auto kCreate = create<read_collective<ROUNDEL_BARRIER>>;
+  define_op("RoundelReady",
+            {.inputs = {"factors: double", "round: double", "layout: string", "gradients: T"},
+             .outputs = {"outputs: T"},
+             .attributes = {gradients, "reduce_op: int", "compression: int"}},
+            infer_same_shapes<kFirstReadyGradient>,
+            api().new_kernel("RoundelReady", kDevice, create<read_ready>, compute_ready, destroy));
+  // Only eager mode runs this op, so nothing needs its shape.
+  define_op("RoundelAgree", {.inputs = {"round: double"}, .outputs = {"wanted: int32"}},
+            infer_scalars<0>,
+            api().new_async_kernel("RoundelAgree", kDevice, kCreate,
+                                   compute_waiting<agree_on_gradients>, destroy));
+  define_op(
+      "RoundelFinish",
+      {.inputs = {"round: double", "guard: double", "is_loss_scaled: double", "layout: string",
+                  "learning_rates: double", "gradients: T", "parameters: P"},
+       .outputs = {"outputs: T"},
+       .attributes = {gradients, "P: list(" + types + ") >= 0"}},
+      infer_same_shapes<kFirstFinishedGradient>,
+      api().new_async_kernel("RoundelFinish", kDevice, kCreate, compute_waiting<finish_gradients>,
+                             destroy));
 }
 
 void define_all() {
@@ -290,13 +330,7 @@ void define_all() {
          infer_scalars<1>,
          api().new_async_kernel("RoundelJoin", kDevice, create<read_join>, compute_waiting<join>,
                                 destroy));
-  define("RoundelGuard",
-         {.inputs = {"key: string", "timeout: double", "guard: double", "is_loss_scaled: double",
-                     "layout: string", "learning_rates: double", "tensors: T"},
-          .attributes = {group, "blocking: bool", "named_after_node: bool"}},
-         infer_scalars<0>,
-         api().new_async_kernel("RoundelGuard", kDevice, create<read_collective<ROUNDEL_BARRIER>>,
-                                compute_waiting<check_step>, destroy));
+  define_reducer(types);
   define("RoundelGuardPart", {.inputs = {"guard: double"}, .outputs = {"part: int32"}},
          infer_scalars<1>,
          api().new_kernel("RoundelGuardPart", kDevice, create<read_process_set>, compute_guard_part,

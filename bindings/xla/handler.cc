@@ -1,5 +1,7 @@
-// The FFI handlers that XLA calls for the collectives and guards in a compiled program.
+// The FFI handlers that XLA calls for the collectives and the gradient reducer in a compiled
+// program.
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -7,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "bindings/common/guard.h"
+#include "bindings/common/graph_reducer.h"
 #include "bindings/common/interrupt.h"
 #include "bindings/common/request.h"
 #include "third_party/xla_api.h"
@@ -142,19 +144,35 @@ class Call {
   std::optional<RowMismatch> mismatch_;
 };
 
-void check_step(const Frame& frame) {
-  TensorList inputs;
-  const std::span<const roundel_tensor> tensors = read_buffers(frame.arguments, inputs);
-  if (tensors.empty() || tensors.front().dtype != ROUNDEL_FLOAT32) reject("no learning rates");
-  const auto* const first_rate = static_cast<const float*>(tensors.front().data);
-  const std::vector<double> rates(first_rate, first_rate + tensors.front().shape[0]);
-  run_guard({.guard = kInteger(frame, "guard"),
-             .name = text(frame, "name"),
-             .process_set = kInteger(frame, "process_set"),
-             .is_loss_scaled = kInteger(frame, "is_loss_scaled") != 0,
-             .learning_rates = rates,
-             .layout = text(frame, "layout")},
-            tensors.subspan(1));
+/// The arguments are the learning rates, the gradients and the parameters.
+void reduce_gradients(const Frame& frame) {
+  TensorList arguments;
+  TensorList results;
+  const std::span<const roundel_tensor> inputs = read_buffers(frame.arguments, arguments);
+  const std::span<const roundel_tensor> outputs = read_buffers(frame.results, results);
+  if (inputs.size() <= outputs.size() || inputs.front().dtype != ROUNDEL_FLOAT32) {
+    reject("no learning rates");
+  }
+  GraphGradients gradients{.layout = text(frame, "gradients"),
+                           .inputs = inputs.subspan(1, outputs.size()),
+                           .outputs = outputs};
+  gradients.reduction.op = kInteger(frame, "op");
+  gradients.reduction.prescale = kReal(frame, "prescale");
+  gradients.reduction.postscale = kReal(frame, "postscale");
+  gradients.reduction.compression = kInteger(frame, "compression");
+  const auto* const first_rate = static_cast<const float*>(inputs.front().data);
+  const std::vector<double> rates(first_rate, first_rate + inputs.front().shape[0]);
+  const GraphStep step{.guard = kInteger(frame, "guard"),
+                       .is_loss_scaled = kInteger(frame, "is_loss_scaled") != 0,
+                       .learning_rates = rates,
+                       .layout = text(frame, "parameters"),
+                       .parameters = inputs.subspan(1 + outputs.size())};
+
+  static std::atomic<GraphReducer::RoundId> rounds = 0;
+  const GraphReducer::RoundId round = ++rounds;
+  GraphReducer& reducer = GraphReducer::named(kInteger(frame, "process_set"), "gradients");
+  reducer.ready(round, gradients);
+  reducer.finish(round, step);
 }
 
 /// XLA passes only an error's message on to Python, which fetches the other fields from here.
@@ -229,9 +247,9 @@ extern "C" ROUNDEL_API roundel::xla::Error* roundel_jax_handler(const roundel::x
   return handle(*frame, [](const Frame& call) { Call(call).run(); });
 }
 
-extern "C" ROUNDEL_API roundel::xla::Error* roundel_jax_guard_handler(
+extern "C" ROUNDEL_API roundel::xla::Error* roundel_jax_reducer_handler(
     const roundel::xla::Frame* frame) {
-  return roundel::xla::handle(*frame, roundel::xla::check_step);
+  return roundel::xla::handle(*frame, roundel::xla::reduce_gradients);
 }
 
 /// Passes the handler's latest failure to `take`, if there has been one.

@@ -20,7 +20,7 @@ constexpr std::size_t kMaxBucketTensors = 4096;
 
 bool Bucket::fits(const Parameter& member) const {
   return member.type == descriptor->tensors[member.position] &&
-         member.device == descriptor->device && member.reduction == descriptor->reduction;
+         member.device == descriptor->device && member.options.reduction == descriptor->reduction;
 }
 
 void Bucket::prefetch_after(const Parameter& member) const {
@@ -40,7 +40,7 @@ Descriptor describe(std::span<Parameter* const> parameters, SetId set) {
                         .set = set,
                         .name = first.name,
                         .device = first.device,
-                        .reduction = first.reduction};
+                        .reduction = first.options.reduction};
   if (parameters.size() > 1) {
     const std::string more = concat(" and ", parameters.size() - 1, " more");
     descriptor.name = first.name.substr(0, limits::kNameBytes - more.size()) + more;
@@ -64,7 +64,7 @@ std::vector<std::size_t> split_into_buckets(std::span<const std::size_t> bytes, 
   return lengths;
 }
 
-std::size_t BucketTable::add(std::string_view name, Reduction reduction, std::int64_t group) {
+std::size_t BucketTable::add(std::string_view name, const ParameterOptions& options) {
   const auto [found, is_new] = parameters_.try_emplace(std::string(name));
   Parameter& parameter = found->second;
   if (is_new) {
@@ -79,8 +79,7 @@ std::size_t BucketTable::add(std::string_view name, Reduction reduction, std::in
     by_index_[parameter.index] = &parameter;
   }
   ++parameter.users;
-  parameter.reduction = reduction;
-  parameter.group = group;
+  parameter.options = options;
   return parameter.index;
 }
 
@@ -134,8 +133,9 @@ void BucketTable::rebuild(std::span<Parameter* const> parameters,
   std::map<Key, std::vector<Parameter*>> alike;
   for (Parameter* parameter : parameters) {
     if (parameter->bucket != nullptr) dissolve(*parameter->bucket);
-    const auto& [op, prescale, postscale] = parameter->reduction;
-    alike[{parameter->group, parameter->device, op, prescale, postscale}].push_back(parameter);
+    const auto& [op, prescale, postscale] = parameter->options.reduction;
+    alike[{parameter->options.group, parameter->device, op, prescale, postscale}].push_back(
+        parameter);
   }
 
   for (const auto& [key, list] : alike) {

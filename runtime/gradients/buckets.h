@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory_resource>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,6 +23,14 @@ struct Form {
   static auto fields(auto& self) { return std::tie(self.sparse_dimensions, self.is_increment); }
 };
 
+struct ParameterOptions {
+  Reduction reduction;
+  /// Parameters share a bucket only if this is equal.
+  std::int64_t group = 0;
+  /// The dtype in which a floating-point gradient is sent.
+  std::optional<DType> compression;
+};
+
 struct Bucket;
 
 /// A parameter, and its gradient in the current round. Ranks match parameters by name.
@@ -31,9 +40,7 @@ struct Parameter {
   std::size_t index = 0;
   /// The calls of `add` that have had no `remove` yet.
   std::size_t users = 0;
-  Reduction reduction;
-  /// Parameters share a bucket only if this is equal.
-  std::int64_t group = 0;
+  ParameterOptions options;
 
   Bucket* bucket = nullptr;
   /// The position in the bucket.
@@ -42,9 +49,15 @@ struct Parameter {
   /// Set once the gradient is ready in this round.
   std::optional<Form> form;
   bool is_sent = false;
-  TensorType type;
-  TensorView view;
   Device device = Device::cpu;
+  /// What is sent and received. With compression, both are `compressed`.
+  TensorType type;
+  TensorView input;
+  TensorView output;
+
+  std::vector<std::byte> compressed;
+  /// What the finite check calls the gradient, if not `name`.
+  std::string label;
 };
 
 /// Gradients that are sent as one operation, with the same descriptor at every step.
@@ -82,7 +95,7 @@ std::vector<std::size_t> split_into_buckets(std::span<const std::size_t> bytes, 
 class BucketTable {
  public:
   /// Returns the parameter's index. A name that is known keeps its index and its bucket.
-  std::size_t add(std::string_view name, Reduction reduction, std::int64_t group);
+  std::size_t add(std::string_view name, const ParameterOptions& options);
   void remove(std::size_t index);
   /// Throws if the index is not that of a parameter.
   Parameter& at(std::size_t index);
@@ -105,7 +118,9 @@ class BucketTable {
   void dissolve(const Bucket& bucket);
   void erase_if_unused(const Parameter& parameter);
 
-  std::map<std::string, Parameter, std::less<>> parameters_;
+  /// Keeps the parameters on a few pages. Every step reads them all, with cold caches.
+  std::pmr::unsynchronized_pool_resource pool_;
+  std::pmr::map<std::string, Parameter, std::less<>> parameters_{&pool_};
   /// Null where an index is free.
   std::vector<Parameter*> by_index_;
   std::vector<std::size_t> free_indices_;

@@ -35,17 +35,16 @@ void FiniteCheck::add_input(const Tensor& gradient, int headroom) {
 }
 
 void FiniteCheck::add_output(const Tensor& gradient) {
-  if (records_.empty() || records_.back().round != round_) return;
+  if (!has_suspects()) return;
   Record& record = records_.back();
   const auto suspect = record.suspects.find(gradient.name);
   if (suspect == record.suspects.end() || kernels::is_finite(gradient.view, gradient.type)) return;
   record.add_bad_result(gradient.name, suspect->second);
 }
 
-bool FiniteCheck::add_reduced(const Tensor& own, const Tensor& result) {
-  if (kernels::is_finite(result.view, result.type)) return false;
-  current_record().add_bad_result(own.name, kernels::is_finite(own.view, own.type));
-  return true;
+void FiniteCheck::add_gathered(const Tensor& values) {
+  if (kernels::is_finite(values.view, values.type)) return;
+  current_record().add_bad_result(values.name, /*was_input_finite=*/false);
 }
 
 void FiniteCheck::add_inputs(Engine& engine, std::span<const Tensor> gradients, GpuStream where) {

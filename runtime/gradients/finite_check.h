@@ -44,8 +44,13 @@ class FiniteCheck {
 
   void add_input(const Tensor& gradient, int headroom);
   void add_output(const Tensor& gradient);
-  /// Does both for a gradient that was reduced out of place. Returns whether the result is bad.
-  bool add_reduced(const Tensor& own, const Tensor& result);
+  /// Whether `add_output` has anything to test in this round.
+  [[nodiscard]] bool has_suspects() const {
+    return !records_.empty() && records_.back().round == round_ &&
+           !records_.back().suspects.empty();
+  }
+  /// Does both for the values of a sparse gradient, which are gathered unchanged.
+  void add_gathered(const Tensor& values);
   /// These two enqueue the tests on the stream, which must be the same throughout a round. They
   /// take all the round's gradients so far, and skip those that they have had.
   void add_inputs(Engine& engine, std::span<const Tensor> gradients, GpuStream where);

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "runtime/checks.h"
+#include "runtime/gradients/cast.h"
 
 namespace roundel::gradients {
 namespace {
@@ -37,6 +38,14 @@ bool is_dense(const Parameter& parameter) {
 
 bool tests_gradients(const Engine& engine) {
   return engine.job().settings.finite_check != GuardMode::off;
+}
+
+std::string_view label_of(const Parameter& parameter) {
+  return parameter.label.empty() ? parameter.name : parameter.label;
+}
+
+std::size_t count_elements(const TensorType& type) {
+  return type.bytes() / size_of(type.dtype);
 }
 
 bool is_on_gpu(const Bucket* bucket) {
@@ -132,19 +141,24 @@ void Reducer::ready(Engine& engine, const Gradient& gradient) {
   }
   if (!parameter.form) round_.ready.push_back(&parameter);
   parameter.form = gradient.form;
+  if (!gradient.label.empty()) parameter.label = gradient.label;
+  const bool is_tested_on_host = !gradient.gpu && tests_gradients(engine);
   if (!is_dense(parameter)) {
-    if (!gradient.gpu && tests_gradients(engine) && gradient.view.run() != 0) {
-      // A gather keeps every value, so this rank's are part of the result.
-      const FiniteCheck::Tensor values{parameter.name, gradient.type, gradient.view};
-      finite_check_.add_reduced(values, values);
+    if (is_tested_on_host && gradient.input.run() != 0) {
+      finite_check_.add_gathered({label_of(parameter), gradient.type, gradient.input});
     }
     return;
   }
 
   parameter.type = gradient.type;
-  parameter.view = gradient.view;
-  if (!gradient.gpu && tests_gradients(engine)) test_on_host(parameter);
+  parameter.input = gradient.input;
+  parameter.output = gradient.output;
   parameter.device = gradient.gpu ? Device::cuda : Device::cpu;
+  if (const auto dtype = parameter.options.compression) compress(parameter, *dtype);
+  if (is_tested_on_host) {
+    finite_check_.add_input({label_of(parameter), parameter.type, parameter.input},
+                            FiniteCheck::headroom_for(parameter.options.reduction, set_->size()));
+  }
   if (gradient.gpu) {
     if (round_.gpu.value_or(*gradient.gpu) != gradient.gpu) {
       throw invalid_argument("gradient \"", parameter.name, "\" is on GPU ", *gradient.gpu,
@@ -229,8 +243,10 @@ void Reducer::finish(Engine& engine, void* stream, Timeout timeout) {
     if (is_dense(*each) && !each->is_sent) submit(engine, std::array{each}, nullptr);
   }
   wait_for_all(engine, timeout);
-  for (const FiniteCheck::Tensor& each : round_.tested_on_host) finite_check_.add_output(each);
-  if (!round_.tested_on_gpu.empty()) finite_check_.add_outputs(round_.tested_on_gpu);
+  test_outputs();
+  for (const auto& [each, dtype, output] : round_.decompressions) {
+    cast(each->output, each->type.dtype, output, dtype, count_elements(each->type));
+  }
   join_streams(engine, stream);
   finite_check_.end_round(engine, Agreement(engine, set_, name_, timeout), round_.finite_ranges);
   learn(engine);
@@ -348,11 +364,12 @@ void Reducer::submit(Engine& engine, std::span<Parameter* const> parameters,
 Work Reducer::make_work(Engine& engine, std::span<Parameter* const> parameters) {
   Work work;
   work.inputs.reserve(parameters.size());
+  work.outputs.reserve(parameters.size());
   for (Parameter* each : parameters) {
-    work.inputs.push_back(each->view);
+    work.inputs.push_back(each->input);
+    work.outputs.push_back(each->output);
     each->is_sent = true;
   }
-  work.outputs = work.inputs;
   if (parameters.front()->device == Device::cpu) return work;
 
   // A stream of its own lets the reduction overlap with the rest of backward.
@@ -364,20 +381,40 @@ Work Reducer::make_work(Engine& engine, std::span<Parameter* const> parameters) 
   return work;
 }
 
-void Reducer::test_on_host(const Parameter& parameter) {
-  round_.tested_on_host.push_back({parameter.name, parameter.type, parameter.view});
-  finite_check_.add_input(round_.tested_on_host.back(),
-                          FiniteCheck::headroom_for(parameter.reduction, set_->size()));
+void Reducer::compress(Parameter& parameter, DType dtype) {
+  const DType own = parameter.type.dtype;
+  if (own == dtype || !can_cast(own)) return;
+  if (parameter.device == Device::cuda) {
+    throw invalid_argument("gradient \"", parameter.name,
+                           "\" is on a GPU, where the caller must cast it to ", dtype);
+  }
+  parameter.type.dtype = dtype;
+  parameter.compressed.resize(parameter.type.bytes());
+  const TensorView copy(parameter.compressed.data(), parameter.type);
+  cast(parameter.input, own, copy, dtype, count_elements(parameter.type));
+  round_.decompressions.push_back({&parameter, own, std::move(parameter.output)});
+  parameter.input = parameter.output = copy;
+}
+
+void Reducer::test_outputs() {
+  if (!round_.tested_outputs.empty()) finite_check_.add_outputs(round_.tested_outputs);
+  if (!finite_check_.has_suspects()) return;
+  for (const Parameter* each : round_.ready) {
+    if (is_dense(*each) && each->device == Device::cpu) {
+      finite_check_.add_output({label_of(*each), each->type, each->output});
+    }
+  }
 }
 
 void Reducer::test_on_gpu(Engine& engine, std::span<Parameter* const> parameters,
                           const GpuWork& work) {
   for (const Parameter* each : parameters) {
     if (each->device == Device::cuda) {
-      round_.tested_on_gpu.push_back({each->name, each->type, each->view});
+      round_.tested_inputs.push_back({label_of(*each), each->type, each->input});
+      round_.tested_outputs.push_back({label_of(*each), each->type, each->output});
     }
   }
-  finite_check_.add_inputs(engine, round_.tested_on_gpu, {work.ordinal, work.stream});
+  finite_check_.add_inputs(engine, round_.tested_inputs, {work.ordinal, work.stream});
 }
 
 /// Waits for every operation even if one fails, so that nothing writes after this throws.

@@ -16,7 +16,11 @@ struct Gradient {
   Form form;
   /// For a sparse gradient, these describe its values, or stay empty.
   TensorType type;
-  TensorView view;
+  TensorView input;
+  /// Gets the result. It may be `input`.
+  TensorView output;
+  /// What the finite check calls it, if not by the parameter's name.
+  std::string_view label;
   /// Empty for the CPU.
   std::optional<int> gpu;
   /// The stream that produces it.
@@ -29,7 +33,7 @@ struct Wanted {
   Form form;
 };
 
-/// Reduces the gradients of one process set in place, while backward is still producing them.
+/// Reduces the gradients of one process set while backward is still producing them.
 /// Not thread-safe.
 ///
 /// It works in rounds: any number of calls of `ready`, then `agree`, then `ready` for the wanted
@@ -51,9 +55,9 @@ class Reducer : NonMovable {
   /// Cancels the round's operations. Aborts the job if other ranks may be waiting for its plans.
   void abandon_round(Engine& engine);
 
-  std::size_t add(std::string_view name, Reduction reduction, std::int64_t group) {
+  std::size_t add(std::string_view name, const ParameterOptions& options) {
     finite_check_.rearm();  // A new model may fail for a new reason.
-    return table_.add(name, reduction, group);
+    return table_.add(name, options);
   }
   /// During a round, this takes effect at its end.
   void remove(std::size_t parameter);
@@ -70,6 +74,13 @@ class Reducer : NonMovable {
   FiniteCheck& finite_check() { return finite_check_; }
 
  private:
+  /// Where the result of a compressed gradient goes.
+  struct Decompression {
+    const Parameter* parameter;
+    DType dtype;
+    TensorView output;
+  };
+
   struct Round {
     bool has_begun = false;
     /// In the order of arrival.
@@ -77,9 +88,10 @@ class Reducer : NonMovable {
     std::vector<Bucket*> full;
     std::vector<OperationId> operations;
     std::vector<std::size_t> removed;
-    /// The gradients whose inputs `finite_check_` has had, on the CPU and on the GPU.
-    std::vector<FiniteCheck::Tensor> tested_on_host;
-    std::vector<FiniteCheck::Tensor> tested_on_gpu;
+    std::vector<Decompression> decompressions;
+    /// The CUDA gradients whose inputs `finite_check_` has had, and their outputs.
+    std::vector<FiniteCheck::Tensor> tested_inputs;
+    std::vector<FiniteCheck::Tensor> tested_outputs;
 
     std::optional<int> gpu;
     std::vector<void*> producers;
@@ -112,7 +124,8 @@ class Reducer : NonMovable {
   void send(Engine& engine, Bucket& bucket);
   void submit(Engine& engine, std::span<Parameter* const> parameters, SharedDescriptor descriptor);
   Work make_work(Engine& engine, std::span<Parameter* const> parameters);
-  void test_on_host(const Parameter& parameter);
+  void compress(Parameter& parameter, DType dtype);
+  void test_outputs();
   void test_on_gpu(Engine& engine, std::span<Parameter* const> parameters, const GpuWork& work);
   void wait_for_all(Engine& engine, Timeout timeout);
   void join_streams(Engine& engine, std::optional<void*> stream);

@@ -59,6 +59,10 @@ Error differences(Engine& engine, const Agreement& agreement, std::string_view w
 
 std::optional<Error> ReplicaCheck::check(Engine& engine, const Agreement& agreement,
                                          const Replicas& replicas) {
+  if (engine.job().settings.replica_check == GuardMode::off || is_captured(engine, replicas)) {
+    ++step_;
+    return std::nullopt;
+  }
   if (const Epoch epoch = engine.epoch(); std::exchange(epoch_, epoch) != epoch && step_ != 0) {
     restart();
     silent_until_ = 0;

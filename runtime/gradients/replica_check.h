@@ -56,11 +56,6 @@ class ReplicaCheck {
   /// differently. Unless the mode is `raise`, another error follows only after an init, a reset, or
   /// a whole period without a difference.
   std::optional<Error> check(Engine& engine, const Agreement& agreement, const Replicas& replicas);
-  /// Counts a step without comparing anything.
-  void skip() { ++step_; }
-  /// Whether the parameters' stream is being captured. A CUDA graph would repeat the scans, but not
-  /// the comparison.
-  bool is_captured(Engine& engine, const Replicas& replicas) const;
 
  private:
   /// What the ranks compare at each step.
@@ -99,6 +94,9 @@ class ReplicaCheck {
   /// Why a step is compared a second time.
   enum class Retry : std::uint8_t { none, ranks_missed_steps, part_differs };
 
+  /// Whether the parameters' stream is being captured. A CUDA graph would repeat the scans, but not
+  /// the comparison.
+  bool is_captured(Engine& engine, const Replicas& replicas) const;
   void restart();
   void add_record(Engine& engine, const Replicas& replicas, bool has_parts);
   Retry compare(Engine& engine, const Agreement& agreement, std::optional<Error>& error);

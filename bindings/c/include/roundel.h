@@ -457,7 +457,7 @@ ROUNDEL_API void roundel_plan_destroy(roundel_plan* plan);
 /* ---------------------------------------------------------------------------------------------
  * Gradients
  *
- * A reducer reduces gradients in place while backward is still producing them. It puts them into
+ * A reducer reduces gradients while backward is still producing them. It puts them into
  * buckets in the order in which they arrive, and launches CUDA buckets as plans once the steps
  * repeat. Ranks may differ in which gradients they have. Each step is one or more rounds:
  *
@@ -481,6 +481,8 @@ ROUNDEL_API roundel_status roundel_reducer_reset(roundel_reducer* reducer, int32
 /* Does nothing if `reducer` is null. */
 ROUNDEL_API void roundel_reducer_destroy(roundel_reducer* reducer);
 
+enum { ROUNDEL_NO_COMPRESSION = -1 };
+
 typedef struct roundel_parameter {
   size_t struct_size;
   /* Parameters match across ranks by name. */
@@ -490,9 +492,13 @@ typedef struct roundel_parameter {
   double postscale;
   /* Parameters share a bucket only if this is equal. */
   int64_t group;
+  /* ROUNDEL_FLOAT16 or ROUNDEL_BFLOAT16 sends a floating-point gradient as that dtype. The reducer
+   * casts it in host memory. On a GPU, the caller must have cast it. */
+  roundel_dtype compression;
 } roundel_parameter;
 
-#define ROUNDEL_PARAMETER_INIT {sizeof(roundel_parameter), NULL, ROUNDEL_AVERAGE, 1.0, 1.0, 0}
+#define ROUNDEL_PARAMETER_INIT \
+  {sizeof(roundel_parameter), NULL, ROUNDEL_AVERAGE, 1.0, 1.0, 0, ROUNDEL_NO_COMPRESSION}
 
 /* These two do not communicate, and ranks may call them at different times. */
 ROUNDEL_API roundel_status roundel_reducer_add(roundel_reducer* reducer,
@@ -507,6 +513,10 @@ typedef struct roundel_gradient {
   int32_t sparse_dimensions;
   /* 1 if the tensor is only what was added to a gradient that had been reduced already. */
   int32_t is_increment;
+  /* Gets the result of a dense gradient. Null means in place. */
+  const roundel_tensor* output;
+  /* If not null, the finite check calls the gradient this. Ranks may give different labels. */
+  const char* label;
 } roundel_gradient;
 
 /* Hands over a gradient, whose tensor is in use until the round ends. If the gradient is sparse,
@@ -558,7 +568,7 @@ ROUNDEL_API roundel_status roundel_assign_buckets(size_t count, const size_t* by
  * Guards
  *
  * At each step of an optimizer, a guard checks that the members still have the same parameters
- * and learning rates. For gradients that no reducer has seen, it also finds the source of a NaN.
+ * and learning rates.
  */
 
 typedef struct roundel_guard roundel_guard;
@@ -585,29 +595,18 @@ typedef struct roundel_replica {
   void* stream;
 } roundel_replica;
 
-/* A gradient in host memory, before and after its reduction. */
-typedef struct roundel_reduced {
-  const char* name;
-  const roundel_tensor* own;
-  const roundel_tensor* result;
-} roundel_reduced;
-
 typedef struct roundel_step {
   size_t struct_size;
   /* The name of the guard's operations. */
   const char* name;
   int32_t process_set;
-  /* Nonzero if a loss scaler skips the step when a gradient is not finite. */
-  int32_t is_loss_scaled;
+  /* Nonzero if the parameters are those before the update. They are then not compared at the first
+   * step, because many programs broadcast them only after it. */
+  int32_t is_before_update;
   const roundel_replica* parameters;
   size_t parameter_count;
   const double* learning_rates;
   size_t learning_rate_count;
-  const roundel_reduced* gradients;
-  size_t gradient_count;
-  /* Nonzero if the parameters are those before the update. They are then not compared at the first
-   * step, because many programs broadcast them only after it. */
-  int32_t is_before_update;
   /* Most checks read only a few parameters. If `parameters` is null, the guard gets those from
    * `describe`, on the calling thread. Its result must be valid until its next call, and null
    * fails the check. `parameter_bytes` has the size of each parameter, or 0 for a part. Outdated
@@ -617,26 +616,13 @@ typedef struct roundel_step {
   const size_t* parameter_bytes;
 } roundel_step;
 
-#define ROUNDEL_STEP_INIT      \
-  {sizeof(roundel_step),       \
-   NULL,                       \
-   ROUNDEL_GLOBAL_PROCESS_SET, \
-   0,                          \
-   NULL,                       \
-   0,                          \
-   NULL,                       \
-   0,                          \
-   NULL,                       \
-   0,                          \
-   0,                          \
-   NULL,                       \
-   NULL,                       \
-   NULL}
+#define ROUNDEL_STEP_INIT \
+  {sizeof(roundel_step), NULL, ROUNDEL_GLOBAL_PROCESS_SET, 0, NULL, 0, NULL, 0, NULL, NULL, NULL}
 
 /* Blocks until all members have called it, but does not wait for a GPU, whose parameters are
  * compared some steps late. If it finds something, it stores a message in `warning`, or fails with
- * ROUNDEL_MISMATCH or ROUNDEL_NOT_FINITE, as ROUNDEL_REPLICA_CHECK and ROUNDEL_FINITE_CHECK say.
- * Otherwise it stores null. The message is valid until the next call. */
+ * ROUNDEL_MISMATCH, as ROUNDEL_REPLICA_CHECK says. Otherwise it stores null. The message is valid
+ * until the next call. */
 ROUNDEL_API roundel_status roundel_guard_check(roundel_guard* guard, const roundel_step* step,
                                                double timeout, const char** warning);
 

@@ -25,6 +25,11 @@ bool is_dense_without_graph(PyObject* grad) {
   return is_sparse.of(grad).get() == Py_False && requires_grad.of(grad).get() == Py_False;
 }
 
+bool needs_compressor(const GradientState& state, PyObject* grad) {
+  static const Attribute is_cpu("is_cpu");
+  return state.is_compressed && (!state.is_cast_on_cpu || is_cpu.of(grad).get() != Py_True);
+}
+
 /// Returns the list of those `gradients` for which `select(state)` is true.
 template <typename Select>
 Ref filter(const Module& module, PyObject* gradients, Select select) {
@@ -67,7 +72,8 @@ std::span<PyMemberDef> GradientState::members() {
       PyMemberDef{"owner", T_PYSSIZET, offsetof(GradientState, owner)},
       PyMemberDef{"has_local_part", T_BOOL, offsetof(GradientState, has_local_part)},
       PyMemberDef{"is_averaged", T_BOOL, offsetof(GradientState, is_averaged)},
-      PyMemberDef{"is_sent_in_place", T_BOOL, offsetof(GradientState, is_sent_in_place)},
+      PyMemberDef{"is_compressed", T_BOOL, offsetof(GradientState, is_compressed)},
+      PyMemberDef{"is_cast_on_cpu", T_BOOL, offsetof(GradientState, is_cast_on_cpu)},
       PyMemberDef{"hook_before", T_OBJECT, offsetof(GradientState, hook_before), READONLY},
       PyMemberDef{"hook_after", T_OBJECT, offsetof(GradientState, hook_after), READONLY},
       PyMemberDef{}};
@@ -173,7 +179,8 @@ Ref gradients_begin_send(Module& module, Arguments arguments) {
     if (each.sent.is_set()) return false;
     Ref grad = each.grad();
     if (grad.get() == Py_None) return each.has_local_part || each.awaits_step();
-    if (!each.is_sent_in_place || each.base.is_set() || !is_dense_without_graph(grad.get())) {
+    if (needs_compressor(each, grad.get()) || each.base.is_set() ||
+        !is_dense_without_graph(grad.get())) {
       return true;
     }
     append(offered, &each.header);

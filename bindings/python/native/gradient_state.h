@@ -69,7 +69,8 @@ struct GradientState {
   Py_ssize_t bytes;
   bool has_local_part;
   bool is_averaged;
-  bool is_sent_in_place;
+  bool is_compressed;
+  bool is_cast_on_cpu;
   Slot param;
   Slot consumed_by;
   Slot base;

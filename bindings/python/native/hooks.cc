@@ -63,7 +63,7 @@ void hook_end_of_backward(HookState& hooks) {
 void note_stream(HookState& hooks, PyObject* param) {
   static const Attribute is_cuda("is_cuda");
   static const Attribute get_device("get_device");
-  if (is_cuda.of(param).get() != Py_True) return;
+  if (!hooks.current_stream.is_set() || is_cuda.of(param).get() != Py_True) return;
   const Ref gpu = own(PyObject_CallNoArgs(get_device.of(param).get()));
   const Ref stream =
       own(PyObject_CallFunctionObjArgs(hooks.current_stream.get(), gpu.get(), nullptr));

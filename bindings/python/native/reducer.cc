@@ -37,7 +37,6 @@ struct Reducer {
   void describe_dense(const Framework& owner, PyObject* tensor, Tensors& described) {
     tensors.push_back(share(tensor));
     owner.describe(tensor, /*to_be_overwritten=*/true, described);
-    memory.push_back(owner.memory_of(tensor));
     if (described.gpu()) gpu = described.gpu();
   }
 
@@ -110,6 +109,7 @@ Ref reducer_add(Module& /*module*/, Arguments arguments) {
   parameter.prescale = to_double(item(arguments[2], 1), "prescale_factor");
   parameter.postscale = to_double(item(arguments[2], 2), "postscale_factor");
   parameter.group = to_int64(arguments[3], "a group");
+  parameter.compression = to_int32(arguments[4], "a dtype");
   std::size_t index = 0;
   check(without_gil([&] { return roundel_reducer_add(reducer.handle, &parameter, &index); }));
   return own(PyLong_FromSize_t(index));
@@ -151,6 +151,15 @@ Ref reducer_ready(Module& /*module*/, Arguments arguments) {
   return share(Py_None);
 }
 
+Ref reducer_keep_memory(Module& /*module*/, Arguments arguments) {
+  Reducer& reducer = Reducer::from_python(arguments[0]);
+  const Framework& framework = Framework::from_python(reducer.framework.get());
+  while (reducer.memory.size() < reducer.tensors.size()) {
+    reducer.memory.push_back(framework.memory_of(reducer.tensors[reducer.memory.size()].get()));
+  }
+  return share(Py_None);
+}
+
 Ref reducer_agree(Module& /*module*/, Arguments arguments) {
   Reducer& reducer = Reducer::from_python(arguments[0]);
   std::vector<std::int64_t> flags;
@@ -165,9 +174,9 @@ Ref reducer_agree(Module& /*module*/, Arguments arguments) {
   const Ref lowest = integer_tuple(std::span(agreed.lowest, flags.size()));
   const Ref highest = integer_tuple(std::span(agreed.highest, flags.size()));
   const Ref wanted = make_tuple(agreed.wanted_count, [&](std::size_t i) {
-    const auto [index, sparse_dimensions, is_increment] = agreed.wanted[i];
-    return own(
-        Py_BuildValue("n(ii)", static_cast<Py_ssize_t>(index), sparse_dimensions, is_increment));
+    const roundel_gradient& each = agreed.wanted[i];
+    return own(Py_BuildValue("n(ii)", static_cast<Py_ssize_t>(each.index), each.sparse_dimensions,
+                             each.is_increment));
   });
   return own(PyTuple_Pack(3, lowest.get(), highest.get(), wanted.get()));
 }

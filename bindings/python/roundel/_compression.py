@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Protocol
 
+from roundel import _native
+
 
 class Compressor(Protocol):
     """The interface of the `compression` argument. Pass the class, not an instance."""
@@ -32,6 +34,7 @@ class CastingCompressor(Compressor):
     """Sends floating-point tensors as `_DTYPE`. Each framework supplies the test."""
 
     _DTYPE: ClassVar[Any]
+    _CODE: ClassVar[int]  # The runtime's number for that dtype.
 
     @staticmethod
     def _is_floating(tensor: Any) -> bool:
@@ -50,6 +53,14 @@ class CastingCompressor(Compressor):
     @classmethod
     def decompress(cls, tensor: Any, ctx: Any) -> Any:
         return tensor if ctx is None else cls._cast(tensor, ctx)
+
+
+def split_compression(compression: type[Compressor]) -> tuple[int, type[Compressor]]:
+    """Returns the dtype to which the reducer casts in host memory, and what is left to Python."""
+    # A subclass may override the methods, so an inherited code does not count.
+    if (code := getattr(compression, "__dict__", {}).get("_CODE")) is not None:
+        return code, NoneCompressor
+    return _native.NO_COMPRESSION, compression
 
 
 def run_compressed(

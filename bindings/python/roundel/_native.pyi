@@ -40,6 +40,9 @@ Adasum: int
 Min: int
 Max: int
 Product: int
+FLOAT16: int
+BFLOAT16: int
+NO_COMPRESSION: int
 UINT8: int
 INT64: int
 VALUE_INTEGER: int
@@ -58,7 +61,8 @@ class GradientState:
     bytes: int
     owner: int  # The number of the optimizer that decides when to reduce it.
     is_averaged: bool
-    is_sent_in_place: bool  # False if a compressor must see it first.
+    is_compressed: bool
+    is_cast_on_cpu: bool  # If so, only a CUDA gradient needs the compressor.
     has_local_part: bool  # Backward has added values that are not yet sent.
     result: Any  # A weak reference to `grad` as its last reduction left it, or None.
     consumed_by: Ints | None  # The optimizers that have stepped on `result`.
@@ -76,7 +80,7 @@ class GradientState:
 class HookState:
     _current_task: Callable[[], int]
     _hooked_tasks: set[int]  # The autograd tasks whose end is hooked.
-    _current_stream: Callable[[int], Any] | None
+    _current_stream: Callable[[int], Any] | None  # None while CUDA is not in use.
     _streams: set[Any]  # Of the CUDA gradients that have arrived.
     _arrived: list[Any]  # The hooks of the gradients that are not yet counted.
     _arrived_bytes: int
@@ -147,9 +151,14 @@ def fast_path(
 ) -> Callable[..., Any]: ...
 def reducer_create(framework: Framework, name: str, /) -> Reducer: ...
 def reducer_reset(reducer: Reducer, process_set_id: int, /) -> None: ...
-def reducer_add(reducer: Reducer, name: str, reduction: Reduction, group: int, /) -> int: ...
+def reducer_add(
+    reducer: Reducer, name: str, reduction: Reduction, group: int, compression: int, /
+) -> int: ...
 def reducer_remove(reducer: Reducer, index: int, /) -> None: ...
 def reducer_ready(reducer: Reducer, indices: Ints, tensors: Any, form: Form, /) -> None: ...
+
+# Keeps the memory of the round's tensors so far, even if the program gives them other memory.
+def reducer_keep_memory(reducer: Reducer, /) -> None: ...
 
 # Returns each flag's lowest and highest value, and the (index, form) of each wanted gradient.
 def reducer_agree(reducer: Reducer, flags: Ints, /) -> tuple[Ints, Ints, Any]: ...

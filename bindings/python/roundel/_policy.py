@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeAlias
 
 from roundel import _info, _membership, _native
+from roundel._arguments import Reduction
 from roundel._compression import Compressor
 from roundel._process_sets import ProcessSet, id_of
 
@@ -58,11 +59,16 @@ class ReductionPolicy:
                 given["groups"] = count
         return cls(**{each.name: given[each.name] for each in fields(cls) if each.name in given})
 
-    def allreduce(self, function: Callable[..., Any], gradients: Any) -> Any:
-        """Reduces the gradients with `function`, which takes the keywords of `allreduce`."""
-        factors = {"prescale_factor": 1 / self.predivide, "postscale_factor": self.predivide}
-        options = {"compression": self.compression, "op": self.op, "process_set": self.process_set}
-        return function(gradients, name="gradients", **factors, **options)
+    @property
+    def reduction(self) -> Reduction:
+        return self.op, 1 / self.predivide, self.predivide
+
+    def group_numbers(self, variables: Tensors, positions: Sequence[int]) -> dict[int, int]:
+        """Returns the group of each of the variables at these positions, by position."""
+        if isinstance(self.groups, int):
+            return {each: n * self.groups // len(positions) for n, each in enumerate(positions)}
+        numbers = {id(each): n for n, group in enumerate(self.groups or (), 1) for each in group}
+        return {each: numbers.get(id(variables[each]), 0) for each in positions}
 
     def are_local(self, variables: Tensors) -> list[bool]:
         if not self.local_layers and not self.local_variables:

@@ -496,6 +496,27 @@ def test_sync_batch_norm_equals_batch_norm_on_the_whole_batch(shared_job, rows):
     shared_job(use, size=3)
 
 
+@pytest.mark.parametrize("name", ["fp16", "bf16"])
+def test_the_reducer_casts_as_pytorch_does(shared_job, name):
+    def use():
+        compression = getattr(hvd.Compression, name)
+        # Each 16-bit float, the points halfway between them, and the neighbours of those.
+        upper = torch.arange(-(2**19), 2**19, dtype=torch.int32) << 12
+        values = torch.stack([upper - 1, upper, upper + 1]).view(torch.float32)
+        gradients = [values, values[:, ::7].double().t(), values.half(), values.bfloat16()]
+        params = [torch.nn.Parameter(torch.zeros_like(each)) for each in gradients]
+        optimizer = torch.optim.SGD(params, 0)
+        optimizer = hvd.DistributedOptimizer(optimizer, compression=compression, op=hvd.Sum)
+        torch.autograd.backward(params, gradients if hvd.rank() else [p.detach() for p in params])
+        for param, gradient in zip(params, gradients, strict=True):
+            expected = compression.decompress(*compression.compress(gradient))
+            torch.testing.assert_close(param.grad, expected, rtol=0, atol=0, equal_nan=True)
+        with pytest.warns(RuntimeWarning, match="NaN or infinite on rank 1"):
+            optimizer.step()
+
+    shared_job(use, size=2)
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_adasum_combines_the_ranks_steps(shared_job, size):
     def adasum(a, b):

@@ -151,7 +151,6 @@ def test_gradients_that_a_branch_leaves_out_count_as_zero(on_ranks):
     assert on_ranks(use) == [{"a": [1, 1], "b": [2, 2], "table": [0, 1], "mixed": [1.5, 0.5]}] * 2
 
 
-@pytest.mark.long
 def test_graphs_with_different_gradients_do_not_pair(on_ranks):
     def use():
         sources = [tf.Variable(1.0), tf.Variable(1.0)]
@@ -162,10 +161,61 @@ def test_graphs_with_different_gradients_do_not_pair(on_ranks):
             return tape.gradient(loss, sources)[hvd.rank()]
 
         error = raised(tf.errors.FailedPreconditionError, evaluate, "function", program)
-        assert "gradients.0" in str(error)
-        assert "gradients.1" in str(error)
+        assert "all ranks must have gradients for the same variables" in str(error)
 
     on_ranks(use)
+
+
+@eager_and_traced
+def test_reduced_gradients_are_compressed_and_can_be_differentiated(on_ranks, mode):
+    def use():
+        weight = tf.Variable(1 + 2**-12)  # float16 rounds it to 1.
+
+        def program():
+            with tf.GradientTape() as outer:
+                with tf.GradientTape() as inner:
+                    loss = (hvd.rank() + 1) * weight**2
+                tape = hvd.DistributedGradientTape(inner, compression=hvd.Compression.fp16)
+                slope = tape.gradient(loss, weight)
+            return slope, outer.gradient(slope, weight)
+
+        return evaluate(mode, program)
+
+    assert on_ranks(use) == [(3, 2), (3, 4)]
+
+
+def test_steps_go_on_after_a_retrace_on_one_rank_and_after_a_failure(on_ranks):
+    def use():
+        weights = [tf.Variable(tf.ones([1 << 20])) for _ in range(2)]  # A bucket each.
+
+        @tf.function(autograph=False)
+        def step(inputs, divisor):
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                first = tf.debugging.check_numerics(weights[0], "")
+                loss = tf.reduce_sum(inputs) * tf.reduce_sum(first / divisor + weights[1])
+            return [each[-1] for each in tape.gradient(loss, weights)]
+
+        def run(rows, divisor=1.0):
+            return [float(each) for each in step(tf.ones([rows]), tf.constant(divisor))]
+
+        results = [run(1), run(1), run(1 + 2 * hvd.rank())]
+        raised(tf.errors.InvalidArgumentError, run, 1, 0.0)  # In the gradient of the first.
+        hvd.barrier()
+        return [*results, run(4)]
+
+    assert on_ranks(use) == [[[1, 1], [1, 1], [2, 2], [4, 4]]] * 2
+
+
+def test_a_gradient_of_another_shape_is_named(on_ranks):
+    def use():
+        weight = tf.Variable(tf.ones([2 + hvd.rank()]), name="weight")
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            loss = tf.reduce_sum(weight)
+        return str(raised(tf.errors.FailedPreconditionError, tape.gradient, loss, weight))
+
+    for message in on_ranks(use):
+        assert "shapes differ" in message
+        assert '"weight:0 (variable 0)"' in message
 
 
 def test_a_rank_outside_the_set_keeps_its_gradients(on_ranks):

@@ -219,7 +219,8 @@ def capture_a_round():
     with mock.patch.dict(sys.modules, torch=SimpleNamespace(cuda=cuda)):
         graphs.__loader__.exec_module(graphs)
     reducer = _native.reducer_create(collectives._framework, "step")
-    indices = tuple(_native.reducer_add(reducer, name, (hvd.Sum, 1, 1), 0) for name in "ab")
+    options = (hvd.Sum, 1, 1), 0, _native.NO_COMPRESSION
+    indices = tuple(_native.reducer_add(reducer, name, *options) for name in "ab")
     gradients = kept["gradients"] = gpu.upload([1.0]), gpu.upload([2.0, 3.0])
     graph = kept["graph"] = MockGraph(gpu)
     graph.capture_begin()

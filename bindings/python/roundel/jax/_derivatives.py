@@ -24,7 +24,13 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
     for index, (array, result) in enumerate(zip(arrays, results, strict=True)):
         if result.shape != call.result_shape(index, jnp.shape(array)):
             raise ValueError("under grad, all ranks must give the same number of rows")
+    return results, tangents_of(call, arrays, tangents, results)
 
+
+def tangents_of(
+    call: Call, arrays: Sequence[Any], tangents: Sequence[Any], results: Sequence[Any]
+) -> list[Any]:
+    """Returns the tangents of `results`, given those of `arrays`."""
     # Select by dtype, on which all ranks agree. They may disagree on which tangents are zero.
     floats = [i for i, each in enumerate(results) if jnp.issubdtype(each.dtype, jnp.inexact)]
     if call.gathered_rows:
@@ -36,7 +42,7 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
         out_tangents = bind(call, in_tangents)
     by_index = dict(zip(floats, out_tangents, strict=True))
     zeros = (ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results)
-    return results, [by_index.get(index, zero) for index, zero in enumerate(zeros)]
+    return [by_index.get(index, zero) for index, zero in enumerate(zeros)]
 
 
 def _nonlinear_tangents(call: Call, arrays: list[Any], tangents: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Registers the XLA FFI handlers that run the collectives and guards of compiled programs."""
+"""Registers the XLA FFI handlers that run the collectives and the reducer of compiled programs."""
 
 from ctypes import CDLL, CFUNCTYPE, POINTER, c_char_p, c_int32, c_size_t
 from pathlib import Path
@@ -9,12 +9,12 @@ import jax
 from roundel import _errors, _native
 
 TARGET = "roundel_collective"
-GUARD_TARGET = "roundel_guard"
+REDUCER_TARGET = "roundel_reducer"
 
 _library = CDLL(str(Path(_native.__file__).with_name("_lib") / "libroundel_jax.so"))
 for _target, _handler in (
     (TARGET, _library.roundel_jax_handler),
-    (GUARD_TARGET, _library.roundel_jax_guard_handler),
+    (REDUCER_TARGET, _library.roundel_jax_reducer_handler),
 ):
     jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), platform="cpu")
 

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 
 from roundel import _native
 from roundel._compression import Compressor, NoneCompressor
-from roundel._guards import GuardInputs, StepSettings, new_guard_number
+from roundel._graph_step import StepSettings, new_guard_number
 from roundel._policy import ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
-from roundel.jax._collectives import allreduce
-from roundel.jax._guard import check_step
+from roundel.jax._reducer import reduce_step
 
 # By the parameters' structure. `inject_hyperparams` makes a new optimizer for each update.
 _latest_guards: dict[Any, int] = {}
@@ -49,23 +48,21 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
         if policy.communicates():
-            own, updates = updates, policy.allreduce(allreduce, updates)
-            inputs = _guard_inputs(params, own, updates)
-            number = guard_number(jax.tree.structure(own if params is None else params))
-            check_step(number, inputs, _settings_in(state), process_set)
+            gradients = _named_leaves(updates)
+            number = guard_number(jax.tree.structure(updates if params is None else params))
+            trained, settings = _trained(params, gradients), _settings_in(state)
+            results = reduce_step(policy, number, dict(enumerate(gradients)), trained, settings)
+            updates = jax.tree.structure(updates).unflatten(results)
         return inner.update(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _guard_inputs(params: Any, own: Any, results: Any) -> GuardInputs:
-    inputs, values = GuardInputs(), dict(_named_leaves(params))
-    for (name, leaf), result in zip(_named_leaves(own), jax.tree.leaves(results), strict=True):
-        inputs.add_gradient(name, leaf, result)
-        # A parameter without a gradient may be a rank's own state, or have a packed dtype.
-        if jnp.issubdtype(getattr(values.get(name), "dtype", int), jnp.inexact):
-            inputs.add_parameter(name, values[name])
-    return inputs
+def _trained(params: Any, gradients: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A parameter without a gradient may be a rank's own state, or have a packed dtype."""
+    values = dict(_named_leaves(params))
+    dtypes = ((name, getattr(values.get(name), "dtype", int)) for name, _ in gradients)
+    return [(name, values[name]) for name, dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
 
 
 def _named_leaves(tree: Any) -> list[tuple[str, Any]]:

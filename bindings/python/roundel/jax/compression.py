@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from roundel import _native
 from roundel._compression import CastingCompressor, Compressor, NoneCompressor
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
@@ -18,13 +19,13 @@ class _Casting(CastingCompressor):
 class FP16Compressor(_Casting):
     """Sends floating-point arrays as float16."""
 
-    _DTYPE = jnp.float16
+    _DTYPE, _CODE = jnp.float16, _native.FLOAT16
 
 
 class BF16Compressor(_Casting):
     """Sends floating-point arrays as bfloat16, with float32's range but less precision."""
 
-    _DTYPE = jnp.bfloat16
+    _DTYPE, _CODE = jnp.bfloat16, _native.BFLOAT16
 
 
 class Compression:

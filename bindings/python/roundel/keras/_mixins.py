@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from roundel._guards import StepSettings
+from roundel._graph_step import StepSettings
 from roundel._policy import ReductionPolicy, Tensors, Update
 from roundel.keras._loader import backend, is_keras_2, keras
 

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 
 import roundel.jax as binding
-from roundel._guards import GuardInputs, StepSettings, name_of, new_guard_number
+from roundel._graph_step import StepSettings, name_of, new_guard_number
 from roundel._policy import ReductionPolicy, Skip, Tensors, Update
 from roundel._variables import EAGER, Access
-from roundel.jax._guard import check_step
 from roundel.jax._order import in_program_order as with_binding_errors
+from roundel.jax._reducer import reduce_step
 
 __all__ = ["binding", "with_binding_errors"]
 
@@ -46,18 +46,14 @@ class Updater:
             return update(gradients)
         shared = {}
         for index, is_local in enumerate(policy.are_local(variables)):
-            if not is_local:
-                shared[index] = gradients[index]
-            elif policy.scale_local_gradients and gradients[index] is not None:
+            if gradients[index] is not None and not is_local:
+                shared[index] = name_of(variables[index], index), gradients[index]
+            elif gradients[index] is not None and policy.scale_local_gradients:
                 gradients[index] = gradients[index] / len(policy.process_set.ranks)
-        values, inputs = settings.values or [each.value for each in variables], GuardInputs()
-        for index, gradient in policy.allreduce(binding.allreduce, shared).items():
-            if gradient is not None:
-                inputs.add_parameter(name := name_of(variables[index], index), values[index])
-                inputs.add_gradient(name, gradients[index], gradient)
-            gradients[index] = gradient
-        rates = list(map(to_tensor, settings.learning_rates))
-        check_step(
-            self._guard_number, inputs, settings._replace(learning_rates=rates), policy.process_set
-        )
+        values = settings.values or [each.value for each in variables]
+        parameters = [(name, values[index]) for index, (name, _) in shared.items()]
+        settings = settings._replace(learning_rates=list(map(to_tensor, settings.learning_rates)))
+        results = reduce_step(policy, self._guard_number, shared, parameters, settings)
+        for index, result in zip(shared, results, strict=True):
+            gradients[index] = result
         return update(gradients)

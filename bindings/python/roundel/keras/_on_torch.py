@@ -9,7 +9,8 @@ import torch
 
 import roundel.torch as binding
 from roundel import _native
-from roundel._guards import StepSettings, name_of
+from roundel._compression import split_compression
+from roundel._graph_step import StepSettings, name_of
 from roundel._policy import ReductionPolicy, Skip, Tensors, Update
 from roundel._process_sets import id_of
 from roundel._variables import EAGER, Access
@@ -98,15 +99,16 @@ class Updater:
         reducer = self._reducer = self._reducer or _native.reducer_create(
             collectives._framework, "gradients"
         )
-        reduction, sent = (policy.op, 1 / policy.predivide, policy.predivide), {}
+        (dtype, on_cpu), sent = split_compression(policy.compression), {}
         for position in range(len(self._indices), len(variables)):
-            self._indices.append(
-                _native.reducer_add(reducer, f"gradients.{position}", reduction, 0)
-            )
+            name = f"gradients.{position}"
+            self._indices.append(_native.reducer_add(reducer, name, policy.reduction, 0, dtype))
 
         def send(position: int, gradient: Any) -> None:
             # Clone, because the reduction is in place and the gradient is the program's.
-            sent[position] = tensor, _ = policy.compression.compress(gradient.to_dense().clone())
+            compressor = on_cpu if gradient.is_cpu else policy.compression
+            tensor, context = compressor.compress(gradient.to_dense().clone())
+            sent[position] = compressor, tensor, context
             _native.reducer_ready(reducer, (self._indices[position],), (tensor,), DENSE)
 
         _native.reducer_reset(reducer, id_of(members))
@@ -121,8 +123,8 @@ class Updater:
             position = self._indices.index(index)
             send(position, torch.zeros_like(variables[position].value))
         _native.reducer_finish(reducer)
-        for position, (tensor, context) in sent.items():
-            gradients[position] = policy.compression.decompress(tensor, context)
+        for position, (compressor, tensor, context) in sent.items():
+            gradients[position] = compressor.decompress(tensor, context)
         self._guard.check_gradients(reducer, bool(settings.is_loss_scaled))
         self._check_replicas(variables, local, settings)
         return gradients

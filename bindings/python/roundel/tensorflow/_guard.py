@@ -1,18 +1,17 @@
-"""Adds the checks for drifting replicas and for the source of a NaN to a step."""
+"""Prepares the checks for drifting replicas and for the source of a NaN."""
 
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Container
 from typing import Any
 
 import tensorflow as tf
 
 from roundel import _native
-from roundel._guards import GuardInputs, StepSettings, name_of, new_guard_number
-from roundel._policy import ReductionPolicy, Tensors
-from roundel._process_sets import id_of
-from roundel.tensorflow._launch import Call, collective, guard_part
-from roundel.tensorflow._reductions import is_sparse
+from roundel._graph_step import StepSettings, name_of, new_guard_number, parameter_line
+from roundel._policy import Tensors
+from roundel.tensorflow._launch import guard_part
 
 # By the id of each variable, because a program makes a new tape for each step. Checks in one graph
 # may run in any order, so the n-th of a graph has the n-th guard.
@@ -25,41 +24,27 @@ def is_variable(source: Any) -> bool:
     return hasattr(source, "assign")
 
 
-def check_step(
-    own: dict[int, Any],
-    results: Tensors,
+def guard_inputs(
     sources: Tensors,
-    policy: ReductionPolicy,
-    settings: StepSettings,
-) -> list[Any]:
-    """Returns `results`, which in a graph then wait for the check.
+    reduced: list[int],
+    sparse: Container[int],
+    settings: StepSettings | None,
+    compares_variables: bool,
+) -> tuple[float, float, str, list[Any], list[Any]]:
+    """Returns the inputs of RoundelFinish from `guard` to `learning_rates`, and `parameters`.
 
-    `own` has this rank's gradient, or None, by the position of each source that is not local.
+    `reduced` and `sparse` have positions in `sources`. Without `settings`, nothing is checked.
     """
-    trained = [i for i in own if is_variable(sources[i]) and results[i] is not None]
+    if settings is None or not reduced:
+        return 0.0, 0.0, "", [], []
+    trained = [i for i in reduced if is_variable(sources[i])]
     number = _guard_number([sources[i] for i in trained])
-    inputs = GuardInputs()
-    # With Adasum, each rank takes a step of its own before the reduction.
-    for i in trained if policy.op != _native.Adasum else ():
-        inputs.add_parameter(name_of(sources[i], i), *_read(sources[i], results[i], number))
-    for i, gradient in own.items():
-        if gradient is not None:
-            name = name_of(sources[i] if is_variable(sources[i]) else None, i)
-            inputs.add_gradient(name, _values_of(gradient), _values_of(results[i]))
-    if not inputs.tensors:
-        return list(results)
-
+    reads = {i: _read(sources[i], i in sparse, number) for i in trained if compares_variables}
+    layout = "".join(parameter_line(name_of(sources[i], i), read[1]) for i, read in reads.items())
     rates = [tf.cast(tf.convert_to_tensor(each), tf.float64) for each in settings.learning_rates]
     if (is_loss_scaled := settings.is_loss_scaled) is None:
         is_loss_scaled = _computes_in_float16()
-    call = Call(id_of(policy.process_set), label="gradients.check")
-    arguments = (float(number), float(is_loss_scaled), inputs.layout, rates, inputs.tensors)
-    op = collective("guard", call, None, *arguments)
-    if tf.executing_eagerly():
-        return list(results)
-    # An update that ran while the check held a variable's tensor would have to copy it.
-    with tf.control_dependencies([op]):
-        return [each if each is None else tf.identity(each) for each in results]
+    return float(number), float(is_loss_scaled), layout, rates, [each for each, _ in reads.values()]
 
 
 def _guard_number(variables: list[Any]) -> int:
@@ -79,20 +64,16 @@ def _guard_number(variables: list[Any]) -> int:
     return guards[position]
 
 
-def _read(variable: Any, gradient: Any, guard_number: int) -> tuple[Any, bool]:
+def _read(variable: Any, is_sparse: bool, guard_number: int) -> tuple[Any, bool]:
     """Returns the variable's tensor, or this step's part of it, and whether it is only a part."""
     if not isinstance(variable, tf.Variable):
         variable = variable.value  # Keras 3 wraps TensorFlow's variable.
     # Reading all of an embedding would copy it, and so would reading a variable on a GPU.
-    if (is_sparse(gradient) or "GPU" in variable.device) and variable.shape.rank:
+    if (is_sparse or "GPU" in variable.device) and variable.shape.rank:
         count = variable.shape[0]
         first = tf.minimum(guard_part(guard_number), count)
         return tf.gather(variable, tf.range(first, count, _native.GUARD_PERIOD)), True
     return variable.read_value(), False
-
-
-def _values_of(gradient: Any) -> Any:
-    return gradient.values if is_sparse(gradient) else gradient
 
 
 def _computes_in_float16() -> bool:

@@ -125,6 +125,14 @@ def _alltoall_gradient(op: Any, upstream: Any, _: Any) -> list[Any]:
     return [None, None, None, tf.concat([back, unsent], axis=0)]
 
 
+def _finish_gradient(op: Any, *upstream: Any) -> list[Any]:
+    """The gradient of RoundelReady does the reduction. The parameters come last."""
+    parameters = [None] * len(op.get_attr("P"))
+    return [*[None] * (len(op.inputs) - len(upstream) - len(parameters)), *upstream, *parameters]
+
+
+tf.RegisterGradient("RoundelReady")(_group_gradient(_allreduce_gradients))
+tf.RegisterGradient("RoundelFinish")(_finish_gradient)
 tf.RegisterGradient("RoundelAllreduce")(_group_gradient(_allreduce_gradients))
 tf.RegisterGradient("RoundelReducescatter")(_group_gradient(_reducescatter_gradients))
 tf.RegisterGradient("RoundelBroadcast")(_group_gradient(_broadcast_gradients))

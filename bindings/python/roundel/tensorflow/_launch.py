@@ -80,7 +80,7 @@ def collective(kind: str, call: Call, first: Any, *inputs: Any, **attributes: An
     # Exempt the op from program order: ranks may order collectives differently, and they overlap.
     # Checks stay in order, because one in a nested function may use the same guard.
     manager = getattr(graph, "experimental_acd_manager", None)
-    if is_tested and manager and not by_order and kind != "guard":
+    if is_tested and manager and not by_order and kind != "finish":
         manager.run_independently(op)
     return outputs
 

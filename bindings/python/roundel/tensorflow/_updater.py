@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel._guards import StepSettings
+from roundel._graph_step import StepSettings
 from roundel._policy import ReductionPolicy, Skip, Tensors, Update
 from roundel.tensorflow._accumulator import GradientAccumulator
 from roundel.tensorflow._library import no_autograph

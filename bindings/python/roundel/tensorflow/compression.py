@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel import _native
 from roundel._compression import CastingCompressor, Compressor, NoneCompressor
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
@@ -20,13 +21,13 @@ class _Casting(CastingCompressor):
 class FP16Compressor(_Casting):
     """Sends floating-point tensors as float16."""
 
-    _DTYPE = tf.float16
+    _DTYPE, _CODE = tf.float16, _native.FLOAT16
 
 
 class BF16Compressor(_Casting):
     """Sends floating-point tensors as bfloat16, with float32's range but less precision."""
 
-    _DTYPE = tf.bfloat16
+    _DTYPE, _CODE = tf.bfloat16, _native.BFLOAT16
 
 
 class Compression:

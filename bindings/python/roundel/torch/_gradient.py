@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from roundel import _native
-from roundel._compression import Compressor, NoneCompressor
+from roundel._compression import Compressor, NoneCompressor, split_compression
 from roundel._process_sets import ProcessSet
 from roundel._waiting import synchronize
 from roundel.torch import _sparse
@@ -46,7 +46,8 @@ class Gradient(_native.GradientState):
         if self.consumed_by:  # What an earlier step has left is no result for this owner either.
             _native.gradients_consume([self], owner)
         self.is_averaged = options.op == _native.Average
-        self.is_sent_in_place = options.compression is NoneCompressor
+        self.is_compressed = options.compression is not NoneCompressor
+        self.is_cast_on_cpu = split_compression(options.compression)[1] is NoneCompressor
 
     def before_accumulate(self) -> None:
         if not self.has_local_part:

@@ -35,7 +35,6 @@ class Hooks(_native.HookState):
         self._gradient_of = weakref.WeakValueDictionary[int, Gradient]()  # By parameter id.
         self._epoch = _job.epoch
         self._current_task, self._hooked_tasks = _current_graph_task_id, set()
-        self._current_stream = getattr(torch._C, "_cuda_getCurrentStream", None)
         self._arrived, self._streams = [], set()
         self._queued: list[Gradient] = []  # Due in this round, but not yet offered.
 
@@ -105,12 +104,15 @@ class Hooks(_native.HookState):
         self.catch_up()
         if self._queued:
             self.rounds.offer(self.take_due())
+            _native.reducer_keep_memory(self.rounds.reducer)  # The program runs before they end.
 
     @no_dynamo
     def _hook_end_of_backward(self) -> None:
         self.catch_up()
         if (task := _current_graph_task_id()) not in self._hooked_tasks:
             self._hooked_tasks.add(task)
+            if torch.cuda.is_initialized():
+                self._current_stream = torch._C._cuda_getCurrentStream
             engine: Any = torch.autograd.Variable._execution_engine
             engine.queue_callback(self._on_backward_end)
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from roundel import _info, _native
+from roundel._compression import split_compression
 from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import ProcessSet, id_of
 from roundel._waiting import synchronize_all
@@ -63,7 +64,8 @@ class Rounds:
         options = gradient.options
         reduction = (options.op, 1 / options.predivide, options.predivide)
         gradient.unregister()
-        gradient.index = _native.reducer_add(self.reducer, gradient.name, reduction, group)
+        dtype, _ = split_compression(options.compression)
+        gradient.index = _native.reducer_add(self.reducer, gradient.name, reduction, group, dtype)
         self.gradients[gradient.index] = gradient
         gradient.unregister = weakref.finalize(
             gradient, self._unused_indices.append, gradient.index
