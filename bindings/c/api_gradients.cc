@@ -189,6 +189,14 @@ roundel_status roundel_reducer_finish(roundel_reducer* reducer, void* stream, do
   });
 }
 
+roundel_status roundel_reducer_cancel(roundel_reducer* reducer, double timeout) {
+  return guarded([&] {
+    required(reducer, "reducer").in_round([&](Engine& engine) {
+      reducer->reducer.cancel_together(engine, to_timeout(timeout));
+    });
+  });
+}
+
 roundel_status roundel_reducer_end_step(roundel_reducer* reducer, int64_t step, int is_loss_scaled,
                                         const char** warning) {
   return guarded([&] {

@@ -207,6 +207,7 @@ class GraphReducer {
     if (status == ROUNDEL_MISMATCH) throw extended(Failure(*roundel_last_error()), advice);
     throw_if_failed(status);
     if (*agreed.lowest != *agreed.highest) {
+      throw_if_failed(roundel_reducer_cancel(handle_, ROUNDEL_NO_TIMEOUT));
       throw Failure(ROUNDEL_MISMATCH,
                     "\"" + name_ + "\": the ranks reduce different gradients" + advice, name_);
     }

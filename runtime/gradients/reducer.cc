@@ -4,6 +4,7 @@
 #include <array>
 #include <boost/container_hash/hash.hpp>
 #include <iterator>
+#include <map>
 #include <unordered_map>
 #include <utility>
 
@@ -80,9 +81,10 @@ Union unite(std::span<const RankDetails> everyone, BucketTable& table) {
   return all;
 }
 
-/// Throws the same error on all members if any of them lacks a parameter that another has.
+/// Returns the same error on all members if any of them lacks a parameter that another has.
 /// `unknown` is the first such name on this rank, or empty.
-void check_known(const Agreement& agreement, Rank own_rank, const std::string& unknown) {
+std::optional<Error> check_known(const Agreement& agreement, Rank own_rank,
+                                 const std::string& unknown) {
   for (const auto& lacking : agreement.gather(std::map<Rank, std::string>{{own_rank, unknown}})) {
     const auto& [rank, name] = *lacking.begin();
     if (name.empty()) continue;
@@ -90,8 +92,9 @@ void check_known(const Agreement& agreement, Rank own_rank, const std::string& u
                       concat("the parameters differ: rank ", rank, " does not have it. All ranks ",
                              "must make the same optimizers in the same order"),
                       {rank});
-    throw error.about(concat("gradient \"", name, "\""), name);
+    return error.about(concat("gradient \"", name, "\""), name);
   }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -222,8 +225,9 @@ std::vector<Range> Reducer::agree(Engine& engine, std::span<const std::int64_t> 
     for (const Parameter* each : round_.ready) {
       if (each->form && !is_dense(*each)) round_.wanted.push_back({each->index, *each->form});
     }
-  } else {
-    exchange_details(agreement, engine.placement().rank, !is_same);
+  } else if (const auto error = exchange_details(agreement, engine.placement().rank, !is_same)) {
+    cancel_together(engine, timeout);
+    throw Error(*error);
   }
   const auto first_flag = ranges.end() - std::ssize(flags);
   round_.finite_ranges.assign(ranges.begin() + kWordCount, first_flag);
@@ -251,6 +255,27 @@ void Reducer::finish(Engine& engine, void* stream, Timeout timeout) {
   finite_check_.end_round(engine, Agreement(engine, set_, name_, timeout), round_.finite_ranges);
   learn(engine);
   end_round();
+}
+
+void Reducer::cancel_together(Engine& engine, Timeout timeout) {
+  if (!round_.is_agreed) throw invalid_argument("the ranks have not agreed on this round yet");
+  // Calling the others' operations with another tensor fails them on all ranks at once.
+  std::map<std::string, std::int64_t> placeholders;
+  for (const auto& names : Agreement(engine, set_, name_, timeout).gather(round_.names)) {
+    for (const std::string& name : names) placeholders.emplace(name, 0);
+  }
+  for (const std::string& name : round_.names) placeholders.erase(name);
+  std::optional<Error> failure;
+  try {
+    for (auto& [name, number] : placeholders) {
+      round_.operations.push_back(Agreement(engine, set_, name, timeout).start_sum(number));
+    }
+    wait_for_all(engine, timeout);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::mismatch) failure = error;
+  }
+  abandon_round(engine);
+  if (failure) throw Error(*failure);
 }
 
 void Reducer::begin_round(Engine& engine, bool has_gradient) {
@@ -292,7 +317,8 @@ std::vector<std::int64_t> Reducer::summarize() const {
   return words;
 }
 
-void Reducer::exchange_details(const Agreement& agreement, Rank rank, bool may_differ) {
+std::optional<Error> Reducer::exchange_details(const Agreement& agreement, Rank rank,
+                                               bool may_differ) {
   RankDetails own{.rank = rank, .outdated_buckets = table_.outdated()};
   for (const Parameter* each : round_.ready) {
     own.gradients.push_back({each->name, each->form.value_or(Form())});
@@ -301,7 +327,7 @@ void Reducer::exchange_details(const Agreement& agreement, Rank rank, bool may_d
   const std::vector<RankDetails> everyone = agreement.gather(own);
 
   const auto [gradients, unknown] = unite(everyone, table_);
-  if (may_differ) check_known(agreement, rank, unknown);
+  if (auto error = may_differ ? check_known(agreement, rank, unknown) : std::nullopt) return error;
   for (const RankDetails& details : everyone) {
     for (const std::uint64_t id : details.full_buckets) {
       Bucket* const bucket = table_.find(id);
@@ -319,6 +345,7 @@ void Reducer::exchange_details(const Agreement& agreement, Rank rank, bool may_d
   }
   // A member that has joined does not see this round, and must keep the same buckets.
   if (everyone.size() == set_->size() && !loose.empty()) round_.loose = std::move(loose);
+  return std::nullopt;
 }
 
 void Reducer::launch_scheduled(Engine& engine, std::size_t count) {
@@ -357,6 +384,7 @@ void Reducer::submit(Engine& engine, std::span<Parameter* const> parameters,
   }
   Task task{set_, make_work(engine, parameters)};
   if (descriptor->device == Device::cuda && !round_.is_captured) ++round_.expected_launches;
+  round_.names.push_back(descriptor->name);
   task.work.descriptor = std::move(descriptor);
   round_.operations.push_back(engine.submit(std::move(task), /*released=*/false));
 }

@@ -71,6 +71,10 @@ class Reducer : NonMovable {
   /// instead of the calling thread.
   void finish(Engine& engine, void* stream, Timeout timeout);
 
+  /// All members call this instead of `finish`, to end a round that cannot succeed. An operation
+  /// that only `abandon_round` had cancelled would fail the next call of its name on other ranks.
+  void cancel_together(Engine& engine, Timeout timeout);
+
   FiniteCheck& finite_check() { return finite_check_; }
 
  private:
@@ -87,6 +91,8 @@ class Reducer : NonMovable {
     std::vector<Parameter*> ready;
     std::vector<Bucket*> full;
     std::vector<OperationId> operations;
+    /// Of those operations.
+    std::vector<std::string> names;
     std::vector<std::size_t> removed;
     std::vector<Decompression> decompressions;
     /// The CUDA gradients whose inputs `finite_check_` has had, and their outputs.
@@ -118,7 +124,8 @@ class Reducer : NonMovable {
 
   void begin_round(Engine& engine, bool has_gradient);
   [[nodiscard]] std::vector<std::int64_t> summarize() const;
-  void exchange_details(const Agreement& agreement, Rank rank, bool may_differ);
+  /// Returns an error, on all members alike, if one lacks a parameter that another has.
+  std::optional<Error> exchange_details(const Agreement& agreement, Rank rank, bool may_differ);
   /// Launches the schedule's buckets while they are full, and up to `count` even if they are not.
   void launch_scheduled(Engine& engine, std::size_t count = 0);
   void send(Engine& engine, Bucket& bucket);

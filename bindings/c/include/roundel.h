@@ -613,6 +613,10 @@ ROUNDEL_API roundel_status roundel_reducer_agree(roundel_reducer* reducer, const
 ROUNDEL_API roundel_status roundel_reducer_finish(roundel_reducer* reducer, void* stream,
                                                   double timeout);
 
+/* Ends a round without results, as when its flags differ. All members must call it, after
+ * `roundel_reducer_agree`. The next round then works. */
+ROUNDEL_API roundel_status roundel_reducer_cancel(roundel_reducer* reducer, double timeout);
+
 /* Ends the optimizer's step with this number, and does not communicate. If a reduced gradient was
  * not finite, it fails with ROUNDEL_NOT_FINITE or stores a message in `warning`, as
  * ROUNDEL_FINITE_CHECK says. Otherwise, and if a loss scaler will skip such a step, it stores null.

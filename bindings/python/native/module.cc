@@ -123,6 +123,7 @@ PyObject* define_module() {
                             method<reducer_keep_memory, 1>("reducer_keep_memory"),
                             method<reducer_agree, 2>("reducer_agree"),
                             method<reducer_finish, 1>("reducer_finish"),
+                            method<reducer_cancel, 1>("reducer_cancel"),
                             method<reducer_end_step, 3>("reducer_end_step"),
                             method<gradients_end_window, 2>("gradients_end_window"),
                             method<gradients_begin_send, 2>("gradients_begin_send"),

@@ -194,6 +194,14 @@ Ref reducer_finish(Module& /*module*/, Arguments arguments) {
   return share(Py_None);
 }
 
+Ref reducer_cancel(Module& /*module*/, Arguments arguments) {
+  Reducer& reducer = Reducer::from_python(arguments[0]);
+  reducer.check_round(
+      without_gil([&] { return roundel_reducer_cancel(reducer.handle, ROUNDEL_NO_TIMEOUT); }));
+  reducer.end_round();
+  return share(Py_None);
+}
+
 Ref reducer_end_step(Module& /*module*/, Arguments arguments) {
   const Reducer& reducer = Reducer::from_python(arguments[0]);
   const std::int64_t step = to_int64(arguments[1], "a step");

@@ -155,13 +155,17 @@ def test_graphs_with_different_gradients_do_not_pair(on_ranks):
     def use():
         sources = [tf.Variable(1.0), tf.Variable(1.0)]
 
-        def program():
+        def slope_of(index):
             with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
-                loss = sources[hvd.rank()] * 2
-            return tape.gradient(loss, sources)[hvd.rank()]
+                loss = sources[index] * 2
+            return tape.gradient(loss, sources)[index]
 
-        error = raised(tf.errors.FailedPreconditionError, evaluate, "function", program)
-        assert "all ranks must have gradients for the same variables" in str(error)
+        # The first time, each rank lacks the other's parameter. The second time, it has both.
+        for _ in range(2):
+            program = functools.partial(slope_of, hvd.rank())
+            error = raised(tf.errors.FailedPreconditionError, evaluate, "function", program)
+            assert "all ranks must have gradients for the same variables" in str(error)
+            assert [evaluate("function", functools.partial(slope_of, i)) for i in (0, 1)] == [2, 2]
 
     on_ranks(use)
 

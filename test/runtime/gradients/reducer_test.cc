@@ -118,6 +118,16 @@ TEST_F(Gradients, NameTheRankThatLacksAParameterOrHasAnotherShape) {
   synchronize();
 }
 
+TEST_F(Gradients, GoOnAfterARoundThatAllHaveCancelled) {
+  TestReducer reducer(2, /*share_buckets=*/false);
+  roundel_reducer* const handle = reducer.reducer.get();
+  ASSERT_OK(reducer.ready(rank == 0 ? 0 : 1));
+  roundel_agreement agreed = ROUNDEL_AGREEMENT_INIT;
+  ASSERT_OK(roundel_reducer_agree(handle, nullptr, 0, ROUNDEL_NO_TIMEOUT, &agreed));
+  ASSERT_OK(roundel_reducer_cancel(handle, ROUNDEL_NO_TIMEOUT));
+  run_steady_steps(reducer, {1, 0});
+}
+
 TEST(Buckets, CloseOnceTheyAreLargeEnough) {
   const std::array<std::size_t, 5> bytes{1, 3 << 20, 1 << 20, 30 << 20, 0};
   std::array<std::size_t, 5> buckets{};

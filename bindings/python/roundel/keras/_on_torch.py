@@ -117,7 +117,7 @@ class Updater:
                 send(position, gradient)
         lowest, highest, wanted = _native.reducer_agree(reducer, (hash(tuple(local)),))
         if lowest != highest:
-            _native.reducer_reset(reducer, id_of(members))
+            _native.reducer_cancel(reducer)
             raise MismatchError("the ranks apply gradients to different numbers of variables")
         for index, _ in wanted:
             position = self._indices.index(index)
