@@ -1,7 +1,7 @@
 add_library(roundel_engine STATIC
   access_tracker.cc checks.cc descriptor_pool.cc engine.cc engine_groups.cc engine_plans.cc
   executor.cc groups.cc handles.cc
-  gradients/agreement.cc gradients/buckets.cc gradients/finite_check.cc gradients/guard.cc
+  gradients/agreement.cc gradients/buckets.cc gradients/cast.cc gradients/finite_check.cc
   gradients/reducer.cc gradients/replica_check.cc gradients/schedule.cc
   init/job.cc init/mpi_start.cc init/transports.cc
   inspection/inspector.cc

@@ -8,7 +8,8 @@
 #include "bindings/c/process.h"
 #include "bindings/c/status.h"
 #include "bindings/c/versioned.h"
-#include "runtime/gradients/guard.h"
+#include "runtime/gradients/replica_check.h"
+#include "runtime/gradients/warning.h"
 
 using namespace roundel;
 
@@ -17,45 +18,54 @@ static_assert(ROUNDEL_GUARD_PERIOD == gradients::ReplicaCheck::kPeriod);
 struct roundel_guard {  // NOLINT(readability-identifier-naming): as roundel.h names it.
   /// Recursive, since a signal handler may run in any wait.
   std::recursive_mutex mutex;
-  gradients::Guard guard;
+  gradients::ReplicaCheck check;
   /// Scratch space, kept to reuse its allocations.
-  std::vector<gradients::Replica> parameters;
-  std::vector<gradients::ReducedGradient> gradients;
+  std::vector<std::size_t> parameter_bytes;
+  gradients::Replica parameter;
   std::string warning;
 };
 
 namespace {
 
-void read_tensor(const roundel_tensor* given, TensorType& type, TensorView& view) {
-  const roundel_tensor tensor = read_versioned(given, "a tensor");
-  read_type(tensor, type);
-  view = to_view(tensor, type);
+const gradients::Replica& read_parameter(const roundel_step& step, std::size_t index,
+                                         gradients::Replica& replica) {
+  const roundel_replica& given = required(
+      step.parameters != nullptr ? &step.parameters[index] : step.describe(step.context, index),
+      "a parameter's description");
+  replica.name = to_name(given.name, "a parameter's name");
+  const roundel_tensor tensor = read_versioned(given.tensor, "a tensor");
+  read_type(tensor, replica.type);
+  replica.view = to_view(tensor, replica.type);
+  const bool is_cuda = to_device(given.device, given.device_index) == Device::cuda;
+  replica.gpu = is_cuda ? std::optional(given.device_index) : std::nullopt;
+  replica.stream = given.stream;
+  replica.is_part = given.is_part != 0;
+  return replica;
 }
 
-gradients::StepState read_state(const roundel_step& step, roundel_guard& scratch) {
-  const auto parameters = to_span(step.parameters, step.parameter_count, "parameters");
-  scratch.parameters.resize(parameters.size());
-  for (auto replica = scratch.parameters.begin(); const roundel_replica& given : parameters) {
-    replica->name = to_name(given.name, "a parameter's name");
-    read_tensor(given.tensor, replica->type, replica->view);
-    const bool is_cuda = to_device(given.device, given.device_index) == Device::cuda;
-    replica->gpu = is_cuda ? std::optional(given.device_index) : std::nullopt;
-    replica++->is_part = given.is_part != 0;
+void read_sizes(const roundel_step& step, roundel_guard& scratch) {
+  if (step.parameters == nullptr && step.describe != nullptr) {
+    const auto bytes = to_span(step.parameter_bytes, step.parameter_count, "parameter_bytes");
+    return scratch.parameter_bytes.assign(bytes.begin(), bytes.end());
   }
-  const auto gradients = to_span(step.gradients, step.gradient_count, "gradients");
-  scratch.gradients.resize(gradients.size());
-  for (auto gradient = scratch.gradients.begin(); const roundel_reduced& given : gradients) {
-    read_tensor(given.own, gradient->own_type, gradient->own);
-    read_tensor(given.result, gradient->result_type, gradient->result);
-    gradient++->name = to_name(given.name, "a gradient's name");
+  scratch.parameter_bytes.resize(
+      to_span(step.parameters, step.parameter_count, "parameters").size());
+  for (std::size_t index = 0; std::size_t& bytes : scratch.parameter_bytes) {
+    const gradients::Replica& replica = read_parameter(step, index++, scratch.parameter);
+    bytes = replica.is_part ? 0 : replica.type.bytes();
   }
-  const auto rates = to_span(step.learning_rates, step.learning_rate_count, "learning_rates");
-  return {.replicas = {.parameters = scratch.parameters,
-                       .learning_rates = rates,
-                       .stream = step.stream,
-                       .is_before_update = step.is_before_update != 0},
-          .gradients = scratch.gradients,
-          .is_loss_scaled = step.is_loss_scaled != 0};
+}
+
+gradients::Replicas read_replicas(const roundel_step& step, roundel_guard& scratch) {
+  read_sizes(step, scratch);
+  const auto parameter = [&](std::size_t index) -> const gradients::Replica& {
+    return read_parameter(step, index, scratch.parameter);
+  };
+  return {
+      .bytes = scratch.parameter_bytes,
+      .parameter = parameter,
+      .learning_rates = to_span(step.learning_rates, step.learning_rate_count, "learning_rates"),
+      .is_before_update = step.is_before_update != 0};
 }
 
 }  // namespace
@@ -71,7 +81,7 @@ void roundel_guard_destroy(roundel_guard* guard) {
 roundel_status roundel_guard_steps(roundel_guard* guard, int64_t* steps) {
   return guarded([&] {
     const std::scoped_lock lock(required(guard, "guard").mutex);
-    required(steps, "steps") = guard->guard.steps();
+    required(steps, "steps") = guard->check.step();
   });
 }
 
@@ -88,7 +98,9 @@ roundel_status roundel_guard_check(roundel_guard* guard, const roundel_step* ste
     const std::string name(to_name(given.name, "the name"));
     const gradients::Agreement agreement(*engine, set, name, to_timeout(timeout));
     const std::scoped_lock lock(required(guard, "guard").mutex);
-    guard->warning = guard->guard.check(*engine, agreement, read_state(given, *guard));
+    guard->warning =
+        gradients::warning_for(guard->check.check(*engine, agreement, read_replicas(given, *guard)),
+                               engine->job().settings.replica_check);
     result = guard->warning.empty() ? nullptr : guard->warning.c_str();
   });
 }

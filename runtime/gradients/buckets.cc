@@ -20,7 +20,18 @@ constexpr std::size_t kMaxBucketTensors = 4096;
 
 bool Bucket::fits(const Parameter& member) const {
   return member.type == descriptor->tensors[member.position] &&
-         member.device == descriptor->device && member.reduction == descriptor->reduction;
+         member.device == descriptor->device && member.options.reduction == descriptor->reduction;
+}
+
+void Bucket::prefetch_after(const Parameter& member) const {
+  constexpr std::size_t kLineBytes = 64;
+  const std::size_t next = member.position + 1;
+  if (next + 1 >= members.size()) return;
+  __builtin_prefetch(members[next]->type.shape.data());
+  __builtin_prefetch(descriptor->tensors[next].shape.data());
+  for (std::size_t offset = 0; offset < sizeof(Parameter); offset += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(members[next + 1]) + offset);
+  }
 }
 
 Descriptor describe(std::span<Parameter* const> parameters, SetId set) {
@@ -29,7 +40,7 @@ Descriptor describe(std::span<Parameter* const> parameters, SetId set) {
                         .set = set,
                         .name = first.name,
                         .device = first.device,
-                        .reduction = first.reduction};
+                        .reduction = first.options.reduction};
   if (parameters.size() > 1) {
     const std::string more = concat(" and ", parameters.size() - 1, " more");
     descriptor.name = first.name.substr(0, limits::kNameBytes - more.size()) + more;
@@ -53,7 +64,7 @@ std::vector<std::size_t> split_into_buckets(std::span<const std::size_t> bytes, 
   return lengths;
 }
 
-std::size_t BucketTable::add(std::string_view name, Reduction reduction, std::int64_t group) {
+std::size_t BucketTable::add(std::string_view name, const ParameterOptions& options) {
   const auto [found, is_new] = parameters_.try_emplace(std::string(name));
   Parameter& parameter = found->second;
   if (is_new) {
@@ -68,8 +79,7 @@ std::size_t BucketTable::add(std::string_view name, Reduction reduction, std::in
     by_index_[parameter.index] = &parameter;
   }
   ++parameter.users;
-  parameter.reduction = reduction;
-  parameter.group = group;
+  parameter.options = options;
   return parameter.index;
 }
 
@@ -123,8 +133,9 @@ void BucketTable::rebuild(std::span<Parameter* const> parameters,
   std::map<Key, std::vector<Parameter*>> alike;
   for (Parameter* parameter : parameters) {
     if (parameter->bucket != nullptr) dissolve(*parameter->bucket);
-    const auto& [op, prescale, postscale] = parameter->reduction;
-    alike[{parameter->group, parameter->device, op, prescale, postscale}].push_back(parameter);
+    const auto& [op, prescale, postscale] = parameter->options.reduction;
+    alike[{parameter->options.group, parameter->device, op, prescale, postscale}].push_back(
+        parameter);
   }
 
   for (const auto& [key, list] : alike) {

@@ -4,10 +4,12 @@
 #include <array>
 #include <boost/container_hash/hash.hpp>
 #include <iterator>
+#include <map>
 #include <unordered_map>
 #include <utility>
 
 #include "runtime/checks.h"
+#include "runtime/gradients/cast.h"
 
 namespace roundel::gradients {
 namespace {
@@ -37,6 +39,14 @@ bool is_dense(const Parameter& parameter) {
 
 bool tests_gradients(const Engine& engine) {
   return engine.job().settings.finite_check != GuardMode::off;
+}
+
+std::string_view label_of(const Parameter& parameter) {
+  return parameter.label.empty() ? parameter.name : parameter.label;
+}
+
+std::size_t count_elements(const TensorType& type) {
+  return type.bytes() / size_of(type.dtype);
 }
 
 bool is_on_gpu(const Bucket* bucket) {
@@ -71,9 +81,10 @@ Union unite(std::span<const RankDetails> everyone, BucketTable& table) {
   return all;
 }
 
-/// Throws the same error on all members if any of them lacks a parameter that another has.
+/// Returns the same error on all members if any of them lacks a parameter that another has.
 /// `unknown` is the first such name on this rank, or empty.
-void check_known(const Agreement& agreement, Rank own_rank, const std::string& unknown) {
+std::optional<Error> check_known(const Agreement& agreement, Rank own_rank,
+                                 const std::string& unknown) {
   for (const auto& lacking : agreement.gather(std::map<Rank, std::string>{{own_rank, unknown}})) {
     const auto& [rank, name] = *lacking.begin();
     if (name.empty()) continue;
@@ -81,8 +92,9 @@ void check_known(const Agreement& agreement, Rank own_rank, const std::string& u
                       concat("the parameters differ: rank ", rank, " does not have it. All ranks ",
                              "must make the same optimizers in the same order"),
                       {rank});
-    throw error.about(concat("gradient \"", name, "\""), name);
+    return error.about(concat("gradient \"", name, "\""), name);
   }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -132,19 +144,24 @@ void Reducer::ready(Engine& engine, const Gradient& gradient) {
   }
   if (!parameter.form) round_.ready.push_back(&parameter);
   parameter.form = gradient.form;
+  if (!gradient.label.empty()) parameter.label = gradient.label;
+  const bool is_tested_on_host = !gradient.gpu && tests_gradients(engine);
   if (!is_dense(parameter)) {
-    if (!gradient.gpu && tests_gradients(engine) && gradient.view.run() != 0) {
-      // A gather keeps every value, so this rank's are part of the result.
-      const FiniteCheck::Tensor values{parameter.name, gradient.type, gradient.view};
-      finite_check_.add_reduced(values, values);
+    if (is_tested_on_host && gradient.input.run() != 0) {
+      finite_check_.add_gathered({label_of(parameter), gradient.type, gradient.input});
     }
     return;
   }
 
   parameter.type = gradient.type;
-  parameter.view = gradient.view;
-  if (!gradient.gpu && tests_gradients(engine)) test_on_host(parameter);
+  parameter.input = gradient.input;
+  parameter.output = gradient.output;
   parameter.device = gradient.gpu ? Device::cuda : Device::cpu;
+  if (const auto dtype = parameter.options.compression) compress(parameter, *dtype);
+  if (is_tested_on_host) {
+    finite_check_.add_input({label_of(parameter), parameter.type, parameter.input},
+                            FiniteCheck::headroom_for(parameter.options.reduction, set_->size()));
+  }
   if (gradient.gpu) {
     if (round_.gpu.value_or(*gradient.gpu) != gradient.gpu) {
       throw invalid_argument("gradient \"", parameter.name, "\" is on GPU ", *gradient.gpu,
@@ -162,6 +179,7 @@ void Reducer::ready(Engine& engine, const Gradient& gradient) {
 
   Bucket* const bucket = parameter.bucket;
   if (bucket != nullptr) {
+    bucket->prefetch_after(parameter);
     if (bucket->fits(parameter)) ++bucket->ready;
     if (!bucket->is_full()) return;
     round_.full.push_back(bucket);
@@ -207,8 +225,9 @@ std::vector<Range> Reducer::agree(Engine& engine, std::span<const std::int64_t> 
     for (const Parameter* each : round_.ready) {
       if (each->form && !is_dense(*each)) round_.wanted.push_back({each->index, *each->form});
     }
-  } else {
-    exchange_details(agreement, engine.placement().rank, !is_same);
+  } else if (const auto error = exchange_details(agreement, engine.placement().rank, !is_same)) {
+    cancel_together(engine, timeout);
+    throw Error(*error);
   }
   const auto first_flag = ranges.end() - std::ssize(flags);
   round_.finite_ranges.assign(ranges.begin() + kWordCount, first_flag);
@@ -228,12 +247,35 @@ void Reducer::finish(Engine& engine, void* stream, Timeout timeout) {
     if (is_dense(*each) && !each->is_sent) submit(engine, std::array{each}, nullptr);
   }
   wait_for_all(engine, timeout);
-  for (const FiniteCheck::Tensor& each : round_.tested_on_host) finite_check_.add_output(each);
-  if (!round_.tested_on_gpu.empty()) finite_check_.add_outputs(round_.tested_on_gpu);
+  test_outputs();
+  for (const auto& [each, dtype, output] : round_.decompressions) {
+    cast(each->output, each->type.dtype, output, dtype, count_elements(each->type));
+  }
   join_streams(engine, stream);
   finite_check_.end_round(engine, Agreement(engine, set_, name_, timeout), round_.finite_ranges);
   learn(engine);
   end_round();
+}
+
+void Reducer::cancel_together(Engine& engine, Timeout timeout) {
+  if (!round_.is_agreed) throw invalid_argument("the ranks have not agreed on this round yet");
+  // Calling the others' operations with another tensor fails them on all ranks at once.
+  std::map<std::string, std::int64_t> placeholders;
+  for (const auto& names : Agreement(engine, set_, name_, timeout).gather(round_.names)) {
+    for (const std::string& name : names) placeholders.emplace(name, 0);
+  }
+  for (const std::string& name : round_.names) placeholders.erase(name);
+  std::optional<Error> failure;
+  try {
+    for (auto& [name, number] : placeholders) {
+      round_.operations.push_back(Agreement(engine, set_, name, timeout).start_sum(number));
+    }
+    wait_for_all(engine, timeout);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::mismatch) failure = error;
+  }
+  abandon_round(engine);
+  if (failure) throw Error(*failure);
 }
 
 void Reducer::begin_round(Engine& engine, bool has_gradient) {
@@ -275,7 +317,8 @@ std::vector<std::int64_t> Reducer::summarize() const {
   return words;
 }
 
-void Reducer::exchange_details(const Agreement& agreement, Rank rank, bool may_differ) {
+std::optional<Error> Reducer::exchange_details(const Agreement& agreement, Rank rank,
+                                               bool may_differ) {
   RankDetails own{.rank = rank, .outdated_buckets = table_.outdated()};
   for (const Parameter* each : round_.ready) {
     own.gradients.push_back({each->name, each->form.value_or(Form())});
@@ -284,7 +327,7 @@ void Reducer::exchange_details(const Agreement& agreement, Rank rank, bool may_d
   const std::vector<RankDetails> everyone = agreement.gather(own);
 
   const auto [gradients, unknown] = unite(everyone, table_);
-  if (may_differ) check_known(agreement, rank, unknown);
+  if (auto error = may_differ ? check_known(agreement, rank, unknown) : std::nullopt) return error;
   for (const RankDetails& details : everyone) {
     for (const std::uint64_t id : details.full_buckets) {
       Bucket* const bucket = table_.find(id);
@@ -302,6 +345,7 @@ void Reducer::exchange_details(const Agreement& agreement, Rank rank, bool may_d
   }
   // A member that has joined does not see this round, and must keep the same buckets.
   if (everyone.size() == set_->size() && !loose.empty()) round_.loose = std::move(loose);
+  return std::nullopt;
 }
 
 void Reducer::launch_scheduled(Engine& engine, std::size_t count) {
@@ -340,6 +384,7 @@ void Reducer::submit(Engine& engine, std::span<Parameter* const> parameters,
   }
   Task task{set_, make_work(engine, parameters)};
   if (descriptor->device == Device::cuda && !round_.is_captured) ++round_.expected_launches;
+  round_.names.push_back(descriptor->name);
   task.work.descriptor = std::move(descriptor);
   round_.operations.push_back(engine.submit(std::move(task), /*released=*/false));
 }
@@ -347,11 +392,12 @@ void Reducer::submit(Engine& engine, std::span<Parameter* const> parameters,
 Work Reducer::make_work(Engine& engine, std::span<Parameter* const> parameters) {
   Work work;
   work.inputs.reserve(parameters.size());
+  work.outputs.reserve(parameters.size());
   for (Parameter* each : parameters) {
-    work.inputs.push_back(each->view);
+    work.inputs.push_back(each->input);
+    work.outputs.push_back(each->output);
     each->is_sent = true;
   }
-  work.outputs = work.inputs;
   if (parameters.front()->device == Device::cpu) return work;
 
   // A stream of its own lets the reduction overlap with the rest of backward.
@@ -363,20 +409,40 @@ Work Reducer::make_work(Engine& engine, std::span<Parameter* const> parameters) 
   return work;
 }
 
-void Reducer::test_on_host(const Parameter& parameter) {
-  round_.tested_on_host.push_back({parameter.name, parameter.type, parameter.view});
-  finite_check_.add_input(round_.tested_on_host.back(),
-                          FiniteCheck::headroom_for(parameter.reduction, set_->size()));
+void Reducer::compress(Parameter& parameter, DType dtype) {
+  const DType own = parameter.type.dtype;
+  if (own == dtype || !can_cast(own)) return;
+  if (parameter.device == Device::cuda) {
+    throw invalid_argument("gradient \"", parameter.name,
+                           "\" is on a GPU, where the caller must cast it to ", dtype);
+  }
+  parameter.type.dtype = dtype;
+  parameter.compressed.resize(parameter.type.bytes());
+  const TensorView copy(parameter.compressed.data(), parameter.type);
+  cast(parameter.input, own, copy, dtype, count_elements(parameter.type));
+  round_.decompressions.push_back({&parameter, own, std::move(parameter.output)});
+  parameter.input = parameter.output = copy;
+}
+
+void Reducer::test_outputs() {
+  if (!round_.tested_outputs.empty()) finite_check_.add_outputs(round_.tested_outputs);
+  if (!finite_check_.has_suspects()) return;
+  for (const Parameter* each : round_.ready) {
+    if (is_dense(*each) && each->device == Device::cpu) {
+      finite_check_.add_output({label_of(*each), each->type, each->output});
+    }
+  }
 }
 
 void Reducer::test_on_gpu(Engine& engine, std::span<Parameter* const> parameters,
                           const GpuWork& work) {
   for (const Parameter* each : parameters) {
     if (each->device == Device::cuda) {
-      round_.tested_on_gpu.push_back({each->name, each->type, each->view});
+      round_.tested_inputs.push_back({label_of(*each), each->type, each->input});
+      round_.tested_outputs.push_back({label_of(*each), each->type, each->output});
     }
   }
-  finite_check_.add_inputs(engine, round_.tested_on_gpu, {work.ordinal, work.stream});
+  finite_check_.add_inputs(engine, round_.tested_inputs, {work.ordinal, work.stream});
 }
 
 /// Waits for every operation even if one fails, so that nothing writes after this throws.

@@ -518,7 +518,7 @@ ROUNDEL_API void roundel_plan_destroy(roundel_plan* plan);
 /* ---------------------------------------------------------------------------------------------
  * Gradients
  *
- * A reducer reduces gradients in place while backward is still producing them. It puts them into
+ * A reducer reduces gradients while backward is still producing them. It puts them into
  * buckets in the order in which they arrive, and launches CUDA buckets as plans once the steps
  * repeat. Ranks may differ in which gradients they have. Each step is one or more rounds:
  *
@@ -542,6 +542,8 @@ ROUNDEL_API roundel_status roundel_reducer_reset(roundel_reducer* reducer, int32
 /* Does nothing if `reducer` is null. */
 ROUNDEL_API void roundel_reducer_destroy(roundel_reducer* reducer);
 
+enum { ROUNDEL_NO_COMPRESSION = -1 };
+
 typedef struct roundel_parameter {
   size_t struct_size;
   /* Parameters match across ranks by name. */
@@ -551,9 +553,13 @@ typedef struct roundel_parameter {
   double postscale;
   /* Parameters share a bucket only if this is equal. */
   int64_t group;
+  /* ROUNDEL_FLOAT16 or ROUNDEL_BFLOAT16 sends a floating-point gradient as that dtype. The reducer
+   * casts it in host memory. On a GPU, the caller must have cast it. */
+  roundel_dtype compression;
 } roundel_parameter;
 
-#define ROUNDEL_PARAMETER_INIT {sizeof(roundel_parameter), NULL, ROUNDEL_AVERAGE, 1.0, 1.0, 0}
+#define ROUNDEL_PARAMETER_INIT \
+  {sizeof(roundel_parameter), NULL, ROUNDEL_AVERAGE, 1.0, 1.0, 0, ROUNDEL_NO_COMPRESSION}
 
 /* These two do not communicate, and ranks may call them at different times. */
 ROUNDEL_API roundel_status roundel_reducer_add(roundel_reducer* reducer,
@@ -568,6 +574,10 @@ typedef struct roundel_gradient {
   int32_t sparse_dimensions;
   /* 1 if the tensor is only what was added to a gradient that had been reduced already. */
   int32_t is_increment;
+  /* Gets the result of a dense gradient. Null means in place. */
+  const roundel_tensor* output;
+  /* If not null, the finite check calls the gradient this. Ranks may give different labels. */
+  const char* label;
 } roundel_gradient;
 
 /* Hands over a gradient, whose tensor is in use until the round ends. If the gradient is sparse,
@@ -603,6 +613,10 @@ ROUNDEL_API roundel_status roundel_reducer_agree(roundel_reducer* reducer, const
 ROUNDEL_API roundel_status roundel_reducer_finish(roundel_reducer* reducer, void* stream,
                                                   double timeout);
 
+/* Ends a round without results, as when its flags differ. All members must call it, after
+ * `roundel_reducer_agree`. The next round then works. */
+ROUNDEL_API roundel_status roundel_reducer_cancel(roundel_reducer* reducer, double timeout);
+
 /* Ends the optimizer's step with this number, and does not communicate. If a reduced gradient was
  * not finite, it fails with ROUNDEL_NOT_FINITE or stores a message in `warning`, as
  * ROUNDEL_FINITE_CHECK says. Otherwise, and if a loss scaler will skip such a step, it stores null.
@@ -619,7 +633,7 @@ ROUNDEL_API roundel_status roundel_assign_buckets(size_t count, const size_t* by
  * Guards
  *
  * At each step of an optimizer, a guard checks that the members still have the same parameters
- * and learning rates. For gradients that no reducer has seen, it also finds the source of a NaN.
+ * and learning rates.
  */
 
 typedef struct roundel_guard roundel_guard;
@@ -642,42 +656,38 @@ typedef struct roundel_replica {
   int32_t device_index;
   /* Nonzero if the caller has itself cut a part out of the parameter, by `roundel_guard_steps`. */
   int32_t is_part;
+  /* The stream on which a parameter on a GPU is up to date. It must be the same for all. */
+  void* stream;
 } roundel_replica;
-
-/* A gradient in host memory, before and after its reduction. */
-typedef struct roundel_reduced {
-  const char* name;
-  const roundel_tensor* own;
-  const roundel_tensor* result;
-} roundel_reduced;
 
 typedef struct roundel_step {
   size_t struct_size;
   /* The name of the guard's operations. */
   const char* name;
   int32_t process_set;
-  /* Nonzero if a loss scaler skips the step when a gradient is not finite. */
-  int32_t is_loss_scaled;
+  /* Nonzero if the parameters are those before the update. They are then not compared at the first
+   * step, because many programs broadcast them only after it. */
+  int32_t is_before_update;
   const roundel_replica* parameters;
   size_t parameter_count;
   const double* learning_rates;
   size_t learning_rate_count;
-  const roundel_reduced* gradients;
-  size_t gradient_count;
-  /* The stream on which parameters on a GPU are read. */
-  void* stream;
-  /* Nonzero if the parameters are those before the update. They are then not compared at the first
-   * step, because many programs broadcast them only after it. */
-  int32_t is_before_update;
+  /* Most checks read only a few parameters. If `parameters` is null, the guard gets those from
+   * `describe`, on the calling thread. Its result must be valid until its next call, and null
+   * fails the check. `parameter_bytes` has the size of each parameter, or 0 for a part. Outdated
+   * sizes only divide the work less evenly, but all members should give the same. */
+  const roundel_replica* (*describe)(void* context, size_t index);
+  void* context;
+  const size_t* parameter_bytes;
 } roundel_step;
 
 #define ROUNDEL_STEP_INIT \
-  {sizeof(roundel_step), NULL, ROUNDEL_GLOBAL_PROCESS_SET, 0, NULL, 0, NULL, 0, NULL, 0, NULL, 0}
+  {sizeof(roundel_step), NULL, ROUNDEL_GLOBAL_PROCESS_SET, 0, NULL, 0, NULL, 0, NULL, NULL, NULL}
 
 /* Blocks until all members have called it, but does not wait for a GPU, whose parameters are
  * compared some steps late. If it finds something, it stores a message in `warning`, or fails with
- * ROUNDEL_MISMATCH or ROUNDEL_NOT_FINITE, as ROUNDEL_REPLICA_CHECK and ROUNDEL_FINITE_CHECK say.
- * Otherwise it stores null. The message is valid until the next call. */
+ * ROUNDEL_MISMATCH, as ROUNDEL_REPLICA_CHECK says. Otherwise it stores null. The message is valid
+ * until the next call. */
 ROUNDEL_API roundel_status roundel_guard_check(roundel_guard* guard, const roundel_step* step,
                                                double timeout, const char** warning);
 

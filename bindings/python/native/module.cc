@@ -22,6 +22,8 @@ constexpr auto kConstants = std::to_array<Constant>({
     {"BIT_AND", ROUNDEL_BIT_AND}, {"BIT_OR", ROUNDEL_BIT_OR}, {"BIT_XOR", ROUNDEL_BIT_XOR},
     {"Average", ROUNDEL_AVERAGE}, {"Sum", ROUNDEL_SUM}, {"Adasum", ROUNDEL_ADASUM},
     {"Min", ROUNDEL_MIN}, {"Max", ROUNDEL_MAX}, {"Product", ROUNDEL_PRODUCT},
+    {"FLOAT16", ROUNDEL_FLOAT16}, {"BFLOAT16", ROUNDEL_BFLOAT16},
+    {"NO_COMPRESSION", ROUNDEL_NO_COMPRESSION},
     {"UINT8", ROUNDEL_UINT8}, {"INT64", ROUNDEL_INT64}, {"VALUE_INTEGER", ROUNDEL_VALUE_INTEGER},
     {"VALUE_BYTES", ROUNDEL_VALUE_BYTES}, {"VALUE_TEXT", ROUNDEL_VALUE_TEXT},
     {"VALUE_ARRAY", ROUNDEL_VALUE_ARRAY},
@@ -66,11 +68,19 @@ void add_constants(PyObject* module) {
   if (PyModule_AddObjectRef(module, "DTYPE_NAMES", names.get()) != 0) throw PythonError();
 }
 
+void add_type(PyObject* module, const Ref& type) {
+  if (PyModule_AddType(module, reinterpret_cast<PyTypeObject*>(type.get())) != 0) {
+    throw PythonError();
+  }
+}
+
 int fill_module(PyObject* module) {
   const Ref result(translated([&] {
     // Never freed, because the runtime may use the tensors in it after the interpreter exits.
     state_of(module) = new Module();
     add_constants(module);
+    add_type(module, state_of(module)->gradient_type);
+    add_type(module, state_of(module)->hook_state_type);
     return share(Py_None);
   }));
   return result ? 0 : -1;
@@ -107,15 +117,27 @@ PyObject* define_module() {
                             method<fast_path, 5>("fast_path"),
                             method<reducer_create, 2>("reducer_create"),
                             method<reducer_reset, 2>("reducer_reset"),
-                            method<reducer_add, 4>("reducer_add"),
+                            method<reducer_add, 5>("reducer_add"),
                             method<reducer_remove, 2>("reducer_remove"),
                             method<reducer_ready, 4>("reducer_ready"),
+                            method<reducer_keep_memory, 1>("reducer_keep_memory"),
                             method<reducer_agree, 2>("reducer_agree"),
                             method<reducer_finish, 1>("reducer_finish"),
+                            method<reducer_cancel, 1>("reducer_cancel"),
                             method<reducer_end_step, 3>("reducer_end_step"),
-                            method<guard_create, 0>("guard_create"),
+                            method<gradients_end_window, 2>("gradients_end_window"),
+                            method<gradients_begin_send, 2>("gradients_begin_send"),
+                            method<gradients_end_send, 1>("gradients_end_send"),
+                            method<gradients_modified, 1>("gradients_modified"),
+                            method<gradients_consume, 2>("gradients_consume"),
+                            method<gradients_reset, 1>("gradients_reset"),
+                            method<are_identical, 2>("are_identical"),
+                            method<hooks_make, 2>("hooks_make"),
+                            method<hooks_count_arrived, 2>("hooks_count_arrived"),
+                            method<guard_create, 1>("guard_create"),
                             method<guard_steps, 1>("guard_steps"),
-                            method<guard_check, 7>("guard_check"),
+                            method<guard_select, 3>("guard_select"),
+                            method<guard_check, 4>("guard_check"),
                             method<assign_buckets, 1>("assign_buckets"),
                             method<store_set, 2>("store_set"),
                             method<store_get, 2>("store_get"),

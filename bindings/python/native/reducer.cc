@@ -1,5 +1,7 @@
 // The gradient reducer. Python holds it in a capsule.
 
+#include <algorithm>
+#include <array>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -11,6 +13,11 @@ namespace roundel::python {
 namespace {
 
 constexpr const char* kReducerCapsule = "roundel.reducer";
+
+struct Described {
+  roundel_gradient gradient{};
+  Tensors tensor;
+};
 
 /// A `roundel_reducer`, and what it uses until the end of the round. Needs the GIL.
 struct Reducer {
@@ -24,6 +31,28 @@ struct Reducer {
   void check_round(roundel_status status) {
     if (status != ROUNDEL_OK) end_round();
     check(status);
+  }
+
+  /// Also keeps the tensor alive until the end of the round.
+  void describe_dense(const Framework& owner, PyObject* tensor, Tensors& described) {
+    tensors.push_back(share(tensor));
+    owner.describe(tensor, /*to_be_overwritten=*/true, described);
+    if (described.gpu()) gpu = described.gpu();
+  }
+
+  void hand_over(const Framework& owner, std::span<Described> gradients) {
+    void* const stream = gpu ? owner.current_stream(*gpu).handle : nullptr;
+    check_round(without_gil([&] {
+      roundel_status status = ROUNDEL_OK;
+      for (auto& [gradient, tensor] : gradients) {
+        const std::optional<std::int32_t> device = tensor.gpu();
+        status =
+            roundel_reducer_ready(handle, gradient, tensor.finish().data(),
+                                  device ? ROUNDEL_CUDA : ROUNDEL_CPU, device.value_or(0), stream);
+        if (status != ROUNDEL_OK) break;
+      }
+      return status;
+    }));
   }
 
   void end_round() {
@@ -80,6 +109,7 @@ Ref reducer_add(Module& /*module*/, Arguments arguments) {
   parameter.prescale = to_double(item(arguments[2], 1), "prescale_factor");
   parameter.postscale = to_double(item(arguments[2], 2), "postscale_factor");
   parameter.group = to_int64(arguments[3], "a group");
+  parameter.compression = to_int32(arguments[4], "a dtype");
   std::size_t index = 0;
   check(without_gil([&] { return roundel_reducer_add(reducer.handle, &parameter, &index); }));
   return own(PyLong_FromSize_t(index));
@@ -99,37 +129,34 @@ Ref reducer_ready(Module& /*module*/, Arguments arguments) {
   const roundel_gradient form{.sparse_dimensions = to_int32(item(arguments[kForm], 0), "a form"),
                               .is_increment = to_int32(item(arguments[kForm], 1), "a form")};
 
-  // Describe all tensors first, so that the GIL is released only once.
+  // Describe many tensors first, so that the GIL is released only once for them.
+  constexpr Py_ssize_t kBatchSize = 32;
+  std::array<Described, kBatchSize> batch;
   const Py_ssize_t count = length(arguments[kIndices]);
-  std::vector<std::pair<roundel_gradient, Tensors>> gradients(static_cast<std::size_t>(count));
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    auto& [gradient, described] = gradients[static_cast<std::size_t>(i)];
-    gradient = form;
-    gradient.index = to_index(item(arguments[kIndices], i));
-    if (form.sparse_dimensions != 0) {
-      if (i < length(arguments[kTensors])) {
-        framework.describe(item(arguments[kTensors], i), /*to_be_overwritten=*/false, described);
+  for (Py_ssize_t first = 0; first < count; first += kBatchSize) {
+    const auto gradients =
+        std::span(batch).first(static_cast<std::size_t>(std::min(kBatchSize, count - first)));
+    for (Py_ssize_t i = first; Described & each : gradients) {
+      each = {.gradient = form};
+      each.gradient.index = to_index(item(arguments[kIndices], i));
+      if (form.sparse_dimensions == 0) {
+        reducer.describe_dense(framework, item(arguments[kTensors], i), each.tensor);
+      } else if (i < length(arguments[kTensors])) {
+        framework.describe(item(arguments[kTensors], i), /*to_be_overwritten=*/false, each.tensor);
       }
-      continue;
+      ++i;
     }
-    PyObject* const tensor =
-        reducer.tensors.emplace_back(share(item(arguments[kTensors], i))).get();
-    framework.describe(tensor, /*to_be_overwritten=*/true, described);
-    reducer.memory.push_back(framework.memory_of(tensor));
-    if (described.gpu()) reducer.gpu = described.gpu();
+    reducer.hand_over(framework, gradients);
   }
-  void* const stream = reducer.gpu ? framework.current_stream(*reducer.gpu).handle : nullptr;
+  return share(Py_None);
+}
 
-  reducer.check_round(without_gil([&] {
-    roundel_status status = ROUNDEL_OK;
-    for (auto& [gradient, described] : gradients) {
-      const std::optional<std::int32_t> gpu = described.gpu();
-      status = roundel_reducer_ready(reducer.handle, gradient, described.finish().data(),
-                                     gpu ? ROUNDEL_CUDA : ROUNDEL_CPU, gpu.value_or(0), stream);
-      if (status != ROUNDEL_OK) break;
-    }
-    return status;
-  }));
+Ref reducer_keep_memory(Module& /*module*/, Arguments arguments) {
+  Reducer& reducer = Reducer::from_python(arguments[0]);
+  const Framework& framework = Framework::from_python(reducer.framework.get());
+  while (reducer.memory.size() < reducer.tensors.size()) {
+    reducer.memory.push_back(framework.memory_of(reducer.tensors[reducer.memory.size()].get()));
+  }
   return share(Py_None);
 }
 
@@ -147,9 +174,9 @@ Ref reducer_agree(Module& /*module*/, Arguments arguments) {
   const Ref lowest = integer_tuple(std::span(agreed.lowest, flags.size()));
   const Ref highest = integer_tuple(std::span(agreed.highest, flags.size()));
   const Ref wanted = make_tuple(agreed.wanted_count, [&](std::size_t i) {
-    const auto [index, sparse_dimensions, is_increment] = agreed.wanted[i];
-    return own(
-        Py_BuildValue("n(ii)", static_cast<Py_ssize_t>(index), sparse_dimensions, is_increment));
+    const roundel_gradient& each = agreed.wanted[i];
+    return own(Py_BuildValue("n(ii)", static_cast<Py_ssize_t>(each.index), each.sparse_dimensions,
+                             each.is_increment));
   });
   return own(PyTuple_Pack(3, lowest.get(), highest.get(), wanted.get()));
 }
@@ -164,6 +191,14 @@ Ref reducer_finish(Module& /*module*/, Arguments arguments) {
                                  [&](std::size_t i) { return std::move(reducer.tensors[i]); });
   reducer.end_round();
   framework.mark_overwritten(reduced.get());
+  return share(Py_None);
+}
+
+Ref reducer_cancel(Module& /*module*/, Arguments arguments) {
+  Reducer& reducer = Reducer::from_python(arguments[0]);
+  reducer.check_round(
+      without_gil([&] { return roundel_reducer_cancel(reducer.handle, ROUNDEL_NO_TIMEOUT); }));
+  reducer.end_round();
   return share(Py_None);
 }
 

@@ -1,16 +1,19 @@
 """Decides when one optimizer's gradients are reduced."""
 
 import itertools
-import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo as no_dynamo
 
+from roundel import _native
 from roundel.torch._gradient import Gradient, ReductionOptions
 from roundel.torch._guard import Guard
 from roundel.torch._hooks import Hooks
+from roundel.torch._nesting import parameters_of
 from roundel.torch._rounds import Flags, Phase
 
 _hooks_by_ranks: dict[tuple[int, ...], Hooks] = {}
@@ -22,7 +25,7 @@ class Reducer:
     def __init__(
         self,
         options: ReductionOptions,
-        list_parameters: Callable[[], Sequence[torch.Tensor]],
+        optimizer: Any,
         names: Mapping[torch.Tensor, str],
         groups: Sequence[Sequence[torch.Tensor]],
     ) -> None:
@@ -37,12 +40,12 @@ class Reducer:
         self._number = self._hooks.owner_count = self._hooks.owner_count + 1
         self._hooks.owners[self._number] = self
         self._options = options
-        self._list_parameters = list_parameters
+        self._optimizer = weakref.proxy(optimizer)
         self._names = names
         # Both dicts are keyed by the `id` of the parameter.
         self._group_of = {id(each): n for n, group in enumerate(groups, 1) for each in group}
         self._gradients: dict[int, Gradient] = {}
-        self._params: Sequence[torch.Tensor] = ()
+        self._params: tuple[torch.Tensor, ...] = ()
         self._positions = itertools.count()
         self._guard = Guard(options.process_set)
         self.refresh_parameters()
@@ -52,8 +55,9 @@ class Reducer:
         # The first optimizer's set may have been removed, and added again for this optimizer.
         if self._options.process_set.process_set_id is not None:
             self._rounds.process_set = self._options.process_set
-        params, known = self._list_parameters(), self._gradients
-        if len(params) != len(self._params) or not all(map(operator.is_, params, self._params)):
+        lists = [group["params"] for group in self._optimizer.param_groups]
+        if not _native.are_identical(lists, self._params):
+            params, known = tuple(parameters_of(self._optimizer)), self._gradients
             self._params = params
             self._gradients = {
                 id(each): known.get(id(each)) or self._track(each) for each in params
@@ -81,19 +85,13 @@ class Reducer:
         """Ends the window, and returns the gradients that need reducing."""
         self.is_final_pass = False
         self.refresh_parameters()
-        due = []
-        for each in self._gradients.values():
-            each.passes = 0
-            # Those with unsent values from backward, and those that the program may have set.
-            if each.has_local_part or self._number in each.consumed_by or not each.holds_result():
-                due.append(each)
-        return due
+        return _native.gradients_end_window(self._gradients.values(), self._number)
 
     @no_dynamo
     def synchronize(self, phase: Phase) -> None:
         """Blocks until all ranks have reached `phase` and hold the same gradients."""
         self._hooks.catch_up()
-        ready, gradients = self.end_accumulation(), list(self._gradients.values())
+        ready, gradients = self.end_accumulation(), self._gradients.values()
         self._rounds.notice_clearing(each for each in ready if each.has_local_part)
         if any(each.has_local_part and each.was_modified() for each in ready):
             warnings.warn(
@@ -108,7 +106,7 @@ class Reducer:
             lowest, highest = self._rounds.run(self._hooks.take_due(ready), own, is_late)
             ready = []
             if lowest.phase > Phase.BACKWARD:
-                self._rounds.update_late_ranks(gradients, lowest, highest)
+                self._rounds.update_late_ranks(list(gradients), lowest, highest)
             if lowest.phase >= phase:
                 break
         if phase == Phase.STEP:
@@ -119,10 +117,7 @@ class Reducer:
 
     @no_dynamo
     def after_step(self, learning_rates: Iterable[object]) -> None:
-        own = (self._number,)
-        for gradient in self._gradients.values():
-            if self._number not in gradient.consumed_by:
-                gradient.consumed_by += own
+        _native.gradients_consume(self._gradients.values(), self._number)
         self._forget_lateness()
         # Only now, because within a step SAM may move each replica its own way.
         self._guard.check_replicas(self._params, self._name_at, learning_rates)
@@ -133,10 +128,7 @@ class Reducer:
         self.refresh_parameters()
         if self.is_final_pass:  # Backward raised before it could run its round.
             self._rounds.run(self._hooks.take_due(self.end_accumulation()), Flags())
-        for gradient in self._gradients.values():
-            if gradient.result is not None and not gradient.consumed_by:
-                self._rounds.has_discarded = True
-            gradient.reset()
+        self._rounds.has_discarded |= _native.gradients_reset(self._gradients.values())
         self._forget_lateness()
         if self._rounds.has_discarded:  # Perhaps because they were not finite.
             self.check_gradients()

@@ -1,0 +1,195 @@
+// The two hooks that PyTorch calls for each parameter in each backward pass. They call Python only
+// once for many gradients, or for an unusual one.
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "bindings/python/native/gradient_state.h"
+
+namespace roundel::python {
+namespace {
+
+/// A hook only notes its gradient, and the rest is done for this many bytes at once.
+constexpr Py_ssize_t kBatchBytes = Py_ssize_t{2} << 20;
+
+/// The base of `Hooks` in `roundel/torch/_hooks.py`. `roundel/_native.pyi` documents the members.
+struct HookState {
+  static std::span<PyMemberDef> members() {
+    static std::array table{
+        PyMemberDef{"_current_task", T_OBJECT, offsetof(HookState, current_task)},
+        PyMemberDef{"_hooked_tasks", T_OBJECT, offsetof(HookState, hooked_tasks)},
+        PyMemberDef{"_current_stream", T_OBJECT, offsetof(HookState, current_stream)},
+        PyMemberDef{"_streams", T_OBJECT, offsetof(HookState, streams)},
+        PyMemberDef{"_arrived", T_OBJECT, offsetof(HookState, arrived)},
+        PyMemberDef{"_arrived_bytes", T_PYSSIZET, offsetof(HookState, arrived_bytes)},
+        PyMemberDef{"_current_pass", T_PYSSIZET, offsetof(HookState, current_pass)},
+        PyMemberDef{}};
+    return table;
+  }
+
+  PyObject header;
+  Slot current_task;
+  Slot hooked_tasks;
+  Slot current_stream;
+  Slot streams;
+  Slot arrived;
+  Py_ssize_t arrived_bytes;
+  Py_ssize_t current_pass;
+};
+
+Ref call_method(PyObject* object, const char* name, PyObject* argument = nullptr) {
+  const Ref method = own(PyObject_GetAttrString(object, name));
+  return own(PyObject_CallFunctionObjArgs(method.get(), argument, nullptr));
+}
+
+/// Whether backward may add to `param.grad` without any preparation.
+bool may_accumulate(const GradientState& gradient) {
+  if (gradient.sent.is_set()) return false;
+  if (!gradient.has_local_part && !gradient.result.is_set()) return true;  // As after zero_grad().
+  if (gradient.base.is_set()) return false;
+  const Ref grad = gradient.grad();
+  if (gradient.has_local_part) return grad.get() != Py_None && !gradient.was_modified(grad.get());
+  return grad.get() == Py_None && gradient.is_consumed();
+}
+
+void hook_end_of_backward(HookState& hooks) {
+  const Ref task = own(PyObject_CallNoArgs(hooks.current_task.get()));
+  const int is_hooked = PySet_Contains(hooks.hooked_tasks.get(), task.get());
+  if (is_hooked < 0) throw PythonError();
+  if (is_hooked == 0) call_method(&hooks.header, "_hook_end_of_backward");
+}
+
+void note_stream(HookState& hooks, PyObject* param) {
+  static const Attribute is_cuda("is_cuda");
+  static const Attribute get_device("get_device");
+  if (!hooks.current_stream.is_set() || is_cuda.of(param).get() != Py_True) return;
+  const Ref gpu = own(PyObject_CallNoArgs(get_device.of(param).get()));
+  const Ref stream =
+      own(PyObject_CallFunctionObjArgs(hooks.current_stream.get(), gpu.get(), nullptr));
+  if (PySet_Add(hooks.streams.get(), stream.get()) != 0) throw PythonError();
+}
+
+void prefetch_successor(const Hook& hook) {
+  constexpr std::size_t kLineBytes = 64;
+  for (const void* const object : hook.successor) {
+    if (object == nullptr) return;
+    __builtin_prefetch(object);
+    __builtin_prefetch(static_cast<const std::byte*>(object) + kLineBytes);
+  }
+}
+
+PyObject* call_hook(PyObject* self, PyObject* arguments, PyObject* /*keywords*/) {
+  return translated([&] {
+    const Hook& hook = *reinterpret_cast<Hook*>(self);
+    const Ref object = hook.find_gradient();
+    if (!object) return share(Py_None);
+    const auto& gradient = *reinterpret_cast<GradientState*>(object.get());
+    auto& hooks = *reinterpret_cast<HookState*>(hook.hooks.get());
+    if (!hook.is_before) {
+      prefetch_successor(hook);
+      hook_end_of_backward(hooks);
+      note_stream(hooks, item(arguments, 0));
+      append(hooks.arrived.get(), self);
+      hooks.arrived_bytes += gradient.bytes;
+      if (hooks.arrived_bytes >= kBatchBytes) call_method(&hooks.header, "_offer_arrived");
+    } else if (!may_accumulate(gradient)) {
+      call_method(&hooks.header, "_before_accumulating_again", object.get());
+    }
+    return share(Py_None);
+  });
+}
+
+/// The accumulation window of one optimizer.
+struct Window {
+  Py_ssize_t owner = 0;
+  std::int64_t passes = 1;
+  bool is_paused = false;
+};
+
+/// Returns the window of the optimizer that decides when to reduce the gradient, or null.
+const Window* find_window(HookState& hooks, GradientState& gradient, std::vector<Window>& known) {
+  const auto found = std::ranges::find(known, gradient.owner, &Window::owner);
+  if (found != known.end()) return &*found;
+  const Ref window = call_method(&hooks.header, "_window_of", &gradient.header);
+  if (window.get() == Py_None) return nullptr;
+  known.push_back({.owner = gradient.owner,
+                   .passes = to_int64(item(window.get(), 0), "backward_passes_per_step"),
+                   .is_paused = item(window.get(), 1) == Py_True});
+  return &known.back();
+}
+
+}  // namespace
+
+std::span<PyMemberDef> Hook::members() {
+  static std::array table{
+      PyMemberDef{"hooks", T_OBJECT, offsetof(Hook, hooks), READONLY},
+      // Without this, PyTorch warns when the parameter is saved.
+      PyMemberDef{"__torch_unserializable__", T_BOOL, offsetof(Hook, is_unserializable)},
+      PyMemberDef{}};
+  return table;
+}
+
+Ref Hook::find_gradient() const {
+  // Python runs an object's finalizers, and so other threads, before it clears the object.
+  const bool is_alive = gradient != nullptr && Py_REFCNT(&gradient->header) != 0 && hooks.is_set();
+  return is_alive ? share(&gradient->header) : nullptr;
+}
+
+Ref make_hook_type() {
+  return RecordType<Hook>::make("roundel._native.Hook",
+                                {Py_tp_call, reinterpret_cast<void*>(&call_hook)});
+}
+
+Ref make_hook_state_type() {
+  return RecordType<HookState>::make("roundel._native.HookState");
+}
+
+Ref hooks_make(Module& module, Arguments arguments) {
+  auto& hooks = to_record<HookState>(arguments[0], module.hook_state_type);
+  GradientState& gradient = GradientState::from_python(module, arguments[1]);
+  gradient.before_clear();
+  for (Slot* const slot : {&gradient.hook_before, &gradient.hook_after}) {
+    slot->set(own(PyObject_CallNoArgs(module.hook_type.get())));
+    auto& hook = to_record<Hook>(slot->get(), module.hook_type);
+    hook.hooks.set(share(&hooks.header));
+    hook.gradient = &gradient;
+    hook.is_before = slot == &gradient.hook_before;
+  }
+  return share(Py_None);
+}
+
+Ref hooks_count_arrived(Module& module, Arguments arguments) {
+  auto& hooks = to_record<HookState>(arguments[0], module.hook_state_type);
+  const Ref arrived = share(hooks.arrived.get());
+  hooks.arrived.set(own(PyList_New(0)));
+
+  std::vector<Window> windows;
+  std::vector<Py_ssize_t> final_owners;
+  Hook* previous = nullptr;
+  for_each_item(arrived.get(), [&](PyObject* each) {
+    auto& hook = to_record<Hook>(each, module.hook_type);
+    const Ref object = hook.find_gradient();
+    if (!object) return;
+    GradientState& gradient = *hook.gradient;
+    if (previous != nullptr) previous->successor = {&gradient, gradient.hook_before.get(), &hook};
+    previous = &hook;
+    const Ref grad = gradient.grad();
+    if (grad.get() == Py_None || gradient.sent.is_set()) return;
+    const Window* const window = find_window(hooks, gradient, windows);
+    if (window == nullptr) return;
+
+    gradient.has_local_part = true;
+    gradient.note_version(grad.get());
+    if (gradient.passes == 0 || gradient.last_pass != hooks.current_pass) ++gradient.passes;
+    gradient.last_pass = hooks.current_pass;
+    if (gradient.passes < window->passes || window->is_paused) return;
+    append(arguments[1], object.get());
+    if (std::ranges::count(final_owners, gradient.owner) == 0) {
+      final_owners.push_back(gradient.owner);
+    }
+  });
+  return integer_tuple<Py_ssize_t>(final_owners);
+}
+
+}  // namespace roundel::python
