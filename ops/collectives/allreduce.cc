@@ -11,7 +11,7 @@ namespace {
 /// Up to this many bytes read by each member, one round is faster than two despite the extra work.
 constexpr std::size_t kMaxOneShotBytes = std::size_t{32} << 10;
 
-/// Every member receives every input and reduces all of it. This is optimal for two members.
+/// Every member receives every input and reduces all of it.
 void one_shot(const RankGroup& group, const Reduction& reduction, const BufferList& inputs,
               Reducer& reducer) {
   Rounds rounds(group, std::max<std::size_t>(group.size() - 1, 1));
@@ -23,6 +23,26 @@ void one_shot(const RankGroup& group, const Reduction& reduction, const BufferLi
       rounds.receive(member, 0, chunk.size);
     }
     reducer.reduce(reduction, chunk, {group.me, inputs, /*prefetch_next=*/true}, rounds.exchange());
+  }
+}
+
+/// Two members swap a chunk of their inputs at a time. Each writes its next chunk over the other's
+/// while it reduces that, so a cache line carries data each time that it moves between the cores.
+void pairwise_exchange(const RankGroup& group, const Reduction& reduction, const BufferList& inputs,
+                       Reducer& reducer) {
+  // The first chunk needs a pass of its own, which favors short chunks. But each chunk is a wait
+  // for the other member, which is long if that has to share its core.
+  constexpr std::size_t kChunks = 8;
+  constexpr std::size_t kMinChunkBytes = std::size_t{32} << 10;
+  if (inputs.size() == 0) return;
+  Rounds rounds(group, 1);
+  const std::size_t chunk_bytes = std::min(
+      std::max(slice(inputs.whole(), 0, kChunks).size, kMinChunkBytes), rounds.slot_bytes());
+  rounds.begin();
+  rounds.fill(0, inputs, inputs.part(0, chunk_bytes));
+  for (std::size_t offset = 0; offset < inputs.size(); offset += chunk_bytes) {
+    reducer.reduce_and_refill(reduction, inputs.part(offset, chunk_bytes), {group.me, inputs},
+                              rounds.swap_outboxes());
   }
 }
 
@@ -88,7 +108,9 @@ void allreduce(const CollectiveContext& context, Works works) {
     } else {
       const RankGroup group = context.local_group();
       Reducer reducer(dtype, outputs, context.joined_count());
-      if (group.size() <= 2 || inputs.size() <= kMaxOneShotBytes / group.size()) {
+      if (group.size() == 2) {
+        pairwise_exchange(group, reduction, inputs, reducer);
+      } else if (group.size() == 1 || inputs.size() <= kMaxOneShotBytes / group.size()) {
         one_shot(group, reduction, inputs, reducer);
       } else {
         reducescatter_allgather(group, reduction, inputs, outputs, reducer);

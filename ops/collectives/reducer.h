@@ -1,5 +1,6 @@
 #pragma once
 
+#include <boost/container/small_vector.hpp>
 #include <span>
 #include <vector>
 
@@ -32,11 +33,20 @@ class Reducer : NonMovable {
   void reduce(const Reduction& reduction, Range range, const LocalInput& own,
               std::span<const Received> others);
 
+  /// For two members. `outbox` has the other's input for `range`, and gets this rank's for the
+  /// range of the same size that follows, as far as there is one.
+  void reduce_and_refill(const Reduction& reduction, Range range, const LocalInput& own,
+                         std::byte* outbox);
+
  private:
+  /// Calls `reduce_into(output, own input, offset within range)` for each dense run of `range`.
+  template <typename ReduceInto>
+  void for_each_run(Range range, const BufferList& own, ReduceInto reduce_into) const;
+
   DType dtype_;
   const BufferList& outputs_;
   std::size_t joined_count_;
-  std::vector<const std::byte*> sources_;
+  boost::container::small_vector<const std::byte*, 8> sources_;
   kernels::DefaultRounding rounding_;
 };
 

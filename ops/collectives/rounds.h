@@ -40,6 +40,10 @@ class Rounds : NonMovable {
     post();
     return await();
   }
+  /// For a group of two, in place of sends and receives: see `ShmTransport::swap_outboxes`.
+  std::byte* swap_outboxes() {
+    return outbox_ = group_.transport.swap_outboxes(group_.ranks[1 - group_.me], group_.on_wait);
+  }
 
  private:
   [[nodiscard]] bool is_skipped(std::size_t member, std::size_t size) const {

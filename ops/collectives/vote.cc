@@ -74,6 +74,8 @@ BallotExchange::Result BallotExchange::vote(VoteId id, std::span<const Digest> d
                                             const WaitCallback& on_wait) {
   id_ = id;
   on_wait_ = std::cref(on_wait);
+  const shm::Segment& segment = fabric_.memory->segment();
+  shm::prefetch_to_write(&segment.vote_count());
   fill_ballot(digests, call);
   add_to_count();
 
@@ -82,6 +84,8 @@ BallotExchange::Result BallotExchange::vote(VoteId id, std::span<const Digest> d
   const std::byte* data = reduced.data();
   if (!context_.spans_hosts()) {
     if (!await_count(local_size_)) return {};
+    // All ranks are in this vote, so none still reads the slot that the next one uses.
+    shm::prefetch_to_write(segment.ballot(local_rank_, (id_.index + 1) % 2));
     result = merge_on_host(payload_ ? payload_->reduction : Reduction(), reduced.data());
   } else {
     // The leader counts once more when its ballot has become the result.

@@ -8,7 +8,9 @@
 namespace roundel::kernels {
 
 /// Handles real floats with any reduction, and integers with an unscaled Sum, Min or Max.
-void reduce_with_vectors(DType dtype, const Reduction& reduction, const Operands& operands);
+/// Only a Sum or an Average of two sources may have a `refill`.
+void reduce_with_vectors(DType dtype, const Reduction& reduction, const Operands& operands,
+                         Refill refill = {});
 
 /// These convert between a real floating-point dtype and float64.
 void widen(DType dtype, const std::byte* from, std::span<double> to);

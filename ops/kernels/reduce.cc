@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "ops/kernels/copy.h"
 #include "ops/kernels/internal.h"
 
 namespace roundel::kernels {
@@ -93,6 +94,16 @@ void reduce(DType dtype, const Reduction& reduction, const Operands& operands) {
     return reduce_with_scalars(dtype, reduction, operands);
   }
   reduce_with_vectors(dtype, reduction, operands);
+}
+
+void reduce_and_refill(DType dtype, const Reduction& reduction, const Operands& operands,
+                       Refill refill) {
+  const bool adds = reduction.op == ReduceOp::sum || reduction.op == ReduceOp::average;
+  if (adds && is_real_float(dtype) && operands.sources.size() == 2) {
+    return reduce_with_vectors(dtype, reduction, operands, refill);
+  }
+  reduce(dtype, reduction, operands);
+  copy({refill.from, operands.into.size()}, refill.to);
 }
 
 }  // namespace roundel::kernels

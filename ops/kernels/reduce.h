@@ -46,4 +46,16 @@ struct Operands {
 /// result is clamped to the dtype.
 void reduce(DType dtype, const Reduction& reduction, const Operands& operands);
 
+/// A copy of `Operands::into.size()` bytes over a source that has been reduced.
+struct Refill {
+  const std::byte* from = nullptr;
+  /// A source other than `Operands::into`.
+  std::byte* to = nullptr;
+};
+
+/// Reduces, and then refills. A sum of two sources of floats does both in one pass, in which the
+/// copy costs little: the loop waits for the source's cache lines anyway, and then holds them.
+void reduce_and_refill(DType dtype, const Reduction& reduction, const Operands& operands,
+                       Refill refill);
+
 }  // namespace roundel::kernels

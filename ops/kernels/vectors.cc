@@ -127,7 +127,7 @@ HWY_INLINE V combine(V a, V b) {
 }
 
 template <typename Format, ReduceOp kOp>
-void fold(const Reduction& reduction, const Operands& operands) {
+void fold(const Reduction& reduction, const Operands& operands, Refill refill) {
   using Stored = Format::Stored;
   using Lane = hn::TFromD<typename Format::Lanes>;
   constexpr bool kFloats = std::is_floating_point_v<Lane>;
@@ -141,59 +141,81 @@ void fold(const Reduction& reduction, const Operands& operands) {
   [[maybe_unused]] const auto after = hn::Set(lanes, static_cast<Lane>(postscale));
   [[maybe_unused]] const auto count = hn::Set(lanes, static_cast<Lane>(divisor));
 
-  // Copy to locals: the compiler must assume that a store through `into` aliases `operands`.
-  const std::span sources = operands.sources;
-  const std::span into = operands.into;
-  const std::byte* const next = operands.next != nullptr ? operands.next : into.data();
-  const auto reduce_vector = [&](auto locate, Stored* to) HWY_ATTR {
+  const auto reduce_vector = [&](const auto& sources, auto locate) HWY_ATTR {
     const auto load = [&](const std::byte* source) HWY_ATTR {
       auto values = Format::load(locate(source));
       if constexpr (kFloats) values = hn::Mul(values, before);
       return values;
     };
     auto total = load(sources.front());
-    for (const std::byte* source : sources.subspan(1)) {
-      total = combine<kOp, kFloats>(total, load(source));
+    for (std::size_t i = 1; i < sources.size(); ++i) {
+      total = combine<kOp, kFloats>(total, load(sources[i]));
     }
     if constexpr (kFloats) {
       total = hn::Mul(total, after);
       if (divides) total = hn::Div(total, count);
     }
-    Format::store(total, to);
+    return total;
   };
 
+  // Copy to locals: the compiler must assume that a store through `into` aliases `operands`.
+  const std::span sources = operands.sources;
+  const std::span into = operands.into;
   const std::size_t step = hn::Lanes(lanes) * sizeof(Stored);
-  std::size_t done = 0;
-  for (; done + step <= into.size(); done += step) {
-    __builtin_prefetch(next + done, /*for_writing=*/0, /*into the second-level cache*/ 2);
-    reduce_vector(
-        [done](const std::byte* from) { return reinterpret_cast<const Stored*>(from + done); },
-        reinterpret_cast<Stored*>(into.data() + done));
+  const std::size_t rest = into.size() % step;
+  const std::size_t end = into.size() - rest;
+  const auto reduce_vectors = [&](const auto held_sources, auto before_store) HWY_ATTR {
+    HWY_UNROLL(2)
+    for (std::size_t at = 0; at < end; at += step) {
+      const auto total = reduce_vector(held_sources, [at](const std::byte* source) {
+        return reinterpret_cast<const Stored*>(source + at);
+      });
+      before_store(at);
+      Format::store(total, reinterpret_cast<Stored*>(into.data() + at));
+    }
+  };
+
+  const std::byte* const next = operands.next != nullptr ? operands.next : into.data();
+  const auto prefetch = [next](std::size_t at) {
+    __builtin_prefetch(next + at, /*for_writing=*/0, /*into the second-level cache*/ 2);
+  };
+
+  // The usual case has its own loops, which keep both addresses in registers.
+  if (kOp != ReduceOp::sum || !kFloats || sources.size() != 2) {
+    reduce_vectors(sources, prefetch);
+  } else if (refill.from == nullptr) {
+    reduce_vectors(std::array{sources[0], sources[1]}, prefetch);
+  } else {
+    reduce_vectors(std::array{sources[0], sources[1]}, [refill](std::size_t at) HWY_ATTR {
+      using Bits = hwy::UnsignedFromSize<sizeof(Stored)>;
+      const hn::Rebind<Bits, typename Format::Lanes> bits;
+      hn::StoreU(hn::LoadU(bits, reinterpret_cast<const Bits*>(refill.from + at)), bits,
+                 reinterpret_cast<Bits*>(refill.to + at));
+    });
   }
 
-  const std::size_t rest = into.size() - done;
   if (rest == 0) return;
   std::array<Stored, hn::MaxLanes(typename Format::Lanes())> padded{};
-  reduce_vector(
-      [&](const std::byte* from) {
-        std::memcpy(static_cast<void*>(padded.data()), from + done, rest);
-        return padded.data();
-      },
-      padded.data());
-  std::memcpy(into.data() + done, padded.data(), rest);
+  const auto total = reduce_vector(sources, [&](const std::byte* source) {
+    std::memcpy(static_cast<void*>(padded.data()), source + end, rest);
+    return padded.data();
+  });
+  Format::store(total, padded.data());
+  if (refill.from != nullptr) std::memcpy(refill.to + end, refill.from + end, rest);
+  std::memcpy(into.data() + end, padded.data(), rest);
 }
 
 template <typename Format>
-void reduce_as(const Reduction& reduction, const Operands& operands) {
+void reduce_as(const Reduction& reduction, const Operands& operands, Refill refill) {
   if constexpr (std::is_floating_point_v<hn::TFromD<typename Format::Lanes>>) {
     if (reduction.op == ReduceOp::product) {
-      return fold<Format, ReduceOp::product>(reduction, operands);
+      return fold<Format, ReduceOp::product>(reduction, operands, refill);
     }
   }
   switch (reduction.op) {
-    case ReduceOp::min: return fold<Format, ReduceOp::min>(reduction, operands);
-    case ReduceOp::max: return fold<Format, ReduceOp::max>(reduction, operands);
-    default: return fold<Format, ReduceOp::sum>(reduction, operands);
+    case ReduceOp::min: return fold<Format, ReduceOp::min>(reduction, operands, refill);
+    case ReduceOp::max: return fold<Format, ReduceOp::max>(reduction, operands, refill);
+    default: return fold<Format, ReduceOp::sum>(reduction, operands, refill);
   }
 }
 
@@ -220,12 +242,14 @@ void with_float_format(DType dtype, Body body) {
 
 }  // namespace
 
-void reduce_on_target(DType dtype, const Reduction& reduction, const Operands& operands) {
+void reduce_on_target(DType dtype, const Reduction& reduction, const Operands& operands,
+                      Refill refill) {
   if (is_real_float(dtype)) {
-    with_float_format(dtype,
-                      [&]<typename Format>(Format) { reduce_as<Format>(reduction, operands); });
+    with_float_format(
+        dtype, [&]<typename Format>(Format) { reduce_as<Format>(reduction, operands, refill); });
   } else {
-    with_integer(dtype, [&]<typename T>(T) { reduce_as<NativeFormat<T>>(reduction, operands); });
+    with_integer(dtype,
+                 [&]<typename T>(T) { reduce_as<NativeFormat<T>>(reduction, operands, refill); });
   }
 }
 
@@ -298,8 +322,9 @@ void narrow(DType dtype, std::span<const double> from, std::byte* to) {
   HWY_DYNAMIC_DISPATCH(narrow_on_target)(dtype, from, to);
 }
 
-void reduce_with_vectors(DType dtype, const Reduction& reduction, const Operands& operands) {
-  HWY_DYNAMIC_DISPATCH(reduce_on_target)(dtype, reduction, operands);
+void reduce_with_vectors(DType dtype, const Reduction& reduction, const Operands& operands,
+                         Refill refill) {
+  HWY_DYNAMIC_DISPATCH(reduce_on_target)(dtype, reduction, operands, refill);
 }
 
 }  // namespace roundel::kernels

@@ -18,6 +18,16 @@ inline constexpr std::size_t kOutboxes = 2;
 /// The room for a rank's ballot in a vote. Untouched pages take no memory.
 inline constexpr std::size_t kBallotBytes = std::size_t{68} << 10;
 
+/// Starts to take a cache line from the other cores, so that a later write does not wait for it.
+inline void prefetch_to_write(const void* address) {
+#ifdef __x86_64__
+  // The builtin would fetch the line only for reading, unless the whole build required PRFCHW.
+  asm volatile("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch(address, /*for_writing=*/1);
+#endif
+}
+
 /// How many of the host's ranks have cast their ballots in the latest vote.
 struct alignas(std::uint64_t) VoteCount {
   std::uint32_t term;

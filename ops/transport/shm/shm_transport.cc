@@ -59,6 +59,20 @@ void ShmTransport::await(std::span<Transfer> receives, const WaitCallback& on_wa
     transfer.data = receive(transfer.peer, on_wait) + transfer.offset;
 }
 
+std::byte* ShmTransport::swap_outboxes(Rank partner, const WaitCallback& on_wait) {
+  if (interrupted_) throw transfer_interrupted();
+  // Releasing a post also releases the earlier ones, so the round needs to track only its last.
+  Outbox& outbox = outboxes_.at(current_outbox_);
+  outbox.pending_reads.clear();
+  reading_from_.clear();
+  peer(partner).reading = nullptr;
+
+  exclusive_ = true;
+  notify(partner);
+  receive(partner, on_wait);
+  return segment_.outbox(outbox.number);
+}
+
 void ShmTransport::end_round() {
   for (const Rank writer : reading_from_) {
     peer(writer).reading = nullptr;

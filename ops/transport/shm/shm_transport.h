@@ -59,6 +59,9 @@ class ShmTransport : NonMovable {
   void post(std::span<const Transfer> sends, std::span<const Transfer> receives);
   /// Waits for the posted `receives`. Their data and the outbox stay readable until the round ends.
   void await(std::span<Transfer> receives, const WaitCallback& on_wait);
+  /// Gives the outbox to `partner`, which makes the same call, and returns the partner's. This rank
+  /// may read and overwrite that, and swap it again. The round must have no other transfers.
+  std::byte* swap_outboxes(Rank partner, const WaitCallback& on_wait);
   /// Lets peers reuse the outboxes that this rank has been reading.
   void end_round();
 

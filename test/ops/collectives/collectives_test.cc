@@ -99,6 +99,26 @@ TEST_F(Collectives, ReducesAGroupOfMixedDtypes) {
   EXPECT_TRUE(third == Floats::of({2, 5}, [&](int i) { return i * size; }));
 }
 
+TEST_F(Collectives, SumsLongAndShortTensorsThatShareChunks) {
+  TearDown();
+  staging_bytes = "0";
+  SetUp();
+  std::vector<Floats> tensors;
+  for (const std::int64_t count : {3, 40'001, 5, 2500, 2500, 1, 30'000, 9000, 7}) {
+    tensors.push_back(Floats::of({count}, [&](int i) { return count + i + rank; }));
+  }
+  std::vector<roundel_tensor> views(tensors.size());
+  std::ranges::transform(tensors, views.begin(), [](Floats& each) { return each.view(); });
+  roundel_request request = request_for(ROUNDEL_ALLREDUCE, views.front());
+  request.count = views.size();
+  ASSERT_OK(run(request));
+  for (const Floats& tensor : tensors) {
+    const std::int64_t count = tensor.shape.front();
+    const auto total = [&](int i) { return (count + i) * size + rank_sum(); };
+    ASSERT_TRUE(tensor == Floats::of({count}, total)) << count;
+  }
+}
+
 TEST_F(Collectives, BroadcastsFromEveryRoot) {
   for (int root = 0; root < size; ++root) {
     for (const std::int64_t count : kCounts) {

@@ -188,5 +188,34 @@ TEST_P(Kernels, WorkInPlaceOnUnalignedMemoryAndStayWithinIt) {
   }
 }
 
+TEST_P(Kernels, RefillASourceWithoutChangingTheResult) {
+  // No byte is large enough to make a NaN, whose bits could differ.
+  const auto pattern = [](std::size_t size, std::size_t seed) {
+    std::vector<std::byte> bytes(size);
+    for (std::size_t i = 0; i < size; ++i) bytes[i] = static_cast<std::byte>((seed + 7 * i) % 61);
+    return bytes;
+  };
+  using enum DType;
+  for (const DType dtype : {float16, bfloat16, float32, float64, int32, complex64}) {
+    for (const Reduction reduction :
+         {Reduction{}, {ReduceOp::average, 3, 0.5}, {ReduceOp::product}}) {
+      for (const std::size_t size : {8UL, 64UL, 1000UL}) {
+        std::vector<std::byte> own = pattern(size + 1, 1);
+        std::vector<std::byte> other = pattern(size + 1, 2);
+        const std::array<const std::byte*, 2> sources{other.data(), own.data()};
+        std::vector<std::byte> total = own;
+        kernels::reduce(dtype, reduction, {sources, {total.data(), size}});
+        std::vector<std::byte> next = pattern(size, 3);
+
+        std::vector<std::byte> refilled = next;
+        refilled.push_back(other.back());
+        kernels::reduce_and_refill(dtype, reduction, {sources, {own.data(), size}},
+                                   {.from = next.data(), .to = other.data()});
+        ASSERT_TRUE(own == total && other == refilled) << concat(dtype, ", ", size, " bytes");
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace roundel
