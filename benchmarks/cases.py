@@ -76,5 +76,6 @@ IN_FLIGHT = (10_000, 100_000)
 MODELS = ("Perceptron with 48 MiB of weights", "ResNet-20", "400 tiny parameters")
 DDP, FSDP = "DDP", "FSDP2"
 ROUNDEL_TORCH = "roundel.torch"
+DEEPSPEED, INTEL_MPI = "DeepSpeed", "Intel MPI"
 ALONE = "alone"
 """The name of the baseline, in which the processes train without communicating."""

@@ -11,7 +11,7 @@ def draw(curves: dict[str, dict[int, float]], title: str, path: Path) -> None:
 
     figure = matplotlib.figure.Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for (library, curve), marker in zip(curves.items(), "os^Dvx", strict=True):
+    for (library, curve), marker in zip(curves.items(), "os^x", strict=True):
         sizes = sorted(curve)
         axes.loglog(sizes, [curve[size] * 1e6 for size in sizes], marker=marker, label=library)
     ticks = [4, 64, KIB, 64 * KIB, MIB, 64 * MIB]

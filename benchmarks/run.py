@@ -11,6 +11,7 @@ import network
 import recovery
 import scaling
 import setups
+import shared_memory
 import speed
 import torch_distributed
 from setups import GLOO, HOROVOD, MPIRUN, ROUNDEL, Command, Setup, execute, print_table
@@ -78,7 +79,8 @@ def start(args: argparse.Namespace) -> None:
 
 def main() -> None:
     every_part = (
-        *(speed.collectives, speed.native, speed.crowded, network.hosts, network.shaped),
+        *(speed.collectives, shared_memory.peers, speed.native, speed.crowded),
+        *(network.hosts, network.shaped),
         *(training, torch_distributed.distributed, tensorflow, recovery.elastic, memory, start),
         *(scaling.tensors, scaling.coordinator, scaling.init, scaling.timeline, scaling.guards),
     )

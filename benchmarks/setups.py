@@ -16,7 +16,6 @@ from cluster import SSH_PORT, Cluster
 
 HERE = Path(__file__).parent
 ROUNDEL, HOROVOD, GLOO = "Roundel", "Horovod", "Gloo"
-DEEPSPEED, INTEL_MPI = "DeepSpeed", "Intel MPI"
 ROUNDEL_MPI, ROUNDEL_TCP = "Roundel over MPI", "Roundel over TCP"
 STRATEGY = "`MultiWorkerMirroredStrategy`"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
@@ -114,33 +113,11 @@ def on_one_host(ranks: int, horovod: Path) -> list[Setup]:
     ]
 
 
-def shared_memory_peers(ranks: int, intel_mpi: Path) -> list[Setup]:
-    """DeepSpeed and Intel MPI, each with and without binding to cores."""
-    count = str(ranks)
-    unbound = ["roundelrun", "-np", count]
-    bound = [*unbound, "sh", "-c", 'exec taskset -c "$((LOCAL_RANK % $(nproc --all)))" "$@"', "sh"]
-    mpiexec: Command = [intel_mpi / "bin/mpiexec.hydra", "-localhost", "127.0.0.1", "-n", count]
-    # Only these jobs see Intel's files, which have the same names as Open MPI's.
-    intel = {
-        "I_MPI_ROOT": str(intel_mpi),
-        "I_MPI_FABRICS": "shm",
-        "LD_LIBRARY_PATH": str(intel_mpi / "lib"),
-        "MPI4PY_LIBMPI": str(intel_mpi / "lib/libmpi.so.12"),
-    }
-    return [
-        *(
-            Setup(DEEPSPEED, each, LOOPBACK | {"DS_ACCELERATOR": "cpu"})
-            for each in (unbound, bound)
-        ),
-        *(Setup(INTEL_MPI, mpiexec, intel | {"I_MPI_PIN": pin}) for pin in ("0", "1")),
-    ]
-
-
 def with_peers(ranks: int, horovod: Path) -> list[Setup]:
     return [each for each in on_one_host(ranks, horovod) if each.library != ROUNDEL_MPI]
 
 
-def _free_ports(count: int) -> str:
+def free_ports(count: int) -> str:
     with contextlib.ExitStack() as held:
         servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return " ".join(str(server.getsockname()[1]) for server in servers)
@@ -148,7 +125,7 @@ def _free_ports(count: int) -> str:
 
 def on_tensorflow(ranks: int, horovod: Path) -> list[Setup]:
     chosen = [each for each in with_peers(ranks, horovod) if each.library != GLOO]
-    return [*chosen, Setup(STRATEGY, chosen[0].launcher, {"WORKER_PORTS": _free_ports(ranks)})]
+    return [*chosen, Setup(STRATEGY, chosen[0].launcher, {"WORKER_PORTS": free_ports(ranks)})]
 
 
 def roundelrun_on(cluster: Cluster, hosts: int, slots: int, transport: str) -> list[str]:

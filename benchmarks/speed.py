@@ -12,10 +12,8 @@ import cases
 import plot
 import setups
 from setups import (
-    DEEPSPEED,
     GLOO,
     HOROVOD,
-    INTEL_MPI,
     MPIRUN,
     ROUNDEL,
     Command,
@@ -71,7 +69,6 @@ def _native_on_one_host(args: argparse.Namespace) -> Command:
 
 def collectives(args: argparse.Namespace) -> None:
     chosen = setups.on_one_host(args.ranks, args.horovod)
-    chosen += setups.shared_memory_peers(args.ranks, args.intel_mpi)
     runs: Runs = defaultdict(list)
     for _ in range(args.runs):
         for each in chosen:
@@ -80,20 +77,13 @@ def collectives(args: argparse.Namespace) -> None:
         for library in (PLAIN_MPI, MEMCPY):
             runs[library].append(from_c[library])
 
-    def ratios(peer: str, label: str) -> str:
-        theirs = values(runs, peer, label)
-        if not theirs:
-            return ""
-        best, worst = speed_ups(min(theirs), values(runs, ROUNDEL, label))
-        return f"{best} ({worst})"
+    rows = []
+    for label in LABELS:
+        ratios = speed_ups(best_peer(runs, label), values(runs, ROUNDEL, label))
+        rows.append([label, *ratios, *(microseconds(values(runs, r, label)) for r in runs)])
+    print_table(["Case", *SPEED_UPS, *runs], rows)
 
-    peers = (HOROVOD, GLOO, DEEPSPEED, INTEL_MPI)
-    rows = [[label, *(ratios(peer, label) for peer in peers)] for label in LABELS]
-    print_table(["Speed-up over", *peers], rows)
-    rows = [[label, *(microseconds(values(runs, r, label)) for r in runs)] for label in LABELS]
-    print_table(["Case", *runs], rows)
-
-    idle = {each: shares for each in runs if (shares := values(runs, each, cases.IDLE))}
+    idle = {each.library: values(runs, each.library, cases.IDLE) for each in chosen}
     spans = [f"{min(shares):.2%} to {max(shares):.2%}" for shares in idle.values()]
     print_table(["Share of one core", *idle], [[cases.IDLE, *spans]])
 
@@ -103,7 +93,7 @@ def collectives(args: argparse.Namespace) -> None:
             case.counts[0] * cases.FLOAT_BYTES: min(values(runs, library, case.label))
             for case in singles
         }
-        for library in (ROUNDEL, *peers, PLAIN_MPI)
+        for library in (ROUNDEL, HOROVOD, GLOO, PLAIN_MPI)
     }
     plot.draw(curves, f"A float32 sum over {args.ranks} ranks on one host", args.plot)
 

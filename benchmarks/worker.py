@@ -9,16 +9,23 @@ import argparse
 import copy
 import importlib
 import json
-import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Union
+from typing import Any, Protocol, Union
 
 import torch
 
 import cases
+
+
+class Reducer(Protocol):
+    """Sums tensors in place over all ranks."""
+
+    def reduce(self, tensor: torch.Tensor, name: str) -> None: ...
+
+    def reduce_many(self, tensors: list[torch.Tensor], names: list[str]) -> None: ...
 
 
 class HorovodInterface:
@@ -83,106 +90,52 @@ class Gloo:
         self.dist.destroy_process_group()
 
 
-class DeepSpeed(Gloo):
-    """Drives DeepSpeed's shared-memory allreduce, which only blocks. Gloo sends the objects."""
-
-    def __init__(self) -> None:
-        from deepspeed.ops.op_builder import ShareMemCommBuilder
-
-        super().__init__()
-        os.environ["LOCAL_SIZE"] = str(self.size)
-        ShareMemCommBuilder().load(verbose=False).initialize(self.size, self.rank)
-        # The overload itself, which saves PyTorch from choosing one in each call.
-        self.all_reduce = torch.ops.deepspeed.inference_all_reduce_.default
-        self.zero = torch.zeros(1)
-        self.dist.barrier()
-        # DeepSpeed never removes its segments, and all ranks have mapped them by now.
-        job = f"{os.getuid()}_{os.environ['MASTER_ADDR']}_{os.environ['MASTER_PORT']}"
-        Path(f"/dev/shm/deepspeed_allreduce_buffer_{job}_{self.rank}").unlink(missing_ok=True)
-
-    def barrier(self) -> None:
-        self.all_reduce(self.zero)
-
-    def reduce(self, tensor: torch.Tensor, name: str) -> None:
-        self.all_reduce(tensor)
-
-    def reduce_many(self, tensors: list[torch.Tensor], names: list[str]) -> None:
-        for tensor in tensors:
-            self.all_reduce(tensor)
-
-
-class IntelMpi:
-    """Drives Intel MPI through mpi4py, with blocking calls, which are its faster ones."""
-
-    def __init__(self) -> None:
-        self.mpi = importlib.import_module("mpi4py.MPI")
-        if (vendor := self.mpi.get_vendor()[0]) != "Intel MPI":
-            raise SystemExit(f"mpi4py has loaded {vendor}, not Intel MPI")
-        self.world = self.mpi.COMM_WORLD
-        self.rank: int = self.world.rank
-        self.size: int = self.world.size
-
-    def barrier(self) -> None:
-        self.world.Barrier()
-
-    def reduce(self, tensor: torch.Tensor, name: str) -> None:
-        # mpi4py also takes the tensor itself, but through DLPack, which is slower.
-        self.world.Allreduce(self.mpi.IN_PLACE, tensor.numpy())
-
-    def reduce_many(self, tensors: list[torch.Tensor], names: list[str]) -> None:
-        for tensor in tensors:
-            self.world.Allreduce(self.mpi.IN_PLACE, tensor.numpy())
-
-    def broadcast_object(self, value: Any) -> Any:
-        return self.world.bcast(value, root=0)
-
-    def close(self) -> None:
-        self.mpi.Finalize()
-
-
-Library = Union[HorovodInterface, Gloo, IntelMpi]  # noqa: UP007 - Python 3.9 cannot evaluate `|`.
+Library = Union[HorovodInterface, Gloo]  # noqa: UP007 - Python 3.9 cannot evaluate `|`.
 LIBRARIES: dict[str, Callable[[], Library]] = {
     "roundel": lambda: HorovodInterface("roundel.torch"),
     "horovod": lambda: HorovodInterface("horovod.torch"),
     "gloo": Gloo,
-    "deepspeed": DeepSpeed,
-    "intel": IntelMpi,
 }
 
 
-def samples(library: Library, count: int) -> Iterator[int]:
+def samples(library: Library, count: int, seconds: float = cases.SECONDS_PER_CASE) -> Iterator[int]:
     """Yields the index of one warm-up sample and `count` more, or fewer if time runs out."""
     start = time.perf_counter()
     for sample in range(count + 1):
-        in_time = time.perf_counter() - start < cases.SECONDS_PER_CASE
+        in_time = time.perf_counter() - start < seconds
         if sample >= 2 and not library.broadcast_object(in_time):
             return
         yield sample
 
 
 def time_reduction(library: Library, case: cases.Case) -> float:
-    """Returns the median seconds per call, without the warm-up sample."""
+    return time_in_turns(library, [library], case)[0]
+
+
+def time_in_turns(job: Library, reducers: Sequence[Reducer], case: cases.Case) -> list[float]:
+    """Returns each reducer's median seconds per call, without the warm-up sample."""
     pattern = (torch.arange(sum(case.counts)) % 251 + 1).float().split(list(case.counts))
     tensors = [piece.clone() for piece in pattern]
     names = [f"{case.label}/{index}" for index in range(len(tensors))]
     # The first call scales the pattern by 1 + 2 + ... + size, and each later call by size.
-    growth = library.size * (library.size + 1) / 2 * library.size ** (case.calls - 1)
-    seconds = []
-    for _ in samples(library, case.samples):
-        for tensor, piece in zip(tensors, pattern):
-            torch.mul(piece, library.rank + 1, out=tensor)
-        library.barrier()
-        for _ in range(case.calls):
-            start = time.perf_counter()
-            if len(tensors) == 1:
-                library.reduce(tensors[0], names[0])
-            else:
-                library.reduce_many(tensors, names)
-            seconds.append(time.perf_counter() - start)
-        for name, tensor, piece in zip(names, tensors, pattern):
-            if not torch.allclose(tensor, piece * growth, rtol=1e-5, atol=0):
-                raise SystemExit(f"wrong sum in {name} on rank {library.rank}")
-    return statistics.median(seconds[case.calls :])
+    growth = job.size * (job.size + 1) / 2 * job.size ** (case.calls - 1)
+    times: list[list[float]] = [[] for _ in reducers]
+    for _ in samples(job, case.samples, len(reducers) * cases.SECONDS_PER_CASE):
+        for reducer, seconds in zip(reducers, times):
+            for tensor, piece in zip(tensors, pattern):
+                torch.mul(piece, job.rank + 1, out=tensor)
+            job.barrier()
+            for _ in range(case.calls):
+                start = time.perf_counter()
+                if len(tensors) == 1:
+                    reducer.reduce(tensors[0], names[0])
+                else:
+                    reducer.reduce_many(tensors, names)
+                seconds.append(time.perf_counter() - start)
+            for name, tensor, piece in zip(names, tensors, pattern):
+                if not torch.allclose(tensor, piece * growth, rtol=1e-5, atol=0):
+                    raise SystemExit(f"wrong sum in {name} on rank {job.rank}")
+    return [statistics.median(seconds[case.calls :]) for seconds in times]
 
 
 def time_object(library: Library) -> float:
@@ -223,9 +176,8 @@ def main() -> None:
         results[label] = value
         (args.output / f"{library.rank}.json").write_text(json.dumps(results))
 
-    if not isinstance(library, DeepSpeed):  # These two would measure Gloo.
-        record(cases.OBJECT, time_object(library))
-        record(cases.IDLE, idle_cpu(library))
+    record(cases.OBJECT, time_object(library))
+    record(cases.IDLE, idle_cpu(library))
     for case in cases.ALL_SIZES if args.all_sizes else cases.REDUCTIONS:
         record(case.label, time_reduction(library, case))
     library.barrier()
