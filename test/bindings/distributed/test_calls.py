@@ -93,6 +93,7 @@ def test_transfers(ranks, async_op):
         )
         assert torch.equal(whole, all_inputs()[:, :, rank])
         call(dist.barrier, async_op=async_op)
+        dist.monitored_barrier()
 
     ranks(check)
 
@@ -198,7 +199,6 @@ def test_the_newest_forms(ranks):
         elif rank == 0:
             assert dist.recv_object_list(box := [None], 1) == 1
             assert box == ["last"]
-        dist.monitored_barrier()
 
     ranks(check)
 
@@ -225,6 +225,10 @@ def test_a_list_of_tensors_on_each_rank(ranks):
         tensors = [torch.full([2], 1.0), torch.full([2], 10.0 * rank)]
         dist.group.WORLD.allreduce(tensors).wait()
         totals = [each.tolist() for each in tensors]
+        gathered = torch.zeros(2, 2 * SIZE, 1)
+        given = [torch.tensor([10.0 * rank + index]) for index in range(2)]
+        dist.group.WORLD.allgather([list(each) for each in gathered], given).wait()
+        assert gathered.flatten(1).tolist() == [[0, 1, 10, 11, 20, 21]] * 2
         tensors = [torch.full([2], rank), torch.full([2], -1)]
         dist.group.WORLD.broadcast(tensors, dist.BroadcastOptions()).wait()
         return totals, [each.tolist() for each in tensors]

@@ -116,7 +116,7 @@ def test_timeouts_name_the_late_rank(ranks):
         for attempt in (
             lambda: dist.all_reduce(torch.ones(1), group=group),
             lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(brief),
-            lambda: dist.group.WORLD.monitored_barrier(brief),
+            lambda: dist.monitored_barrier(timeout=brief),
         ):
             if rank == 2:
                 hvd.store.get("gave up")

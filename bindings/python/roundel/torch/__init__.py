@@ -7,6 +7,7 @@ from roundel.torch import elastic as elastic
 from roundel.torch._adapter import TorchAdapter as _TorchAdapter
 from roundel.torch._checkpoint import load_checkpoint as load_checkpoint
 from roundel.torch._checkpoint import save_checkpoint as save_checkpoint
+from roundel.torch._ddp_guard import guard_ddp as guard_ddp
 from roundel.torch._optimizer import DistributedOptimizer as DistributedOptimizer
 from roundel.torch._replicas import check_replicas as check_replicas
 from roundel.torch._replicas import join as join

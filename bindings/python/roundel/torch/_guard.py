@@ -41,8 +41,11 @@ class Guard:
             self._select(params, name_of)
         # Reading a rate on a GPU would make the host wait. A difference shows in the parameters.
         numbers = tuple(float(each) for each in rates if _is_host_number(each))
-        members = id_of(self._process_set)
+        members = self._process_set_id()
         _warn(_native.guard_check(self._guard, members, numbers, self._is_before_update))
+
+    def _process_set_id(self) -> int:
+        return id_of(self._process_set)
 
     def _select(self, params: Sequence[torch.Tensor], name_of: Callable[[int], str]) -> None:
         """Leaves out what the runtime cannot read, such as a frozen layer on another GPU."""

@@ -5,7 +5,9 @@ PyTorch's calls into the communicator's operations. PyTorch gets them as a `Back
 version 2.14 as a `ProcessGroup`.
 """
 
+import functools
 import importlib
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14.0a0"
 def register() -> None:
     if dist.is_available() and not hasattr(dist.Backend, NAME.upper()):
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+        if torch.__version__ < "2.16.0a0":
+            _allow_monitored_barrier()
 
 
 def _create(group: Any, options: object) -> Any:
@@ -27,3 +31,19 @@ def _create(group: Any, options: object) -> Any:
     if HAS_PYTHON_BACKENDS:
         return importlib.import_module(f"{__name__}._backend").Backend(communicator)
     return importlib.import_module(f"{__name__}._process_group").ProcessGroup(communicator)
+
+
+def _allow_monitored_barrier() -> None:
+    """Before PyTorch 2.16, that function refuses every back end that is not named Gloo."""
+    plain = dist.monitored_barrier
+
+    @functools.wraps(plain)
+    def monitored_barrier(
+        group: Any = None, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> Any:
+        group = group or dist.group.WORLD
+        if not isinstance(group, dist.ProcessGroup) or dist.get_backend(group) != NAME:
+            return plain(group, timeout, wait_all_ranks)
+        return group.monitored_barrier(timeout or timedelta(0), wait_all_ranks=wait_all_ranks)
+
+    dist.monitored_barrier = monitored_barrier

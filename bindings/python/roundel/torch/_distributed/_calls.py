@@ -80,7 +80,9 @@ class Calls:
         return self._call(_native.REDUCE, (tensor,), None, details, tensors, tensor, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Result:
-        return self._allgather_lists([_only(outputs)], [_only(inputs)], opts)
+        """As on Gloo, each output list gets all inputs of the first member, then of the next."""
+        lists = [each[index :: len(inputs)] for each in outputs for index in range(len(inputs))]
+        return self._allgather_lists(lists, inputs * len(outputs), opts)
 
     def allgather_coalesced(self, by_member: list[Tensors], inputs: Tensors, opts: Any) -> Result:
         return self._allgather_lists(

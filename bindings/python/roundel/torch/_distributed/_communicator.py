@@ -87,7 +87,7 @@ class Communicator:
         timeout: float,
     ) -> tuple[Tensor, ...]:
         """Blocks until the operation is done, and returns its outputs."""
-        self._check_open()
+        self.check_open()
         arguments = FRAMEWORK, collective, self._label, self.id, inputs, outputs, details, timeout
         if not _profiler_enabled():
             return _native.run(*arguments)
@@ -103,7 +103,7 @@ class Communicator:
         timeout: float,
     ) -> None:
         """Returns once the current CUDA stream waits for the operation."""
-        self._check_open()
+        self.check_open()
         arguments = FRAMEWORK, collective, self._label, self.id, inputs, outputs, details, tuple
         with _span(collective):
             _native.wait_on_stream(_native.submit(*arguments), timeout)
@@ -120,7 +120,7 @@ class Communicator:
         tag: int | None = None,
     ) -> Work:
         """`device` is None for the CPU. `results` are what the work's future gives."""
-        self._check_open()
+        self.check_open()
         name = ", ".join(filter(None, (self._label, f"tag {tag}"))) if tag else self._label
         arguments = FRAMEWORK, collective, name, self.id, inputs, outputs, details, tuple
         # Collectives finish in order, and so do the transfers with one peer and tag.
@@ -137,7 +137,7 @@ class Communicator:
         self.pending.add(work)
         return work
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self.is_closed:  # A later job may use the same id.
             raise ValueError("this process group has been destroyed")
 

@@ -129,7 +129,7 @@ class CpuWork(Work):
         if not self._is_done and self._lock.acquire(blocking=False):
             try:
                 if not self._is_done and self._is_ready():
-                    self._consume_handle(None)
+                    self._consume_handle(self._timeout)
             finally:
                 self._lock.release()
         return self._is_done
