@@ -148,19 +148,60 @@ def test_all_ranks_skip_the_step_in_which_one_overflows(shared_job):
     assert shared_job(program) == [(4, True)] * 2
 
 
-def test_ddp_on_the_roundel_back_end():
+@pytest.mark.parametrize("wrapper", ["ddp", "ddp in a graph", "fully_shard"])
+def test_the_wrappers_of_torch_distributed(wrapper):
     def program():
         device = own_device()
         dist.init_process_group("roundel")
-        model, batches = make_model(device), make_batches(device, 3)
-        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        model, batches = make_model(device), make_batches(device, 16)
+        if wrapper == "fully_shard":
+            from torch.distributed.fsdp import fully_shard
+
+            whole = make_model(device)
+            train_wrapped(model, fully_shard(model), batches)
+            whole.load_state_dict({k: v.full_tensor() for k, v in model.state_dict().items()})
+            return assert_like_one_process(whole, batches)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+            wrapped = torch.nn.parallel.DistributedDataParallel(model)
+            # PyTorch prescribes eleven steps before a capture.
+            optimizer = train_wrapped(model, wrapped, batches[:11])
+        torch.cuda.synchronize()
+        given, graph = batches[0, hvd.rank()].clone(), torch.cuda.CUDAGraph()
+        if wrapper == "ddp in a graph":
+            optimizer.zero_grad()
+            with torch.cuda.graph(graph):
+                step(wrapped, optimizer, given)
+        for batch in batches[11:]:
+            given.copy_(batch[hvd.rank()])
+            step(wrapped, optimizer, given) if wrapper == "ddp" else graph.replay()
+        dist.barrier()
+        return assert_like_one_process(model, batches)
+
+    def train_wrapped(model, wrapped, batches):
         optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)
+        if wrapper != "fully_shard":
+            hvd.guard_ddp(wrapped, optimizer)
         for batch in batches:
             step(wrapped, optimizer, batch[hvd.rank()])
-        assert_like_one_process(model, batches)
+        return optimizer
 
     with Job(2) as job:
         job.run(program)
+
+
+def test_a_wait_of_torch_distributed_does_not_block_the_host():
+    def program():
+        tensor = torch.ones(4, device=own_device())
+        dist.init_process_group("roundel")
+        for _ in range(3):
+            dist.all_reduce(tensor, async_op=True).wait()
+        torch.cuda._sleep(3_000_000_000)
+        dist.all_reduce(tensor, async_op=True).wait()
+        return torch.cuda.current_stream().query(), tensor.tolist()
+
+    with Job(2) as job:
+        assert job.run(program) == [(False, [16] * 4)] * 2
 
 
 @pytest.mark.parametrize("in_graph", [False, True])
