@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import statistics
+import timeit
 from pathlib import Path
 
 import torch
@@ -18,7 +20,7 @@ from worker import Gloo, HorovodInterface, Library, time_object, time_reduction
 
 WIDTH, LAYERS, VOCABULARY = 256, 4, 1024
 BATCH_SHAPE = (4, 32)
-BLOCKS = 12
+BLOCKS = 20
 
 
 class Transformer(nn.Module):
@@ -80,6 +82,12 @@ def time_training(
     return {f"{name} {wrapper}": steps.lowest_decile(seconds[name]) for name in models}
 
 
+def time_dispatch(fake: Gloo) -> float:
+    """Returns the seconds that PyTorch itself spends on the calls for the 1,000 tensors."""
+    tensors = [torch.zeros(count) for count in cases.MANY_TENSORS.counts]
+    return statistics.median(timeit.repeat(lambda: fake.reduce_many(tensors, []), number=1))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="folder for each rank's JSON file")
@@ -101,8 +109,10 @@ def main() -> None:
     for name, library in libraries.items():
         results[f"{name} {cases.OBJECT}"] = time_object(library)
 
-    # PyTorch's "fake" back end returns at once, so its step has only the wrapper's own costs.
-    groups = {"roundel": ours.group, "gloo": gloo.group, cases.ALONE: ours.new_group("fake").group}
+    # PyTorch's "fake" back end returns at once, so its times are PyTorch's own costs.
+    fake = ours.new_group("fake")
+    results[f"{cases.ALONE} {cases.MANY_TENSORS.label}"] = time_dispatch(fake)
+    groups = {"roundel": ours.group, "gloo": gloo.group, cases.ALONE: fake.group}
     for wrapper in (cases.DDP, cases.FSDP):
         results |= time_training(ours, wrapper, groups)
 

@@ -31,10 +31,11 @@ def _print_many_tensors(places: Runs) -> None:
     label = cases.MANY_TENSORS.label
     rows = []
     for place, runs in places.items():
-        times = [_times(runs, each, label) for each in ("roundel", cases.ROUNDEL_TORCH, "gloo")]
+        libraries = "roundel", cases.ROUNDEL_TORCH, "gloo", cases.ALONE
+        times = [_times(runs, each, label) for each in libraries]
         ratio = min(times[0]) / min(times[1])
         rows.append([place, f"**{ratio:.1f}x**", *map(speed.microseconds, times)])
-    header = ["Roundel's back end", "`roundel.torch`", GLOO]
+    header = ["Roundel's back end", "`roundel.torch`", GLOO, "PyTorch alone"]
     print_table([label, "The back end's time, relative to `roundel.torch`", *header], rows)
 
 

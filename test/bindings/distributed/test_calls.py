@@ -155,6 +155,19 @@ def test_point_to_point(ranks):
     ranks(check)
 
 
+def test_futures_reuse_their_threads(ranks):
+    def check(rank):
+        before = threading.active_count()
+        for tag in range(30):
+            transfer = dist.isend if rank == 0 else dist.irecv
+            if rank < 2:
+                transfer(torch.ones(1), 1 - rank, tag=tag).get_future().wait()
+        # A thread may still be on its way back when the next future needs one.
+        assert threading.active_count() < before + 15
+
+    ranks(check)
+
+
 def test_work_ends_without_a_wait(ranks):
     def check(rank):
         def reduce_again(future):
@@ -163,7 +176,6 @@ def test_work_ends_without_a_wait(ranks):
         future = dist.all_reduce(torch.ones(2), async_op=True).get_future().then(reduce_again)
         wait_until(future.done)
         assert future.value().tolist() == [9, 9]
-        wait_until(lambda: "roundel-future" not in [each.name for each in threading.enumerate()])
 
         work = all_gather_single(whole := torch.zeros(3), torch.ones(1), async_op=True)
         wait_until(work.is_completed)
