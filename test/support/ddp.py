@@ -15,6 +15,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 if torch.__version__ < "2.14":
     import roundel.torch  # noqa: F401 - these versions do not find the back end alone.
 
+GROUPS = []
+
 
 def train(rank, hook=None, **options):
     torch.manual_seed(rank)
@@ -43,6 +45,8 @@ def main(rank, folder, backends, init_method):
             dist.init_process_group(backend, init_method, rank=rank, world_size=2)
         else:
             dist.init_process_group(backend)
+        # PyTorch 2.1 can deadlock if it frees Gloo's group right after an operation.
+        GROUPS.append(dist.group.WORLD)
         results = {
             "plain": train(rank),
             "unused": train(rank, find_unused_parameters=True, gradient_as_bucket_view=True),
