@@ -69,8 +69,8 @@ void check_transports(const Options& options, const Settings& settings) {
 
 void check_torch_backend(const Options& options, const Environment& environment) {
   if (options.elastic && environment.find(kTorchBackendVariable)) {
-    throw invalid_argument("an elastic job cannot use torch.distributed, so --torch-backend and ",
-                           kTorchBackendVariable, " cannot take effect");
+    throw invalid_argument("the program of an elastic job must name Roundel's back end itself, so ",
+                           "--torch-backend and ", kTorchBackendVariable, " cannot take effect");
   }
 }
 

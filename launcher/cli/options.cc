@@ -29,7 +29,7 @@ constexpr const char* kFooter =
 
 These options of horovodrun are accepted and have no effect:)";
 
-constexpr const char* kElasticGroup = "Elastic jobs, which the first two of these make";
+constexpr const char* kElasticGroup = "Elastic jobs, which the first three of these make";
 constexpr Duration kDefaultElasticTimeout = std::chrono::seconds(600);
 
 /// What --check-build prints, in horovodrun's form.
@@ -225,6 +225,8 @@ class Parser : public CLI::App {
     section(kElasticGroup);
     value("--host-discovery-script", "COMMAND", "Runs each second, and prints HOST[:SLOTS] lines");
     value("--min-np,--min-num-proc", "N", "Train with as few workers as this (-np)");
+    value("--respawn", "N", "Replace up to N lost workers, and keep all ranks as they are");
+    value("--spares", "K", "With --respawn, keep K more workers started and ready (0)");
     value("--max-np,--max-num-proc", "N", "Take no more workers than this (all slots)");
     value("--slots-per-host,--slots", "N", "For a host that the script gives no number (1)");
     value("--elastic-timeout", "SECONDS", "How long to wait for enough workers (600)");
@@ -285,6 +287,11 @@ class Parser : public CLI::App {
     if (is_given("--hostfile")) hosts = read_hostfile(text("--hostfile"));
     std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
     hosts = merge_aliases(hosts);
+    const Rank spares = options.elastic && options.elastic->respawn ? needed - ranks : 0;
+    if (spares > 0 && std::ssize(host_of_each_rank(hosts)) < needed) {
+      throw invalid_argument("-np and --spares ask for ", needed, " workers, but the hosts have ",
+                             host_of_each_rank(hosts).size(), " slots");
+    }
     const Hosts filled = assign_slots(hosts, needed);
     options.hosts = options.elastic ? hosts : filled;
   }
@@ -293,7 +300,8 @@ class Parser : public CLI::App {
   /// effect.
   std::optional<ElasticOptions> read_elastic(Rank ranks, std::vector<std::string>& warnings) const {
     const Variable script = variable("--host-discovery-script");
-    if (!is_given(script.name) && !is_given("--min-np")) {
+    const std::optional<RespawnOptions> respawn = read_respawn();
+    if (!is_given(script.name) && !is_given("--min-np") && !respawn) {
       for (const CLI::Option* option : get_options()) {
         if (option->get_group() != kElasticGroup || option->count() == 0) continue;
         warnings.push_back(concat("--", option->get_lnames().front(),
@@ -320,7 +328,15 @@ class Parser : public CLI::App {
                            .slots = workers("--slots-per-host", 1),
                            .timeout = timeout ? timeout->timeout() : kDefaultElasticTimeout,
                            .cooldown = read_cooldown()};
-    if (elastic.max_workers < elastic.initial_slots) {
+    if (respawn) {
+      if (min_workers > ranks || workers("--max-np", ranks) != ranks) {
+        throw invalid_argument("with --respawn, the job has at most the ", ranks, " ranks of -np, ",
+                               "so --min-np cannot be more, and --max-np cannot differ");
+      }
+      elastic.respawn = respawn;
+      elastic.max_workers = ranks;
+      elastic.initial_slots += respawn->spares;
+    } else if (elastic.max_workers < elastic.initial_slots) {
       throw invalid_argument("--max-np is ", elastic.max_workers, ", which is less than ",
                              min_workers > ranks ? "--min-np" : "-np");
     }
@@ -328,6 +344,17 @@ class Parser : public CLI::App {
       elastic.max_resets = static_cast<int>(variable("--reset-limit").integer(0, INT_MAX));
     }
     return elastic;
+  }
+
+  [[nodiscard]] std::optional<RespawnOptions> read_respawn() const {
+    const auto count = [&](const std::string& flag, int max) {
+      return is_given(flag) ? static_cast<int>(variable(flag).integer(0, max)) : 0;
+    };
+    if (is_given("--respawn")) {
+      return RespawnOptions{count("--respawn", INT_MAX), count("--spares", limits::kRanks)};
+    }
+    if (is_given("--spares")) throw invalid_argument("--spares needs --respawn");
+    return std::nullopt;
   }
 
   [[nodiscard]] std::optional<Cooldown> read_cooldown() const {

@@ -22,6 +22,13 @@ struct Cooldown {
   Duration longest;
 };
 
+/// The options of a job that replaces a lost worker, and gives the replacement the same rank.
+struct RespawnOptions {
+  int max_failures = 0;
+  /// Workers that wait in `init` until they are needed. They come on top of `max_workers`.
+  Rank spares = 0;
+};
+
 /// The options of a job that can gain and lose workers.
 struct ElasticOptions {
   /// The slots needed to start, and the range of worker counts with which the job can run.
@@ -36,6 +43,7 @@ struct ElasticOptions {
   std::optional<int> max_resets;
   /// Without a cooldown, a failed host stays blacklisted.
   std::optional<Cooldown> cooldown;
+  std::optional<RespawnOptions> respawn;
 };
 
 /// The parsed command line, with the contents of the files that it names.

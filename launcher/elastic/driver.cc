@@ -57,7 +57,8 @@ class Driver : NonMovable {
         {.cause = membership_.failure(),
          .transports = is_tcp ? "TCP" : "shared memory within hosts and TCP between them",
          .members = membership_.members(),
-         .epochs = membership_.epoch()});
+         .epochs = membership_.epoch(),
+         .failures = membership_.failures()});
   }
 
  private:
@@ -136,7 +137,7 @@ class Driver : NonMovable {
   /// Starts workers, and removes unneeded agents. Returns whether a needed host has yet to answer.
   bool fill_slots() {
     free_ended_slots();
-    Rank capacity = std::max(limits_.max_workers - choose_wanted(), 0);
+    Rank capacity = std::max(membership_.capacity() - choose_wanted(), 0);
     bool expects_more = false;
     bool is_in_turn = true;
     for (HostState& node : hosts_) {
@@ -144,6 +145,12 @@ class Driver : NonMovable {
       const bool is_open =
           membership_.accepts_workers() && workers_.now() >= node.blacklisted_until;
       if (is_open) slots = node.free_slots();
+      // A replacement belongs on the lost worker's host, even if its slot is not free yet.
+      if (is_open && limits_.respawn) {
+        const Rank reserved = std::min(ending_workers(node), capacity);
+        capacity -= reserved;
+        expects_more |= reserved > 0;
+      }
       slots.resize(std::min(slots.size(), static_cast<std::size_t>(capacity)));
       capacity -= static_cast<Rank>(slots.size());
       if (slots.empty()) {
@@ -159,6 +166,14 @@ class Driver : NonMovable {
     return expects_more;
   }
 
+  /// Counts the workers that have left the job, but still hold a slot that is listed.
+  [[nodiscard]] Rank ending_workers(const HostState& node) const {
+    return static_cast<Rank>(std::ranges::count_if(node.workers, [&](const auto& each) {
+      const auto& [id, slot] = each;
+      return !membership_.has(id) && !succeeded_.contains(id) && slot < node.host.slots;
+    }));
+  }
+
   /// A worker that exited with success keeps its slot until another worker asks for a new epoch,
   /// because most likely the program has simply finished.
   void free_ended_slots() {
@@ -170,12 +185,21 @@ class Driver : NonMovable {
     });
   }
 
-  /// Marks the oldest workers with listed slots as wanted, up to --max-np. Returns the slots used.
+  /// Marks the oldest workers with listed slots as wanted, up to the job's capacity. Returns the
+  /// slots used.
   Rank choose_wanted() {
-    auto count = static_cast<Rank>(succeeded_.size());
+    std::vector<WorkerId> ids;
     for (const auto& [id, node] : node_of_) {
-      if (!membership_.has(id)) continue;
-      const bool is_wanted = node->workers.at(id) < node->host.slots && count < limits_.max_workers;
+      if (membership_.has(id)) ids.push_back(id);
+    }
+    if (limits_.respawn) {  // A spare may be older than a member.
+      std::ranges::stable_partition(ids, [this](WorkerId id) { return membership_.is_member(id); });
+    }
+    auto count = static_cast<Rank>(succeeded_.size());
+    for (const WorkerId id : ids) {
+      const HostState& node = *node_of_.at(id);
+      const bool is_wanted =
+          node.workers.at(id) < node.host.slots && count < membership_.capacity();
       membership_.set_wanted(id, is_wanted);
       count += is_wanted ? 1 : 0;
     }
@@ -227,6 +251,7 @@ class Driver : NonMovable {
                         {"ROUNDEL_SLOT", to_text(slot)},
                         {"ROUNDEL_ELASTIC", "1"},
                         {"HOROVOD_ELASTIC", "1"}});
+      if (limits_.respawn) variables.emplace("ROUNDEL_RESPAWN", "1");
       if (!spec_.environment.contains("OMP_NUM_THREADS")) {
         const int share = info.processors / std::min(slots_sharing_cores, limits_.max_workers);
         variables.emplace("OMP_NUM_THREADS", to_text(std::max(share, 1)));
@@ -261,6 +286,11 @@ class Driver : NonMovable {
     for (const WorkerId id : lost) {
       membership_.remove_worker(id, Outcome::killed, "is lost with its host: " + failure.message);
     }
+    if (limits_.respawn && !was_starting) {
+      // A host that has gone takes long to refuse a new agent, so try any other host first.
+      const auto is_node = [&](const HostState& each) { return &each == &node; };
+      hosts_.splice(hosts_.end(), hosts_, std::ranges::find_if(hosts_, is_node));
+    }
     if (!was_starting || membership_.is_over()) return;
     const std::string description =
         concat("host ", node.host.name(), " cannot join: ", failure.message);
@@ -268,19 +298,21 @@ class Driver : NonMovable {
     membership_.record_start_failure(description);
   }
 
+  void handle_loss(const Membership::WorkerLost& loss) {
+    // After a successful exit, this only kills the processes that the worker left behind.
+    workers_.evict(loss.worker, loss.description.empty() ? grace() : Duration());
+    std::string line = loss.description;
+    if (!limits_.respawn) {
+      line += "; " + node_of_.at(loss.worker)->blacklist(workers_.now(), limits_.cooldown);
+    }
+    if (!loss.description.empty()) workers_.print(line);
+  }
+
   void run_actions() {
     const Overloaded perform{
         [&](const Membership::Notify& notify) { send(notify.worker, notify.notice); },
         [&](Membership::BeginEpoch /*begin*/) { assign_ranks(); },
-        [&](const Membership::WorkerLost& loss) {
-          // After a successful exit, this only kills the processes that the worker left behind.
-          workers_.evict(loss.worker, loss.description.empty() ? grace() : Duration());
-          const std::string blacklisting =
-              node_of_.at(loss.worker)->blacklist(workers_.now(), limits_.cooldown);
-          if (!loss.description.empty()) {
-            workers_.print(concat(loss.description, "; ", blacklisting));
-          }
-        },
+        [&](const Membership::WorkerLost& loss) { handle_loss(loss); },
         [&](Membership::Release release) {
           workers_.evict(release.worker, release.is_listening ? grace() : Duration());
         },

@@ -13,6 +13,8 @@ using namespace std::chrono_literals;
 constexpr Duration kJoinBatchingTime = 5s;
 /// How long a member has to respond after other members have reported it as failed.
 constexpr Duration kSuspectTimeout = 2s;
+/// With --respawn, how long such a member has to leave the epoch. It cannot if its GPU is stuck.
+constexpr Duration kLeaveTimeout = 15s;
 /// One error is tolerated. A second one without a commit between evicts the most reported member. A
 /// third means that the program itself is at fault.
 constexpr int kFailuresToEvict = 2;
@@ -49,6 +51,7 @@ void Membership::handle_report(WorkerId id, const Report& report, Duration now) 
       worker.stage = Stage::running;
       worker.holds_state = true;
       is_trained_ = false;
+      failures_.record_recovery(report);
       return;
     case Report::Kind::leaving: return handle_leaving(id, report, now);
     case Report::Kind::raised:
@@ -69,11 +72,13 @@ void Membership::remove_worker(WorkerId id, Outcome outcome, const std::string& 
   const Worker worker = std::move(workers_.extract(id).mapped());
   if (is_over_) return;
   actions_.emplace_back(WorkerLost{id, outcome == Outcome::success ? "" : cause.message});
+  ++losses_;
   const bool counts = worker.rank || epoch_ == 0;
   if (counts && outcome != Outcome::success && !current_.first_loss) current_.first_loss = cause;
   if (!worker.rank) return;
   if (current_.outcomes.empty()) notify(members_in(Stage::placed), {.kind = Notice::Kind::recall});
   current_.outcomes[*worker.rank] = {outcome, cause.message};
+  if (outcome != Outcome::success) failures_.add({cause.message, id, *worker.rank});
   if (worker.stage != Stage::raised || outcome != Outcome::error) return;
   current_.first_error = cause;
   if (worker.has_raised_bug) fail(cause);
@@ -98,7 +103,7 @@ void Membership::advance(Duration now, bool expects_more) {
   evict_unresponsive(now, now - since);
   if (waiting.size() < live_members().size()) return;
   check_for_end(expects_more);
-  if (!is_over_) try_next_epoch(now, expects_more);
+  if (!is_over_) try_next_epoch(now, now - since, expects_more);
 }
 
 void Membership::fail(Cause cause) {
@@ -111,7 +116,20 @@ void Membership::fail(Cause cause) {
 }
 
 bool Membership::has_waiting() const {
+  if (limits_.respawn && live_members().size() >= max_members()) {
+    return !members_in(Stage::waiting).empty();
+  }
   return !select([](const Worker& each) { return each.stage == Stage::waiting; }).empty();
+}
+
+Rank Membership::capacity() const {
+  if (!limits_.respawn) return limits_.max_workers;
+  const auto [max_failures, spares] = *limits_.respawn;
+  return std::max(limits_.max_workers + std::min(spares, max_failures - losses_), 0);
+}
+
+std::size_t Membership::max_members() const {
+  return static_cast<std::size_t>(std::min(capacity(), limits_.max_workers));
 }
 
 template <typename Predicate>
@@ -244,21 +262,31 @@ void Membership::evict_unresponsive(Duration now, Duration waited) {
     }
     const auto suspect = current_.suspects.find(id);
     const bool is_silent = worker.stage == Stage::placed || worker.stage == Stage::running;
-    if (!is_silent || suspect == current_.suspects.end()) continue;
+    const bool may_be_stuck = worker.stage == Stage::leaving && limits_.respawn;
+    if (!(is_silent || may_be_stuck) || suspect == current_.suspects.end()) continue;
     const auto holders = select([](const Worker& each) { return each.holds_state; });
-    if (now - suspect->second.since < kSuspectTimeout || holders == std::vector{id}) continue;
+    const Duration limit = is_silent ? kSuspectTimeout : kLeaveTimeout;
+    if (now - suspect->second.since < limit || holders == std::vector{id}) continue;
     remove_worker(id, Outcome::killed, "does not answer: " + suspect->second.error);
   }
 }
 
-void Membership::try_next_epoch(Duration now, bool expects_more) {
+void Membership::try_next_epoch(Duration now, Duration waited, bool expects_more) {
   std::vector<WorkerId> next =
       select([](const Worker& each) { return each.is_wanted && each.stage == Stage::waiting; });
   const auto min_workers = static_cast<std::size_t>(limits_.min_workers);
-  const auto is_member = [&](WorkerId id) { return workers_.at(id).rank.has_value(); };
-  const bool needs_new_workers = std::ranges::count_if(next, is_member) < limits_.min_workers;
-  const bool is_early = needs_new_workers && awaits_more_workers(now, expects_more);
+  const auto was_member = [this](WorkerId id) { return is_member(id); };
+  const bool needs_new_workers = std::ranges::count_if(next, was_member) < limits_.min_workers;
+  // The first epoch waits for the spares too, so that the ranks are in the order of the hosts.
+  const bool is_early = needs_new_workers && (epoch_ == 0 || !limits_.respawn) &&
+                        awaits_more_workers(now, expects_more);
   if (is_early && epoch_ == 0) return;
+  if (limits_.respawn) {
+    if (max_members() < min_workers) return fail_for_lack_of_respawns(*limits_.respawn);
+    if (next.size() < max_members() && awaits_replacement(waited, expects_more)) return;
+    std::ranges::stable_partition(next, was_member);
+    next.resize(std::min(next.size(), max_members()));
+  }
   if (next.size() < min_workers) return handle_shortage(now, next.size());
   if (is_early || handle_repeated_failures()) return;
   if (limits_.max_resets && epoch_ > *limits_.max_resets) {
@@ -273,7 +301,21 @@ void Membership::try_next_epoch(Duration now, bool expects_more) {
   if (epoch_ > 0 && std::ranges::none_of(next, holds_state)) {
     next.push_back(select([](const Worker& each) { return each.holds_state; }).front());
   }
-  begin_epoch(in_rank_order(std::move(next)));
+  const bool keeps_ranks = limits_.respawn && next.size() == members_.size();
+  begin_epoch(keeps_ranks ? in_same_ranks(next) : in_rank_order(std::move(next)));
+}
+
+bool Membership::awaits_replacement(Duration waited, bool expects_more) const {
+  const auto is_starting = [](const Worker& each) { return each.stage == Stage::starting; };
+  const bool has_time = epoch_ > 0 && (!limits_.timeout || waited < *limits_.timeout);
+  return has_time && (expects_more || !select(is_starting).empty());
+}
+
+void Membership::fail_for_lack_of_respawns(const RespawnOptions& respawn) {
+  const std::optional<Cause>& loss = current_.first_loss;
+  fail({concat("the job has lost ", counted(static_cast<std::size_t>(losses_), "worker"),
+               ", but --respawn is ", respawn.max_failures, loss ? ". Last, " + loss->message : ""),
+        loss ? loss->rank : std::nullopt});
 }
 
 void Membership::handle_shortage(Duration now, std::size_t count) {
@@ -321,6 +363,8 @@ bool Membership::handle_repeated_failures() {
   });
   if (failures_without_commit_ < kFailuresToEvict || culprit == current_.suspects.end()) {
     actions_.emplace_back(Print{"going back to the last commit, since " + error.message});
+    const WorkerId reporter = error.rank.value_or(members_.front());
+    failures_.add({error.message, reporter, workers_.at(reporter).rank.value_or(0)});
     return false;
   }
   remove_worker(culprit->first, Outcome::killed,
@@ -355,12 +399,35 @@ std::vector<WorkerId> Membership::in_rank_order(std::vector<WorkerId> ids) const
   return ids;
 }
 
+/// Gives each new worker a rank that no member keeps, preferably one that was on the same host.
+std::vector<WorkerId> Membership::in_same_ranks(const std::vector<WorkerId>& ids) const {
+  std::vector<WorkerId> order = members_;
+  std::vector<WorkerId> arrivals = ids;
+  std::erase_if(arrivals, [this](WorkerId id) { return is_member(id); });
+  for (const bool needs_same_host : {true, false}) {
+    for (std::size_t rank = 0; rank < order.size(); ++rank) {
+      if (std::ranges::count(ids, order[rank]) != 0) continue;
+      const auto arrival = std::ranges::find_if(arrivals, [&](WorkerId id) {
+        return !needs_same_host || workers_.at(id).host == member_hosts_[rank];
+      });
+      if (arrival == arrivals.end()) continue;
+      order[rank] = *arrival;
+      arrivals.erase(arrival);
+    }
+  }
+  return order;
+}
+
 void Membership::begin_epoch(std::vector<WorkerId> members) {
   std::vector<std::string> arrivals;
   std::set<std::string> hosts;
   for (const WorkerId id : members) {
     if (epoch_ > 0 && !workers_.at(id).rank) arrivals.push_back(name(id));
     hosts.insert(workers_.at(id).host);
+  }
+  for (const auto& [rank, end] : current_.outcomes) {
+    if (end.first != Outcome::success) continue;
+    failures_.add({end.second, members_[static_cast<std::size_t>(rank)], rank});
   }
   std::vector<std::string> departures = clean_exits();
   for (const WorkerId id : live_members()) {
@@ -369,8 +436,10 @@ void Membership::begin_epoch(std::vector<WorkerId> members) {
     release(id);
   }
 
+  member_hosts_.clear();
   for (Rank rank = 0; const WorkerId id : members) {
     Worker& worker = workers_.at(id);
+    member_hosts_.push_back(worker.host);
     worker.rank = rank++;
     worker.stage = Stage::placed;
     // Nothing has been trained yet, so any worker's state is as good as rank 0's.

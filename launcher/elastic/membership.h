@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "launcher/cli/options.h"
+#include "launcher/elastic/failure_log.h"
 #include "launcher/elastic/worker_messages.h"
 #include "launcher/job/job_files.h"
 
@@ -17,7 +18,8 @@ namespace roundel::launcher {
 /// It takes events and the time, returns actions, and does no I/O.
 ///
 /// An epoch begins only when every member of the previous one is waiting or gone, so epochs never
-/// overlap. Rank 0 always holds the training state, and the other ranks copy it from there.
+/// overlap. Rank 0 holds the training state, and the other ranks copy it from there. But while a
+/// job with `--respawn` keeps its size, the survivors keep their ranks, and any rank may be new.
 class Membership {
  public:
   struct Notify {
@@ -67,10 +69,15 @@ class Membership {
   /// The latest epoch's members by rank, including those that have since ended.
   [[nodiscard]] const std::vector<WorkerId>& members() const { return members_; }
   [[nodiscard]] bool has(WorkerId id) const { return workers_.contains(id); }
+  [[nodiscard]] bool is_member(WorkerId id) const { return has(id) && workers_.at(id).rank; }
+  /// Whether a worker other than a spare waits for a rank.
   [[nodiscard]] bool has_waiting() const;
+  /// How many workers the job may have now, spares included.
+  [[nodiscard]] Rank capacity() const;
   [[nodiscard]] bool accepts_workers() const { return !is_over_ && !is_trained_; }
   [[nodiscard]] bool is_over() const { return is_over_; }
   [[nodiscard]] const std::optional<Cause>& failure() const { return failure_; }
+  [[nodiscard]] const std::vector<Failure>& failures() const { return failures_.entries(); }
 
  private:
   enum class Stage : std::uint8_t { starting, waiting, placed, running, leaving, raised, finished };
@@ -113,6 +120,7 @@ class Membership {
   [[nodiscard]] std::vector<WorkerId> live_members() const;
   [[nodiscard]] std::string name(WorkerId id) const;
   [[nodiscard]] std::vector<std::string> clean_exits() const;
+  [[nodiscard]] std::size_t max_members() const;
   void notify(const std::vector<WorkerId>& ids, const Notice& notice);
   void release(WorkerId id);
 
@@ -123,10 +131,13 @@ class Membership {
   [[nodiscard]] bool awaits_more_workers(Duration now, bool expects_more) const;
   void announce_change(Duration now, bool expects_more);
   void evict_unresponsive(Duration now, Duration waited);
-  void try_next_epoch(Duration now, bool expects_more);
+  void try_next_epoch(Duration now, Duration waited, bool expects_more);
+  [[nodiscard]] bool awaits_replacement(Duration waited, bool expects_more) const;
+  void fail_for_lack_of_respawns(const RespawnOptions& respawn);
   void handle_shortage(Duration now, std::size_t count);
   [[nodiscard]] bool handle_repeated_failures();
   [[nodiscard]] std::vector<WorkerId> in_rank_order(std::vector<WorkerId> ids) const;
+  [[nodiscard]] std::vector<WorkerId> in_same_ranks(const std::vector<WorkerId>& ids) const;
   void begin_epoch(std::vector<WorkerId> members);
 
   const ElasticOptions& limits_;
@@ -134,8 +145,12 @@ class Membership {
   /// Only the live workers.
   std::map<WorkerId, Worker> workers_;
   std::vector<WorkerId> members_;
+  std::vector<std::string> member_hosts_;
   int epoch_ = 0;
   EpochState current_;
+  FailureLog failures_;
+  /// How many workers have been lost. Each counts against `--respawn`.
+  int losses_ = 0;
   /// How many epochs in a row have ended in an error without a commit between.
   int failures_without_commit_ = 0;
   /// The same count, but allowing one commit between errors.

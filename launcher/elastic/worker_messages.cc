@@ -18,11 +18,16 @@ std::optional<Report> Report::parse(std::string_view text) try {
   const auto note = nlohmann::ordered_json::parse(text);
   const auto* const kind = std::ranges::find(kReportKinds, note.value("kind", ""));
   if (kind == kReportKinds.end()) return std::nullopt;
-  return Report{.kind = static_cast<Kind>(kind - kReportKinds.begin()),
+  Report report{.kind = static_cast<Kind>(kind - kReportKinds.begin()),
                 .error = note.value("error", ""),
                 .suspects = note.value("suspects", std::vector<Rank>()),
                 .commits = note.value("commits", std::int64_t{0}),
                 .is_bug = note.value("is_bug", false)};
+  if (note.contains("steps_redone")) report.steps_redone = note["steps_redone"].get<std::int64_t>();
+  if (note.contains("milliseconds_lost")) {
+    report.time_lost = std::chrono::milliseconds(note["milliseconds_lost"].get<std::int64_t>());
+  }
+  return report;
 } catch (const nlohmann::ordered_json::exception&) {
   return std::nullopt;
 }

@@ -7,6 +7,7 @@
 
 #include "base/environment.h"
 #include "base/ids.h"
+#include "base/time.h"
 
 // The messages between an elastic worker and the launcher. They are JSON, because the worker's side
 // is in Python: roundel/_membership.py.
@@ -35,6 +36,9 @@ struct Report {
   std::int64_t commits = 0;
   /// Whether the exception shows that the ranks' programs disagree, which no restart can fix.
   bool is_bug = false;
+  /// With `running`, from rank 0: what going back to the commit has cost.
+  std::optional<std::int64_t> steps_redone;
+  std::optional<Duration> time_lost;
 
   /// Returns nothing if the text is not a valid report.
   static std::optional<Report> parse(std::string_view text);

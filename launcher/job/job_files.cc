@@ -28,6 +28,14 @@ Json to_json(const Summary& summary) {
          {"signal", status && WIFSIGNALED(*status) ? Json(signal_name(WTERMSIG(*status))) : Json()},
          {"seconds", status ? Json(seconds(time)) : Json()}});
   }
+  Json failures = Json::array();
+  for (const auto& [cause, worker, rank, steps, time] : summary.failures) {
+    failures.push_back({{"cause", cause},
+                        {"worker", worker},
+                        {"rank", rank},
+                        {"steps_redone", steps ? Json(*steps) : Json()},
+                        {"seconds_lost", time ? Json(seconds(*time)) : Json()}});
+  }
   const std::optional<Cause>& cause = summary.cause;
   return {{"format", 1},
           {"exit_status", summary.exit_status},
@@ -37,7 +45,8 @@ Json to_json(const Summary& summary) {
           {"seconds", seconds(summary.time)},
           {"ranks", ranks},
           {"epochs", summary.epochs},
-          {"members", summary.members}};
+          {"members", summary.members},
+          {"failures", failures}};
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <set>
@@ -17,6 +18,16 @@ struct Cause {
   std::string message;
   /// The rank at fault, if there is one.
   std::optional<Rank> rank;
+};
+
+/// A fault that has sent an elastic job back to a commit, or ended it.
+struct Failure {
+  std::string cause;
+  WorkerId worker = 0;
+  Rank rank = 0;
+  /// Empty unless the job has recovered. Faults with one recovery put its whole cost on the first.
+  std::optional<std::int64_t> steps_redone;
+  std::optional<Duration> time_lost;
 };
 
 /// How a job has ended.
@@ -37,6 +48,7 @@ struct Summary {
   /// The workers of the last epoch, by rank.
   std::vector<WorkerId> members;
   int epochs = 1;
+  std::vector<Failure> failures;
 };
 
 /// Writes the logs and summary of --output-filename, and the results of `roundel.run`. A file is
