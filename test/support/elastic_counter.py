@@ -8,6 +8,7 @@ code in it.
 import hashlib
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -81,7 +82,8 @@ def main():
     real_init = _native.init
     _native.init = lambda *arguments: run_hook("init") or real_init(*arguments)
     hvd.init()
-    count(CounterState(step=0, samples=[], weights=np.random.default_rng().random(50_000)))
+    kind = elastic.ObjectState if "plain" in sys.argv else CounterState
+    count(kind(step=0, samples=[], weights=np.random.default_rng().random(50_000)))
 
 
 if __name__ == "__main__":

@@ -62,6 +62,10 @@ def init(
 def _attach_to_backend_job(comm: Any, sets: list[ProcessSet]) -> None:
     if not _has_all_ranks:
         raise ValueError("call init() before creating a group of only some ranks with Roundel")
+    if sets and _membership.is_elastic():
+        raise ValueError(
+            "in an elastic job, give init() its process sets before init_process_group"
+        )
     if _members_of(comm) not in ((), tuple(_process_sets.global_process_set.ranks)):
         raise ValueError("comm must have all ranks, since torch.distributed has begun the job")
     _process_sets.add_all_or_none(sets)
@@ -114,6 +118,11 @@ def shutdown() -> None:
         _process_sets.after_shutdown()
     else:
         _leave()
+
+
+def leave_epoch() -> None:
+    """Leaves an elastic job that this process will join again, whoever uses it."""
+    _leave()
 
 
 def init_for_backend(has_all_ranks: bool) -> None:

@@ -25,6 +25,11 @@ def is_elastic() -> bool:
     return bool(os.environ.get("ROUNDEL_LOBBY"))
 
 
+def keeps_ranks() -> bool:
+    """Whether the launcher gives a lost worker's rank to a replacement."""
+    return bool(os.environ.get("ROUNDEL_RESPAWN"))
+
+
 def report(kind: str, **details: object) -> None:
     _send(_connection(), json.dumps({"kind": kind, **details}))
 
@@ -52,6 +57,9 @@ class _ElasticRendezvous:
 
     _init: Callable[[list[ProcessSet]], None]
     _sets: Sequence[ProcessSet]
+    is_catching_up = False
+    """Whether other workers may be at another point of the program: from the start of any epoch
+    but the first, until all have met in the elastic function."""
 
     def join(self, init: Callable[[list[ProcessSet]], None], sets: Sequence[ProcessSet]) -> None:
         """Joins the first epoch. `init` joins the job that the environment describes."""
@@ -67,6 +75,7 @@ class _ElasticRendezvous:
         while True:
             report("waiting")
             os.environ.update(wait_for("place")["variables"])
+            self.is_catching_up = os.environ["ROUNDEL_ELASTIC_EPOCH"] != "1"
             os.environ[_RECALL_VARIABLE] = str(_connection().fileno())
             try:
                 return self._init_with_size(int(os.environ["ROUNDEL_SIZE"]))

@@ -3,15 +3,20 @@
 import enum
 import functools
 import itertools
+import time
 import warnings
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from roundel import _info, _job, _membership
+from roundel._commit import Progress, Recoverable, StateLostError
+from roundel._commit_copies import CommitCopies
 from roundel._native import Max
 from roundel._objects import arrays
+from roundel._resume import resume
 from roundel._waiting import barrier
 from roundel.common.exceptions import (
+    AbortedError,
     CollectiveTimeoutError,
     DeadlockError,
     HorovodInternalError,
@@ -27,11 +32,19 @@ _PROGRAM_ERRORS = (MismatchError, DeadlockError)
 _MAX_ERROR_LENGTH = 2000
 
 
-class Recoverable(Protocol):
-    def save(self) -> None: ...
-    def restore(self) -> None: ...
-    def sync(self) -> None: ...
-    def on_reset(self) -> None: ...
+class Participant(Protocol):
+    """Holds resources of the job outside the state, which each epoch must renew."""
+
+    def enter_function(self) -> None: ...
+    def cause_of(self, error: Exception) -> Exception | None:
+        """Returns Roundel's error, if a framework has wrapped it in this one."""
+
+    def after_leave(self) -> None: ...
+    def after_join(self) -> None:
+        """Must not communicate, because a new worker does not call it."""
+
+    def connect(self) -> None:
+        """All ranks call it together."""
 
 
 class _Change(enum.IntEnum):
@@ -40,23 +53,46 @@ class _Change(enum.IntEnum):
     ARRIVALS = 2
 
 
+participants: list[Participant] = []
 _commits = 0
 """The number of commits that this process has completed in this epoch."""
+_copies: dict[int, CommitCopies] = {}
+"""By the id of the state, while an elastic function runs under `--respawn`."""
 
 
 def commit(state: Recoverable) -> None:
     """Saves the state, and raises `HostsUpdatedInterrupt` if the workers are about to change."""
     global _commits
     if not _membership.is_elastic():
-        state.save()
+        if state._folder:
+            _check_gpu_results()
+        _save(state)
         return
+    if copies := _copies.get(id(state)):
+        copies.finish()
     _check_gpu_results()
-    state.save()
+    if copies:  # That barrier has shown that all copies of the previous commit are whole.
+        copies.forget_all_but(state._progress.number)
+    _save(state)
+    if copies:
+        copies.add(state._export())
     # This allreduce returns only after all ranks have saved, so any survivor has the commit.
     change = _agree_on_change()
     _commits += 1
     if change:
+        if copies:
+            copies.finish()
+            barrier()
         raise change
+
+
+def _save(state: Recoverable) -> None:
+    state.save()
+    # Commits before the elastic function are not counted, since that may yet read the disk.
+    if (number := state._progress.number + 1) > 0:
+        state._progress = Progress(number, state._steps, time.time())
+        if state._folder:
+            state._folder.advance(number, state._export)
 
 
 def check_for_change() -> None:
@@ -85,23 +121,55 @@ def run_with_recovery(
     if not _membership.is_elastic():
         if _info.rank() == 0 and _info.size() > 1:
             _warn_not_elastic()
+        return _run_without_recovery(train, state)
+
+    _enter_function(state)
+    try:
+        return _run_until_finished(train, state, is_recoverable)
+    finally:
+        _copies.pop(id(state), None)
+
+
+def _run_without_recovery(train: Callable[[], Result], state: Recoverable) -> Result:
+    if not state._folder:
         state.sync()
         state.save()
         return train()
+    resume(state, None, is_reset=False, must_sync=True)
+    result = train()
+    state._folder.finish()
+    return result
 
+
+def _enter_function(state: Recoverable) -> None:
     # The program may have changed the state since creating it, for example by loading a checkpoint.
     state.save()
+    if _membership.keeps_ranks():
+        state._check_exportable()
+        copies = _copies[id(state)] = CommitCopies(state._reduce)
+        if state._progress.number >= 0:
+            copies.keep(state._export())
+    elif state._is_sharded():
+        raise ValueError("the state is sharded, so this elastic job needs roundelrun --respawn")
+    for each in participants:
+        each.enter_function()
+
+
+def _run_until_finished(
+    train: Callable[[], Result], state: Recoverable, is_recoverable: Callable[[Exception], bool]
+) -> Result:
     last_error: Exception | None = None
     for attempt in itertools.count():
         try:
             _start_epoch(state, last_error, is_reset=attempt > 0)
             result = train()
-            if _all_have_finished():
+            if _all_have_finished(state):
                 break
             last_error = None
-        except BaseException as error:
+        except BaseException as raised:
+            error = _unwrapped(raised)
             if not isinstance(error, Exception) or not (_can_retry(error) or is_recoverable(error)):
-                is_bug = isinstance(error, _PROGRAM_ERRORS)
+                is_bug = isinstance(error, (*_PROGRAM_ERRORS, StateLostError))
                 _membership.report("raised", is_bug=is_bug, commits=_commits)
                 raise
             # The traceback's frames would keep a step's tensors alive.
@@ -110,8 +178,16 @@ def run_with_recovery(
     return result
 
 
+def _unwrapped(error: BaseException) -> BaseException:
+    if isinstance(error, HorovodInternalError) or not isinstance(error, Exception):
+        return error
+    return next(filter(None, (each.cause_of(error) for each in participants)), error)
+
+
 def _start_epoch(state: Recoverable, last_error: Exception | None, *, is_reset: bool) -> None:
     if is_reset:
+        for each in participants:
+            each.after_join()
         state.on_reset()
     # The ranks must agree on syncing, because a commit can interrupt one rank and fail on another.
     may_skip = isinstance(last_error, HostsUpdatedInterrupt) and last_error.skip_sync
@@ -122,17 +198,23 @@ def _start_epoch(state: Recoverable, last_error: Exception | None, *, is_reset: 
             raise
         # A new worker communicated before its elastic function. The old workers can recover.
         raise HorovodInternalError(*error.args) from error
-    if must_sync:
-        state.sync()
-        state.save()
-    _membership.report("running")
+    _membership.rendezvous.is_catching_up = False
+    for each in participants:
+        each.connect()
+    copies = _copies.get(id(state))
+    cost = resume(state, copies, is_reset=is_reset, must_sync=bool(must_sync or copies))
+    _membership.report("running", **(cost if _info.rank() == 0 else {}))
 
 
-def _all_have_finished() -> bool:
+def _all_have_finished(state: Recoverable) -> bool:
     """Waits for all ranks, so that another can write the model if rank 0 is lost while doing so.
 
     The launcher decides, because a barrier can succeed on one rank and fail on another.
     """
+    if copies := _copies.get(id(state)):
+        copies.finish()
+    if state._folder:
+        state._folder.finish()
     _check_gpu_results()
     _membership.report("finished")
     return bool(_membership.wait_for("done", "again")["kind"] == "done")
@@ -150,7 +232,15 @@ def _rejoin(state: Recoverable, last_error: Exception | None) -> None:
         commits=_commits,
     )
     _commits = 0
-    _job.shutdown()
+    if copies := _copies.get(id(state)):
+        copies.leave_epoch()
+    _job.leave_epoch()
+    if state._folder:
+        state._folder.abandon()
+    for each in participants:
+        each.after_leave()
+    if copies:  # If the GPU is stuck, this never returns, and the launcher replaces the worker.
+        state._wait_for_gpu()
     try:
         _membership.rendezvous.rejoin()
     finally:
@@ -165,6 +255,8 @@ def _can_retry(error: Exception) -> bool:
 
 
 def _suspects(error: Exception) -> list[int]:
+    if isinstance(error, AbortedError) and _membership.keeps_ranks():
+        return error.ranks  # For example, those whose GPU is stuck.
     if isinstance(error, HorovodInternalError):
         return error.ranks if isinstance(error, PeerError | CollectiveTimeoutError) else []
     # A framework's error names no rank. If one is lost, any collective fails and names it.

@@ -50,6 +50,8 @@ def run(
     *,
     timeout: float | None = None,
     elastic_timeout: float | None = None,
+    respawn: int | None = None,
+    spares: int | None = None,
 ) -> list[Result]:
     """Starts a job that calls `func(*args, **kwargs)` on every rank, and waits for the results.
 
@@ -86,6 +88,8 @@ def run(
         max_np: Deprecated name of `max_num_proc`.
         timeout: Ends the job after this many seconds.
         elastic_timeout: How many seconds an elastic job waits for enough workers.
+        respawn: Makes the job elastic, and replaces this many lost workers with the same ranks.
+        spares: How many replacements are started before they are needed.
 
     Returns:
         The results in rank order. An elastic job returns those of the first `min_num_proc` ranks
@@ -116,6 +120,8 @@ def run(
         "slots-per-host": slots,
         "reset-limit": reset_limit,
         "elastic-timeout": elastic_timeout,
+        "respawn": respawn,
+        "spares": spares,
         "hosts": hosts,
         "hostfile": hostfile,
         "start-timeout": start_timeout,

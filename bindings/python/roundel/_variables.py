@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel import _info
+from roundel._commit import Commit
 from roundel._numpy_adapter import Array
 from roundel._objects import allgather_object, arrays
 from roundel._process_sets import ProcessSet, global_process_set
@@ -61,3 +62,12 @@ class VariableState(ObjectState):
     def sync(self) -> None:
         broadcast_values(self._variables, self._access, 0, global_process_set)
         super().sync()
+
+    def _export(self) -> Commit:
+        commit = super()._export()
+        commit.replicated["variables"] = self._saved_values
+        return commit
+
+    def _import(self, commit: Commit) -> None:
+        self._saved_values = commit.replicated["variables"]
+        super()._import(commit)

@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import cloudpickle
 
 from roundel import _info, _recovery
+from roundel._commit import Commit, CommitFolder, Progress, get_generators, set_generators
 from roundel._objects import broadcast_object
 
 __all__ = ["ObjectState", "State", "run"]
@@ -23,6 +24,10 @@ class State:
     A subclass implements `save`, `restore` and `sync`, and may implement `reset`. Its constructor
     must not communicate, because a worker that joins later runs the constructor alone.
     """
+
+    _progress = Progress()
+    _steps: int | None = None
+    _folder: CommitFolder | None = None
 
     def __init__(
         self,
@@ -66,6 +71,34 @@ class State:
     def reset(self) -> None:
         """Adapts the state to a new rank and size."""
 
+    def _export(self) -> Commit:
+        """Call it right after `save`. A subclass adds the copies that its `save` has made."""
+        return Commit(self._progress, {}, {}, get_generators())
+
+    def _import(self, commit: Commit) -> None:
+        """A subclass first makes its part of the commit the saved copy."""
+        self.restore()
+        set_generators(commit.generators)
+
+    def _check_exportable(self) -> None:
+        for kind in type(self).__mro__:
+            if "save" in vars(kind) and "_export" not in vars(kind):
+                raise TypeError(
+                    f"a commit must be copied to another process, but Roundel cannot see what "
+                    f"{kind.__name__}.save keeps. Give those values to the state as keywords"
+                )
+
+    def _is_sharded(self) -> bool:
+        """Whether training cannot go on without each rank's own part."""
+        return False
+
+    def _reduce(self, value: object) -> Any:
+        """Lets a subclass pickle its framework's tensors as NumPy arrays, which are not copied."""
+        return NotImplemented
+
+    def _wait_for_gpu(self) -> None:
+        pass
+
 
 def _copy(value: Any) -> Any:
     try:
@@ -106,6 +139,17 @@ class ObjectState(State):
     def sync(self) -> None:
         if self._saved_state:
             vars(self).update(self._bcast_object(self._current_values()))
+
+    def _export(self) -> Commit:
+        commit = super()._export()
+        commit.own["_values"] = self._saved_state
+        return commit
+
+    def _import(self, commit: Commit) -> None:
+        if differing := sorted(commit.own["_values"].keys() ^ self._saved_state.keys()):
+            raise ValueError(f"only one of the state and its commit has the value {differing[0]}")
+        self._saved_state = commit.own["_values"]
+        super()._import(commit)
 
     def _current_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._saved_state}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from roundel._commit import Commit
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet
 from roundel._variables import VariableState
@@ -53,6 +54,15 @@ class KerasState(VariableState):
         self._attach_variables()
         self._seeds.restore()
         super().restore()
+
+    def _export(self) -> Commit:
+        commit = super()._export()
+        commit.own["seeds"] = self._seeds._saved_values
+        return commit
+
+    def _import(self, commit: Commit) -> None:
+        self._seeds._saved_values = commit.own["seeds"]
+        super()._import(commit)
 
     def _attach_variables(self) -> None:
         """Writes back the values that a stateless model holds outside its variables in `fit`."""

@@ -50,3 +50,4 @@ send = _collectives.send
 send_async = _collectives.send_async
 recv = _collectives.recv
 recv_async = _collectives.recv_async
+_distributed.prepare_for_elastic_job()

@@ -50,7 +50,7 @@ class _DdpGuard(Guard):
             raise ValueError("the optimizer trains none of this model's parameters")
         self._model, self._names, self._params = model, tuple(named), tuple(named.values())
         device = self._params[0].device
-        self._communicator = _communicator_of(model.process_group, device)
+        _communicator_of(model.process_group, device)  # Refuses another back end at once.
 
         self._sums = torch.zeros(len(named), dtype=torch.float64, device=device)
         self._sum_views = self._sums.unbind()
@@ -85,8 +85,10 @@ class _DdpGuard(Guard):
             self.check_replicas(self._params, self._names.__getitem__, rates)
 
     def _process_set_id(self) -> int:
-        self._communicator.check_open()
-        return int(self._communicator.id)
+        """Looks it up each time, because an elastic job replaces the group."""
+        communicator = _communicator_of(self._model.process_group, self._params[0].device)
+        communicator.check_open()
+        return int(communicator.id)
 
     def _may_have_joined(self) -> bool:
         """Under PyTorch's `Join`, a rank without data takes no steps, and so could not answer."""

@@ -86,9 +86,9 @@ def broadcast_tree(
         return tensors[leaf.index]
 
     is_root = _info.rank() == root_rank
-    skeleton = _map_leaves(extract, tree) if is_root else None
+    skeleton = map_leaves(extract, tree) if is_root else None
     skeleton = broadcast_object(skeleton, root_rank, name, members, timeout)
-    tree = tree if is_root else _map_leaves(allocate, skeleton)
+    tree = tree if is_root else map_leaves(allocate, skeleton)
     _broadcast_all(
         {f"{name}.{i}": each for i, each in enumerate(tensors)}, root_rank, members, timeout
     )
@@ -124,13 +124,13 @@ class _Placeholder:
     dtype: torch.dtype
 
 
-def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) in (dict, OrderedDict):
         mapped = copy.copy(tree)  # Keeps the attributes of a module's state_dict.
-        mapped.update((key, _map_leaves(function, value)) for key, value in tree.items())
+        mapped.update((key, map_leaves(function, value)) for key, value in tree.items())
         return mapped
     if type(tree) in (list, tuple):
-        return type(tree)(_map_leaves(function, value) for value in tree)
+        return type(tree)(map_leaves(function, value) for value in tree)
     return function(tree)
 
 

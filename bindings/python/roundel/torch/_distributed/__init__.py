@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from roundel import _membership
+
 NAME = "roundel"
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14.0a0"
 """Whether PyTorch can subclass `Backend` in Python, and finds `register` as an entry point."""
@@ -23,6 +25,11 @@ def register() -> None:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
         if torch.__version__ < "2.16.0a0":
             _allow_monitored_barrier()
+
+
+def prepare_for_elastic_job() -> None:
+    if dist.is_available() and _membership.is_elastic():
+        importlib.import_module(f"{__name__}._elastic").install()
 
 
 def _create(group: Any, options: object) -> Any:

@@ -1,10 +1,12 @@
 """Expresses each call of `torch.distributed` as an operation of the runtime."""
 
+import traceback
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from roundel import _job, _native
 from roundel.torch._distributed import NAME, _groups
@@ -198,6 +200,10 @@ class Calls:
     ) -> Result:
         """`example` is any of the tensors, and tells their device."""
         communicator, timeout = self.communicator, self._timeout_of(opts)
+        if not communicator.is_connected and _may_skip(collective, communicator):
+            for each in results if collective == _native.ALLGATHER else ():
+                each.copy_(example)  # type: ignore[arg-type]
+            return self.hand_over(Work(results))
         device = example.device if example is not None and example.is_cuda else None
         is_blocking = self.is_blocking(opts)
         self._collectives += 1
@@ -259,6 +265,16 @@ class Calls:
             return (*tensors,)
         size = self.communicator.size
         return (tuple(part for each in tensors for part in self._in_order(_cut(each, size))),)
+
+
+def _may_skip(collective: int, communicator: Communicator) -> bool:
+    """Whether a worker that has joined an elastic job late can do without the other ranks.
+
+    DDP's constructor only compares shapes and broadcasts weights, which the state brings too.
+    """
+    constructor = DistributedDataParallel.__init__.__code__
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return not communicator.is_closed and (collective == _native.BARRIER or constructor in callers)
 
 
 def _cut(whole: Tensor, size: int) -> Sequence[Tensor]:

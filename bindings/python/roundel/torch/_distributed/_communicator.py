@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd import _profiler_enabled
 from torch.distributed.constants import default_pg_timeout
 
-from roundel import _native
+from roundel import _membership, _native
+from roundel.common.exceptions import DeadlockError
 from roundel.torch._adapter import TorchAdapter
 from roundel.torch._distributed import NAME
 from roundel.torch._distributed._work import CpuWork, CudaWork, PendingWorks, Work
@@ -42,7 +43,7 @@ _SPAN_NAMES = {
 
 
 class Communicator:
-    """Creating one blocks until all members have. `ranks` are the job's, in the group's order."""
+    """`ranks` are the job's, in the group's order."""
 
     def __init__(
         self, ranks: tuple[int, ...], rank: int, key: str, label: str | None, timeout: timedelta
@@ -53,21 +54,38 @@ class Communicator:
         """The members in the runtime's order, which is that of the job, unless they are in it."""
         if self.order:
             key += f" in order {hash(ranks):x}"  # Members that disagree must not be matched.
-        self.id = _native.group_create(ranks, key, timeout.total_seconds())
-        self.is_closed = False
-        self._label = label
+        self._key, self._label = key, label
+        self.id = -1
+        self.is_connected = self.is_closed = False
         self.pending = PendingWorks()
+        self.failure: Exception | None = None
+        """The latest error of an asynchronous operation."""
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._deadline = 0.0
         self.timeout = timeout.total_seconds()
-        if timeout != default_pg_timeout:
-            self.extend_deadline(self.timeout)
+        self._deadline = 0.0 if timeout == default_pg_timeout else self.timeout
+        if not _membership.rendezvous.is_catching_up:
+            self.connect()
+
+    def connect(self) -> None:
+        """Creates the group in the runtime, which blocks until all members have."""
+        self.id = _native.group_create(self.ranks, self._key, self.timeout)
+        self.is_connected = True
+        if self._deadline:
+            _native.group_extend_deadline(self.id, self._deadline)
+
+    def disconnect(self) -> None:
+        """Call it after the job has ended, and before the next one reuses its handles."""
+        self.is_connected = False
+        for work in list(self.pending):
+            work.complete()
+        self.failure = None
 
     def extend_deadline(self, timeout: float) -> None:
         """Lets a timeout that the program has chosen win over the job's stall deadline."""
-        if timeout > self._deadline and not self.is_closed:
-            _native.group_extend_deadline(self.id, timeout)
+        if timeout > self._deadline:
             self._deadline = timeout
+            if self.is_connected:
+                _native.group_extend_deadline(self.id, timeout)
 
     def job_rank(self, rank: int) -> int:
         if not 0 <= rank < self.size:
@@ -138,8 +156,14 @@ class Communicator:
         return work
 
     def check_open(self) -> None:
+        if self.is_connected:
+            return
         if self.is_closed:  # A later job may use the same id.
             raise ValueError("this process group has been destroyed")
+        raise DeadlockError(
+            "this worker has joined an elastic job late, so no other rank would answer a call of "
+            "torch.distributed outside the elastic function. Move the call into that function"
+        )
 
     @contextlib.contextmanager
     def _side_stream(self, device: torch.device, *used: Operands) -> Iterator[torch.cuda.Stream]:

@@ -13,7 +13,7 @@ from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalErr
 from roundel.torch._distributed import NAME, _completion_threads
 from roundel.torch._distributed._communicator import FRAMEWORK, Communicator
 
-_communicators: list[Communicator] = []
+communicators: list[Communicator] = []
 _job_ranks: dict[int, int] = {}
 """The runtime's number for each of PyTorch's ranks that is in the job."""
 _is_exiting = False
@@ -23,7 +23,7 @@ def create(group: Any) -> Communicator:
     """PyTorch calls this on the members of a new group."""
     is_default = not group.global_ranks_in_group
     ranks = tuple(group.global_ranks_in_group or range(group.group_size))
-    if not _communicators:
+    if not communicators:
         world_size = len(ranks) if is_default else dist.get_world_size()
         _join_job(group.store, ranks[group.group_rank], ranks, world_size)
     elif is_default:
@@ -40,32 +40,32 @@ def create(group: Any) -> Communicator:
 def add(members: tuple[int, ...], rank: int, name: str | None, timeout: timedelta) -> Communicator:
     """`name` is PyTorch's, and None for the default group."""
     label = name and f"group {name[:12]}"  # A name may be a long hash.
-    _communicators.append(Communicator(members, rank, name or "default", label, timeout))
-    return _communicators[-1]
+    communicators.append(Communicator(members, rank, name or "default", label, timeout))
+    return communicators[-1]
 
 
 def close(communicator: Communicator) -> None:
-    if communicator not in _communicators:
+    if communicator not in communicators:
         return
     # A rank that has failed, or may have, waits for nobody. The others should find out at once.
     is_failing = _is_exiting or sys.exception() is not None or hasattr(sys, "last_value")
     try:
         if not is_failing:
             communicator.finish_earlier()
-        if _native.is_initialized() and not _is_exiting:
+        if communicator.is_connected and _native.is_initialized() and not _is_exiting:
             _native.group_destroy(communicator.id)
     finally:
-        communicator.is_closed = True
-        _communicators.remove(communicator)
-        if not _communicators:
+        communicator.is_connected, communicator.is_closed = False, True
+        communicators.remove(communicator)
+        if not communicators:
             _job.shutdown_for_backend(
                 lambda: not is_failing and _wait_for_others(communicator.timeout)
             )
 
 
 def _join_job(store: Any, rank: int, ranks: tuple[int, ...], world_size: int) -> None:
-    if _membership.is_elastic():
-        raise NotImplementedError("torch.distributed cannot be used in an elastic roundelrun job")
+    if _membership.is_elastic():  # The launcher holds the rendezvous.
+        _job.init_for_backend(has_all_ranks=True)
     members = list(range(world_size))
     if not _native.is_initialized():
         # If the default group has another back end, only these ranks come here.
@@ -96,9 +96,9 @@ def _wait_for_others(timeout: float) -> bool:
 def _close_all() -> None:
     global _is_exiting
     _is_exiting = True
-    while _communicators:
-        close(_communicators[-1])
+    while communicators:
+        close(communicators[-1])
 
 
 _job.shutdown_callbacks.append(_completion_threads.join_all)
-os.register_at_fork(after_in_child=_communicators.clear)
+os.register_at_fork(after_in_child=communicators.clear)

@@ -66,6 +66,7 @@ class Work(dist.Work):
 class _Owner(Protocol):
     ranks: tuple[int, ...]
     pending: "PendingWorks"
+    failure: Exception | None
 
     def extend_deadline(self, timeout: float) -> None: ...
 
@@ -159,7 +160,7 @@ class CpuWork(Work):
             if self.queue is not None and outputs and isinstance(outputs[0], int):
                 self.source = self._owner.ranks.index(outputs[0])
         except Exception as error:  # noqa: BLE001 - raised by `wait`, or through the future.
-            self._error = error
+            self._error = self._owner.failure = error
         except BaseException:
             self._error = HorovodInternalError("the wait for this operation was interrupted")
             raise

@@ -1,91 +1,42 @@
-"""`TorchState`, and the handlers that commit its models, optimizers and samplers."""
+"""`TorchState`, and the choice of a handler for each of its values."""
 
-import copy
+import functools
+import operator
+import os
+import weakref
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from torch._compile import _disable_dynamo as no_dynamo
 
-from roundel._process_sets import global_process_set
+from roundel import _membership
+from roundel._commit import Commit
 from roundel.common.elastic import ObjectState
 from roundel.torch._nesting import optimizers_in
-from roundel.torch._state import broadcast_state, has_state, load_replica_state, replica_state
+from roundel.torch._state import has_state
+from roundel.torch.elastic import _tensors
+from roundel.torch.elastic._folder import Folder
+from roundel.torch.elastic._handlers import (
+    GeneratorHandler,
+    ModelHandler,
+    OptimizerHandler,
+    SamplerHandler,
+    StateDictHandler,
+    StateHandler,
+    ZeroHandler,
+)
+from roundel.torch.elastic._shards import Shards
 from roundel.torch.elastic.sampler import ElasticSampler
 
 __all__ = ["StateHandler", "TorchState", "get_handler_registry", "set_handler_registry"]
 
-
-class StateHandler:
-    """Implements the methods of a `State` for one `value`, which it updates in place."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def set_value(self, value: Any) -> None:
-        """Replaces the value and saves it."""
-        self.value = value
-        self.save()
-
-    def save(self) -> None:
-        """Copies the value locally."""
-        raise NotImplementedError
-
-    def restore(self) -> None:
-        """Rolls the value back to the saved copy."""
-        raise NotImplementedError
-
-    def sync(self) -> None:
-        """Copies rank 0's value to all ranks."""
-        raise NotImplementedError
-
-    def reset(self) -> None:
-        """Adapts the value to a new rank and size."""
-
-
-class _StateDictHandler(StateHandler):
-    def __init__(self, value: Any) -> None:
-        self.set_value(value)
-
-    def save(self) -> None:
-        self._saved = copy.deepcopy(replica_state(self.value))
-
-    def restore(self) -> None:
-        # Copy, because an optimizer keeps the tensors that it loads, and would modify the commit.
-        load_replica_state(self.value, copy.deepcopy(self._saved))
-
-    def sync(self) -> None:
-        broadcast_state(self.value, 0, "elastic state", global_process_set, None)
-
-
-class _ModelHandler(_StateDictHandler):
-    def restore(self) -> None:
-        load_replica_state(self.value, self._saved)
-        self.value.zero_grad()
-
-
-class _OptimizerHandler(_StateDictHandler):
-    def restore(self) -> None:
-        super().restore()
-        # Drop the failed step's gradients. The program may call zero_grad() only after step().
-        for group in self.value.param_groups:
-            for param in group["params"]:
-                param.grad = None
-
-
-class _SamplerHandler(_StateDictHandler):
-    def sync(self) -> None:
-        super().sync()
-        self.reset()  # Loading has already reset the sampler on the other ranks.
-
-    def reset(self) -> None:
-        self.value.reset()
-
-
 _Entry: TypeAlias = tuple[type, type[StateHandler]]
 _registry: list[_Entry] = [
-    (torch.nn.Module, _ModelHandler),
-    (torch.optim.Optimizer, _OptimizerHandler),
-    (ElasticSampler, _SamplerHandler),
+    (torch.nn.Module, ModelHandler),
+    (torch.optim.Optimizer, OptimizerHandler),
+    (ElasticSampler, SamplerHandler),
 ]
 
 
@@ -102,16 +53,20 @@ def set_handler_registry(registry: Iterable[_Entry]) -> None:
 def _handler_for(value: object) -> StateHandler | None:
     for kind, handler in _registry:
         if isinstance(value, kind):
-            return handler(value)
+            is_zero = _tensors.is_instance(value, "optim", "ZeroRedundancyOptimizer")
+            return ZeroHandler(value) if is_zero and handler is OptimizerHandler else handler(value)
+    if isinstance(value, torch.Generator):
+        return GeneratorHandler(value)
     if not has_state(value):
         return None
-    return _OptimizerHandler(value) if optimizers_in(value) else _StateDictHandler(value)
+    return OptimizerHandler(value) if optimizers_in(value) else StateDictHandler(value)
 
 
 class TorchState(ObjectState):
     """An `ObjectState` that restores every value with a `state_dict` in place.
 
-    That covers models, optimizers, samplers, schedulers and scalers.
+    That covers models, optimizers, samplers, schedulers and scalers. A `torch.Generator` is
+    restored in place too.
     """
 
     def __init__(
@@ -125,6 +80,27 @@ class TorchState(ObjectState):
         self._handlers = {name: handler for name, handler in found.items() if handler is not None}
         super().__init__(**{name: values[name] for name in values if name not in self._handlers})
         vars(self).update(values)
+        if _membership.is_elastic() and isinstance(optimizer, torch.optim.Optimizer):
+            self._steps = 0
+            optimizer.register_step_post_hook(functools.partial(_count_step, weakref.ref(self)))
+
+    def write_commits_to(self, folder: str | os.PathLike[str], every: int) -> None:
+        """Writes every n-th commit to the disk in the background, and resumes from the latest one.
+
+        Call it on all ranks, before the elastic function. If the folder has a commit, that function
+        starts from there. The files are pickles, so use only a folder that you trust.
+
+        Args:
+            folder: All ranks must see the same files there. It keeps the latest two commits.
+            every: How many commits there are from one write to the next.
+        """
+        if operator.index(every) < 1:
+            raise ValueError(f"every must be 1 or more, not {every}")
+        self._check_exportable()
+        handlers = self._own_handlers().values()
+        has_dtensors = any(each.is_sharded() and type(each) is not ZeroHandler for each in handlers)
+        shards = Shards() if has_dtensors else None
+        self._folder = Folder(Path(folder), every, shards, self._is_sharded())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_handlers", ()):
@@ -149,3 +125,45 @@ class TorchState(ObjectState):
     def reset(self) -> None:
         for handler in self._handlers.values():
             handler.reset()
+
+    def _export(self) -> Commit:
+        commit = super()._export()
+        for name, handler in self._own_handlers().items():
+            commit.replicated[name], commit.own[name] = handler.split()
+        commit.generators.update(_tensors.get_generators())
+        return commit
+
+    def _import(self, commit: Commit) -> None:
+        if differing := sorted(commit.replicated.keys() ^ self._handlers.keys()):
+            raise ValueError(f"only one of the state and its commit has the value {differing[0]}")
+        for name, handler in self._own_handlers().items():
+            handler.merge(commit.replicated[name], commit.own[name])
+        super()._import(commit)
+        _tensors.set_generators(commit.generators)
+
+    def _check_exportable(self) -> None:
+        super()._check_exportable()
+        if others := sorted(self._handlers.keys() - self._own_handlers().keys()):
+            raise TypeError(
+                f"a commit must be copied to another process, but Roundel cannot see what the "
+                f"handler of {others[0]} keeps. Give that value a state_dict and a load_state_dict"
+            )
+
+    def _is_sharded(self) -> bool:
+        return any(each.is_sharded() for each in self._own_handlers().values())
+
+    def _reduce(self, value: object) -> Any:
+        return _tensors.reduce(value)
+
+    def _wait_for_gpu(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def _own_handlers(self) -> dict[str, StateDictHandler]:
+        return {name: h for name, h in self._handlers.items() if isinstance(h, StateDictHandler)}
+
+
+@no_dynamo
+def _count_step(state: weakref.ref[TorchState], *_: object) -> None:
+    if alive := state():
+        alive._steps = (alive._steps or 0) + 1
