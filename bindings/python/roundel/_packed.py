@@ -29,7 +29,7 @@ def pack(value: object, reduce: Reducer) -> list[Array]:
     """Returns a pickle, followed by views of the large arrays that it refers to."""
     views: list[Array] = []
 
-    class Pickler(cloudpickle.Pickler):
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, each: object) -> Any:
             reduced = reduce(each)
             return super().reducer_override(each) if reduced is NotImplemented else reduced

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -274,3 +275,79 @@ def test_a_ring_of_one_rank_sends_to_itself(ranks):
         assert torch.equal(tensor, input_of(rank))
 
     ranks(check)
+
+
+def test_a_callback_may_wait_for_a_later_future(ranks):
+    def check(rank):
+        if rank != 0:
+            dist.recv(torch.empty(1), 0)  # So rank 0's callback is there before its future ends.
+        first, second = (
+            dist.all_reduce(torch.full((1,), value), async_op=True).get_future()
+            for value in (6.0, 2.0)
+        )
+        quotient = first.then(lambda future: future.value()[0] / second.wait()[0])
+        for other in range(1, SIZE) if rank == 0 else ():
+            dist.send(torch.ones(1), other)
+        return quotient.wait().item()
+
+    assert ranks(check) == [3] * SIZE
+
+
+def test_coalesced_tensors_of_bools_and_numbers_are_each_summed(ranks):
+    def check(rank):
+        group, options = dist.group.WORLD, dist.AllreduceCoalescedOptions()
+        tensors = [torch.full((SIZE,), rank == 1), torch.ones(SIZE)]
+        parts = [each.new_zeros(1) for each in tensors]
+        with _coalescing_manager():
+            for part, tensor in zip(parts, tensors, strict=True):
+                reduce_scatter_single(part, tensor)
+        group.allreduce_coalesced(tensors, options).wait()
+        return [each[0].item() for each in (*parts, *tensors)]
+
+    assert ranks(check) == [[True, SIZE, True, SIZE]] * SIZE
+
+
+def test_coalesced_tensors_may_overlap(ranks):
+    def check(rank):
+        tensor = torch.arange(4.0)
+        with _coalescing_manager():
+            for part in tensor[:3], tensor[1:], tensor[1:]:
+                dist.all_reduce(part)
+        return tensor.tolist()
+
+    assert ranks(check) == [[0, 3, 6, 9]] * SIZE
+
+
+def test_a_scalar_pairs_with_one_element_and_a_root_may_be_expanded(ranks):
+    def check(rank):
+        dist.all_reduce(total := torch.ones([1] * (rank % 2)))
+        dist.broadcast(row := torch.ones(1).expand(2) if rank == 0 else torch.zeros(2), 0)
+        return total.item(), row.tolist()
+
+    assert ranks(check) == [(SIZE, [1, 1])] * SIZE
+
+
+def test_a_send_outlasts_its_group(ranks):
+    def check(rank):
+        group, tensor = dist.new_group(), torch.full((1,), rank)
+        work = dist.isend(tensor, 1, group) if rank == 0 else None
+        if rank == 1:
+            time.sleep(0.1)
+            dist.recv(tensor, 0, group)
+        dist.destroy_process_group(group)
+        return work.wait() if work else tensor.item()
+
+    assert ranks(check) == [True, 0, 2]
+
+
+@needs_torch("2.14")
+def test_a_blocking_call_frees_the_tensors_of_works_that_nobody_waits_for(ranks):
+    def check(rank):
+        tensor = torch.ones(1)
+        reference = weakref.ref(tensor)
+        dist.all_reduce(tensor, async_op=True)
+        del tensor
+        dist.barrier()
+        return reference() is None
+
+    assert ranks(check) == [True] * SIZE

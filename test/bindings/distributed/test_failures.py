@@ -104,7 +104,7 @@ def test_ddp_raises_for_a_rank_that_is_out_of_step(ranks):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
         loss = model(torch.ones(2)).sum()
         step = (lambda: summed(1.0)) if rank == 2 else loss.backward
-        raised(RuntimeError, step, match=r"shapes differ: ranks 0-1 .*\[3\], rank 2 .*\[\]")
+        raised(RuntimeError, step, match=r"shapes differ: ranks 0-1 .*\[3\], rank 2 .*\[1\]")
 
     ranks(check)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import roundel.torch as hvd
-from distributed_calls import SIZE, summed
+from distributed_calls import SIZE, needs_torch, summed
 from jobs import raised
 
 
@@ -74,3 +74,19 @@ def test_the_report_names_the_slow_rank_of_ddp(processes):
         return report and max(range(SIZE), key=lambda rank: report["ranks"][rank]["late_seconds"])
 
     assert processes(check)[0] == 1
+
+
+@needs_torch("2.14")
+def test_the_compiler_stays_out_of_the_back_end(ranks):
+    def check(rank):
+        from torch._dynamo.convert_frame import input_codes
+
+        def function(tensor):
+            dist.barrier(async_op=True).wait()
+            return tensor + 1
+
+        torch.compile(function, backend="eager")(torch.ones(1))
+        codes = filter(None, (each() for each in input_codes.seen))
+        return [each.co_name for each in codes if "roundel/torch/_distributed" in each.co_filename]
+
+    assert ranks(check) == [[]] * SIZE

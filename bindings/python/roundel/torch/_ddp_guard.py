@@ -96,7 +96,8 @@ class _DdpGuard(Guard):
 
     @no_dynamo
     def _add_gradient(self, position: int, gradient: Tensor | None) -> None:
-        if gradient is not None:
+        # `is_grads_batched` makes such gradients, and no optimizer sees them.
+        if gradient is not None and not _is_batched(gradient):
             self._sum_views[position].add_(_sum(gradient).to(self._sums.device))
             self._passes[position] += 1
 
@@ -109,6 +110,10 @@ class _DdpGuard(Guard):
                 total.zero_()
             else:
                 total.masked_fill_(_sum(param.grad).isfinite().to(total.device), 0)
+
+
+def _is_batched(gradient: Tensor) -> bool:
+    return not torch._C._has_storage(gradient) and not gradient.is_sparse
 
 
 def _sum(gradient: Tensor) -> Tensor:

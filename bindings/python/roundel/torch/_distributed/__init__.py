@@ -46,11 +46,13 @@ def _allow_monitored_barrier() -> None:
 
     @functools.wraps(plain)
     def monitored_barrier(
-        group: Any = None, timeout: timedelta | None = None, wait_all_ranks: bool = False
+        group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
     ) -> Any:
         group = group or dist.group.WORLD
-        if not isinstance(group, dist.ProcessGroup) or dist.get_backend(group) != NAME:
+        if not hasattr(group, "monitored_barrier") or dist.get_backend(group) != NAME:
             return plain(group, timeout, wait_all_ranks)
-        return group.monitored_barrier(timeout or timedelta(0), wait_all_ranks=wait_all_ranks)
+        limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout or 0)
+        return group.monitored_barrier(limit, wait_all_ranks=wait_all_ranks)
 
-    dist.monitored_barrier = monitored_barrier
+    for module in dist, dist.distributed_c10d:
+        vars(module)["monitored_barrier"] = monitored_barrier

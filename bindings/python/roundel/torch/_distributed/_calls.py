@@ -5,13 +5,20 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from roundel import _job, _native
 from roundel.torch._distributed import NAME, _groups
 from roundel.torch._distributed._communicator import Communicator, Operands
-from roundel.torch._distributed._reductions import allreduce_list, allreduce_sparse, to_reduction
+from roundel.torch._distributed._reductions import (
+    allreduce_copies,
+    allreduce_list,
+    allreduce_sparse,
+    may_overlap,
+    to_reduction,
+)
 from roundel.torch._distributed._self_transfers import SelfTransfers
 from roundel.torch._distributed._work import Work
 
@@ -58,7 +65,8 @@ class Calls:
             allreduce_sparse(self.communicator, tensor, op, self._timeout_of(opts))
         else:
             details = to_reduction(op, tensor)
-            return self._call(_native.ALLREDUCE, (tensor,), None, details, tensors, tensor, opts)
+            given = _alone(tensor)
+            return self._call(_native.ALLREDUCE, given, None, details, tensors, tensor, opts)
         return Work(tensors)
 
     allreduce_sparse = allreduce
@@ -66,20 +74,28 @@ class Calls:
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Result:
         if not tensors:
             raise ValueError("all_reduce_coalesced needs at least one tensor")
+        if _mixes_bool(tensors):
+            return _joined(tensors, [self.allreduce([each], opts) for each in tensors])
         details = to_reduction(opts.reduceOp, tensors[0])
+        if may_overlap(tensors):
+            allreduce_copies(self.communicator, tensors, details, self._timeout_of(opts))
+            return Work(tensors)
         return self._call(_native.ALLREDUCE, (*tensors,), None, details, tensors, tensors[0], opts)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Result:
         root, source = self._root_of(opts), tensors[opts.rootTensor]
+        if opts.rootRank == self.communicator.rank and 0 in source.stride():
+            self.communicator.finish_earlier()
+            source = source.contiguous()  # The runtime refuses to overwrite an expanded tensor.
         if len(tensors) == 1:
-            return self._call(_native.BROADCAST, (source,), None, root, tensors, source, opts)
+            return self._call(_native.BROADCAST, _alone(source), None, root, tensors, source, opts)
         inputs = (source,) * len(tensors) if opts.rootRank == self.communicator.rank else tensors
         return self._call(_native.BROADCAST, (*inputs,), (*tensors,), root, tensors, source, opts)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Result:
         tensor = _only(tensors)
         details = (*to_reduction(opts.reduceOp, tensor), self._root_of(opts))
-        return self._call(_native.REDUCE, (tensor,), None, details, tensors, tensor, opts)
+        return self._call(_native.REDUCE, _alone(tensor), None, details, tensors, tensor, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Result:
         """As on Gloo, each output list gets all inputs of the first member, then of the next."""
@@ -126,12 +142,10 @@ class Calls:
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any
     ) -> Result:
-        if self.communicator.order and len(inputs) > 1:  # Only a single input can have parts.
-            works = [
-                self.reduce_scatter_single(*pair, opts)
-                for pair in zip(outputs, inputs, strict=True)
-            ]
-            return Work(outputs, tuple(filter(None, works)))
+        # Only a single input can have parts.
+        if len(inputs) > 1 and (self.communicator.order or _mixes_bool(inputs)):
+            pairs = zip(outputs, inputs, strict=True)
+            return _joined(outputs, [self.reduce_scatter_single(*pair, opts) for pair in pairs])
         given = self._wholes(self._readable(inputs)), (*outputs,)
         details = to_reduction(opts.reduceOp, inputs[0])
         return self._call(_native.REDUCESCATTER, *given, details, outputs, inputs[0], opts)
@@ -221,9 +235,9 @@ class Calls:
         if peer == communicator.rank:
             communicator.finish_earlier()
             return self.hand_over(self._self_transfers.start(tensor, tag, kind == _native.SEND))
-        rank = ... if peer is None else communicator.job_rank(peer)
+        rank = ... if peer is None else communicator.job_rank(peer)  # `...` is any rank.
         device = tensor.device if tensor.is_cuda else None
-        arguments = kind, (tensor,), None, rank, [tensor], communicator.timeout, device, tag
+        arguments = kind, _alone(tensor), None, rank, [tensor], communicator.timeout, device, tag
         return self.hand_over(communicator.start(*arguments))
 
     def _allgather_lists(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Result:
@@ -265,6 +279,20 @@ class Calls:
             return (*tensors,)
         size = self.communicator.size
         return (tuple(part for each in tensors for part in self._in_order(_cut(each, size))),)
+
+
+def _alone(tensor: Tensor) -> tuple[Tensor]:
+    """Lets a scalar pair with another rank's tensor of one element."""
+    return (tensor if tensor.ndim else tensor.unsqueeze(0),)
+
+
+def _mixes_bool(tensors: Tensors) -> bool:
+    """The sum of bool tensors is another op of the runtime than that of numbers."""
+    return len({each.dtype is torch.bool for each in tensors}) > 1
+
+
+def _joined(results: Tensors, works: list[Result]) -> Work:
+    return Work(results, tuple(filter(None, works)))
 
 
 def _may_skip(collective: int, communicator: Communicator) -> bool:

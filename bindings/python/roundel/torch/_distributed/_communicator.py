@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import _profiler_enabled
+from torch._C._autograd import _profiler_enabled
 from torch.distributed.constants import default_pg_timeout
 
 from roundel import _membership, _native
 from roundel.common.exceptions import DeadlockError
 from roundel.torch._adapter import TorchAdapter
 from roundel.torch._distributed import NAME
-from roundel.torch._distributed._work import CpuWork, CudaWork, PendingWorks, Work
+from roundel.torch._distributed._work import CudaWork, PendingWorks, RuntimeWork, Work
 
 Operands: TypeAlias = tuple[Tensor, ...] | tuple[tuple[Tensor, ...]]
 """Tensors, or one tuple with a part for each member. See `_native.run`."""
@@ -51,7 +51,7 @@ class Communicator:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         order = sorted(range(self.size), key=ranks.__getitem__)
         self.order = None if order == sorted(order) else order
-        """The members in the runtime's order, which is that of the job, unless they are in it."""
+        """The members sorted by job rank, as in the runtime. None if they are in that order."""
         if self.order:
             key += f" in order {hash(ranks):x}"  # Members that disagree must not be matched.
         self._key, self._label = key, label
@@ -107,10 +107,12 @@ class Communicator:
         """Blocks until the operation is done, and returns its outputs."""
         self.check_open()
         arguments = FRAMEWORK, collective, self._label, self.id, inputs, outputs, details, timeout
-        if not _profiler_enabled():
+        if not (self.pending or _profiler_enabled()):
             return _native.run(*arguments)
         with _span(collective):
-            return _native.run(*arguments)
+            results = _native.run(*arguments)
+        self.pending.sweep()
+        return results
 
     def run_on_stream(
         self,
@@ -143,12 +145,12 @@ class Communicator:
         arguments = FRAMEWORK, collective, name, self.id, inputs, outputs, details, tuple
         # Collectives finish in order, and so do the transfers with one peer and tag.
         queue = None if tag is None else (collective, details, tag)
-        work: CpuWork | CudaWork
+        work: RuntimeWork
         if device is None and not _profiler_enabled():
-            work = CpuWork(self, _native.submit(*arguments), results, timeout, queue)
+            work = RuntimeWork(self, _native.submit(*arguments), results, timeout, queue)
         elif device is None:
             with _span(collective):
-                work = CpuWork(self, _native.submit(*arguments), results, timeout, queue)
+                work = RuntimeWork(self, _native.submit(*arguments), results, timeout, queue)
         else:
             with _span(collective), self._side_stream(device, inputs, outputs or ()) as stream:
                 work = CudaWork(self, _native.submit(*arguments), results, timeout, queue, stream)

@@ -17,7 +17,7 @@ from roundel._commit import StateLostError
 from roundel.torch._distributed import NAME
 from roundel.torch._distributed._groups import communicators
 
-_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
@@ -35,7 +35,7 @@ def install() -> None:
     _recovery.participants.append(_Groups())
 
 
-class _NoStore(dist.Store):
+class _NoStore(torch._C._distributed_c10d.Store):
     """PyTorch's store would end with rank 0, and only other back ends need one."""
 
     def _refuse(self, *_: Any) -> NoReturn:
@@ -127,5 +127,5 @@ def _replace_reducer(wrapper: Any) -> None:
     if wrapper.mixed_precision:
         wrapper.reducer._set_mixed_precision_param_dtype(wrapper.mixed_precision.param_dtype)
     for hook, state in hooks:
-        dist._register_comm_hook(wrapper.reducer, state, hook)
+        torch._C._distributed_c10d._register_comm_hook(wrapper.reducer, state, hook)
     wrapper._has_rebuilt_buckets, wrapper.require_forward_param_sync = False, True

@@ -52,6 +52,7 @@ def close(communicator: Communicator) -> None:
     try:
         if not is_failing:
             communicator.finish_earlier()
+            communicator.pending.complete_sends()
         if communicator.is_connected and _native.is_initialized() and not _is_exiting:
             _native.group_destroy(communicator.id)
     finally:

@@ -61,9 +61,10 @@ def _kept_for_caller(work: Work, caller: Any) -> Work:
 
 
 class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
-    _device_types = (torch.device("cpu"), torch.device("cuda"))
+    _device_types: Any = (torch.device("cpu"), torch.device("cuda"))
     supports_coalescing = supports_splitting = False
-    group_name = group_desc = ""
+    group_name: Any = ""
+    group_desc = ""
 
     def __init__(self, communicator: Communicator) -> None:
         super().__init__(communicator.rank, communicator.size)

@@ -1,6 +1,7 @@
 """PyTorch's reduce ops, and the reductions that the runtime does not do by itself."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +68,29 @@ def allreduce_list(
         communicator.run(_native.ALLREDUCE, (total,), None, (code, prescale, postscale), timeout)
         for each in tensors:
             each.data.copy_(total)
+
+
+def may_overlap(tensors: list[Tensor]) -> bool:
+    extents = sorted(_extent(each) for each in tensors if each.numel() and not each.is_sparse)
+    return any(start < end for (_, end), (start, _) in itertools.pairwise(extents))
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in steps)
+    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
+
+
+def allreduce_copies(
+    communicator: Communicator, tensors: list[Tensor], details: Reduction, timeout: float
+) -> None:
+    """In place, an element that two tensors share would be reduced twice."""
+    communicator.finish_earlier()
+    with torch.inference_mode():
+        copies = tuple(each.clone() for each in tensors)
+        communicator.run(_native.ALLREDUCE, copies, None, details, timeout)
+        for each, result in zip(tensors, copies, strict=True):
+            each.data.copy_(result)
 
 
 def allreduce_sparse(communicator: Communicator, tensor: Tensor, op: Any, timeout: float) -> None:

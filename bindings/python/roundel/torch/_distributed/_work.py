@@ -1,18 +1,19 @@
 """PyTorch's `Work` interface for asynchronous operations."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import Any, Protocol, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd import _profiler_enabled
+from torch._C._autograd import _profiler_enabled
 
 from roundel import _native
 from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalError
-from roundel.torch._distributed import NAME, _completion_threads
+from roundel.torch._distributed import NAME
+from roundel.torch._distributed._completion_threads import Task, enqueue
 
 Future: TypeAlias = torch.futures.Future[Any]
 
@@ -24,7 +25,7 @@ _future_lock = threading.Lock()
 
 
 class Work(dist.Work):
-    """By itself, the work of a call that is done once the `parts` are."""
+    """The work of a call that has already ended, or that consists of the works `parts`."""
 
     source: int | None = None
     """For a recv, the sender's rank in the group."""
@@ -63,7 +64,7 @@ class Work(dist.Work):
         return future
 
 
-class _Owner(Protocol):
+class _Owner(Hashable, Protocol):
     ranks: tuple[int, ...]
     pending: "PendingWorks"
     failure: Exception | None
@@ -71,8 +72,8 @@ class _Owner(Protocol):
     def extend_deadline(self, timeout: float) -> None: ...
 
 
-class CpuWork(Work):
-    """Thread-safe. The first thread to wait consumes the runtime's handle."""
+class RuntimeWork(Work):
+    """The work of one operation of the runtime. Thread-safe: the first thread to wait ends it."""
 
     _error: Exception | None = None
     _future: Future | None = None
@@ -136,8 +137,8 @@ class CpuWork(Work):
         return self._is_done
 
     def _schedule(self, future: Future) -> None:
-        queue = (self._owner, self.queue)
-        _completion_threads.enqueue(queue, lambda: self._complete_future(future))
+        task = Task(self.complete, lambda: self._complete_future(future))
+        enqueue((self._owner, self.queue), task)
 
     def _complete_future(self, future: Future) -> None:
         self.complete()
@@ -172,7 +173,7 @@ class CpuWork(Work):
         return _native.wait(self._handle, timeout or self._timeout)
 
 
-class CudaWork(CpuWork):
+class CudaWork(RuntimeWork):
     """As with NCCL, the current stream waits and the host goes on, unless `wait` has a timeout."""
 
     def __init__(
@@ -200,16 +201,18 @@ class CudaWork(CpuWork):
 
     def _schedule(self, future: Future) -> None:
         """A future with CUDA tensors only orders streams, and so can be completed at once."""
-        if self.queue is not None:  # Agreeing on a transfer may need this thread's later calls.
-            _completion_threads.enqueue(
-                (self._owner, self.queue), lambda: self._complete_on_stream(future)
-            )
-        else:
-            self._complete_on_stream(future)
+        task = Task(
+            lambda: self._on_stream(self.complete),
+            lambda: self._on_stream(self._complete_future, future),
+        )
+        if self.queue is None:
+            task.finish()
+        else:  # Agreeing on a transfer may need this thread's later calls.
+            enqueue((self._owner, self.queue), task)
 
-    def _complete_on_stream(self, future: Future) -> None:
+    def _on_stream(self, function: Callable[..., None], *arguments: Any) -> None:
         with torch.cuda.stream(self._stream):
-            self._complete_future(future)
+            function(*arguments)
 
     def _wait_for_handle(self, timeout: float | None) -> Any:
         if timeout:
@@ -219,14 +222,14 @@ class CudaWork(CpuWork):
         return outputs
 
 
-class PendingWorks(dict[CpuWork, None]):
+class PendingWorks(dict[RuntimeWork, None]):
     """The works of one group whose handles have not been consumed, oldest first."""
 
     _sweep_at = _MIN_SWEEP_SIZE
 
-    def add(self, work: CpuWork) -> None:
+    def add(self, work: RuntimeWork) -> None:
         if len(self) >= self._sweep_at:
-            self._sweep()
+            self.sweep()
         self[work] = None
 
     def complete_collectives(self) -> None:
@@ -234,7 +237,12 @@ class PendingWorks(dict[CpuWork, None]):
             if work.queue is None:
                 work.complete()
 
-    def _sweep(self) -> None:
+    def complete_sends(self) -> None:
+        for work in list(self):
+            if isinstance(work.queue, tuple) and work.queue[0] == _native.SEND:
+                work.complete()
+
+    def sweep(self) -> None:
         """Frees the tensors of finished works that nobody has waited for."""
         unfinished = set()
         for work in list(self):

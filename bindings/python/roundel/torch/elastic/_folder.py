@@ -103,7 +103,7 @@ class Folder:
         return sorted(found, key=_number_of, reverse=True)
 
     def _write_part(self, commit: Commit, folder: Path, rank: int) -> dict[str, str]:
-        own, files = commit.own, []
+        own, files = commit.own, list[Path]()
         if self._shards:  # First, because the other ranks wait for this one there.
             own, files = self._shards.write(own, folder / _SHARDS)
         folder.mkdir(exist_ok=True)

@@ -19,7 +19,7 @@ class Shards:
     def __init__(self) -> None:
         self._checkpoint = importlib.import_module("torch.distributed.checkpoint")
         # Writes run beside training, so their calls must not pair with those of training.
-        self._group = dist.new_group()
+        self._group: Any = dist.new_group()
 
     def write(self, own: Part, folder: Path) -> tuple[Part, list[Path]]:
         """Returns `own` with empty tensors in place of the shards, and this rank's files."""
