@@ -141,6 +141,16 @@ roundel_status roundel_reducer_remove(roundel_reducer* reducer, size_t index) {
   });
 }
 
+roundel_status roundel_reducer_locate(roundel_reducer* reducer, size_t index, uint64_t* bucket,
+                                      size_t* position) {
+  return guarded([&] {
+    const std::scoped_lock lock(required(reducer, "reducer").mutex);
+    const gradients::Parameter& parameter = reducer->reducer.parameter(index);
+    required(bucket, "bucket") = parameter.bucket != nullptr ? parameter.bucket->id : 0;
+    required(position, "position") = parameter.bucket != nullptr ? parameter.position : 0;
+  });
+}
+
 roundel_status roundel_reducer_ready(roundel_reducer* reducer, roundel_gradient gradient,
                                      const roundel_tensor* tensor, roundel_device device,
                                      int32_t device_index, void* stream) {

@@ -82,9 +82,9 @@ void NcclCollective::allreduce(DType dtype, const NcclReduction& reduction) {
   for (const auto& [inputs, outputs] : make_buckets(launch_.works, dtype, slot_bytes(4))) {
     for (std::size_t offset = 0; offset < inputs.size(); offset += step) {
       const Range chunk = inputs.part(offset, step);
-      std::byte* const output = outputs.find_dense(chunk);
+      std::byte* const output = find_contiguous(outputs, chunk);
       std::byte* const to = output != nullptr ? output : staging_;
-      const std::byte* from = inputs.find_dense(chunk);
+      const std::byte* from = find_contiguous(inputs, chunk);
       if (from == nullptr || reduction.before.kind != Transform::Kind::none) {
         make_packer(pack, to, reduction.before).add(inputs, chunk).launch();
         from = to;
@@ -237,6 +237,18 @@ void NcclCollective::alltoall() {
     }
     unpacker.launch();
   }
+}
+
+std::byte* NcclCollective::find_contiguous(const BufferList& tensors, Range range) const {
+  if (std::byte* const within_one = tensors.find_dense(range)) return within_one;
+  std::byte* const start = tensors.find_dense(range.part(0, 1));
+  bool is_contiguous = start != nullptr;
+  tensors.for_each(range, [&](const TensorView& view, Range within, std::size_t done) {
+    is_contiguous = is_contiguous && view.dense() && view.data() + within.offset == start + done;
+  });
+  // Two allocations may be adjacent by chance, and NCCL may register a buffer by its allocation.
+  Plugin& plugin = communicator_.gpu().plugin();
+  return is_contiguous && plugin.is_one_allocation(start, start + range.size - 1) ? start : nullptr;
 }
 
 std::size_t NcclCollective::slot_bytes(std::size_t slots) const {

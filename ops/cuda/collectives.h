@@ -16,7 +16,7 @@ namespace roundel::cuda {
 /// The tensors are concatenated, each at a multiple of 16 bytes, and pass through the staging
 /// buffer in chunks: pack, call NCCL, unpack. The NCCL calls depend only on negotiated values. Each
 /// rank decides locally whether a chunk skips the buffer, which it can if it is in one dense
-/// tensor.
+/// tensor, or for an allreduce in adjacent ones.
 class NcclCollective {
  public:
   /// Allocates the outputs of an allgather or alltoall, but enqueues nothing.
@@ -34,6 +34,9 @@ class NcclCollective {
   void alltoall();
   /// Sends `input` to all, and fills `outputs[m]` from member m.
   void allgatherv(const BufferList& input, std::span<const BufferList> outputs);
+
+  /// Returns the address of `range` if its tensors follow each other in memory, and otherwise null.
+  [[nodiscard]] std::byte* find_contiguous(const BufferList& tensors, Range range) const;
 
   void enqueue(std::span<const Call> calls) {
     communicator_.enqueue(launch_, workspace_.stream, calls);

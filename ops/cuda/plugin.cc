@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <mutex>
 #include <new>
+#include <optional>
 #include <span>
 #include <tuple>
 #include <vector>
@@ -124,6 +125,18 @@ class CudaPlugin final : public Plugin {
     const CUresult result = cuda_.cuPointerGetAttribute(
         &ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, std::bit_cast<CUdeviceptr>(address));
     return result == CUDA_SUCCESS ? ordinal : -1;
+  }
+
+  bool is_one_allocation(const void* first, const void* last) noexcept override {
+    const ContextGuard guard(*this);
+    const auto buffer_of = [&](const void* address) {
+      std::uint64_t id = 0;
+      const CUresult result = cuda_.cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                                                          std::bit_cast<CUdeviceptr>(address));
+      return result == CUDA_SUCCESS ? std::optional(id) : std::nullopt;
+    };
+    const std::optional<std::uint64_t> id = buffer_of(first);
+    return id && id == buffer_of(last);
   }
 
   std::uint64_t capture_id(Stream stream) noexcept override { return capture_of(stream).id; }

@@ -80,6 +80,8 @@ class Plugin : NonMovable {
   virtual Status allocate_pinned(std::size_t bytes, std::byte*& memory) noexcept = 0;
   /// Returns the device that owns `address`, or -1 if CUDA does not know the address.
   virtual int ordinal_of(const void* address) noexcept = 0;
+  /// Returns false if CUDA cannot tell.
+  virtual bool is_one_allocation(const void* first, const void* last) noexcept = 0;
 
   /// Returns the id of the graph capture that the stream is in, or 0 if there is none.
   virtual std::uint64_t capture_id(Stream stream) noexcept = 0;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/limits.h"
+#include "ops/cuda/pack_args.h"
 
 namespace roundel::gradients {
 namespace {
@@ -15,6 +16,11 @@ namespace {
 constexpr std::size_t kCpuBucketBytes = std::size_t{4} << 20;
 constexpr std::size_t kCudaBucketBytes = std::size_t{25} << 20;
 constexpr std::size_t kMaxBucketTensors = 4096;
+
+/// These come first in a CUDA bucket, because padding between two members forces it to be packed.
+bool needs_no_padding(const Parameter* parameter) {
+  return parameter->type.bytes() % cuda::kVectorBytes == 0;
+}
 
 }  // namespace
 
@@ -54,7 +60,9 @@ std::vector<std::size_t> split_into_buckets(std::span<const std::size_t> bytes, 
   std::vector<std::size_t> lengths;
   std::size_t filled = 0;
   for (const std::size_t size : bytes) {
-    if (lengths.empty() || filled >= limit || lengths.back() == kMaxBucketTensors) {
+    // On a GPU, so large a tensor is reduced by a call of its own anyway.
+    const bool is_alone = device == Device::cuda && size >= limit;
+    if (lengths.empty() || filled >= limit || is_alone || lengths.back() == kMaxBucketTensors) {
       lengths.push_back(0);
       filled = 0;
     }
@@ -138,12 +146,14 @@ void BucketTable::rebuild(std::span<Parameter* const> parameters,
         parameter);
   }
 
-  for (const auto& [key, list] : alike) {
+  for (auto& [key, list] : alike) {
     std::vector<std::size_t> bytes(list.size());
     std::ranges::transform(list, bytes.begin(), [](auto* each) { return each->type.bytes(); });
-    std::span<Parameter* const> rest = list;
+    std::span<Parameter*> rest = list;
     for (const std::size_t length : split_into_buckets(bytes, list.front()->device)) {
       const std::span members = std::exchange(rest, rest.subspan(length)).first(length);
+      if (members.front()->device == Device::cuda)
+        std::ranges::stable_partition(members, needs_no_padding);
       std::size_t id = 0;
       for (const Parameter* member : members) boost::hash_combine(id, member->name_hash);
       Bucket& bucket = buckets_[id] = {

@@ -61,6 +61,7 @@ class Reducer : NonMovable {
   }
   /// During a round, this takes effect at its end.
   void remove(std::size_t parameter);
+  const Parameter& parameter(std::size_t index) { return table_.at(index); }
 
   void ready(Engine& engine, const Gradient& gradient);
   /// Blocks until all members have called it. Returns the range of each of the caller's `flags`.

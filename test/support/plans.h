@@ -72,7 +72,8 @@ class TestReducer {
   }
 
   roundel_status ready(std::size_t index) {
-    const roundel_tensor view = gradients.at(index).view();
+    roundel_tensor view = gradients.at(index).view();
+    if (!addresses.empty()) view.data = addresses[index];
     return roundel_reducer_ready(reducer.get(), {.index = index}, &view,
                                  test_device != nullptr ? ROUNDEL_CUDA : ROUNDEL_CPU,
                                  test_device != nullptr ? test_device->index : 0, test_stream());
@@ -96,6 +97,16 @@ class TestReducer {
     return roundel_reducer_finish(reducer.get(), test_stream(), ROUNDEL_NO_TIMEOUT);
   }
 
+  /// Later rounds reduce parts of `flat`, in the order of the one bucket.
+  void move_into(Tensor<float>& flat) {
+    for (std::size_t index = 0; index < gradients.size(); ++index) {
+      std::uint64_t bucket = 0;
+      std::size_t position = 0;
+      ASSERT_OK(roundel_reducer_locate(reducer.get(), index, &bucket, &position));
+      addresses.push_back(&flat.values.at(position * gradients[index].values.size()));
+    }
+  }
+
   /// Fills gradient i with `value` × (i + 1) if it is in `own`, and with zeros otherwise.
   void fill(const std::vector<std::size_t>& own, int value) {
     synchronize();
@@ -117,6 +128,8 @@ class TestReducer {
   }
 
   std::vector<Tensor<float>> gradients;
+  /// From `move_into`.
+  std::vector<float*> addresses;
   std::unique_ptr<roundel_reducer, decltype(&roundel_reducer_destroy)> reducer{
       nullptr, &roundel_reducer_destroy};
   /// The gradients that only other ranks had in the latest round.

@@ -566,6 +566,12 @@ ROUNDEL_API roundel_status roundel_reducer_add(roundel_reducer* reducer,
                                                const roundel_parameter* parameter, size_t* index);
 ROUNDEL_API roundel_status roundel_reducer_remove(roundel_reducer* reducer, size_t index);
 
+/* Stores the id of the parameter's bucket, or 0 if it has none yet, and its position in it. A GPU
+ * reduces a bucket in place if its dense gradients follow each other in one allocation, in this
+ * order, and all but the last are a multiple of 16 bytes long. */
+ROUNDEL_API roundel_status roundel_reducer_locate(roundel_reducer* reducer, size_t index,
+                                                  uint64_t* bucket, size_t* position);
+
 /* Which gradient is meant, and how it is sent. If ranks differ in how, the minimum counts. */
 typedef struct roundel_gradient {
   /* From `roundel_reducer_add`. */

@@ -81,7 +81,8 @@ Function framework, address, run, submit, wait, wait_on_stream, poll;
 Function fast_path;
 // reducer.cc
 Function reducer_create, reducer_reset, reducer_add, reducer_remove, reducer_ready, reducer_agree;
-Function reducer_keep_memory, reducer_finish, reducer_cancel, reducer_end_step, assign_buckets;
+Function reducer_keep_memory, reducer_finish, reducer_cancel, reducer_end_step;
+Function reducer_locate, assign_buckets;
 // gradient_state.cc
 Function gradients_end_window, gradients_begin_send, gradients_end_send, gradients_modified;
 Function gradients_consume, gradients_reset, are_identical;

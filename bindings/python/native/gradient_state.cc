@@ -70,6 +70,7 @@ std::span<PyMemberDef> GradientState::members() {
       PyMemberDef{"index", T_PYSSIZET, offsetof(GradientState, index)},
       PyMemberDef{"bytes", T_PYSSIZET, offsetof(GradientState, bytes)},
       PyMemberDef{"owner", T_PYSSIZET, offsetof(GradientState, owner)},
+      PyMemberDef{"created_in_pass", T_PYSSIZET, offsetof(GradientState, created_in_pass)},
       PyMemberDef{"has_local_part", T_BOOL, offsetof(GradientState, has_local_part)},
       PyMemberDef{"is_averaged", T_BOOL, offsetof(GradientState, is_averaged)},
       PyMemberDef{"is_compressed", T_BOOL, offsetof(GradientState, is_compressed)},

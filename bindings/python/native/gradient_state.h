@@ -80,6 +80,7 @@ struct GradientState {
   Py_ssize_t passes;
   /// The last pass that `passes` has counted, if it has counted any.
   Py_ssize_t last_pass;
+  Py_ssize_t created_in_pass;
   /// Only compared, since the tensor may be gone.
   const void* versioned_tensor;
   std::int64_t version;

@@ -181,6 +181,7 @@ Ref hooks_count_arrived(Module& module, Arguments arguments) {
 
     gradient.has_local_part = true;
     gradient.note_version(grad.get());
+    if (gradient.version == 0) gradient.created_in_pass = hooks.current_pass;
     if (gradient.passes == 0 || gradient.last_pass != hooks.current_pass) ++gradient.passes;
     gradient.last_pass = hooks.current_pass;
     if (gradient.passes < window->passes || window->is_paused) return;

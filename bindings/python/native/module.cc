@@ -119,6 +119,7 @@ PyObject* define_module() {
                             method<reducer_reset, 2>("reducer_reset"),
                             method<reducer_add, 5>("reducer_add"),
                             method<reducer_remove, 2>("reducer_remove"),
+                            method<reducer_locate, 2>("reducer_locate"),
                             method<reducer_ready, 4>("reducer_ready"),
                             method<reducer_keep_memory, 1>("reducer_keep_memory"),
                             method<reducer_agree, 2>("reducer_agree"),

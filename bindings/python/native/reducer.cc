@@ -122,6 +122,17 @@ Ref reducer_remove(Module& /*module*/, Arguments arguments) {
   return share(Py_None);
 }
 
+Ref reducer_locate(Module& /*module*/, Arguments arguments) {
+  const Reducer& reducer = Reducer::from_python(arguments[0]);
+  const std::size_t index = to_index(arguments[1]);
+  std::uint64_t bucket = 0;
+  std::size_t position = 0;
+  check(without_gil(
+      [&] { return roundel_reducer_locate(reducer.handle, index, &bucket, &position); }));
+  return integer_tuple<std::int64_t>(
+      std::array{static_cast<std::int64_t>(bucket), static_cast<std::int64_t>(position)});
+}
+
 Ref reducer_ready(Module& /*module*/, Arguments arguments) {
   enum : std::uint8_t { kReducer, kIndices, kTensors, kForm };
   Reducer& reducer = Reducer::from_python(arguments[kReducer]);

@@ -66,6 +66,7 @@ class GradientState:
     index: int  # In the runtime's reducer.
     bytes: int
     owner: int  # The number of the optimizer that decides when to reduce it.
+    created_in_pass: int  # The last backward pass that made `grad`, and did not add to it.
     is_averaged: bool
     is_compressed: bool
     is_cast_on_cpu: bool  # If so, only a CUDA gradient needs the compressor.
@@ -169,6 +170,7 @@ def reducer_add(
     reducer: Reducer, name: str, reduction: Reduction, group: int, compression: int, /
 ) -> int: ...
 def reducer_remove(reducer: Reducer, index: int, /) -> None: ...
+def reducer_locate(reducer: Reducer, index: int, /) -> tuple[int, int]: ...  # Bucket, position.
 def reducer_ready(reducer: Reducer, indices: Ints, tensors: Any, form: Form, /) -> None: ...
 
 # Keeps the memory of the round's tensors so far, even if the program gives them other memory.

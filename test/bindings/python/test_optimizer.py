@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from jobs import raised
 from training import (
     assert_like_one_process,
     batches,
+    is_distributed,
     loss_of,
     network,
     own,
@@ -74,6 +76,30 @@ def test_a_closure_is_reduced_each_time_that_it_runs(shared_job):
         return torch.optim.LBFGS(parameters, max_iter=3, line_search_fn="strong_wolfe")
 
     assert_like_one_process(shared_job(lambda: train_both_ways(step, make=make, steps=1)), 1e-4)
+
+
+@pytest.mark.parametrize("case", ["kept", "set to None", "assigned"])
+def test_only_new_gradients_become_views_of_their_bucket(shared_job, case):
+    def use():
+        storages = []
+
+        def step(model, optimizer, images, labels):
+            optimizer.zero_grad(set_to_none=case == "set to None")
+            for param in model.parameters() if case == "assigned" else ():
+                param.grad = torch.zeros_like(param)
+            loss_of(model, images, labels).backward()
+            optimizer.step()
+            if is_distributed(optimizer):
+                grads = [param.grad for param in model.parameters()]
+                storages.append(len({grad.untyped_storage().data_ptr() for grad in grads}))
+
+        with mock.patch("roundel.torch._views.DEVICE", "cpu"):
+            return train_both_ways(step, steps=3), storages
+
+    outcomes, storages = zip(*shared_job(use), strict=True)
+    assert_like_one_process(outcomes)
+    expected = {"kept": [1, 1, 1], "set to None": [1, 4, 4], "assigned": [4, 4, 4]}[case]
+    assert storages == (expected, expected)
 
 
 def test_gradients_are_reduced_while_backward_runs(shared_job):

@@ -127,6 +127,34 @@ TEST_F(GpuPlan, ServesTheReducerOnceStepsRepeat) {
   EXPECT_THAT(reducer.results(), Each(rank_sum()));
 }
 
+TEST_F(GpuPlan, PacksNothingWhereGradientsAreViewsOfTheirBucket) {
+  const std::vector<std::size_t> all{2, 1, 0};
+  TestReducer reducer(all.size(), /*share_buckets=*/true);
+  reducer.gradients[2].shape = {99};  // It arrives first, and must come last.
+  for (int step = 0; step < 3; ++step) ASSERT_OK(reducer.round(all));
+  synchronize();
+  const auto count_kernels = [&] { return gpu->mocks != nullptr ? gpu->mocks->kernels.load() : 0; };
+  int before = count_kernels();
+  ASSERT_OK(reducer.round(all));
+  synchronize();
+  const int with_packing = count_kernels() - before;
+
+  // The ranks need not agree on this.
+  Floats flat = Floats::of({300}, [&](int i) { return rank + i; });
+  reducer.fill(all, rank);
+  if (rank == 0) reducer.move_into(flat);
+  before = count_kernels();
+  ASSERT_OK(reducer.round(all));
+  synchronize();
+  if (rank != 0) return;
+  EXPECT_TRUE(gpu->mocks == nullptr || count_kernels() - before == with_packing - 2);
+  const int others = rank_sum();
+  const std::array factors{2, 1, 3};
+  EXPECT_TRUE(flat == Floats::of({300}, [&](int i) {
+                return i == 299 ? i : i + others * factors.at(static_cast<std::size_t>(i / 100));
+              }));
+}
+
 TEST_F(GpuPlan, DoesNotServeAReducerThatHasOtherOperationsBetweenItsGradients) {
   TestReducer reducer(2, /*share_buckets=*/false);
   for (int step = 0; step < 6; ++step) {

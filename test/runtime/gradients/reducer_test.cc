@@ -129,12 +129,12 @@ TEST_F(Gradients, GoOnAfterARoundThatAllHaveCancelled) {
 }
 
 TEST(Buckets, CloseOnceTheyAreLargeEnough) {
-  const std::array<std::size_t, 5> bytes{1, 3 << 20, 1 << 20, 30 << 20, 0};
-  std::array<std::size_t, 5> buckets{};
+  const std::array<std::size_t, 6> bytes{1, 3 << 20, 1 << 20, 1, 30 << 20, 0};
+  std::array<std::size_t, 6> buckets{};
   ASSERT_OK(roundel_assign_buckets(bytes.size(), bytes.data(), ROUNDEL_CPU, buckets.data()));
-  EXPECT_THAT(buckets, testing::ElementsAre(0, 0, 0, 1, 2));
+  EXPECT_THAT(buckets, testing::ElementsAre(0, 0, 0, 1, 1, 2));
   ASSERT_OK(roundel_assign_buckets(bytes.size(), bytes.data(), ROUNDEL_CUDA, buckets.data()));
-  EXPECT_THAT(buckets, testing::ElementsAre(0, 0, 0, 0, 1));
+  EXPECT_THAT(buckets, testing::ElementsAre(0, 0, 0, 0, 1, 2));
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ from roundel import _job, _native
 from roundel._process_sets import ProcessSet
 from roundel.torch._gradient import Gradient
 from roundel.torch._rounds import Flags, Rounds
+from roundel.torch._views import move_into_buckets
 
 
 class Owner(Protocol):
@@ -35,7 +36,8 @@ class Hooks(_native.HookState):
         self._gradient_of = weakref.WeakValueDictionary[int, Gradient]()  # By parameter id.
         self._epoch = _job.epoch
         self._current_task, self._hooked_tasks = _current_graph_task_id, set()
-        self._arrived, self._streams = [], set()
+        self._arrived, self._streams, self._current_pass = [], set(), 1
+        self._without_bucket = weakref.WeakSet[Gradient]()
         self._queued: list[Gradient] = []  # Due in this round, but not yet offered.
 
     def gradient_of(self, param: torch.Tensor) -> Gradient:
@@ -43,6 +45,7 @@ class Hooks(_native.HookState):
         if (known := self._gradient_of.get(id(param))) is not None:
             return known
         gradient = self._gradient_of[id(param)] = Gradient(param)
+        self._without_bucket.add(gradient)
         if param.is_floating_point() or param.is_complex():
             was_trained = param.requires_grad
             param.requires_grad_(True)
@@ -130,7 +133,11 @@ class Hooks(_native.HookState):
         self.catch_up()
         self._hooked_tasks.clear()
         self._arrived_bytes = 0
-        self._current_pass += 1
+        ended, self._current_pass = self._current_pass, self._current_pass + 1
         if final := [owner for owner in self.owners.values() if owner.is_final_pass]:
             ready = [gradient for owner in final for gradient in owner.end_accumulation()]
             self.rounds.run(self.take_due(ready), Flags())
+            if self._without_bucket:
+                new = [each for each in self._without_bucket if each.created_in_pass == ended]
+                self._without_bucket.clear()
+                move_into_buckets(self.rounds.reducer, new)

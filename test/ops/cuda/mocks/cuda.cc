@@ -344,10 +344,14 @@ CUresult cuMemFreeHost(void* address) {
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
   const auto lock = lock_with_context();
   const Allocation* const memory = driver().find(std::bit_cast<void*>(address), 1);
-  if (memory == nullptr || attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
+  if (memory == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
+    *static_cast<int*>(value) = memory->ordinal;
+  } else if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) {
+    *static_cast<std::uint64_t*>(value) = std::bit_cast<std::uintptr_t>(memory);
+  } else {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  *static_cast<int*>(value) = memory->ordinal;
   return CUDA_SUCCESS;
 }
 
