@@ -85,7 +85,7 @@ Function reducer_keep_memory, reducer_finish, reducer_cancel, reducer_end_step;
 Function reducer_locate, assign_buckets;
 // gradient_state.cc
 Function gradients_end_window, gradients_begin_send, gradients_end_send, gradients_modified;
-Function gradients_consume, gradients_reset, are_identical;
+Function gradients_consume, gradients_reset, gradients_detach_hooks, are_identical;
 // hooks.cc
 Function hooks_make, hooks_count_arrived;
 // guard.cc

@@ -19,6 +19,11 @@ std::int64_t version_of(PyObject* tensor) {
   return to_int64(version.of(tensor).get(), "a tensor's version");
 }
 
+const Attribute& backward_hooks() {
+  static const Attribute attribute("_backward_hooks");
+  return attribute;
+}
+
 bool is_dense_without_graph(PyObject* grad) {
   static const Attribute is_sparse("is_sparse");
   static const Attribute requires_grad("requires_grad");
@@ -77,6 +82,7 @@ std::span<PyMemberDef> GradientState::members() {
       PyMemberDef{"is_cast_on_cpu", T_BOOL, offsetof(GradientState, is_cast_on_cpu)},
       PyMemberDef{"hook_before", T_OBJECT, offsetof(GradientState, hook_before), READONLY},
       PyMemberDef{"hook_after", T_OBJECT, offsetof(GradientState, hook_after), READONLY},
+      PyMemberDef{"tensor_hooks", T_OBJECT, offsetof(GradientState, tensor_hooks)},
       PyMemberDef{}};
   return table;
 }
@@ -92,6 +98,7 @@ void GradientState::note_version(PyObject* grad) {
 }
 
 void GradientState::note_result(PyObject* grad) {
+  attach_hook_before();
   consumed_by.set(nullptr);
   if (grad == Py_None) return result.set(nullptr);
   result.set(own(PyWeakref_NewRef(grad, nullptr)));
@@ -132,6 +139,27 @@ void GradientState::reset() {
   consumed_by.set(nullptr);
   result.set(nullptr);
   base.set(nullptr);
+}
+
+void GradientState::detach_hook_before() {
+  if (is_hook_detached || !tensor_hooks.is_set() || sent.is_set()) return;
+  const Ref hooks = backward_hooks().of(param.get());
+  if (hooks.get() != tensor_hooks.get() || PyDict_Size(hooks.get()) != 1) return;
+  // PyTorch takes the GIL and wraps the gradient even for an empty dict.
+  backward_hooks().set(param.get(), Py_None);
+  is_hook_detached = true;
+}
+
+void GradientState::attach_hook_before() {
+  if (!is_hook_detached) return;
+  if (backward_hooks().of(param.get()).get() == Py_None) {
+    backward_hooks().set(param.get(), tensor_hooks.get());
+  } else {
+    // The program has added a hook meanwhile. It may do so in every step, so stay attached.
+    tensor_hooks.set(nullptr);
+    own(PyObject_CallMethod(&header, "register", "sO", "register_hook", hook_before.get()));
+  }
+  is_hook_detached = false;
 }
 
 void GradientState::before_clear() const {
@@ -230,6 +258,13 @@ Ref gradients_reset(Module& module, Arguments arguments) {
     each.reset();
   });
   return share(has_discarded ? Py_True : Py_False);
+}
+
+Ref gradients_detach_hooks(Module& module, Arguments arguments) {
+  for_each_item(arguments[0], [&](PyObject* each) {
+    GradientState::from_python(module, each).detach_hook_before();
+  });
+  return share(Py_None);
 }
 
 }  // namespace roundel::python

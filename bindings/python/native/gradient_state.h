@@ -13,6 +13,9 @@ class Attribute {
   explicit Attribute(const char* name) : name_(own(PyUnicode_InternFromString(name)).release()) {}
 
   [[nodiscard]] Ref of(PyObject* object) const { return own(PyObject_GetAttr(object, name_)); }
+  void set(PyObject* object, PyObject* value) const {
+    if (PyObject_SetAttr(object, name_, value) != 0) throw PythonError();
+  }
 
  private:
   /// Never released, because a static `Attribute` outlives the interpreter.
@@ -60,6 +63,10 @@ struct GradientState {
   [[nodiscard]] bool is_consumed() const;
   [[nodiscard]] bool is_consumed_by(PyObject* optimizer) const;
   void reset();
+  /// From `reset` until the next gradient, `hook_before` has nothing to do, yet calling it is a
+  /// sixth of what a small parameter costs. So it is taken off, unless the program has hooks too.
+  void detach_hook_before();
+  void attach_hook_before();
   void before_clear() const;
 
   PyObject header;
@@ -71,6 +78,7 @@ struct GradientState {
   bool is_averaged;
   bool is_compressed;
   bool is_cast_on_cpu;
+  bool is_hook_detached;
   Slot param;
   Slot consumed_by;
   Slot base;
@@ -86,6 +94,7 @@ struct GradientState {
   std::int64_t version;
   Slot hook_before;
   Slot hook_after;
+  Slot tensor_hooks;
 };
 
 /// Calls `visit(object)` for each item of a Python iterable.

@@ -174,6 +174,7 @@ Ref hooks_count_arrived(Module& module, Arguments arguments) {
     GradientState& gradient = *hook.gradient;
     if (previous != nullptr) previous->successor = {&gradient, gradient.hook_before.get(), &hook};
     previous = &hook;
+    gradient.attach_hook_before();
     const Ref grad = gradient.grad();
     if (grad.get() == Py_None || gradient.sent.is_set()) return;
     const Window* const window = find_window(hooks, gradient, windows);

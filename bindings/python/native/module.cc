@@ -132,6 +132,7 @@ PyObject* define_module() {
                             method<gradients_modified, 1>("gradients_modified"),
                             method<gradients_consume, 2>("gradients_consume"),
                             method<gradients_reset, 1>("gradients_reset"),
+                            method<gradients_detach_hooks, 1>("gradients_detach_hooks"),
                             method<are_identical, 2>("are_identical"),
                             method<hooks_make, 2>("hooks_make"),
                             method<hooks_count_arrived, 2>("hooks_count_arrived"),

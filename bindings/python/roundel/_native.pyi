@@ -78,6 +78,7 @@ class GradientState:
     pending: Any  # What `Gradient.receive` needs during a round, or None if that is nothing.
     hook_before: Any  # From `hooks_make`, for `register_hook`.
     hook_after: Any  # Likewise, for `register_post_accumulate_grad_hook`.
+    tensor_hooks: Any  # The dict that holds `hook_before`, or None if that must stay attached.
     # Whether the program has changed or replaced `grad` since backward or a round wrote to it.
     def was_modified(self) -> bool: ...
     def holds_result(self) -> bool: ...  # Whether `grad` counts as already reduced.
@@ -200,6 +201,9 @@ def gradients_consume(gradients: Iterable[GradientState], optimizer: int, /) -> 
 
 # Returns whether that discards a result that no optimizer has stepped on.
 def gradients_reset(gradients: Iterable[GradientState], /) -> bool: ...
+
+# After a reset, takes each `hook_before` off until it is needed. PyTorch must not be running it.
+def gradients_detach_hooks(gradients: Iterable[GradientState], /) -> None: ...
 def hooks_make(hooks: HookState, gradient: GradientState, /) -> None: ...
 
 # Appends the gradients that are now due to `due`, and returns the numbers of their optimizers.

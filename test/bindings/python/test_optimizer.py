@@ -126,6 +126,29 @@ def test_gradients_are_reduced_while_backward_runs(shared_job):
     assert shared_job(use) == [([2] * 10, [2] * 10)] * 2
 
 
+@pytest.mark.parametrize("when", ["before zero_grad", "after zero_grad"])
+def test_the_programs_own_hook_runs_beside_the_optimizers(shared_job, when):
+    def use():
+        weight = torch.nn.Parameter(torch.ones(1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=0), op=hvd.Sum)
+        seen = []
+        for factor in (10, 1, 100):
+            if when == "after zero_grad":
+                optimizer.zero_grad()
+            hook = weight.register_hook(lambda grad, by=factor: grad * by) if factor > 1 else None
+            if when == "before zero_grad":
+                optimizer.zero_grad()
+            for _ in range(2):  # The second pass must not sum the result of the first again.
+                weight.sum().backward()
+            optimizer.step()
+            seen.append(weight.grad.item())
+            if hook:
+                hook.remove()
+        return seen
+
+    assert shared_job(use) == [[40, 4, 400]] * 2
+
+
 def test_missing_gradients_count_as_zero_unless_all_ranks_lack_them(shared_job):
     def use():
         some, none, late = (torch.nn.Parameter(torch.ones(1)) for _ in range(3))

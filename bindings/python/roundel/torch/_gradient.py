@@ -1,5 +1,6 @@
 """The reduction state of one parameter's gradient."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,13 @@ class Gradient(_native.GradientState):
         self.is_averaged = options.op == _native.Average
         self.is_compressed = options.compression is not NoneCompressor
         self.is_cast_on_cpu = split_compression(options.compression)[1] is NoneCompressor
+
+    def register(self, method: str, hook: object) -> None:
+        """Hooks the parameter for as long as this object lives, even if it is frozen for now."""
+        was_trained = self.param.requires_grad
+        self.param.requires_grad_(True)
+        weakref.finalize(self, getattr(self.param, method)(hook).remove)
+        self.param.requires_grad_(was_trained)
 
     def before_accumulate(self) -> None:
         if not self.has_local_part:

@@ -41,21 +41,17 @@ class Hooks(_native.HookState):
         self._queued: list[Gradient] = []  # Due in this round, but not yet offered.
 
     def gradient_of(self, param: torch.Tensor) -> Gradient:
-        """Hooks the parameter for as long as the result lives, even if it is frozen for now."""
+        """Hooks the parameter for as long as the result lives."""
         if (known := self._gradient_of.get(id(param))) is not None:
             return known
         gradient = self._gradient_of[id(param)] = Gradient(param)
         self._without_bucket.add(gradient)
         if param.is_floating_point() or param.is_complex():
-            was_trained = param.requires_grad
-            param.requires_grad_(True)
             _native.hooks_make(self, gradient)
-            for hook in (
-                param.register_hook(gradient.hook_before),
-                param.register_post_accumulate_grad_hook(gradient.hook_after),
-            ):
-                weakref.finalize(gradient, hook.remove)
-            param.requires_grad_(was_trained)
+            gradient.register("register_hook", gradient.hook_before)
+            gradient.register("register_post_accumulate_grad_hook", gradient.hook_after)
+            if type(param) is torch.nn.Parameter:
+                gradient.tensor_hooks = param._backward_hooks
         return gradient
 
     def catch_up(self) -> None:

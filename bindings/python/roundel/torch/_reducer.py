@@ -106,7 +106,7 @@ class Reducer:
             lowest, highest = self._rounds.run(self._hooks.take_due(ready), own, is_late)
             ready = []
             if lowest.phase > Phase.BACKWARD:
-                self._rounds.update_late_ranks(list(gradients), lowest, highest)
+                self._rounds.update_late_ranks(gradients, lowest, highest)
             if lowest.phase >= phase:
                 break
         if phase == Phase.STEP:
@@ -129,6 +129,8 @@ class Reducer:
         if self.is_final_pass:  # Backward raised before it could run its round.
             self._rounds.run(self._hooks.take_due(self.end_accumulation()), Flags())
         self._rounds.has_discarded |= _native.gradients_reset(self._gradients.values())
+        if torch._C._current_graph_task_id() < 0:
+            _native.gradients_detach_hooks(self._gradients.values())
         self._forget_lateness()
         if self._rounds.has_discarded:  # Perhaps because they were not finite.
             self.check_gradients()

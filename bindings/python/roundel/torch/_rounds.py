@@ -12,7 +12,7 @@ import contextlib
 import enum
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -148,7 +148,7 @@ class Rounds:
             gradient.sent = gradient.handle = gradient.pending = gradient.share = None
 
     def update_late_ranks(
-        self, gradients: Sequence[Gradient], lowest: Flags, highest: Flags
+        self, gradients: Collection[Gradient], lowest: Flags, highest: Flags
     ) -> None:
         """Copies the gradients from a rank that had them in time to clip or unscale them."""
         if highest.rank_unless_late < _LATE:
