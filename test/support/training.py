@@ -52,6 +52,10 @@ def weights(model):
     return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
+def count_storages(model):
+    return len({param.grad.untyped_storage().data_ptr() for param in model.parameters()})
+
+
 def is_distributed(optimizer):
     return hasattr(optimizer, "no_sync")
 

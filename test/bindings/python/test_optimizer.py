@@ -14,6 +14,7 @@ from jobs import raised
 from training import (
     assert_like_one_process,
     batches,
+    count_storages,
     is_distributed,
     loss_of,
     network,
@@ -90,8 +91,7 @@ def test_only_new_gradients_become_views_of_their_bucket(shared_job, case):
             loss_of(model, images, labels).backward()
             optimizer.step()
             if is_distributed(optimizer):
-                grads = [param.grad for param in model.parameters()]
-                storages.append(len({grad.untyped_storage().data_ptr() for grad in grads}))
+                storages.append(count_storages(model))
 
         with mock.patch("roundel.torch._views.DEVICE", "cpu"):
             return train_both_ways(step, steps=3), storages
@@ -100,6 +100,19 @@ def test_only_new_gradients_become_views_of_their_bucket(shared_job, case):
     assert_like_one_process(outcomes)
     expected = {"kept": [1, 1, 1], "set to None": [1, 4, 4], "assigned": [4, 4, 4]}[case]
     assert storages == (expected, expected)
+
+
+def test_each_optimizers_gradients_become_views_in_its_own_first_round(shared_job):
+    def use():
+        models = [network(0), network(0)]
+        optimizers = [hvd.DistributedOptimizer(sgd(each.parameters())) for each in models]
+        with mock.patch("roundel.torch._views.DEVICE", "cpu"):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                model(torch.ones(20)).sum().backward()
+                optimizer.step()
+        return [count_storages(model) for model in models]
+
+    assert shared_job(use) == [[1, 1]] * 2
 
 
 def test_gradients_are_reduced_while_backward_runs(shared_job):

@@ -15,7 +15,7 @@ import roundel
 import roundel.torch as hvd
 from gpus import needs_gpu, own_device
 from jobs import Job, kept, raised
-from training import weights
+from training import count_storages, weights
 
 pytestmark = needs_gpu
 
@@ -76,6 +76,21 @@ def test_other_allocators(allocator):
 
     with Job(2, PYTORCH_CUDA_ALLOC_CONF=allocator) as job:
         job.run(program)
+
+
+def test_gradients_that_are_kept_are_views_of_their_bucket(shared_job):
+    def program():
+        device = own_device()
+        model, batches = make_model(device), make_batches(device, 10)
+        optimizer = make_optimizer(model)
+        for batch in batches:
+            optimizer.zero_grad(set_to_none=False)
+            (model(batch[hvd.rank()]) - 0.5).square().mean().backward()
+            optimizer.step()
+        assert count_storages(model) == 1
+        assert_like_one_process(model, batches)
+
+    shared_job(program)
 
 
 def test_compression(shared_job):

@@ -37,7 +37,7 @@ class Hooks(_native.HookState):
         self._epoch = _job.epoch
         self._current_task, self._hooked_tasks = _current_graph_task_id, set()
         self._arrived, self._streams, self._current_pass = [], set(), 1
-        self._without_bucket = weakref.WeakSet[Gradient]()
+        self._owners_with_buckets = weakref.WeakSet[Owner]()
         self._queued: list[Gradient] = []  # Due in this round, but not yet offered.
 
     def gradient_of(self, param: torch.Tensor) -> Gradient:
@@ -45,7 +45,6 @@ class Hooks(_native.HookState):
         if (known := self._gradient_of.get(id(param))) is not None:
             return known
         gradient = self._gradient_of[id(param)] = Gradient(param)
-        self._without_bucket.add(gradient)
         if param.is_floating_point() or param.is_complex():
             _native.hooks_make(self, gradient)
             gradient.register("register_hook", gradient.hook_before)
@@ -133,7 +132,7 @@ class Hooks(_native.HookState):
         if final := [owner for owner in self.owners.values() if owner.is_final_pass]:
             ready = [gradient for owner in final for gradient in owner.end_accumulation()]
             self.rounds.run(self.take_due(ready), Flags())
-            if self._without_bucket:
-                new = [each for each in self._without_bucket if each.created_in_pass == ended]
-                self._without_bucket.clear()
+            if not all(owner in self._owners_with_buckets for owner in final):
+                self._owners_with_buckets.update(final)
+                new = [each for each in self._gradient_of.values() if each.created_in_pass == ended]
                 move_into_buckets(self.rounds.reducer, new)

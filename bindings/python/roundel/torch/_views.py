@@ -1,7 +1,7 @@
 """Makes gradients views of their bucket, so that a GPU reduces them without packing them.
 
-Gradients move only in the backward pass that creates them and their bucket. Later, the program or
-a CUDA graph may know their addresses. They stay there until the program sets them to None.
+Gradients move only in an optimizer's first round, and only if that backward pass has created them.
+Otherwise the program or a CUDA graph may know their addresses. They stay until set to None.
 """
 
 from collections import defaultdict
