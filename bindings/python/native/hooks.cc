@@ -174,6 +174,7 @@ Ref hooks_count_arrived(Module& module, Arguments arguments) {
     GradientState& gradient = *hook.gradient;
     if (previous != nullptr) previous->successor = {&gradient, gradient.hook_before.get(), &hook};
     previous = &hook;
+    gradient.attach_hook_before();
     const Ref grad = gradient.grad();
     if (grad.get() == Py_None || gradient.sent.is_set()) return;
     const Window* const window = find_window(hooks, gradient, windows);
@@ -181,6 +182,7 @@ Ref hooks_count_arrived(Module& module, Arguments arguments) {
 
     gradient.has_local_part = true;
     gradient.note_version(grad.get());
+    if (gradient.version == 0) gradient.created_in_pass = hooks.current_pass;
     if (gradient.passes == 0 || gradient.last_pass != hooks.current_pass) ++gradient.passes;
     gradient.last_pass = hooks.current_pass;
     if (gradient.passes < window->passes || window->is_paused) return;

@@ -66,6 +66,7 @@ class GradientState:
     index: int  # In the runtime's reducer.
     bytes: int
     owner: int  # The number of the optimizer that decides when to reduce it.
+    created_in_pass: int  # The last backward pass that made `grad`, and did not add to it.
     is_averaged: bool
     is_compressed: bool
     is_cast_on_cpu: bool  # If so, only a CUDA gradient needs the compressor.
@@ -77,6 +78,7 @@ class GradientState:
     pending: Any  # What `Gradient.receive` needs during a round, or None if that is nothing.
     hook_before: Any  # From `hooks_make`, for `register_hook`.
     hook_after: Any  # Likewise, for `register_post_accumulate_grad_hook`.
+    tensor_hooks: Any  # The dict that holds `hook_before`, or None if that must stay attached.
     # Whether the program has changed or replaced `grad` since backward or a round wrote to it.
     def was_modified(self) -> bool: ...
     def holds_result(self) -> bool: ...  # Whether `grad` counts as already reduced.
@@ -169,6 +171,7 @@ def reducer_add(
     reducer: Reducer, name: str, reduction: Reduction, group: int, compression: int, /
 ) -> int: ...
 def reducer_remove(reducer: Reducer, index: int, /) -> None: ...
+def reducer_locate(reducer: Reducer, index: int, /) -> tuple[int, int]: ...  # Bucket, position.
 def reducer_ready(reducer: Reducer, indices: Ints, tensors: Any, form: Form, /) -> None: ...
 
 # Keeps the memory of the round's tensors so far, even if the program gives them other memory.
@@ -198,6 +201,9 @@ def gradients_consume(gradients: Iterable[GradientState], optimizer: int, /) -> 
 
 # Returns whether that discards a result that no optimizer has stepped on.
 def gradients_reset(gradients: Iterable[GradientState], /) -> bool: ...
+
+# After a reset, takes each `hook_before` off until it is needed. PyTorch must not be running it.
+def gradients_detach_hooks(gradients: Iterable[GradientState], /) -> None: ...
 def hooks_make(hooks: HookState, gradient: GradientState, /) -> None: ...
 
 # Appends the gradients that are now due to `due`, and returns the numbers of their optimizers.

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from jobs import raised
 from training import (
     assert_like_one_process,
     batches,
+    count_storages,
+    is_distributed,
     loss_of,
     network,
     own,
@@ -76,6 +79,42 @@ def test_a_closure_is_reduced_each_time_that_it_runs(shared_job):
     assert_like_one_process(shared_job(lambda: train_both_ways(step, make=make, steps=1)), 1e-4)
 
 
+@pytest.mark.parametrize("case", ["kept", "set to None", "assigned"])
+def test_only_new_gradients_become_views_of_their_bucket(shared_job, case):
+    def use():
+        storages = []
+
+        def step(model, optimizer, images, labels):
+            optimizer.zero_grad(set_to_none=case == "set to None")
+            for param in model.parameters() if case == "assigned" else ():
+                param.grad = torch.zeros_like(param)
+            loss_of(model, images, labels).backward()
+            optimizer.step()
+            if is_distributed(optimizer):
+                storages.append(count_storages(model))
+
+        with mock.patch("roundel.torch._views.DEVICE", "cpu"):
+            return train_both_ways(step, steps=3), storages
+
+    outcomes, storages = zip(*shared_job(use), strict=True)
+    assert_like_one_process(outcomes)
+    expected = {"kept": [1, 1, 1], "set to None": [1, 4, 4], "assigned": [4, 4, 4]}[case]
+    assert storages == (expected, expected)
+
+
+def test_each_optimizers_gradients_become_views_in_its_own_first_round(shared_job):
+    def use():
+        models = [network(0), network(0)]
+        optimizers = [hvd.DistributedOptimizer(sgd(each.parameters())) for each in models]
+        with mock.patch("roundel.torch._views.DEVICE", "cpu"):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                model(torch.ones(20)).sum().backward()
+                optimizer.step()
+        return [count_storages(model) for model in models]
+
+    assert shared_job(use) == [[1, 1]] * 2
+
+
 def test_gradients_are_reduced_while_backward_runs(shared_job):
     def use():
         model = network(0)
@@ -98,6 +137,29 @@ def test_gradients_are_reduced_while_backward_runs(shared_job):
         return seen, model[2].bias.grad[:10].tolist()
 
     assert shared_job(use) == [([2] * 10, [2] * 10)] * 2
+
+
+@pytest.mark.parametrize("when", ["before zero_grad", "after zero_grad"])
+def test_the_programs_own_hook_runs_beside_the_optimizers(shared_job, when):
+    def use():
+        weight = torch.nn.Parameter(torch.ones(1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=0), op=hvd.Sum)
+        seen = []
+        for factor in (10, 1, 100):
+            if when == "after zero_grad":
+                optimizer.zero_grad()
+            hook = weight.register_hook(lambda grad, by=factor: grad * by) if factor > 1 else None
+            if when == "before zero_grad":
+                optimizer.zero_grad()
+            for _ in range(2):  # The second pass must not sum the result of the first again.
+                weight.sum().backward()
+            optimizer.step()
+            seen.append(weight.grad.item())
+            if hook:
+                hook.remove()
+        return seen
+
+    assert shared_job(use) == [[40, 4, 400]] * 2
 
 
 def test_missing_gradients_count_as_zero_unless_all_ranks_lack_them(shared_job):

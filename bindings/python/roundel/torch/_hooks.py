@@ -12,6 +12,7 @@ from roundel import _job, _native
 from roundel._process_sets import ProcessSet
 from roundel.torch._gradient import Gradient
 from roundel.torch._rounds import Flags, Rounds
+from roundel.torch._views import move_into_buckets
 
 
 class Owner(Protocol):
@@ -35,24 +36,21 @@ class Hooks(_native.HookState):
         self._gradient_of = weakref.WeakValueDictionary[int, Gradient]()  # By parameter id.
         self._epoch = _job.epoch
         self._current_task, self._hooked_tasks = _current_graph_task_id, set()
-        self._arrived, self._streams = [], set()
+        self._arrived, self._streams, self._current_pass = [], set(), 1
+        self._owners_with_buckets = weakref.WeakSet[Owner]()
         self._queued: list[Gradient] = []  # Due in this round, but not yet offered.
 
     def gradient_of(self, param: torch.Tensor) -> Gradient:
-        """Hooks the parameter for as long as the result lives, even if it is frozen for now."""
+        """Hooks the parameter for as long as the result lives."""
         if (known := self._gradient_of.get(id(param))) is not None:
             return known
         gradient = self._gradient_of[id(param)] = Gradient(param)
         if param.is_floating_point() or param.is_complex():
-            was_trained = param.requires_grad
-            param.requires_grad_(True)
             _native.hooks_make(self, gradient)
-            for hook in (
-                param.register_hook(gradient.hook_before),
-                param.register_post_accumulate_grad_hook(gradient.hook_after),
-            ):
-                weakref.finalize(gradient, hook.remove)
-            param.requires_grad_(was_trained)
+            gradient.register("register_hook", gradient.hook_before)
+            gradient.register("register_post_accumulate_grad_hook", gradient.hook_after)
+            if type(param) is torch.nn.Parameter:
+                gradient.tensor_hooks = param._backward_hooks
         return gradient
 
     def catch_up(self) -> None:
@@ -130,7 +128,11 @@ class Hooks(_native.HookState):
         self.catch_up()
         self._hooked_tasks.clear()
         self._arrived_bytes = 0
-        self._current_pass += 1
+        ended, self._current_pass = self._current_pass, self._current_pass + 1
         if final := [owner for owner in self.owners.values() if owner.is_final_pass]:
             ready = [gradient for owner in final for gradient in owner.end_accumulation()]
             self.rounds.run(self.take_due(ready), Flags())
+            if not all(owner in self._owners_with_buckets for owner in final):
+                self._owners_with_buckets.update(final)
+                new = [each for each in self._gradient_of.values() if each.created_in_pass == ended]
+                move_into_buckets(self.rounds.reducer, new)
