@@ -23,6 +23,7 @@ void Voter::vote_on_requests(Vote action, const WaitCallback& on_wait) {
   if (!id) return;
   const Clock::time_point start = Clock::now();
   digests_.clear();
+  last_call_.reset();
   for (const Request& request : requests) add_digest(*request.descriptor);
   const std::span agreed = std::span(requests).first(exchange(*id, nullptr, on_wait).agreed);
   for (const Request& request : agreed) record_arrivals(request.descriptor);
@@ -33,8 +34,11 @@ void Voter::vote_on_requests(Vote action, const WaitCallback& on_wait) {
 }
 
 BallotExchange::Result Voter::vote_on_call(VoteId id, Work& call, const WaitCallback& on_wait) {
-  digests_.clear();
-  add_digest(*call.descriptor);
+  if (call.descriptor != last_call_) {
+    digests_.clear();
+    add_digest(*call.descriptor);
+    last_call_ = call.descriptor;
+  }
   const BallotExchange::Result result = exchange(id, &call, on_wait);
   if (result.agreed != 0) record_arrivals(call.descriptor);
   negotiator_.finish_vote(result.agreed, {}, {});

@@ -38,6 +38,8 @@ class Voter : NonMovable {
   /// Scratch space, kept to reuse its allocations.
   wire::Bytes encoded_;
   std::vector<Digest> digests_;
+  /// The call whose digest `digests_` still holds, if any.
+  SharedDescriptor last_call_;
 };
 
 }  // namespace roundel

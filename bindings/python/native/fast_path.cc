@@ -62,10 +62,36 @@ Ref in_place(const FastPath& self, std::int32_t collective, PyObject* tensor, Py
   return submit(*self.module, arguments);
 }
 
+/// A blocking allreduce of a tensor in host memory needs no `PendingOp`, nor the tuples from which
+/// `run` builds one. Returns null for a tensor on a GPU.
+Ref run_on_host(const FastPath& self, const ParameterValues& bound) {
+  const auto [tensor, average, name, op, prescale, postscale, set, timeout] = bound;
+  roundel_request request = ROUNDEL_REQUEST_INIT;
+  request.collective = ROUNDEL_ALLREDUCE;
+  request.name = to_text(name, "name");
+  request.op = op == Py_None ? ROUNDEL_AVERAGE : to_int32(op, "op");
+  request.prescale = to_double(prescale, "prescale_factor");
+  request.postscale = to_double(postscale, "postscale_factor");
+  const Framework& framework = Framework::from_python(self.framework);
+  Tensors tensors;
+  framework.describe(tensor, /*to_be_overwritten=*/true, tensors);
+  if (tensors.gpu()) return nullptr;
+  const Ref memory = framework.memory_of(tensor);
+  request.inputs = tensors.finish().data();
+  request.count = 1;
+  const double seconds = to_timeout(timeout);
+  check(without_gil([&] { return roundel_run(&request, seconds); }));
+  framework.mark_overwritten(own(PyTuple_Pack(1, tensor)).get());
+  return share(tensor);
+}
+
 Ref allreduce_in_place(const FastPath& self, const ParameterValues& bound) {
   const auto [tensor, average, name, op, prescale, postscale, set, timeout] = bound;
   constexpr std::size_t kSet = 6;
   if (average != Py_None || set != self.defaults[kSet]) return nullptr;
+  if (timeout != nullptr) {
+    if (Ref result = run_on_host(self, bound)) return result;
+  }
   const Ref given_op = op == Py_None ? integer(ROUNDEL_AVERAGE) : share(op);
   const Ref details = own(PyTuple_Pack(3, given_op.get(), prescale, postscale));
   return in_place(self, ROUNDEL_ALLREDUCE, tensor, name, details.get(), timeout);
