@@ -13,6 +13,7 @@
 #include "launcher/agent/torch_backend.h"
 #include "launcher/cli/text_file.h"
 #include "launcher/elastic/driver.h"
+#include "launcher/job/doctor.h"
 #include "launcher/job/inspection.h"
 #include "launcher/job/supervisor.h"
 #include "net/authentication.h"
@@ -167,6 +168,7 @@ int run(const std::vector<std::string>& words) {
   spec.may_use_mpi = !options.elastic && may_use_mpi(options, settings);
 
   for (const std::string& warning : options.warnings) print(warning);
+  if (options.doctor) become_doctor(options);
   if (!options.dry_run) return run_job(options, settings, spec);
   print_placement(options);
   return 0;

@@ -155,14 +155,17 @@ class Parser : public CLI::App {
       const Variable pid{"--inspect", text("--inspect")};
       return {.inspect = static_cast<int>(pid.integer(1, std::numeric_limits<int>::max()))};
     }
-    if (!is_given("--num-proc")) throw CLI::ValidationError("-np is required");
+    const bool doctor = is_given("--doctor");
+    if (!is_given("--num-proc") && !doctor) throw CLI::ValidationError("-np is required");
     for (const auto& [one, other] : {std::pair{"--hosts", "--hostfile"},
                                      {"--hosts", "--host-discovery-script"},
                                      {"--hostfile", "--host-discovery-script"},
+                                     {"--doctor", "--host-discovery-script"},
+                                     {"--doctor", "--dry-run"},
                                      {"--mpi", "--gloo"}}) {
       if (is_given(one) && is_given(other)) throw invalid_argument(one, " excludes ", other);
     }
-    if (words.empty() && !is_given("--dry-run")) {
+    if (words.empty() && !is_given("--dry-run") && !doctor) {
       throw CLI::ValidationError("there is no command to run");
     }
 
@@ -173,6 +176,8 @@ class Parser : public CLI::App {
         .output_folder = text("--output-filename"),
         .prefix_timestamp = is_given("--prefix-output-with-timestamp"),
         .task_folder = text("--task-folder"),
+        .doctor = doctor,
+        .doctor_flags = connection_flags(),
         .dry_run = is_given("--dry-run"),
         .verbose = is_given("--verbose")};
     read_hosts(options);
@@ -207,6 +212,7 @@ class Parser : public CLI::App {
         "--check-build", [] { throw CLI::CallForVersion(describe_build(), 0); },
         "Print what this installation can do and exit; -cb for short");
     value("--inspect", "PID", "Print what the ranks of that roundelrun are doing, and exit");
+    toggle("--doctor", "Examine the hosts and the links between them, and run no command");
     toggle("--dry-run", "Print where each rank would run, and start nothing");
     toggle("--verbose", "Say what the launcher does, and which options have no effect");
     value("--config-file", "FILE", "horovodrun's YAML file. Flags win over it");
@@ -274,17 +280,41 @@ class Parser : public CLI::App {
     value("--task-folder", "FOLDER", "");
   }
 
+  [[nodiscard]] std::vector<std::string> connection_flags() const {
+    std::vector<std::string> words;
+    for (const char* flag : {"--ssh-port", "--ssh-identity-file", "--config-file", "-x",
+                             "--start-timeout", "--network-interfaces", "--mpi-args"}) {
+      for (const std::string& given : get_option(flag)->results()) {
+        words.insert(words.end(), {flag, given});
+      }
+    }
+    for (const char* flag : {"--mpi", "--gloo"}) {
+      if (is_given(flag)) words.emplace_back(flag);
+    }
+    return words;
+  }
+
+  /// Without a list, this host has `slots`.
+  [[nodiscard]] Hosts listed_hosts(Rank slots) const {
+    Hosts hosts{{.destination = "localhost", .slots = slots}};
+    if (is_given("--hosts")) hosts = parse_host_list(text("--hosts"));
+    if (is_given("--hostfile")) hosts = read_hostfile(text("--hostfile"));
+    std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
+    return merge_aliases(hosts);
+  }
+
   void read_hosts(Options& options) const {
+    if (!is_given("--num-proc")) {
+      options.hosts = listed_hosts(1);
+      if (options.hosts.empty()) throw invalid_argument("no host has a slot");
+      return;
+    }
     const auto ranks =
         static_cast<Rank>(Variable{"-np", text("--num-proc")}.integer(1, limits::kRanks));
     options.elastic = read_elastic(ranks, options.warnings);
     if (is_given("--host-discovery-script")) return;
     const Rank needed = options.elastic ? options.elastic->initial_slots : ranks;
-    Hosts hosts{{.destination = "localhost", .slots = needed}};
-    if (is_given("--hosts")) hosts = parse_host_list(text("--hosts"));
-    if (is_given("--hostfile")) hosts = read_hostfile(text("--hostfile"));
-    std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
-    hosts = merge_aliases(hosts);
+    const Hosts hosts = listed_hosts(needed);
     const Hosts filled = assign_slots(hosts, needed);
     options.hosts = options.elastic ? hosts : filled;
   }

@@ -63,6 +63,10 @@ struct Options {
 
   /// The process id of another launcher, whose job is to be described. Nothing is started then.
   std::optional<int> inspect;
+  /// Whether to examine the hosts instead of running the command, and the flags that say how a job
+  /// reaches and connects them.
+  bool doctor = false;
+  std::vector<std::string> doctor_flags;
   bool dry_run = false;
   bool verbose = false;
   /// Printed before the job starts.

@@ -188,6 +188,11 @@ void check_program(const std::string& program, const Environment& environment) {
   throw cannot_run(program);
 }
 
+void replace_process(std::vector<std::string> command) {
+  ::execvp(command.front().c_str(), pointers_to(command).data());
+  throw cannot_run(command.front());
+}
+
 std::string output_of(std::vector<std::string> command, Environment::Values environment) {
   Pipe pipe = Pipe::open();
   const pid_t pid = spawn({.command = std::move(command),

@@ -41,6 +41,8 @@ struct ProcessSpec {
 
 /// Starts a process that leads a new group, and returns its id. Throws if it cannot be run.
 pid_t spawn(const ProcessSpec& process);
+/// Runs `command` in place of this program, with its environment. Throws if it cannot be run.
+[[noreturn]] void replace_process(std::vector<std::string> command);
 /// Forks, and runs `body` in a new session. Closes every descriptor that this process opened,
 /// except `kept`, so `body` must make its own event loop.
 pid_t fork_session(int kept, const std::function<int()>& body);

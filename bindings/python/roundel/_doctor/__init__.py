@@ -1,0 +1,1 @@
+"""`roundelrun --doctor`, which examines hosts and the links between them with short jobs."""

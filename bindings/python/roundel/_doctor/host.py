@@ -1,0 +1,122 @@
+"""Describes the host that it runs on."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import importlib.metadata
+import os
+import platform
+import resource
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from roundel import __version__, _native
+
+_PACKAGES = ("numpy", "torch", "tensorflow", "tensorflow-cpu", "keras", "jax", "horovod")
+_COMMAND_SECONDS = 20
+
+
+@dataclass
+class Host:
+    """What a rank would find on a host. A limit of None means that there is none."""
+
+    python: str
+    versions: dict[str, str]
+    cores: int
+    open_files: int | None
+    locked_bytes: int | None
+    shared_bytes: int
+    """The free space in /dev/shm."""
+    interfaces: dict[str, int | None]
+    """The nominal Mbit/s of each interface that is up, if the kernel knows it."""
+    rdma_devices: list[str]
+    has_mpi_plugin: bool
+    mpirun: str
+    has_nccl_plugin: bool
+    gpus: list[str] = field(default_factory=list)
+    gpu_error: str = ""
+    """Why a program cannot use the GPUs that the host seems to have."""
+    nccl: int = 0
+    """The version that a rank would load, in NCCL's encoding. Only looked for if there are GPUs."""
+
+
+def examine_host() -> Host:
+    versions = {"Roundel": __version__, "Python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    host = Host(
+        python=sys.executable,
+        versions=versions,
+        cores=len(os.sched_getaffinity(0)),
+        open_files=_limit(resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
+        locked_bytes=_limit(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]),
+        shared_bytes=shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0,
+        interfaces=_interfaces(),
+        rdma_devices=sorted(each.name for each in Path("/sys/class/infiniband").glob("*")),
+        has_mpi_plugin=_native.mpi_built(),
+        mpirun=_run("mpirun", "--version")[1].partition("\n")[0],
+        has_nccl_plugin=_native.nccl_built() != 0,
+    )
+    _examine_gpus(host)
+    return host
+
+
+def _limit(value: int) -> int | None:
+    return None if value == resource.RLIM_INFINITY else value
+
+
+def _run(*command: str) -> tuple[bool, str]:
+    """Returns whether the command succeeded, and its output, which is empty if it is missing."""
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_COMMAND_SECONDS
+        )
+    except OSError:
+        return False, ""
+    except subprocess.TimeoutExpired:
+        return False, f"it did not finish within {_COMMAND_SECONDS} s"
+    return done.returncode == 0, (done.stdout or done.stderr).strip()
+
+
+def _interfaces() -> dict[str, int | None]:
+    found: dict[str, int | None] = {}
+    for folder in sorted(Path("/sys/class/net").glob("*")):
+        with contextlib.suppress(OSError, ValueError):
+            if folder.name != "lo" and (folder / "carrier").read_text().strip() == "1":
+                found[folder.name] = None
+                speed = int((folder / "speed").read_text())
+                found[folder.name] = speed if speed > 0 else None
+    return found
+
+
+def _examine_gpus(host: Host) -> None:
+    works, output = _run("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+    if not works:
+        host.gpu_error = f"nvidia-smi failed: {output.splitlines()[0]}" if output else ""
+        return
+    host.gpus = [line.replace(", ", " with driver ") for line in output.splitlines()]
+    # A rank uses the NCCL that PyTorch has loaded, so PyTorch comes first here too.
+    if "torch" in host.versions:
+        host.gpu_error = _torch_error(host.gpus)
+    with contextlib.suppress(OSError, AttributeError):
+        version = ctypes.c_int()
+        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
+        host.nccl = version.value
+
+
+def _torch_error(gpus: list[str]) -> str:
+    """Also drops the GPUs that are hidden from PyTorch."""
+    try:
+        torch = importlib.import_module("torch")
+        torch.cuda.init()
+        del gpus[torch.cuda.device_count() :]
+    except Exception as error:  # noqa: BLE001 - A broken installation can raise anything.
+        first_line = str(error).strip().partition("\n")[0]
+        return f"PyTorch cannot use them: {first_line}"
+    return ""
