@@ -1,12 +1,15 @@
-"""The same script under mpirun, srun and torchrun, on one host and on two."""
+"""The same script under mpirun, Slurm, torchrun and Kubeflow's operators."""
 
+import re
+import shutil
 import subprocess
 import sys
 
 import pytest
+import yaml
 
-from cluster import SSH_PORT
-from jobs import HANG_TIMEOUT, environment, run, wait_until
+from cluster import LOGIN, SSH_PORT
+from jobs import HANG_TIMEOUT, ROOT, environment, run, wait_until
 
 SCRIPT = """if True:
     import os, numpy as np, roundel.numpy as hvd
@@ -20,6 +23,7 @@ SCRIPT = """if True:
     os.write(1, f"{line}\\n".encode())
 """
 PROGRAM = [sys.executable, "-c", SCRIPT]
+EXAMPLES = ROOT / "examples/clusters"
 
 
 def expected(here, suffix=""):
@@ -96,3 +100,91 @@ def test_srun(own_cluster):
     for placement in (arbitrary, heterogeneous):
         assert sorted(slurm("srun", *placement, *PROGRAM).splitlines()) == expected(2)
     assert (own_cluster.folder / ".roundel-key").stat().st_mode & 0o777 == 0o600
+
+    output = own_cluster.folder / "batch.out"
+    # --wait would take a minute, because these hosts have no init that reaps orphans.
+    slurm("sbatch", f"--output={output}", EXAMPLES / "train.sbatch", *PROGRAM)
+    wait_until(lambda: output.exists() and output.read_text().count("\n") >= 4)
+    assert sorted(output.read_text().splitlines()) == expected(2)
+
+
+def add_dns_name(cluster, host, name):
+    for each in (LOGIN, *cluster.names):
+        with (cluster.folder / f"hosts.{each}").open("a") as file:
+            file.write(f"10.1.0.{host.removeprefix('node')} {name}\n")
+
+
+def command_of(replica):
+    return replica["template"]["spec"]["containers"][0]["command"]
+
+
+def test_the_mpijob_with_what_its_operator_provides(own_cluster):
+    """Follows pkg/controller/mpi_job_controller.go in kubeflow/mpi-operator."""
+    spec = yaml.safe_load((EXAMPLES / "mpijob.yaml").read_text())["spec"]
+    home, slots = own_cluster.folder, spec["slotsPerWorker"]
+    with (home / "hostfile").open("w") as hostfile:
+        for index in range(spec["mpiReplicaSpecs"]["Worker"]["replicas"]):
+            name = f"train-worker-{index}.train.default.svc"
+            add_dns_name(own_cluster, f"node{index + 1}", name)
+            hostfile.write(f"{name} slots={slots}\n")
+    (home / "train.py").write_text(SCRIPT)
+    (home / ".ssh").mkdir()
+    shutil.copy(home / "key", home / ".ssh/id_rsa")
+    (home / ".ssh/config").write_text(f"Port {SSH_PORT}\n")
+    # The key's folder is a Secret, so ssh cannot record the hosts' keys in it.
+    own_cluster.shell(LOGIN, f"mount --bind -o ro {home}/.ssh {home}/.ssh")
+    env = environment(
+        K_MPI_JOB_ROLE="launcher",
+        OMPI_MCA_orte_keep_fqdn_hostnames="true",
+        OMPI_MCA_orte_default_hostfile="/etc/mpi/hostfile",
+        OMPI_MCA_orte_set_default_slots=slots,
+        OMPI_MCA_plm_rsh_args="-o ConnectionAttempts=10",
+        NVIDIA_VISIBLE_DEVICES="",
+        NVIDIA_DRIVER_CAPABILITIES="",
+    )
+    launcher = command_of(spec["mpiReplicaSpecs"]["Launcher"])
+    command = [word.replace("/etc/mpi", str(home)) for word in launcher]
+    output = run(*own_cluster.on(LOGIN), *command, env=env, cwd=home).stdout
+    assert sorted(re.findall("<stdout>:(.*)", output)) == expected(2, " with MPI")
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "none"])
+@pytest.mark.long_except("none")
+def test_the_pytorchjob_with_what_its_operator_provides(own_cluster, launcher):
+    """Follows pkg/controller.v1/pytorch/envvar.go in kubeflow/training-operator."""
+    spec = yaml.safe_load((EXAMPLES / "pytorchjob.yaml").read_text())["spec"]
+    replicas = [spec["pytorchReplicaSpecs"][kind] for kind in ("Master", "Worker")]
+    commands = [command_of(each) for each in replicas for _ in range(each["replicas"])]
+    ranks_per_pod = int(spec["nprocPerNode"])
+    if launcher == "none":
+        commands, ranks_per_pod = [["python", "train.py"]] * len(commands), 1
+    size = len(commands) * ranks_per_pod
+    add_dns_name(own_cluster, "node1", "train-master-0")
+    (own_cluster.folder / "train.py").write_text(SCRIPT)
+
+    def start_pod(index, command):
+        env = environment(
+            PYTHONUNBUFFERED=0,
+            MASTER_ADDR="train-master-0",
+            MASTER_PORT=23456,
+            WORLD_SIZE=size,
+            RANK=index,
+            PET_NPROC_PER_NODE=ranks_per_pod,
+            PET_NODE_RANK=index,
+            PET_NNODES=len(commands),
+        )
+        words = [re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], word) for word in command]
+        return subprocess.Popen(
+            [*own_cluster.on(f"node{index + 1}"), *words],
+            env=env,
+            cwd=own_cluster.folder,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    pods = [start_pod(index, command) for index, command in enumerate(commands)]
+    output = "".join(pod.communicate(timeout=HANG_TIMEOUT)[0] for pod in pods)
+    assert sorted(output.splitlines()) == [
+        f"{rank} of {size}, {ranks_per_pod} here: {{{sum(range(size))}}}" for rank in range(size)
+    ]
+    assert [pod.returncode for pod in pods] == [0] * len(pods)
