@@ -55,6 +55,7 @@ nav:
       - guides/gpu.md
       - guides/running.md
       - guides/clusters.md
+      - guides/engines.md
       - guides/timeline.md
       - guides/troubleshooting.md
   - Reference:

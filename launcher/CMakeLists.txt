@@ -5,7 +5,8 @@ add_library(roundel_launcher STATIC
   common/channel.cc common/processes.cc
   elastic/discovery.cc elastic/driver.cc elastic/membership.cc elastic/worker_messages.cc
   job/agent_pool.cc job/doctor.cc job/inspection.cc job/job_files.cc job/output.cc
-  job/placement.cc job/probe_hosts.cc job/supervisor.cc job/worker_group.cc)
+  job/placement.cc job/probe_hosts.cc job/supervisor.cc job/worker_group.cc
+  membership_service.cc)
 target_link_libraries(roundel_launcher PUBLIC roundel_net roundel_process_sets)
 target_link_libraries(roundel_launcher PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json yaml-cpp)
 target_compile_definitions(roundel_launcher PRIVATE

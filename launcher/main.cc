@@ -16,6 +16,7 @@
 #include "launcher/job/doctor.h"
 #include "launcher/job/inspection.h"
 #include "launcher/job/supervisor.h"
+#include "launcher/membership_service.h"
 #include "net/authentication.h"
 #include "process_sets/topology.h"
 
@@ -146,6 +147,15 @@ int run_job(const Options& options, const Settings& settings, const JobSpec& spe
   }
 }
 
+int run_membership(const std::vector<std::string>& words) {
+  const auto parsed = parse_options(words);
+  if (const int* status = std::get_if<int>(&parsed)) return *status;
+  const auto& options = std::get<Options>(parsed);
+  if (!options.elastic) throw invalid_argument(kMembershipFlag, " needs --min-np");
+  serve_membership(*options.elastic, Settings::from(Environment(options.variables)).start_timeout);
+  return 0;
+}
+
 int run(const std::vector<std::string>& words) {
   prepare_process();
   const std::string_view role = words.empty() ? std::string_view() : words.front();
@@ -154,6 +164,7 @@ int run(const std::vector<std::string>& words) {
   }
   if (role == kRankPlaceholderFlag) return run_rank_placeholder();
   if (role == kShellPlaceholderFlag) return run_shell_placeholder(std::span(words).subspan(1));
+  if (role == kMembershipFlag) return run_membership({words.begin() + 1, words.end()});
 
   const auto parsed = parse_options(words);
   if (const int* status = std::get_if<int>(&parsed)) return *status;

@@ -4,8 +4,8 @@ import pytest
 
 from jobs import TRANSPORTS, Job
 
-# They need large packages, which only `scripts/test trainers` installs. It names the folder.
-collect_ignore = ["trainers"]
+# They need large packages, which only their parts of `scripts/test` install. Those name the files.
+collect_ignore = ["engines", "trainers"]
 
 
 @pytest.fixture(params=TRANSPORTS)

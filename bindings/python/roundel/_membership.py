@@ -26,7 +26,7 @@ def is_elastic() -> bool:
 
 
 def report(kind: str, **details: object) -> None:
-    _send(_connection(), json.dumps({"kind": kind, **details}))
+    send_frame(_connection(), json.dumps({"kind": kind, **details}))
 
 
 def poll(kind: str) -> dict[str, Any] | None:
@@ -93,11 +93,11 @@ def _connection() -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(None)
     connection.connect(os.environ["ROUNDEL_LOBBY"].replace("@", "\0", 1))
-    _send(connection, os.environ["ROUNDEL_WORKER"])
+    send_frame(connection, os.environ["ROUNDEL_WORKER"])
     return connection
 
 
-def _send(connection: socket.socket, text: str) -> None:
+def send_frame(connection: socket.socket, text: str) -> None:
     payload = text.encode()
     connection.sendall(_HEADER.pack(len(payload)) + payload)
 
@@ -111,16 +111,20 @@ def _has_arrived() -> bool:
 
 
 def _receive() -> dict[str, Any]:
-    (size,) = _HEADER.unpack(_read(_HEADER.size))
-    message: dict[str, Any] = json.loads(_read(size))
+    message: dict[str, Any] = json.loads(read_frame(_connection()))
     return message
 
 
-def _read(size: int) -> bytes:
+def read_frame(connection: socket.socket) -> str:
+    (size,) = _HEADER.unpack(_read(connection, _HEADER.size))
+    return _read(connection, size).decode()
+
+
+def _read(connection: socket.socket, size: int) -> bytes:
     """Reads without buffering, because `init` must see any later message on the socket."""
     data = b""
     while len(data) < size:
-        if not (part := _connection().recv(size - len(data))):
+        if not (part := connection.recv(size - len(data))):
             raise ConnectionError("roundelrun's agent on this host has gone")
         data += part
     return data

@@ -57,7 +57,7 @@ def configure_for_torchrun() -> None:
             f"init: rank 0 did not call init, or its store at {server} is out of reach: {error}"
         )
         raise PeerError(message, ranks=[0]) from None
-    os.environ["ROUNDEL_RENDEZVOUS"] = _tcp_address(host, port)
+    os.environ["ROUNDEL_RENDEZVOUS"] = tcp_address(host, port)
     os.environ.setdefault("ROUNDEL_JOB_TOKEN", token)
 
 
@@ -96,7 +96,7 @@ def _agree_on_variables(store: Any, rank: int, size: int) -> dict[str, str]:
             return None
         if len(machines) == 1:
             return f"@roundel-{secrets.token_hex(16)}"
-        return _tcp_address(_host_of(store), _native.reserve_port())
+        return tcp_address(_host_of(store), _native.reserve_port())
 
     if not (chosen := _broadcast(store, f"{prefix}/address", rank, choose_address)):
         return {}
@@ -170,5 +170,5 @@ def _host_of(store: Any) -> str:
     return str(store.host) if isinstance(store, distributed.TCPStore) else socket.gethostname()
 
 
-def _tcp_address(host: str, port: int | str) -> str:
+def tcp_address(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

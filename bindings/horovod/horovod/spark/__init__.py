@@ -1,0 +1,1 @@
+from roundel.spark import run as run

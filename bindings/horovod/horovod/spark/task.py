@@ -1,0 +1,1 @@
+from roundel.spark import get_available_devices as get_available_devices

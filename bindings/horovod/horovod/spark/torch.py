@@ -1,0 +1,1 @@
+from horovod.spark import common as common

@@ -1,0 +1,296 @@
+"""RayExecutor on a real Ray cluster of two nodes, each with two CPUs and two pretended GPUs."""
+
+import contextlib
+import os
+import re
+import secrets
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import training
+from jobs import environment, raised, wait_until
+from roundel.ray import RayExecutor
+from training import describe_rank, error_of, fail_on_last_rank
+
+ENV = environment(RAY_ADDRESS="10.1.0.1:6379", RAY_USAGE_STATS_ENABLED=0, RAY_TMPDIR="/run")
+ENV |= {"HOME": "/run", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+SETTINGS = RayExecutor.create_settings(timeout_s=120)
+
+
+def start_node(cluster, number):
+    head = ["--head", "--port=6379", "--include-dashboard=false", "--disable-usage-stats"]
+    flags = head if number == 1 else [f"--address={ENV['RAY_ADDRESS']}"]
+    flags += [f"--node-ip-address=10.1.0.{number}", "--num-cpus=2", "--num-gpus=2"]
+    command = [*cluster.on(f"node{number}"), "ray", "start", "--object-store-memory=100000000"]
+    with (cluster.folder / "ray.log").open("a") as log:
+        done = subprocess.run([*command, *flags], env=ENV, stdout=log, stderr=log)
+    assert done.returncode == 0, (cluster.folder / "ray.log").read_text()
+
+
+@pytest.fixture(scope="module")
+def cluster(new_cluster):
+    with new_cluster(2) as hosts:
+        for number in (1, 2):
+            start_node(hosts, number)
+        yield hosts
+
+
+def with_ray(function):
+    """Also checks that the function leaves no actor and no reservation behind."""
+
+    def driver():
+        import ray
+
+        ray.init(_node_ip_address="10.1.0.1")
+        result = function()
+        deadline = time.monotonic() + 100
+        while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"] or any(
+            each["State"] != "DEAD" for each in ray._private.state.actors().values()
+        ):
+            assert time.monotonic() < deadline, ray.available_resources()
+            time.sleep(0.1)
+        return result
+
+    return driver
+
+
+@pytest.fixture
+def on_ray(cluster, drive):
+    return lambda function: drive(cluster, with_ray(function), ENV)[0]
+
+
+@contextlib.contextmanager
+def started(settings=SETTINGS, **options):
+    executor = RayExecutor(settings, **options)
+    executor.start()
+    yield executor
+    executor.shutdown()
+
+
+def check_own_gpu(variable):
+    import ray
+
+    visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    assert [visible[int(os.environ[variable])]] == [str(each) for each in ray.get_gpu_ids()]
+
+
+def test_training_on_two_nodes_equals_one_process(on_ray):
+    def driver():
+        import horovod.ray
+
+        settings = horovod.ray.RayExecutor.create_settings(timeout_s=120)
+        with started(settings, num_hosts=2, num_workers_per_host=2, use_gpu=True) as executor:
+            executor.run(check_own_gpu, ["HOROVOD_LOCAL_RANK"])
+            return executor.run(describe_rank), executor.run(training.train)
+
+    ranks, weights = on_ray(driver)
+    assert [(*each[:2], each[4]) for each in ranks] == [(rank, rank % 2, 6) for rank in range(4)]
+    assert ranks[0][2:4] == ranks[1][2:4]
+    assert {ranks[0][2], ranks[2][2]} == {"node1", "node2"}
+    assert all(sorted(each[3].split(",")) == ["0", "1"] for each in ranks)
+    assert weights == [pytest.approx(training.alone(), abs=1e-12)] * 4
+
+
+def test_executables_futures_callbacks_and_a_second_start(on_ray):
+    class Counter:
+        def __init__(self, first, step):
+            self.value = first + step * int(os.environ["HOROVOD_RANK"]) + int(os.environ["EXTRA"])
+
+    def log_and_add(counter):
+        from horovod.ray import ray_logger
+
+        ray_logger.log({"value": counter.value})
+        counter.value += 1
+        return counter.value
+
+    def driver():
+        import ray
+
+        executor, logged = RayExecutor(SETTINGS, num_workers=2), []
+        executor.start(Counter, [100], {"step": 10}, {"EXTRA": 1000})
+        assert executor.execute(log_and_add, [logged.append]) == [1101, 1111]
+        assert sorted(each["value"] for each in logged) == [1100, 1110]
+        assert executor.execute_single(log_and_add) == 1102
+        assert ray.get(executor.run_remote(pow, [2], {"exp": 3})) == [8, 8]
+        assert "running already" in error_of(executor.start)
+        executor.shutdown()
+        assert "call start() first" in error_of(executor.run, int)
+        executor.start()
+        assert [each[4] for each in executor.run(describe_rank)] == [1, 1]
+        executor.shutdown()
+
+    on_ray(driver)
+
+
+def test_the_chosen_network_carries_roundel_and_torch_distributed(cluster, on_ray):
+    def reduce():
+        import torch.distributed as dist
+        from torch import ones
+
+        dist.init_process_group("roundel")
+        dist.all_reduce(values := ones(1 << 22))
+        dist.destroy_process_group()
+        return values.mean().item()
+
+    def driver():
+        with started(RayExecutor.create_settings(120, nics={"ib0"}), num_hosts=2) as executor:
+            return executor.run(reduce)
+
+    before = cluster.bytes_sent("node2", "ib0")
+    assert on_ray(driver) == [2, 2]
+    assert cluster.bytes_sent("node2", "ib0") - before > 1 << 24
+
+
+def test_workers_use_the_callers_placement_group(on_ray):
+    def trial():
+        with started(num_workers=3) as executor:
+            return [each[4] for each in executor.run(describe_rank)]
+
+    def driver():
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        # It takes the whole cluster, so a group of the executor's own would not fit.
+        group = ray.util.placement_group([{"CPU": 1}] * 4)
+        strategy = PlacementGroupSchedulingStrategy(group, 0)
+        totals = ray.get(ray.remote(scheduling_strategy=strategy)(trial).remote())
+        ray.util.remove_placement_group(group)
+        return totals
+
+    assert on_ray(driver) == [3, 3, 3]
+
+
+def test_a_failure_names_its_rank_and_stops_the_others(on_ray):
+    def driver():
+        import ray
+
+        errors = []
+        for how in ("raise", "kill"):
+            with started(num_workers=3) as executor:
+                errors.append(error_of(executor.run, fail_on_last_rank, [how]))
+                assert "call start() first" in error_of(executor.run, int)
+        with started(num_workers=2) as executor:
+            futures = executor.run_remote(fail_on_last_rank, ["raise"])
+            return errors + [error_of(ray.get, future) for future in futures]
+
+    error, loss, survivor, culprit = on_ray(driver)
+    assert re.match(r"RuntimeError: rank 2 \(node.\) raised KeyError: 'no such column'", error)
+    assert re.match(r"RuntimeError: rank 2 \(node.\) was lost: ", loss)
+    assert re.search("PeerError: .*rank 1", survivor)
+    assert re.search(r"(?s)rank 1 \(node.\).*KeyError", culprit)
+
+
+def test_a_job_that_does_not_fit_says_what_the_cluster_has(on_ray):
+    def driver():
+        fixed = RayExecutor(RayExecutor.create_settings(placement_group_timeout_s=1), num_hosts=3)
+        with started(min_workers=2, cpus_per_worker=3, elastic_timeout=1) as elastic:
+            return error_of(fixed.start), error_of(elastic.run, int)
+
+    fixed, elastic = on_ray(driver)
+    assert re.match(r"TimeoutError: Ray has not placed 3 workers .*'CPU': 4.0", fixed)
+    assert re.match(r"TimeoutError: min_workers is 2, but Ray has placed only 0", elastic)
+
+
+def train_elastically(pause):
+    """Calls `pause(state)` before each step. Returns the weights, and the size in each step."""
+    import horovod.torch as hvd
+
+    hvd.init()
+    model, optimizer = training.model_and_optimizer()
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+
+    @hvd.elastic.run
+    def loop(state):
+        while len(state.sizes) < training.STEPS:
+            pause(state)
+            training.take_step(model, optimizer, len(state.sizes), hvd.rank(), hvd.size())
+            state.sizes.append(hvd.size())
+            state.commit()
+
+    loop(state := hvd.elastic.TorchState(model, optimizer, sizes=[]))
+    return training.weights_of(model), state.sizes
+
+
+def test_an_elastic_job_gains_a_node_and_outlives_its_loss(new_cluster, drive):
+    with new_cluster(2) as cluster, ThreadPoolExecutor() as pool:
+        folder = cluster.folder
+
+        def pause(state):
+            import horovod.torch as hvd
+
+            check_own_gpu("ROUNDEL_SLOT")
+            step = len(state.sizes)
+            while step == 10 and hvd.size() < 4:
+                (folder / "waiting").touch()
+                time.sleep(0.1)
+                state.check_host_updates()
+            if step == 20 and socket.gethostname() == "node2":
+                (folder / "ready").touch()
+                time.sleep(1000)
+
+        def driver():
+            with started(min_workers=2, max_workers=4, use_gpu=True) as executor:
+                return executor.run(train_elastically, [pause])
+
+        start_node(cluster, 1)
+        job = pool.submit(drive, cluster, with_ray(driver), ENV)
+        wait_until(lambda: (folder / "waiting").exists() or job.done())
+        start_node(cluster, 2)
+        wait_until(lambda: (folder / "ready").exists() or job.done())
+        cluster.kill("node2")
+        results, output = job.result()
+    assert len(results) == 2
+    for weights, sizes in results:
+        assert weights == pytest.approx(training.alone(), abs=1e-12)
+        assert sizes == [2] * 10 + [4] * 10 + [2] * 10
+    assert "node2 gets no new workers" in output
+
+
+def test_an_elastic_job_replaces_a_failed_worker_after_the_cooldown(on_ray):
+    def count():
+        import roundel.numpy as hvd
+        from roundel.common import elastic
+
+        hvd.init()
+
+        @elastic.run
+        def loop(state):
+            state.commit()
+            if os.environ["ROUNDEL_WORKER"] == "0":
+                raise KeyError("no such column")
+            hvd.barrier()
+            return hvd.size(), int(os.environ["ROUNDEL_WORKER"])
+
+        return loop(elastic.ObjectState())
+
+    def driver():
+        with started(min_workers=2, max_workers=2, cooldown_range=[1, 2]) as executor:
+            replaced = executor.run(count)
+        with started(min_workers=1, max_workers=2, reset_limit=0) as executor:
+            return replaced, error_of(executor.run, count), error_of(executor.run, int, ["x"])
+
+    replaced, limited, early = on_ray(driver)
+    assert sorted(replaced) == [(2, 1), (2, 2)]
+    assert re.search(r"reset_limit of 0. Last, worker 0 \(rank 0 on node.\) raised KeyEr", limited)
+    assert re.match(r"RuntimeError: worker \d \(node.\) raised ValueError: invalid literal", early)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "exactly one of"),
+        ({"num_workers": 2, "min_workers": 1}, "exactly one of"),
+        ({"num_workers": 0}, "num_workers must be a whole number above 0"),
+        ({"num_workers": 1, "gpus_per_worker": 1}, "needs use_gpu=True"),
+        ({"num_workers": 1, "cpus_per_worker": 0}, "cpus_per_worker must be above 0"),
+        ({"num_workers": 1, "max_workers": 2}, "needs min_workers"),
+        ({"min_workers": 3, "max_workers": 2}, "less than min_workers"),
+        ({"min_workers": 1, "cooldown_range": [5, 1]}, "cooldown_range must be"),
+    ],
+)
+def test_invalid_arguments_are_named(options, message):
+    raised(ValueError, RayExecutor, SETTINGS, **options, match=message)
