@@ -42,9 +42,9 @@ def test_a_broken_driver_and_too_many_ranks_are_warnings(tmp_path):
     mock.write_text("#!/bin/sh\necho Driver/library version mismatch; exit 18")
     mock.chmod(0o755)
     env = environment(PATH=f"{tmp_path}:{environment()['PATH']}")
-    report = run("roundelrun", "--doctor", "-np", 4000, sys.executable, "absent.py", env=env).stdout
+    report = run("roundelrun", "--doctor", "-np", 900, sys.executable, "absent.py", env=env).stdout
     assert re.search(r"Warning: .*nvidia-smi failed: Driver/library version mismatch\n", report)
-    assert re.search(r"Warning: .*4000 ranks would share \d+ cores?\n", report)
+    assert re.search(r"Warning: .*900 ranks would share \d+ cores?\n", report)
 
 
 def test_a_python_without_roundel_is_named(tmp_path):
