@@ -1,76 +1,107 @@
-"""One rank of `recovery.py`. It writes the times of the kill and of the next step to a folder."""
+"""One rank of `recovery.py`: trains with DDP until it is killed, and logs each step to a folder."""
 
 import os
-import signal
 import sys
 import time
+from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-STEPS_BEFORE_KILL = 20
-FOLDER = Path(sys.argv[1])
+GPU_SECONDS = 0.05
+"""Each step sleeps this long, as a host does that waits for its GPU."""
+LIBRARY, FOLDER = sys.argv[1], Path(sys.argv[2])
 
 
-def take_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def take_step(model: torch.nn.Module, optimizer: Any) -> None:
     optimizer.zero_grad()
+    time.sleep(GPU_SECONDS)
     labels = torch.randint(10, (64,))
     torch.nn.functional.cross_entropy(model(torch.rand(64, 784)), labels).backward()
     optimizer.step()
 
 
-def record_time(name: str) -> None:
-    (FOLDER / name).write_text(str(time.monotonic()))
+def log_step(rank: int, step: int) -> None:
+    with (FOLDER / "steps").open("a") as file:
+        file.write(f"{time.monotonic()} {os.getpid()} {rank} {step}\n")
 
 
-def die_if_due(rank: int, step: int) -> None:
-    if rank == 0 and step == STEPS_BEFORE_KILL and not (FOLDER / "killed").exists():
-        record_time("killed")
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
-def under_roundelrun(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def with_roundel(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
     import roundel.torch as hvd
 
     @hvd.elastic.run
     def train(state: hvd.elastic.TorchState) -> None:
-        while state.step <= STEPS_BEFORE_KILL:
-            die_if_due(hvd.rank(), state.step)
-            take_step(model, state.optimizer)
+        while True:
+            take_step(state.model, optimizer)
             state.step += 1
             state.commit()
-        record_time(f"stepped.{hvd.rank()}")
+            log_step(hvd.rank(), state.step)
 
-    hvd.init()
-    train(hvd.elastic.TorchState(model, hvd.DistributedOptimizer(optimizer), step=0))
+    dist.init_process_group("roundel")
+    train(hvd.elastic.TorchState(DistributedDataParallel(model), optimizer, step=0))
 
 
-def under_torchrun(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    distributed: Any = torch.distributed
+def with_torchrun(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    distributed: Any = dist
     store, rank, size = next(distributed.rendezvous("env://"))
     # The store outlives a restart, and Gloo would find the dead ranks' addresses in it.
     store = distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    checkpoint, first = FOLDER / "checkpoint", 0
+    checkpoint, step = FOLDER / "checkpoint", 0
     if checkpoint.exists():
-        weights, moments, first = torch.load(checkpoint)
+        weights, moments, step = torch.load(checkpoint)
         model.load_state_dict(weights)
         optimizer.load_state_dict(moments)
-    replica = torch.nn.parallel.DistributedDataParallel(model)
-    for step in range(first, STEPS_BEFORE_KILL + 1):
-        die_if_due(rank, step)
+    replica = DistributedDataParallel(model)
+    while True:
         take_step(replica, optimizer)
-        if rank == 0 and step < STEPS_BEFORE_KILL:
-            torch.save((model.state_dict(), optimizer.state_dict(), step + 1), checkpoint)
-    record_time(f"stepped.{rank}")
-    distributed.destroy_process_group()
+        step += 1
+        if rank == 0:
+            torch.save((model.state_dict(), optimizer.state_dict(), step), FOLDER / "partial")
+            (FOLDER / "partial").replace(checkpoint)
+        log_step(rank, step)
+
+
+def with_torchft(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Each rank is a replica group of its own, with a store of its own."""
+    torchft, distributed = import_module("torchft"), import_module("torch.distributed")
+    rank, timeout = int(os.environ["REPLICA"]), timedelta(seconds=5)
+
+    def load(state: dict[str, Any]) -> None:
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+
+    store = distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    manager = torchft.Manager(
+        torchft.ProcessGroupGloo(timeout),
+        load,
+        lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
+        min_replica_size=1,
+        timeout=timeout,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        replica_id=f"replica{rank}",
+        hostname="127.0.0.1",
+    )
+    replica = torchft.DistributedDataParallel(manager, model)
+    guarded = torchft.Optimizer(manager, optimizer)
+    while True:
+        before = manager.current_step()
+        take_step(replica, guarded)
+        if manager.current_step() > before and manager.is_participating():
+            log_step(rank, manager.current_step())
 
 
 def main() -> None:
     layers = torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)
     model = torch.nn.Sequential(*layers)
-    train = under_roundelrun if "ROUNDEL_ELASTIC" in os.environ else under_torchrun
+    train = {"roundel": with_roundel, "torchrun": with_torchrun, "torchft": with_torchft}[LIBRARY]
     train(model, torch.optim.Adam(model.parameters()))
 
 

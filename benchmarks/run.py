@@ -81,7 +81,8 @@ def main() -> None:
     every_part = (
         *(speed.collectives, shared_memory.peers, speed.native, speed.crowded),
         *(network.hosts, network.shaped),
-        *(training, torch_distributed.distributed, tensorflow, recovery.elastic, memory, start),
+        *(training, torch_distributed.distributed, tensorflow, memory, start),
+        *(recovery.elastic, recovery.commits),
         *(scaling.tensors, scaling.coordinator, scaling.init, scaling.timeline, scaling.guards),
     )
     parts = {part.__name__: part for part in every_part}

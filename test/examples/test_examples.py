@@ -1,7 +1,9 @@
 import functools
 import http.server
 import importlib
+import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from elastic_jobs import ElasticJob
 from jobs import ROOT, environment, raised, run, wait_until
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
@@ -146,3 +149,20 @@ def test_cifar_files_are_read_by_plane_and_damage_is_named(tmp_path, monkeypatch
 def test_each_worker_reads_the_shared_counter_in_fours():
     lines = sorted(example("shared_counter", 4).stdout.splitlines())
     assert lines == [f"[{rank}]<stdout>:read [0, 4, 8, 12, 16]" for rank in range(4)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("wrapper", [[], ["--fsdp"]])
+def test_the_respawn_example_prints_the_same_loss_after_a_kill(wrapper, tmp_path):
+    def losses(job):
+        assert job.wait_for_end() == 0
+        return re.findall(r"training loss (.*)", job.output)
+
+    program = [ROOT / "examples/respawn_fashion_mnist.py", "--data", DATA, "--epochs=1", *wrapper]
+    with ElasticJob("-np 2 --respawn 0", program=program) as job:
+        (expected,) = losses(job)
+    with ElasticJob("-np 2 --respawn 1", program=[*program, "--folder", tmp_path]) as job:
+        job.wait_for((tmp_path / "commit-10").exists)
+        os.kill(int(re.findall(r"process (\d+) is rank 0", job.output)[0]), signal.SIGKILL)
+        assert losses(job) == [expected]
+        assert "was killed" in job.output

@@ -71,6 +71,8 @@ def inject_faults(kind, seed, failures):
         members = job.wait_for_members(SIZE)
         for _ in range(failures):
             fault, (victim, other) = rng.choice(FAULTS), rng.sample(members, 2)
+            goal = job.events("commit")[-1]["step"] + rng.randrange(6)
+            job.wait_for(lambda goal=goal: job.events("commit")[-1]["step"] >= goal)
             time.sleep(rng.uniform(0, 0.05))
             fault(job, victim, other)
             counts[fault.__name__] += 1

@@ -1,5 +1,6 @@
 """Training on a real GPU: allocators, compilers, CUDA graphs and faults. scripts/gpu runs these."""
 
+import importlib
 import os
 import signal
 import sys
@@ -294,3 +295,41 @@ def test_an_elastic_job_survives_a_kill():
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     hosts = "127.0.0.2:1,127.0.0.3:1,127.0.0.4:1"
     assert roundel.run(program, num_proc=3, min_num_proc=2, hosts=hosts) == pytest.approx([30, 30])
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "fault"), [("ddp", "kill"), ("fsdp", "kill"), ("ddp", "stuck GPU")]
+)
+def test_a_respawn_leaves_no_trace(wrapper, fault, monkeypatch):
+    def program(fault):
+        dist.init_process_group("roundel")
+        torch.cuda.set_device(device := own_device())
+        model = torch.nn.Sequential(torch.nn.Dropout(0.1), make_model(device))
+        if wrapper == "ddp":
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        else:
+            importlib.import_module("torch.distributed.fsdp").fully_shard(model)
+        optimizer = torch.optim.Adam(model.parameters())
+        batches = make_batches(device, 20)[:, hvd.rank()]
+
+        @hvd.elastic.run
+        def train(state):
+            while state.step < len(batches):
+                if fault and (state.step, os.environ["ROUNDEL_WORKER"]) == (13, "0"):
+                    os.kill(os.getpid(), signal.SIGKILL) if fault == "kill" else stall()
+                step(model, optimizer, batches[state.step])
+                state.step += 1
+                state.commit()
+
+        def stall():
+            torch.cuda._sleep(600_000_000_000)
+
+        train(hvd.elastic.TorchState(model, optimizer, step=0))
+        last = [*model.parameters()][-2].detach()
+        return (last if wrapper == "ddp" else last.to_local()).tolist()
+
+    cloudpickle.register_pickle_by_value(gpus)
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    monkeypatch.setenv("ROUNDEL_NCCL_TIMEOUT", "8")
+    options = {"num_proc": 2, "respawn": 1, "hosts": "127.0.0.2:1,127.0.0.3:1"}
+    assert roundel.run(program, [fault], **options) == roundel.run(program, [None], **options)
