@@ -32,7 +32,7 @@ def drive():
     """Calls a function in a new process on node1. Returns its result and the process's output."""
 
     def call(cluster, function, env):
-        for module in (function.__module__, "training"):
+        for module in (function.__module__, "on_workers"):
             cloudpickle.register_pickle_by_value(sys.modules[module])
         with tempfile.TemporaryDirectory() as folder:
             file, log = Path(folder, "call"), Path(folder, "log")

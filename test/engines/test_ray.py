@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import training
+import on_workers
 from jobs import environment, raised, wait_until
+from on_workers import describe_rank, error_of, fail_on_last_rank
 from roundel.ray import RayExecutor
-from training import describe_rank, error_of, fail_on_last_rank
 
 ENV = environment(RAY_ADDRESS="10.1.0.1:6379", RAY_USAGE_STATS_ENABLED=0, RAY_TMPDIR="/run")
 ENV |= {"HOME": "/run", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -85,14 +85,14 @@ def test_training_on_two_nodes_equals_one_process(on_ray):
         settings = horovod.ray.RayExecutor.create_settings(timeout_s=120)
         with started(settings, num_hosts=2, num_workers_per_host=2, use_gpu=True) as executor:
             executor.run(check_own_gpu, ["HOROVOD_LOCAL_RANK"])
-            return executor.run(describe_rank), executor.run(training.train)
+            return executor.run(describe_rank), executor.run(on_workers.train)
 
     ranks, weights = on_ray(driver)
     assert [(*each[:2], each[4]) for each in ranks] == [(rank, rank % 2, 6) for rank in range(4)]
     assert ranks[0][2:4] == ranks[1][2:4]
     assert {ranks[0][2], ranks[2][2]} == {"node1", "node2"}
     assert all(sorted(each[3].split(",")) == ["0", "1"] for each in ranks)
-    assert weights == [pytest.approx(training.alone(), abs=1e-12)] * 4
+    assert weights == [pytest.approx(on_workers.alone(), abs=1e-12)] * 4
 
 
 def test_executables_futures_callbacks_and_a_second_start(on_ray):
@@ -200,19 +200,19 @@ def train_elastically(pause):
     import horovod.torch as hvd
 
     hvd.init()
-    model, optimizer = training.model_and_optimizer()
+    model, optimizer = on_workers.model_and_optimizer()
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
     @hvd.elastic.run
     def loop(state):
-        while len(state.sizes) < training.STEPS:
+        while len(state.sizes) < on_workers.STEPS:
             pause(state)
-            training.take_step(model, optimizer, len(state.sizes), hvd.rank(), hvd.size())
+            on_workers.take_step(model, optimizer, len(state.sizes), hvd.rank(), hvd.size())
             state.sizes.append(hvd.size())
             state.commit()
 
     loop(state := hvd.elastic.TorchState(model, optimizer, sizes=[]))
-    return training.weights_of(model), state.sizes
+    return on_workers.weights_of(model), state.sizes
 
 
 def test_an_elastic_job_gains_a_node_and_outlives_its_loss(new_cluster, drive):
@@ -245,7 +245,7 @@ def test_an_elastic_job_gains_a_node_and_outlives_its_loss(new_cluster, drive):
         results, output = job.result()
     assert len(results) == 2
     for weights, sizes in results:
-        assert weights == pytest.approx(training.alone(), abs=1e-12)
+        assert weights == pytest.approx(on_workers.alone(), abs=1e-12)
         assert sizes == [2] * 10 + [4] * 10 + [2] * 10
     assert "node2 gets no new workers" in output
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import pyspark
 import pytest
 
-import training
+import on_workers
 from jobs import environment, raised, wait_until
+from on_workers import describe_rank, error_of, fail_on_last_rank
 from roundel.spark._driver import _Server
-from training import describe_rank, error_of, fail_on_last_rank
 
 SPARK_CLASS = Path(pyspark.__file__).parent / "bin/spark-class"
 
@@ -77,7 +77,7 @@ def local(new_cluster, drive):
             seen["exit"] = outcome(sys.exit, [0], num_proc=1)
             seen["no python"] = outcome(int, num_proc=1, executable="/absent/python")
             seen["no network"] = outcome(int, num_proc=1, nics="absent0")
-            seen["weights"] = run(training.train)
+            seen["weights"] = run(on_workers.train)
             seen["too many"] = outcome(int, num_proc=4, start_timeout=2)
         return seen
 
@@ -86,7 +86,7 @@ def local(new_cluster, drive):
 
 
 def test_training_equals_one_process_also_after_failed_jobs(local):
-    assert local["weights"] == [pytest.approx(training.alone(), abs=1e-12)] * 3
+    assert local["weights"] == [pytest.approx(on_workers.alone(), abs=1e-12)] * 3
 
 
 def test_the_output_reaches_the_driver(local):
