@@ -14,7 +14,7 @@ from roundel import _info
 from roundel._commit import Commit
 from roundel._numpy_adapter import Array
 from roundel._objects import allgather_object
-from roundel._packed import Reducer, Transfer, move, pack, start_transfers, unpack
+from roundel._packed import Reducer, Transfer, move, pack, start_receives, start_sends, unpack
 from roundel._waiting import poll, synchronize_all
 from roundel.common.exceptions import HorovodInternalError
 
@@ -102,14 +102,15 @@ class CommitCopies:
         self._commits[_Key(commit.progress.number, 0, 0)] = commit
 
     def add(self, commit: Commit) -> None:
-        """Starts to copy the commit. Only the sizes travel before this returns."""
+        """Starts to copy the commit, and returns once the sizes have been exchanged."""
         key = _Key(commit.progress.number, _info.rank(), _info.size())
         self._commits[key] = commit
         if key.size == 1:
             return
         senders = [rank for rank, keeper in enumerate(self._keepers) if keeper == key.rank]
         outgoing = {self._keepers[key.rank]: self._packed_part(key)}
-        self._sends, receives = start_transfers("elastic copy", outgoing, senders)
+        receives = start_receives("elastic copy", outgoing, senders)
+        self._sends = [*start_sends("elastic copy", outgoing).values()]
         self._receives = {key._replace(rank=rank): each for rank, each in receives.items()}
 
     def finish(self) -> None:

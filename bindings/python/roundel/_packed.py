@@ -49,43 +49,46 @@ def unpack(packed: Sequence[Array]) -> Any:
     return pickle.loads(packed[0].data, buffers=packed[1:])
 
 
-def start_transfers(
-    name: str, outgoing: _ByRank, sources: Iterable[int]
-) -> tuple[list[Transfer], dict[int, Transfer]]:
-    """Waits only for the arrays' sizes. Returns the sends, and the receives by source."""
+def start_receives(name: str, outgoing: _ByRank, sources: Iterable[int]) -> dict[int, Transfer]:
+    """Exchanges the arrays' sizes. `start_sends` must follow, with the same `outgoing`."""
     sizes = {to: [each.size for each in packed] for to, packed in outgoing.items()}
     counts = {to: [len(each)] for to, each in sizes.items()}
     counts = _exchange(f"{name}.count", counts, dict.fromkeys(sources, 1))
     sizes = _exchange(f"{name}.sizes", sizes, {source: n for source, (n,) in counts.items()})
     incoming = {source: [np.empty(n, np.uint8) for n in each] for source, each in sizes.items()}
-    return _start(f"{name}.bytes", outgoing, incoming)
+    return _start(arrays.recv_async, name, incoming)
+
+
+def start_sends(name: str, outgoing: _ByRank) -> dict[int, Transfer]:
+    return _start(arrays.send_async, name, outgoing)
 
 
 def move(name: str, sources: dict[int, int], packed_for: Callable[[int], list[Array]]) -> Any:
     """`sources` maps receivers to senders. Returns what this rank has received, if anything."""
     rank = _info.rank()
     outgoing = {to: packed_for(to) for to, source in sources.items() if source == rank}
-    received = _finish(*start_transfers(name, outgoing, [sources[rank]] if rank in sources else []))
+    receives = start_receives(name, outgoing, [sources[rank]] if rank in sources else [])
+    received = _finish(start_sends(name, outgoing), receives)
     return unpack(received[sources[rank]]) if received else None
 
 
 def _exchange(name: str, given: dict[int, list[int]], counts: dict[int, int]) -> dict[int, Any]:
     outgoing = {to: [np.array(numbers, np.int64)] for to, numbers in given.items()}
     incoming = {source: [np.empty(count, np.int64)] for source, count in counts.items()}
-    received = _finish(*_start(name, outgoing, incoming))
+    received = _finish(start_sends(name, outgoing), _start(arrays.recv_async, name, incoming))
     return {source: numbers.tolist() for source, (numbers,) in received.items()}
 
 
 def _start(
-    name: str, outgoing: _ByRank, incoming: _ByRank
-) -> tuple[list[Transfer], dict[int, Transfer]]:
-    def start(call: Callable[[Array, int, str], int], peer: int, packed: list[Array]) -> Transfer:
-        return Transfer([call(each, peer, f"{name}.{i}") for i, each in enumerate(packed)], packed)
+    call: Callable[[Array, int, str], int], name: str, by_peer: _ByRank
+) -> dict[int, Transfer]:
+    return {
+        peer: Transfer([call(each, peer, f"{name}.{i}") for i, each in enumerate(packed)], packed)
+        for peer, packed in by_peer.items()
+    }
 
-    sends = [start(arrays.send_async, *each) for each in outgoing.items()]
-    return sends, {peer: start(arrays.recv_async, peer, incoming[peer]) for peer in incoming}
 
-
-def _finish(sends: list[Transfer], receives: dict[int, Transfer]) -> _ByRank:
-    synchronize_all(handle for each in (*sends, *receives.values()) for handle in each.handles)
+def _finish(sends: dict[int, Transfer], receives: dict[int, Transfer]) -> _ByRank:
+    transfers = (*sends.values(), *receives.values())
+    synchronize_all(handle for each in transfers for handle in each.handles)
     return {source: each.packed for source, each in receives.items()}

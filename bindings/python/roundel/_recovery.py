@@ -74,10 +74,10 @@ def commit(state: Recoverable) -> None:
     if copies:  # That barrier has shown that all copies of the previous commit are whole.
         copies.forget_all_but(state._progress.number)
     _save(state)
-    if copies:
-        copies.add(state._export())
     # This allreduce returns only after all ranks have saved, so any survivor has the commit.
     change = _agree_on_change()
+    if copies:  # Last, or the allreduce would wait for the transfers.
+        copies.add(state._export())
     _commits += 1
     if change:
         if copies:

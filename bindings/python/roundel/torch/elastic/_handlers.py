@@ -15,7 +15,7 @@ from roundel.torch._state import (
     load_state,
     replica_state,
 )
-from roundel.torch.elastic._tensors import is_instance, is_shard
+from roundel.torch.elastic._tensors import deep_copy, is_instance, is_shard
 
 
 class StateHandler:
@@ -52,11 +52,11 @@ class StateDictHandler(StateHandler):
         self.set_value(value)
 
     def save(self) -> None:
-        self._saved = copy.deepcopy(replica_state(self.value))
+        self._saved = deep_copy(replica_state(self.value))
 
     def restore(self) -> None:
         # Copy, because an optimizer keeps the tensors that it loads, and would modify the commit.
-        load_replica_state(self.value, copy.deepcopy(self._saved))
+        load_replica_state(self.value, deep_copy(self._saved))
 
     def sync(self) -> None:
         if not self.is_sharded():
@@ -124,10 +124,10 @@ class ZeroHandler(OptimizerHandler):
     def save(self) -> None:
         groups = self.value.param_groups
         settings = [{key: each[key] for key in each if key != "params"} for each in groups]
-        self._saved = copy.deepcopy([self.value.optim.state_dict(), settings])
+        self._saved = deep_copy([self.value.optim.state_dict(), settings])
 
     def restore(self) -> None:
-        shard, settings = copy.deepcopy(self._saved)
+        shard, settings = deep_copy(self._saved)
         load_state(self.value.optim, shard)
         for group, each in zip(self.value.param_groups, settings, strict=True):
             group.update(each)

@@ -10,7 +10,7 @@ from torch.utils import _pytree
 
 from roundel._commit import Part
 from roundel.torch._state import map_leaves
-from roundel.torch.elastic._tensors import is_shard
+from roundel.torch.elastic._tensors import is_shard, with_local
 
 
 class Shards:
@@ -52,7 +52,7 @@ def _with_shards_on(own: Part, device: str | None) -> Part:
         if not is_shard(leaf):
             return leaf
         local = torch.empty_like(leaf.to_local(), device=device or leaf.device_mesh.device_type)
-        return type(leaf)(local, leaf._spec, requires_grad=False)
+        return with_local(leaf, local)
 
     result: Part = map_leaves(replace, own)
     return result

@@ -1,5 +1,6 @@
 """What a commit needs to know about PyTorch's tensors and random generators."""
 
+import copy
 import sys
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from roundel._commit import Part
 from roundel._numpy_adapter import Array
+from roundel.torch._state import map_leaves
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -17,6 +19,22 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def is_shard(value: object) -> bool:
     return is_instance(value, "tensor", "DTensor")
+
+
+def deep_copy(tree: Any) -> Any:
+    """`copy.deepcopy` would copy each shard's memory twice, and its mesh too."""
+    memo: dict[int, Any] = {}
+
+    def copy_shard(leaf: Any) -> None:
+        if is_shard(leaf):
+            memo[id(leaf)] = with_local(leaf, leaf._local_tensor.detach().clone())
+
+    map_leaves(copy_shard, tree)
+    return copy.deepcopy(tree, memo)
+
+
+def with_local(shard: Any, local: Tensor) -> Any:
+    return type(shard)(local, shard._spec, requires_grad=False)
 
 
 def reduce(value: object) -> Any:
