@@ -162,18 +162,7 @@ void Reducer::ready(Engine& engine, const Gradient& gradient) {
     finite_check_.add_input({label_of(parameter), parameter.type, parameter.input},
                             FiniteCheck::headroom_for(parameter.options.reduction, set_->size()));
   }
-  if (gradient.gpu) {
-    if (round_.gpu.value_or(*gradient.gpu) != gradient.gpu) {
-      throw invalid_argument("gradient \"", parameter.name, "\" is on GPU ", *gradient.gpu,
-                             ", and others are not. A rank has one GPU");
-    }
-    round_.gpu = gradient.gpu;
-    if (std::ranges::count(round_.producers, gradient.stream) == 0) {
-      round_.producers.push_back(gradient.stream);
-      round_.is_captured |=
-          engine.cuda().is_capturing({.ordinal = *gradient.gpu, .stream = gradient.stream});
-    }
-  }
+  if (gradient.gpu) add_producer(engine, parameter, *gradient.gpu, gradient.stream);
   // After the agreement, `finish` sends everything.
   if (round_.is_agreed) return;
 
@@ -287,6 +276,17 @@ void Reducer::begin_round(Engine& engine, bool has_gradient) {
   if (table_.has_cuda_buckets()) schedule_.begin_round(engine, set_, name_, has_gradient);
   round_.has_begun = true;
   round_.expected_launches = engine.cuda().launch_count();
+}
+
+void Reducer::add_producer(Engine& engine, const Parameter& parameter, int gpu, void* stream) {
+  if (round_.gpu.value_or(gpu) != gpu) {
+    throw invalid_argument("gradient \"", parameter.name, "\" is on GPU ", gpu,
+                           ", and others are not. A rank has one GPU");
+  }
+  round_.gpu = gpu;
+  if (std::ranges::count(round_.producers, stream) != 0) return;
+  round_.producers.push_back(stream);
+  round_.is_captured |= engine.cuda().is_capturing({.ordinal = gpu, .stream = stream});
 }
 
 std::vector<std::int64_t> Reducer::summarize() const {

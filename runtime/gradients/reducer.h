@@ -124,6 +124,7 @@ class Reducer : NonMovable {
   };
 
   void begin_round(Engine& engine, bool has_gradient);
+  void add_producer(Engine& engine, const Parameter& parameter, int gpu, void* stream);
   [[nodiscard]] std::vector<std::int64_t> summarize() const;
   /// Returns an error, on all members alike, if one lacks a parameter that another has.
   std::optional<Error> exchange_details(const Agreement& agreement, Rank rank, bool may_differ);

@@ -187,7 +187,8 @@ Ref are_identical(Module& /*module*/, Arguments arguments) {
     // Borrowing the items leaves their memory untouched, which saves a cache miss for each.
     const Ref list = PyList_Check(part) != 0 ? share(part) : own(PySequence_List(part));
     for (Py_ssize_t i = 0, size = PyList_Size(list.get()); is_same && i < size; ++i) {
-      is_same = position < count && PyList_GetItem(list.get(), i) == item(expected, position++);
+      is_same = position < count && PyList_GetItem(list.get(), i) == item(expected, position);
+      ++position;
     }
   });
   return share(is_same && position == count ? Py_True : Py_False);
