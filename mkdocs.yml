@@ -52,6 +52,7 @@ nav:
       - guides/jax.md
       - guides/collectives.md
       - guides/elastic.md
+      - guides/respawn.md
       - guides/gpu.md
       - guides/running.md
       - guides/clusters.md

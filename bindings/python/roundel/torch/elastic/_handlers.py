@@ -75,8 +75,8 @@ class StateDictHandler(StateHandler):
 
 class ModelHandler(StateDictHandler):
     def save(self) -> None:
-        if _membership.is_elastic() and is_instance(self.value, "fsdp", "FullyShardedDataParallel"):
-            raise TypeError("an elastic job needs FSDP's fully_shard, not FullyShardedDataParallel")
+        if _membership.is_elastic():
+            _check_can_recover(self.value)
         super().save()
 
     def restore(self) -> None:
@@ -99,6 +99,15 @@ class ModelHandler(StateDictHandler):
     def merge(self, replicated: Any, own: Any) -> None:
         self._saved = [copy.copy(own[0]), *own[1:]]
         self._saved[0].update(replicated)
+
+
+def _check_can_recover(model: torch.nn.Module) -> None:
+    if is_instance(model, "fsdp", "FullyShardedDataParallel"):
+        raise TypeError("an elastic job needs FSDP's fully_shard, not FullyShardedDataParallel")
+    if is_instance(model, "fsdp", "FSDPModule") and not hasattr(model, "reset_iter_state"):
+        raise TypeError(
+            f"FSDP in PyTorch {torch.__version__} cannot recover from a failed step. Use 2.16"
+        )
 
 
 class OptimizerHandler(StateDictHandler):
