@@ -61,7 +61,7 @@ def build(label: str) -> nn.Module:
 
 def main() -> None:
     dist.init_process_group("roundel")
-    results = {}
+    results: dict[str, float] = {}
     for label in ("DDP", "FSDP2"):
         model = build(label)
         times = measure(hvd.elastic.TorchState(model, torch.optim.Adam(model.parameters())))

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import math
 import os
 import signal
 import socket
@@ -68,20 +69,21 @@ def launched(launcher: Command, library: str, folder: Path) -> Iterator[Callable
 
 
 @contextlib.contextmanager
-def with_torchft(folder: Path) -> Iterator[Callable[[], object]]:
+def with_torchft(package: Path, folder: Path) -> Iterator[Callable[[], object]]:
     """torchft leaves restarts to a scheduler. Here the restart comes at once."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     # By default, its lighthouse takes 5 s to notice a failure.
     limits = ["--quorum_tick_ms=10", "--join_timeout_ms=100", "--heartbeat_timeout_ms=500"]
+    path = {"PYTHONPATH": str(package)}
     with contextlib.ExitStack() as stack:
 
         def start(rank: int) -> None:
             variables = {"REPLICA": str(rank), "TORCHFT_LIGHTHOUSE": f"http://{address}"}
-            stack.enter_context(running(worker("torchft", folder), **variables))
+            stack.enter_context(running(worker("torchft", folder), **variables, **path))
 
-        lighthouse = ["torchft_lighthouse", f"--bind={address}", "--min_replicas=1", *limits]
-        stack.enter_context(running(lighthouse))
+        lighthouse: Command = [package / "bin/torchft_lighthouse", f"--bind={address}", *limits]
+        stack.enter_context(running([*lighthouse, "--min_replicas=1"], **path))
         for rank in range(RANKS):
             start(rank)
         yield lambda: start(0)
@@ -89,15 +91,6 @@ def with_torchft(folder: Path) -> Iterator[Callable[[], object]]:
 
 def with_roundel(*flags: str) -> Callable[[Path], Job]:
     return functools.partial(launched, [*ROUNDELRUN, *flags], "roundel")
-
-
-JOBS: dict[str, Callable[[Path], Job]] = {
-    "`--respawn --spares 1`": with_roundel("--respawn=9", "--spares=1"),
-    "`--respawn`": with_roundel("--respawn=9"),
-    "`--min-np 2`": with_roundel("--min-np=2"),
-    "torchft": with_torchft,
-    "`torchrun`": functools.partial(launched, TORCHRUN, "torchrun"),
-}
 
 
 def read_steps(folder: Path) -> list[Step]:
@@ -145,20 +138,28 @@ def cost_of(killed: float, steps: list[Step]) -> Cost:
     lost = SECONDS_AFTER - len(useful) / rate
     return Cost(
         after[0].time - killed,
-        max(first_of_rank.values()) - killed if is_whole else float("nan"),
-        1 - lost / SECONDS_BETWEEN_FAILURES if is_whole else float("nan"),
+        max(first_of_rank.values()) - killed if is_whole else math.nan,
+        1 - lost / SECONDS_BETWEEN_FAILURES if is_whole else math.nan,
     )
 
 
 def elastic(args: argparse.Namespace) -> None:
-    costs: dict[str, list[Cost]] = {name: [] for name in JOBS}
+    jobs: dict[str, Callable[[Path], Job]] = {
+        "`--respawn --spares 1`": with_roundel("--respawn=9", "--spares=1"),
+        "`--respawn`": with_roundel("--respawn=9"),
+        "`--min-np 2`": with_roundel("--min-np=2"),
+        "torchft": functools.partial(with_torchft, args.torchft),
+        "`torchrun`": functools.partial(launched, TORCHRUN, "torchrun"),
+    }
+    costs: dict[str, list[Cost]] = {name: [] for name in jobs}
     for _ in range(args.runs):
-        for name, job in JOBS.items():
+        for name, job in jobs.items():
             costs[name].append(measure(job))
     rows = []
     for name, runs in costs.items():
         first, whole, share = map(statistics.median, zip(*runs, strict=True))
-        rows.append([name, f"{first:.2f}", f"{whole:.2f}", f"{share:.1%}"])
+        rest = ["Never", ""] if math.isnan(whole) else [f"{whole:.2f}", f"{share:.1%}"]
+        rows.append([name, f"{first:.2f}", *rest])
     print_table(["Job", "To a new step, s", "To a step of all ranks, s", "Useful steps"], rows)
 
 

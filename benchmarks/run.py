@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("--horovod", type=Path, required=True, help="Horovod's conda environment")
     parser.add_argument("--open-mpi-5", type=Path, required=True, help="its conda environment")
     parser.add_argument("--intel-mpi", type=Path, required=True, help="its installation prefix")
+    parser.add_argument("--torchft", type=Path, required=True, help="folder with that package")
     parser.add_argument("--programs", type=Path, required=True, help="folder of the C++ programs")
     parser.add_argument("--plot", type=Path, default="build/performance.svg", help="output file")
     parser.add_argument("--ranks", type=int, default=2, help="ranks on one host")

@@ -38,7 +38,7 @@ def install() -> None:
 class _NoStore(torch._C._distributed_c10d.Store):
     """PyTorch's store would end with rank 0, and only other back ends need one."""
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError(
             f'torch.distributed has no store in an elastic job, so only the back end "{NAME}" works'
         )
