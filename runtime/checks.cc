@@ -6,6 +6,31 @@
 namespace roundel {
 namespace {
 
+void check_dtype(DType dtype, const Reduction& reduction) {
+  const auto [op, prescale, postscale] = reduction;
+  const bool adds = op == ReduceOp::sum || op == ReduceOp::average;
+  if (is_float8(dtype)) {
+    throw invalid_argument(dtype, " tensors can be moved but not reduced; convert them to ",
+                           "bfloat16 or float32 first");
+  }
+  if (dtype == DType::boolean && adds) {
+    throw invalid_argument("bool tensors have no ", op,
+                           "; use Max for any, Min for all, or convert to an integer");
+  }
+  if (dtype == DType::boolean && (prescale != 1 || postscale != 1)) {
+    throw invalid_argument("bool tensors take no prescale_factor or postscale_factor");
+  }
+  if (op == ReduceOp::adasum && !is_real_float(dtype)) {
+    throw invalid_argument(dtype, " tensors have no Adasum");
+  }
+  if (is_bitwise(op) && (is_real_float(dtype) || is_complex(dtype))) {
+    throw invalid_argument(dtype, " tensors have no ", op);
+  }
+  if (is_complex(dtype) && (op == ReduceOp::min || op == ReduceOp::max)) {
+    throw invalid_argument(dtype, " tensors have no ", op);
+  }
+}
+
 void check_reduction(const Descriptor& descriptor) {
   const auto [op, prescale, postscale] = descriptor.reduction;
   const bool adds = op == ReduceOp::sum || op == ReduceOp::average;
@@ -18,28 +43,7 @@ void check_reduction(const Descriptor& descriptor) {
     throw invalid_argument(op, " takes no prescale_factor or postscale_factor");
   if (!std::isfinite(prescale)) throw invalid_argument("prescale_factor is ", prescale);
   if (!std::isfinite(postscale)) throw invalid_argument("postscale_factor is ", postscale);
-  for (const TensorType& type : descriptor.tensors) {
-    if (is_float8(type.dtype)) {
-      throw invalid_argument(type.dtype, " tensors can be moved but not reduced; convert them to ",
-                             "bfloat16 or float32 first");
-    }
-    if (type.dtype == DType::boolean && adds) {
-      throw invalid_argument("bool tensors have no ", op,
-                             "; use Max for any, Min for all, or convert to an integer");
-    }
-    if (type.dtype == DType::boolean && (prescale != 1 || postscale != 1)) {
-      throw invalid_argument("bool tensors take no prescale_factor or postscale_factor");
-    }
-    if (op == ReduceOp::adasum && !is_real_float(type.dtype)) {
-      throw invalid_argument(type.dtype, " tensors have no Adasum");
-    }
-    if (is_bitwise(op) && (is_real_float(type.dtype) || is_complex(type.dtype))) {
-      throw invalid_argument(type.dtype, " tensors have no ", op);
-    }
-    if (is_complex(type.dtype) && (op == ReduceOp::min || op == ReduceOp::max)) {
-      throw invalid_argument(type.dtype, " tensors have no ", op);
-    }
-  }
+  for (const TensorType& type : descriptor.tensors) check_dtype(type.dtype, descriptor.reduction);
 }
 
 void check_splits(Descriptor& descriptor, const ProcessSet& set, bool equal_splits) {

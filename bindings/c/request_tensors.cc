@@ -105,23 +105,23 @@ void RequestTensors::read_inputs(Descriptor& descriptor) const {
     read_type(input, type);
     if (descriptor.is_plan) continue;
     work_.inputs.push_back(to_view(input, type));
-
-    // Where the caller's outputs say how to cut a tensor, the ranks need not agree on its rows.
-    bool is_flat = false;
-    if (kind == Kind::allgather && request_.allocate == nullptr) {
-      if (request_.output_parts != nullptr)
-        check_part_count(request_.output_part_count, request_.count);
-      is_flat = type.shape.empty() ||
-                (request_.output_parts != nullptr &&
-                 !have_one_shape(request_.output_parts, i * set_.size(), set_.size()));
-    } else if (kind == Kind::reducescatter && is_group(set_.id)) {
-      is_flat = type.shape.empty() || type.shape.front() % std::ssize(set_.ranks) != 0;
-      is_flat =
-          is_flat &&
-          type.bytes() == set_.size() * read_buffer(request_.outputs, i, Use::output).type.bytes();
-    }
-    if (is_flat) type.shape = {elements_of(type)};
+    if (is_cut_by_outputs(kind, i, type)) type.shape = {elements_of(type)};
   }
+}
+
+bool RequestTensors::is_cut_by_outputs(Kind kind, std::size_t index, const TensorType& type) const {
+  if (kind == Kind::allgather && request_.allocate == nullptr) {
+    if (request_.output_parts == nullptr) return type.shape.empty();
+    check_part_count(request_.output_part_count, request_.count);
+    return type.shape.empty() ||
+           !have_one_shape(request_.output_parts, index * set_.size(), set_.size());
+  }
+  if (kind != Kind::reducescatter || !is_group(set_.id)) return false;
+  const bool has_equal_rows =
+      !type.shape.empty() && type.shape.front() % std::ssize(set_.ranks) == 0;
+  return !has_equal_rows &&
+         type.bytes() ==
+             set_.size() * read_buffer(request_.outputs, index, Use::output).type.bytes();
 }
 
 void RequestTensors::read_input_parts(Descriptor& descriptor) const {
@@ -272,15 +272,21 @@ void RequestTensors::handle_overlap(const Descriptor& descriptor) const {
                                      : descriptor.kind != Kind::alltoall && is_even &&
                                            is_part_of(output, me, input, input_parts);
     if (is_in_place) continue;
-    for (const TensorView& from : input_parts.empty() ? std::span(&input, 1) : input_parts) {
-      for (const TensorView& to : output_parts.empty() ? std::span(&output, 1) : output_parts) {
-        if (!overlap(from, to)) continue;
-        if (descriptor.device == Device::cpu) {
-          work_.copies_inputs = true;
-        } else if (from.dense() && to.dense()) {
-          throw invalid_argument(
-              "its output overlaps its input, and is not in place; copy the input first");
-        }
+    handle_overlap(descriptor.device, input_parts.empty() ? std::span(&input, 1) : input_parts,
+                   output_parts.empty() ? std::span(&output, 1) : output_parts);
+  }
+}
+
+void RequestTensors::handle_overlap(Device device, std::span<const TensorView> inputs,
+                                    std::span<const TensorView> outputs) const {
+  for (const TensorView& from : inputs) {
+    for (const TensorView& to : outputs) {
+      if (!overlap(from, to)) continue;
+      if (device == Device::cpu) {
+        work_.copies_inputs = true;
+      } else if (from.dense() && to.dense()) {
+        throw invalid_argument(
+            "its output overlaps its input, and is not in place; copy the input first");
       }
     }
   }

@@ -22,6 +22,8 @@ class RequestTensors : NonMovable {
   void read_outputs(const Descriptor& descriptor) const;
 
  private:
+  /// Where the caller's outputs say how to cut a tensor, the ranks need not agree on its rows.
+  [[nodiscard]] bool is_cut_by_outputs(Kind kind, std::size_t index, const TensorType& type) const;
   void read_input_parts(Descriptor& descriptor) const;
   void read_scatter(Descriptor& descriptor) const;
   void read_gathered(const Descriptor& descriptor) const;
@@ -30,6 +32,8 @@ class RequestTensors : NonMovable {
   void check_part_count(std::size_t count, std::size_t tensors) const;
   /// Has the inputs copied before the outputs are written, if they overlap other than in place.
   void handle_overlap(const Descriptor& descriptor) const;
+  void handle_overlap(Device device, std::span<const TensorView> inputs,
+                      std::span<const TensorView> outputs) const;
 
   const roundel_request& request_;
   const ProcessSet& set_;

@@ -193,7 +193,8 @@ class Driver : NonMovable {
       if (membership_.has(id)) ids.push_back(id);
     }
     if (limits_.respawn) {  // A spare may be older than a member.
-      std::ranges::stable_partition(ids, [this](WorkerId id) { return membership_.is_member(id); });
+      std::ranges::sort(ids, {},
+                        [this](WorkerId id) { return std::pair(!membership_.is_member(id), id); });
     }
     auto count = static_cast<Rank>(succeeded_.size());
     for (const WorkerId id : ids) {

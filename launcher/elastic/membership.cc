@@ -100,7 +100,10 @@ void Membership::advance(Duration now, bool expects_more) {
   if (epoch_ > 0 && waiting.empty()) return announce_change(now, expects_more);
   Duration since = now;
   for (const WorkerId id : waiting) since = std::min(since, workers_.at(id).since);
+  const int losses = losses_;
   evict_unresponsive(now, now - since);
+  // The driver has yet to say whether it can replace a worker that has just been evicted.
+  if (limits_.respawn && losses_ > losses) return;
   if (waiting.size() < live_members().size()) return;
   check_for_end(expects_more);
   if (!is_over_) try_next_epoch(now, now - since, expects_more);
@@ -284,7 +287,7 @@ void Membership::try_next_epoch(Duration now, Duration waited, bool expects_more
   if (limits_.respawn) {
     if (max_members() < min_workers) return fail_for_lack_of_respawns(*limits_.respawn);
     if (next.size() < max_members() && awaits_replacement(waited, expects_more)) return;
-    std::ranges::stable_partition(next, was_member);
+    std::ranges::sort(next, {}, [this](WorkerId id) { return std::pair(!is_member(id), id); });
     next.resize(std::min(next.size(), max_members()));
   }
   if (next.size() < min_workers) return handle_shortage(now, next.size());

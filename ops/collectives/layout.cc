@@ -63,6 +63,20 @@ TensorView allocate_output(Work& work, std::size_t tensor, std::span<const std::
   return {memory, type};
 }
 
+/// In a scatter, each rank receives from the root. In a gather, only the root receives.
+void append_rooted_output(const CollectiveContext& context, const Work& work, std::size_t tensor,
+                          std::vector<BufferList>& outputs) {
+  const Descriptor& descriptor = *work.descriptor;
+  const ProcessSet& set = context.set();
+  const auto bytes = [&](std::size_t member) -> std::size_t {
+    const Rank must_be_root =
+        descriptor.kind == Kind::scatter ? set.ranks[member] : context.own_rank();
+    return must_be_root == descriptor.root ? descriptor.tensors[tensor].bytes() : 0;
+  };
+  append_parts(work.outputs[tensor], parts_of(work.output_parts, tensor, set.size()), bytes,
+               outputs);
+}
+
 }  // namespace
 
 BufferList whole_inputs(Works works, std::size_t alignment) {
@@ -105,12 +119,7 @@ std::vector<BufferList> split_outputs(const CollectiveContext& context, Works wo
       const TensorType& type = descriptor.tensors[tensor];
       const std::span parts = parts_of(work->output_parts, tensor, set.size());
       if (has_root(descriptor.kind)) {
-        const auto bytes = [&](std::size_t member) -> std::size_t {
-          const Rank must_be_root =
-              descriptor.kind == Kind::scatter ? set.ranks[member] : context.own_rank();
-          return must_be_root == descriptor.root ? type.bytes() : 0;
-        };
-        append_parts(work->outputs[tensor], parts, bytes, outputs);
+        append_rooted_output(context, *work, tensor, outputs);
         continue;
       }
       if (rows.size() < set.size()) throw Error(ErrorCode::system, "a commit lacks row counts");

@@ -129,7 +129,7 @@ TEST_F(Groups, CombineBits) {
   for (const auto& [op, expected] :
        {std::pair(ROUNDEL_BIT_OR, 256 | all_ranks),
         std::pair(ROUNDEL_BIT_AND, std::int64_t{size == 1 ? 257 : 256}),
-        std::pair(ROUNDEL_BIT_XOR, (size % 2 * 256) | all_ranks)}) {
+        std::pair(ROUNDEL_BIT_XOR, (std::int64_t{size % 2} * 256) | all_ranks)}) {
     Integers tensor = filled(256 | (1 << rank));
     const roundel_tensor view = tensor.view();
     roundel_request request = group_request(group, ROUNDEL_ALLREDUCE, view);

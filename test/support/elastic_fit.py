@@ -16,8 +16,8 @@ import numpy as np
 import roundel.keras as hvd
 
 EPOCHS, STEPS = 3, 4
-ADD_HOST_AT, KILL_AT = (1, 2), (2, 1)
-"""Each is a count of finished epochs and batches."""
+ADD_HOST_AT, KILL_AT = (1, 2), (2, 3)
+"""Each is a count of finished epochs and batches. The survivor fails in a reduction."""
 
 
 class ChangeHosts(keras.callbacks.Callback):

@@ -51,7 +51,7 @@ void* allocate_on_gpu(PendingOp& op, std::size_t index, const roundel_tensor& ou
 /// that, or null.
 PyObject* parts_in(PyObject* tensors) {
   PyObject* const first = length(tensors) == 1 ? item(tensors, 0) : nullptr;
-  return first != nullptr && Py_IS_TYPE(first, &PyTuple_Type) ? first : nullptr;
+  return first != nullptr && Py_TYPE(first) == &PyTuple_Type ? first : nullptr;
 }
 
 /// Builds a `roundel_request` from Python's arguments. It owns the data that the runtime copies at

@@ -99,7 +99,7 @@ class CommitCopies:
 
     def keep(self, commit: Commit) -> None:
         """Local. Keeps a commit that the ranks have not agreed on, for `fetch_for_root` alone."""
-        self._commits[_Key(commit.progress.number, 0, 0)] = commit
+        self._commits[_Key(commit.progress.number, rank=0, size=0)] = commit  # It fits no job.
 
     def add(self, commit: Commit) -> None:
         """Starts to copy the commit, and returns once the sizes have been exchanged."""

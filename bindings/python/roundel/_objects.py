@@ -10,12 +10,12 @@ import pickle
 import warnings
 from typing import Any, TypeVar
 
-import cloudpickle
 import numpy as np
 
 from roundel import _info, _native
 from roundel._collectives import Collectives
 from roundel._numpy_adapter import Array, NumpyAdapter
+from roundel._pickling import PicklerWithCopies
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.common.exceptions import HorovodInternalError
 
@@ -29,7 +29,7 @@ def _pickle(obj: object) -> tuple[Array, Array, Exception | None]:
     file = io.BytesIO()
     failure = None
     try:
-        cloudpickle.dump(obj, file)
+        PicklerWithCopies(file).dump(obj)
     except Exception as error:  # noqa: BLE001 - raised after the other ranks have been told.
         file, failure = io.BytesIO(repr(error).encode(errors="replace")), error
     payload = np.frombuffer(file.getbuffer(), np.uint8)

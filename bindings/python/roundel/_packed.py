@@ -5,12 +5,12 @@ import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import cloudpickle
 import numpy as np
 
 from roundel import _info
 from roundel._numpy_adapter import Array
 from roundel._objects import arrays
+from roundel._pickling import Pickler
 from roundel._waiting import synchronize_all
 
 Reducer: TypeAlias = Callable[[object], Any]
@@ -29,7 +29,7 @@ def pack(value: object, reduce: Reducer) -> list[Array]:
     """Returns a pickle, followed by views of the large arrays that it refers to."""
     views: list[Array] = []
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class WithTensors(Pickler):
         def reducer_override(self, each: object) -> Any:
             reduced = reduce(each)
             return super().reducer_override(each) if reduced is NotImplemented else reduced
@@ -41,7 +41,7 @@ def pack(value: object, reduce: Reducer) -> list[Array]:
         return False
 
     file = io.BytesIO()
-    Pickler(file, protocol=5, buffer_callback=is_copied).dump(value)
+    WithTensors(file, protocol=5, buffer_callback=is_copied).dump(value)
     return [np.frombuffer(file.getbuffer(), np.uint8), *views]
 
 

@@ -54,8 +54,12 @@ class _Change(enum.IntEnum):
 
 
 participants: list[Participant] = []
+training: list[Recoverable] = []
+"""The states whose elastic function is running."""
 _commits = 0
 """The number of commits that this process has completed in this epoch."""
+_calls = 0
+"""The number of times that this process has entered an elastic function."""
 _copies: dict[int, CommitCopies] = {}
 """By the id of the state, while an elastic function runs under `--respawn`."""
 
@@ -64,7 +68,7 @@ def commit(state: Recoverable) -> None:
     """Saves the state, and raises `HostsUpdatedInterrupt` if the workers are about to change."""
     global _commits
     if not _membership.is_elastic():
-        if state._folder:
+        if state._elastic_folder:
             _check_gpu_results()
         _save(state)
         return
@@ -72,12 +76,12 @@ def commit(state: Recoverable) -> None:
         copies.finish()
     _check_gpu_results()
     if copies:  # That barrier has shown that all copies of the previous commit are whole.
-        copies.forget_all_but(state._progress.number)
+        copies.forget_all_but(state._elastic_progress.number)
     _save(state)
     # This allreduce returns only after all ranks have saved, so any survivor has the commit.
     change = _agree_on_change()
     if copies:  # Last, or the allreduce would wait for the transfers.
-        copies.add(state._export())
+        copies.add(state._export_commit())
     _commits += 1
     if change:
         if copies:
@@ -89,10 +93,10 @@ def commit(state: Recoverable) -> None:
 def _save(state: Recoverable) -> None:
     state.save()
     # Commits before the elastic function are not counted, since that may yet read the disk.
-    if (number := state._progress.number + 1) > 0:
-        state._progress = Progress(number, state._steps, time.time())
-        if state._folder:
-            state._folder.advance(number, state._export)
+    if (number := state._elastic_progress.number + 1) > 0:
+        state._elastic_progress = Progress(number, state._elastic_steps, time.time())
+        if state._elastic_folder:
+            state._elastic_folder.advance(number, state._export_commit)
 
 
 def check_for_change() -> None:
@@ -118,37 +122,40 @@ def run_with_recovery(
     train: Callable[[], Result], state: Recoverable, is_recoverable: Callable[[Exception], bool]
 ) -> Result:
     """Calls `train` until it returns on all ranks, and recovers when the workers change or fail."""
-    if not _membership.is_elastic():
+    training.append(state)
+    try:
+        if _membership.is_elastic():
+            _enter_function(state)
+            return _run_until_finished(train, state, is_recoverable)
         if _info.rank() == 0 and _info.size() > 1:
             _warn_not_elastic()
         return _run_without_recovery(train, state)
-
-    _enter_function(state)
-    try:
-        return _run_until_finished(train, state, is_recoverable)
     finally:
+        training.pop()
         _copies.pop(id(state), None)
 
 
 def _run_without_recovery(train: Callable[[], Result], state: Recoverable) -> Result:
-    if not state._folder:
+    if not state._elastic_folder:
         state.sync()
         state.save()
         return train()
-    resume(state, None, is_reset=False, must_sync=True)
+    resume(state, None, _calls, is_reset=False, must_sync=True)
     result = train()
-    state._folder.finish()
+    state._elastic_folder.finish()
     return result
 
 
 def _enter_function(state: Recoverable) -> None:
+    global _calls
+    _calls += 1
     # The program may have changed the state since creating it, for example by loading a checkpoint.
     state.save()
     if _membership.keeps_ranks():
         state._check_exportable()
-        copies = _copies[id(state)] = CommitCopies(state._reduce)
-        if state._progress.number >= 0:
-            copies.keep(state._export())
+        copies = _copies[id(state)] = CommitCopies(state._reduce_tensor)
+        if state._elastic_progress.number >= 0:
+            copies.keep(state._export_commit())
     elif state._is_sharded():
         raise ValueError("the state is sharded, so this elastic job needs roundelrun --respawn")
     for each in participants:
@@ -202,7 +209,7 @@ def _start_epoch(state: Recoverable, last_error: Exception | None, *, is_reset: 
     for each in participants:
         each.connect()
     copies = _copies.get(id(state))
-    cost = resume(state, copies, is_reset=is_reset, must_sync=bool(must_sync or copies))
+    cost = resume(state, copies, _calls, is_reset=is_reset, must_sync=bool(must_sync or copies))
     _membership.report("running", **(cost if _info.rank() == 0 else {}))
 
 
@@ -213,8 +220,8 @@ def _all_have_finished(state: Recoverable) -> bool:
     """
     if copies := _copies.get(id(state)):
         copies.finish()
-    if state._folder:
-        state._folder.finish()
+    if state._elastic_folder:
+        state._elastic_folder.finish()
     _check_gpu_results()
     _membership.report("finished")
     return bool(_membership.wait_for("done", "again")["kind"] == "done")
@@ -235,8 +242,8 @@ def _rejoin(state: Recoverable, last_error: Exception | None) -> None:
     if copies := _copies.get(id(state)):
         copies.leave_epoch()
     _job.leave_epoch()
-    if state._folder:
-        state._folder.abandon()
+    if state._elastic_folder:
+        state._elastic_folder.abandon()
     for each in participants:
         each.after_leave()
     if copies:  # If the GPU is stuck, this never returns, and the launcher replaces the worker.

@@ -45,7 +45,7 @@ def configure_for_torchrun() -> None:
         store, rank, size = next(distributed.rendezvous("env://", timeout=timeout))
         _open_stores.append(store)
         # Older versions of PyTorch prefix the keys with this host's count of restarts.
-        store = _without_prefixes(store)
+        store = without_prefixes(store)
         key = f"{_agree_on_prefix(store, rank, size)}/port"
         # Only the port is shared, because each host may know rank 0's host by a different name.
         port, token = _broadcast(store, key, rank, lambda: str(_native.reserve_port()))
@@ -158,7 +158,7 @@ def _answer_tickets(store: Any, prefix: str, size: int) -> list[int]:
     return []
 
 
-def _without_prefixes(store: Any) -> Any:
+def without_prefixes(store: Any) -> Any:
     while isinstance(store, importlib.import_module("torch.distributed").PrefixStore):
         store = store.underlying_store
     return store
@@ -166,7 +166,7 @@ def _without_prefixes(store: Any) -> Any:
 
 def _host_of(store: Any) -> str:
     distributed = importlib.import_module("torch.distributed")
-    store = _without_prefixes(store)
+    store = without_prefixes(store)
     return str(store.host) if isinstance(store, distributed.TCPStore) else socket.gethostname()
 
 

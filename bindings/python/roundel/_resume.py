@@ -16,15 +16,23 @@ class _Position(NamedTuple):
     progress: Progress
     steps: int | None
     is_reset: bool
+    call: int
 
 
 def resume(
-    state: Recoverable, copies: CommitCopies | None, *, is_reset: bool, must_sync: bool
+    state: Recoverable, copies: CommitCopies | None, call: int, *, is_reset: bool, must_sync: bool
 ) -> dict[str, int]:
-    """All ranks must call it. Returns what going back has cost, for the launcher."""
-    positions = allgather_object(
-        _Position(state._progress, state._steps, is_reset), "elastic state"
-    )
+    """All ranks must call it. Returns what going back has cost, for the launcher.
+
+    `call` counts this process's calls of elastic functions.
+    """
+    own = _Position(state._elastic_progress, state._elastic_steps, is_reset, call)
+    positions = allgather_object(own, "elastic state")
+    if copies and any(each.call != call for each in positions):
+        raise StateLostError(
+            "the new worker is in its first call of an elastic function, but the others are in a "
+            "later one. With --respawn, do all training in one call"
+        )
     latest = max(positions, key=lambda each: each.progress.number).progress
     commit = None
     if copies:
@@ -32,30 +40,32 @@ def resume(
     if latest.number < 0:
         commit = _read_checkpoint(state)
     elif copies and any(each.is_reset for each in positions):
-        commit = copies.fetch_whole() or _replace_lost_commit(state, copies)
+        commit = copies.fetch_whole() or _replace_lost_commit(state, copies, latest.number)
 
     if commit:
-        state._import(commit)
+        state._import_commit(commit)
     elif must_sync:
         state.sync()
         state.save()
-    resumed = commit.progress if commit else latest
-    number = resumed.number if commit else latest.number + 1
-    progress = Progress(number, None if state._steps is None else resumed.steps or 0, time.time())
+
+    # A state that was synchronized is new, so it gets the next number.
+    resumed = commit.progress if commit else latest._replace(number=latest.number + 1)
+    steps = None if state._elastic_steps is None else resumed.steps or 0
+    progress = Progress(resumed.number, steps, time.time())
     if copies:
-        copies.add(dataclasses.replace(commit or state._export(), progress=progress))
+        copies.add(dataclasses.replace(commit or state._export_commit(), progress=progress))
         copies.finish()
         barrier()
-        copies.forget_all_but(number)
-    state._progress, state._steps = progress, progress.steps
+        copies.forget_all_but(progress.number)
+    state._elastic_progress, state._elastic_steps = progress, steps
     return _cost(resumed if latest.number >= 0 else progress, positions)
 
 
 def _read_checkpoint(state: Recoverable) -> Commit | None:
-    return state._folder.read() if state._folder else None
+    return state._elastic_folder.read() if state._elastic_folder else None
 
 
-def _replace_lost_commit(state: Recoverable, copies: CommitCopies) -> Commit | None:
+def _replace_lost_commit(state: Recoverable, copies: CommitCopies, latest: int) -> Commit | None:
     """Returns None if rank 0's state must do for all ranks."""
     if copies.has_changed_size():
         if state._is_sharded():
@@ -66,12 +76,13 @@ def _replace_lost_commit(state: Recoverable, copies: CommitCopies) -> Commit | N
         loss = f"ranks {copies.lost_ranks()} were lost together with the copies of their state"
         if commit := _read_checkpoint(state):
             _warn(f"{loss}, so the job goes back to commit {commit.progress.number} on the disk")
-            return commit
+            # A new number, so that its parts cannot be mixed with those left in memory.
+            return dataclasses.replace(commit, progress=commit.progress._replace(number=latest + 1))
         if state._is_sharded():
             raise StateLostError(f"{loss}, and write_commits_to has written no commit")
         _warn(f"{loss}, so the result will differ from that of a run without failures")
     if commit := copies.fetch_for_root():
-        state._import(commit)
+        state._import_commit(commit)
     return None
 
 

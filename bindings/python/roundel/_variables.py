@@ -63,11 +63,11 @@ class VariableState(ObjectState):
         broadcast_values(self._variables, self._access, 0, global_process_set)
         super().sync()
 
-    def _export(self) -> Commit:
-        commit = super()._export()
+    def _export_commit(self) -> Commit:
+        commit = super()._export_commit()
         commit.replicated["variables"] = self._saved_values
         return commit
 
-    def _import(self, commit: Commit) -> None:
+    def _import_commit(self, commit: Commit) -> None:
         self._saved_values = commit.replicated["variables"]
-        super()._import(commit)
+        super()._import_commit(commit)

@@ -17,4 +17,4 @@ def test_a_new_worker_gets_weights_optimizer_and_epoch_and_outlives_the_first(tm
     done = run("roundelrun", *flags, *program, env=environment(KERAS_BACKEND=backend))
     states = [json.loads(line) for line in re.findall(r"<stdout>:(\[.*)", done.stdout)]
     # Each entry is the size, finished epochs, batches of the current epoch, and optimizer steps.
-    assert states == [[1, 0, 0, 0], [2, 1, 2, 6], [2, 1, 2, 6], [1, 2, 1, 9], [1, 3, 0, 12]]
+    assert states == [[1, 0, 0, 0], [2, 1, 2, 6], [2, 1, 2, 6], [1, 2, 3, 11], [1, 3, 0, 12]]

@@ -66,11 +66,12 @@ def test_the_ranks_of_a_lost_host_move_to_a_free_one():
 
 
 def test_a_frozen_rank_is_replaced():
-    with start("-np 2 --respawn 1", ROUNDEL_PEER_TIMEOUT=1) as job:
+    with start("-np 2 --respawn 1 --min-np 1", ROUNDEL_PEER_TIMEOUT=1) as job:
         members = job.wait_for_members(2)
         job.signal(members[1], signal.SIGSTOP)
         assert [each["worker"] for each in job.wait_for_members(2, after=members)] == [0, 2]
         job.finish()
+        assert {each["size"] for each in job.events("start")} == {2}
 
 
 def test_the_job_shrinks_when_it_has_no_respawns_left():
@@ -151,3 +152,37 @@ def test_a_state_that_saves_by_itself_is_refused():
 )
 def test_copies_go_to_another_host(hosts, keepers):
     assert choose_keepers(hosts) == keepers
+
+
+def test_a_replacement_that_would_run_an_earlier_call_ends_the_job():
+    def main():
+        @elastic.run
+        def phase(state, number):
+            if (number, os.environ["ROUNDEL_WORKER"]) == (2, "0"):
+                signal.raise_signal(signal.SIGKILL)
+            state.commit()
+
+        hvd.init()
+        state = elastic.ObjectState(step=0)
+        for number in 1, 2:
+            phase(state, number)
+
+    with pytest.raises(RuntimeError, match="do all training in one call"):
+        roundel.run(main, num_proc=2, respawn=1, timeout=HANG_TIMEOUT)
+
+
+def test_a_value_keeps_its_class_from_the_main_script():
+    program = """
+import enum, os, roundel.numpy as hvd
+from roundel.common import elastic
+Phase = enum.Enum("Phase", "MAIN")
+@elastic.run
+def train(state):
+    assert state.phase is Phase.MAIN
+    if os.environ["ROUNDEL_WORKER"] == "1":
+        os.kill(os.getpid(), 9)
+    state.commit()
+hvd.init()
+train(elastic.ObjectState(phase=Phase.MAIN))"""
+    with ElasticJob("-np 2 --respawn 1", program=("-c", program)) as job:
+        assert job.wait_for_end() == 0

@@ -105,7 +105,7 @@ def test_the_sampler_shards_the_remaining_samples(shared_job):
     random.Random(7).shuffle(order)
     left = order[4:]
     for rank, (length, padded, batches, saved) in enumerate(shared_job(shard)):
-        assert (length, padded) == (4, [*left, left[0]][rank::2])
+        assert (length, padded) == (4, [*left, order[0]][rank::2])
         assert batches == [(left[i : i + 3][rank::2], n) for i, n in ((0, 3), (3, 3), (6, 1))]
         assert saved == {"epoch": 2, "processed_num": 11}
 
@@ -168,3 +168,14 @@ def test_a_horovod_program_grows_from_one_rank_and_fails_within_backward(tmp_pat
 
     options = {"host_discovery_script": f"cat {hosts}", "cooldown_range": (0.01, 0.01)}
     assert roundel.run(main, **options, timeout=170) == [[2, 1, 2]]
+
+
+def test_a_scaler_can_step_again_after_a_restore():
+    weight = torch.nn.Parameter(torch.ones(1))
+    optimizer, scaler = torch.optim.SGD([weight], 1), torch.amp.GradScaler("cpu")
+    state = hvd.elastic.TorchState(optimizer=optimizer, scaler=scaler)
+    for _ in range(2):
+        state.restore()
+        scaler.scale(weight.sum()).backward()
+        scaler.step(optimizer)
+    assert weight.item() == -1

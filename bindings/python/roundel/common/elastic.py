@@ -25,9 +25,9 @@ class State:
     must not communicate, because a worker that joins later runs the constructor alone.
     """
 
-    _progress = Progress()
-    _steps: int | None = None
-    _folder: CommitFolder | None = None
+    _elastic_progress = Progress()
+    _elastic_steps: int | None = None
+    _elastic_folder: CommitFolder | None = None
 
     def __init__(
         self,
@@ -71,18 +71,18 @@ class State:
     def reset(self) -> None:
         """Adapts the state to a new rank and size."""
 
-    def _export(self) -> Commit:
+    def _export_commit(self) -> Commit:
         """Call it right after `save`. A subclass adds the copies that its `save` has made."""
-        return Commit(self._progress, {}, {}, get_generators())
+        return Commit(self._elastic_progress, {}, {}, get_generators())
 
-    def _import(self, commit: Commit) -> None:
+    def _import_commit(self, commit: Commit) -> None:
         """A subclass first makes its part of the commit the saved copy."""
         self.restore()
         set_generators(commit.generators)
 
     def _check_exportable(self) -> None:
         for kind in type(self).__mro__:
-            if "save" in vars(kind) and "_export" not in vars(kind):
+            if "save" in vars(kind) and "_export_commit" not in vars(kind):
                 raise TypeError(
                     f"a commit must be copied to another process, but Roundel cannot see what "
                     f"{kind.__name__}.save keeps. Give those values to the state as keywords"
@@ -92,7 +92,7 @@ class State:
         """Whether training cannot go on without each rank's own part."""
         return False
 
-    def _reduce(self, value: object) -> Any:
+    def _reduce_tensor(self, value: object) -> Any:
         """Lets a subclass pickle its framework's tensors as NumPy arrays, which are not copied."""
         return NotImplemented
 
@@ -140,16 +140,16 @@ class ObjectState(State):
         if self._saved_state:
             vars(self).update(self._bcast_object(self._current_values()))
 
-    def _export(self) -> Commit:
-        commit = super()._export()
+    def _export_commit(self) -> Commit:
+        commit = super()._export_commit()
         commit.own["_values"] = self._saved_state
         return commit
 
-    def _import(self, commit: Commit) -> None:
+    def _import_commit(self, commit: Commit) -> None:
         if differing := sorted(commit.own["_values"].keys() ^ self._saved_state.keys()):
             raise ValueError(f"only one of the state and its commit has the value {differing[0]}")
         self._saved_state = commit.own["_values"]
-        super()._import(commit)
+        super()._import_commit(commit)
 
     def _current_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._saved_state}
@@ -163,7 +163,7 @@ def run(
     """Decorates `func(state, ...)`, so that it is called again whenever the job's ranks change.
 
     After a failure, `state` is rolled back to its last commit. Every call starts with the same
-    state on all ranks.
+    state on all ranks, except that under `roundelrun --respawn` each rank gets its own back.
 
     Args:
         func: The training function, whose first argument is a `State`.

@@ -55,14 +55,14 @@ class KerasState(VariableState):
         self._seeds.restore()
         super().restore()
 
-    def _export(self) -> Commit:
-        commit = super()._export()
+    def _export_commit(self) -> Commit:
+        commit = super()._export_commit()
         commit.own["seeds"] = self._seeds._saved_values
         return commit
 
-    def _import(self, commit: Commit) -> None:
+    def _import_commit(self, commit: Commit) -> None:
         self._seeds._saved_values = commit.own["seeds"]
-        super()._import(commit)
+        super()._import_commit(commit)
 
     def _attach_variables(self) -> None:
         """Writes back the values that a stateless model holds outside its variables in `fit`."""

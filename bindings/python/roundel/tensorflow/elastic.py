@@ -17,7 +17,7 @@ __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "r
 
 _Result = TypeVar("_Result")
 _FAULTS = (tf.errors.UnknownError, tf.errors.DeadlineExceededError, tf.errors.AbortedError)
-_ROUNDEL_NODE = re.compile(r"Roundel(All|Barrier|Broadcast|Join|Recv|Reducescatter|Send)")
+_ROUNDEL_NODE = re.compile(r"Roundel[A-Z]")
 
 
 def _is_recoverable(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """Carries PyTorch's groups and DDP's wrappers from one epoch of an elastic job to the next."""
 
 import os
+import re
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -24,7 +25,8 @@ def install() -> None:
     plain = _rendezvous_handlers["env"]
 
     def rendezvous(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
-        if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        # A program may have a store of its own, for another back end.
+        if "MASTER_ADDR" in os.environ and re.search(r"rank=\d", url):
             yield from plain(url, **options)
         else:
             _job.init_for_backend(has_all_ranks=True)

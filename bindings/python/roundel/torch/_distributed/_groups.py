@@ -66,6 +66,7 @@ def close(communicator: Communicator) -> None:
 
 def _join_job(store: Any, rank: int, ranks: tuple[int, ...], world_size: int) -> None:
     if _membership.is_elastic():  # The launcher holds the rendezvous.
+        _refuse_own_store(store)
         _job.init_for_backend(has_all_ranks=True)
     members = list(range(world_size))
     if not _native.is_initialized():
@@ -82,6 +83,15 @@ def _join_job(store: Any, rank: int, ranks: tuple[int, ...], world_size: int) ->
         )
     _job_ranks.clear()
     _job_ranks.update({member: index for index, member in enumerate(members)})
+
+
+def _refuse_own_store(store: Any) -> None:
+    """A new worker would wait for the others to connect to it."""
+    if type(_rendezvous.without_prefixes(store)).__name__ in ("TCPStore", "FileStore"):
+        raise ValueError(
+            f'in an elastic job, call init_process_group("{NAME}") with no init_method, store or '
+            "rank, and do not set RANK"
+        )
 
 
 def _wait_for_others(timeout: float) -> bool:

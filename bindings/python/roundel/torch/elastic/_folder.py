@@ -9,16 +9,16 @@ import os
 import re
 import secrets
 import shutil
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 
-from roundel import _info
+from roundel import _info, _pickling
 from roundel._commit import Commit, Progress, StateLostError
 from roundel._native import Min
 from roundel._objects import allgather_object, arrays, broadcast_object
@@ -33,7 +33,7 @@ _PARTIAL = ".partial-"
 class _Write(NamedTuple):
     progress: Progress
     folder: Path
-    checksums: Future[dict[str, str]]
+    ranks: int
 
 
 class Folder:
@@ -46,42 +46,41 @@ class Folder:
         self._path, self._period = path.resolve(), period
         self._shards, self._is_sharded = shards, is_sharded
         self._thread = ThreadPoolExecutor(1, "roundel-commit")
-        self._write: _Write | None = None
+        self._pending: tuple[_Write, Future[None]] | None = None
 
     def advance(self, number: int, export: Callable[[], Commit]) -> None:
-        """Publishes a write that all ranks have finished, and starts one if it is due."""
+        """Checks a write that all ranks have finished, and starts one if it is due."""
         is_due = number % self._period == 0
-        if self._write and (is_due or _on_all_ranks(self._write.checksums.done())):
+        if self._pending and (is_due or _on_all_ranks(self._pending[1].done())):
             self.finish()
         if is_due:
             # A commit can be made twice, so each attempt gets a folder of its own.
-            folder = self._path / (_PARTIAL + broadcast_object(secrets.token_hex(8), 0, "commit"))
+            folder = self._path / broadcast_object(_partial_name(), 0, "commit folder")
             commit = export()
-            written = self._thread.submit(self._write_part, commit, folder, _info.rank())
-            self._write = _Write(commit.progress, folder, written)
+            write = _Write(commit.progress, folder, _info.size())
+            self._pending = write, self._thread.submit(self._write, write, commit, _info.rank())
 
     def finish(self) -> None:
-        write, self._write = self._write, None
-        if write is None:
+        if self._pending is None:
             return
-        error = write.checksums.exception()
-        own = f"rank {_info.rank()}: {error}" if error else write.checksums.result()
-        parts = allgather_object(own, "commit checksums")
+        (write, written), self._pending = self._pending, None
+        error = written.exception()
+        errors = allgather_object(error and f"rank {_info.rank()}: {error}", "commit errors")
         if _info.rank() != 0:
             return
-        problem = next((each for each in parts if isinstance(each, str)), None)
-        try:
-            problem = problem or self._publish(write, parts)
-        except OSError as failure:
-            problem = str(failure)
-        if problem:
+        problem = next(filter(None, errors), None)
+        # On a network file system, each rank may have looked before it could see the others' files.
+        if not problem and write.folder.exists():
+            problem = self._thread.submit(self._publish, write).exception()
+        if problem or write.folder.exists():
             shutil.rmtree(write.folder, ignore_errors=True)
+            problem = problem or "rank 0 does not see the files of all ranks"
             _warn(f"commit {write.progress.number} was not written to {self._path}: {problem}")
 
     def abandon(self) -> None:
-        if self._write:
-            wait([self._write.checksums])
-        self._write = None
+        if self._pending:
+            wait([self._pending[1]])
+        self._pending = None
 
     def read(self) -> Commit | None:
         names = [each.name for each in self._published()] if _info.rank() == 0 else None
@@ -89,6 +88,8 @@ class Folder:
         for name in broadcast_object(names, 0, "commits"):
             found = allgather_object(_find_damage(self._path / name), "commit damage")
             if not (problem := next(filter(None, found), None)):
+                if _info.rank() == 0:
+                    sys.stderr.write(f"roundel: resuming from {self._path / name}\n")
                 return self._read_part(self._path / name)
             problems.append(f"{name}: {problem}")
             if _info.rank() == 0:
@@ -102,34 +103,44 @@ class Folder:
         found = [each for each in self._path.iterdir() if re.fullmatch(r"commit-\d+", each.name)]
         return sorted(found, key=_number_of, reverse=True)
 
-    def _write_part(self, commit: Commit, folder: Path, rank: int) -> dict[str, str]:
-        own, files = commit.own, list[Path]()
+    def _write(self, write: _Write, commit: Commit, rank: int) -> None:
+        own, files, folder = commit.own, list[Path](), write.folder
         if self._shards:  # First, because the other ranks wait for this one there.
             own, files = self._shards.write(own, folder / _SHARDS)
         folder.mkdir(exist_ok=True)
         files.append(_save({"own": own, "generators": commit.generators}, folder / _part_of(rank)))
         if rank == 0:
             files.append(_save(commit.replicated, folder / _REPLICATED))
-        return {str(each.relative_to(folder)): _checksum(each) for each in files}
+        checksums = {str(each.relative_to(folder)): _checksum(each) for each in files}
+        (folder / f"{rank}.draft").write_text(json.dumps(checksums))
+        (folder / f"{rank}.draft").rename(folder / f"{rank}.done")
+        self._publish(write)
 
-    def _publish(self, write: _Write, parts: list[dict[str, str]]) -> str | None:
-        """Returns what prevents it."""
+    def _publish(self, write: _Write) -> None:
+        """Does nothing unless all ranks are done, and no other has begun to publish."""
+        markers = [write.folder / f"{rank}.done" for rank in range(write.ranks)]
+        try:
+            parts = [json.loads(each.read_text()) for each in markers]
+            (write.folder / _MANIFEST).touch(exist_ok=False)
+        except (FileNotFoundError, FileExistsError):
+            return
         files = {name: checksum for part in parts for name, checksum in part.items()}
-        if missing := [name for name in files if not (write.folder / name).exists()]:
-            return f"rank 0 does not see {missing[0]}. All ranks must share that folder"
-        manifest = {"format": _FORMAT, **write.progress._asdict(), "ranks": len(parts)}
+        manifest = {"format": _FORMAT, **write.progress._asdict(), "ranks": write.ranks}
         (write.folder / _MANIFEST).write_text(json.dumps(manifest | {"sha256": files}, indent=2))
+        for each in markers:
+            each.unlink()
         _flush([write.folder / _MANIFEST, write.folder])
         target = self._path / f"commit-{write.progress.number}"
-        shutil.rmtree(target, ignore_errors=True)  # One that `read` has found damaged.
+        if (target / _MANIFEST).exists():  # It is damaged, or the job has gone back since.
+            target.rename(self._path / _partial_name())
         write.folder.rename(target)
         _flush([self._path])
         earlier = [each for each in self._published() if _number_of(each) <= _number_of(target)]
         for old in earlier[_KEPT:]:
-            old.rename(self._path / (_PARTIAL + secrets.token_hex(8)))
+            if (old / _MANIFEST).exists():
+                old.rename(self._path / _partial_name())
         for each in self._path.glob(f"{_PARTIAL}*"):
-            self._thread.submit(shutil.rmtree, each, ignore_errors=True)
-        return None
+            shutil.rmtree(each, ignore_errors=True)
 
     def _read_part(self, folder: Path) -> Commit:
         manifest = json.loads((folder / _MANIFEST).read_text())
@@ -153,7 +164,12 @@ class Folder:
 def _find_damage(folder: Path) -> str | None:
     """Checks this rank's share of the files."""
     try:
-        checksums = json.loads((folder / _MANIFEST).read_text())["sha256"]
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        if manifest["format"] != _FORMAT:
+            return None  # Reading it says so.
+        if missing := {*Progress._fields, "ranks"} - manifest.keys():
+            return f"{_MANIFEST} has no {min(missing)}"
+        checksums = manifest["sha256"]
         for name in sorted(checksums)[_info.rank() :: _info.size()]:
             if _checksum(folder / name) != checksums[name]:
                 return f"{name} does not match its checksum"
@@ -168,6 +184,10 @@ def _on_all_ranks(is_true: bool) -> bool:
     return bool(arrays.allreduce(int(is_true), name="commit written", op=Min))
 
 
+def _partial_name() -> str:
+    return _PARTIAL + secrets.token_hex(8)
+
+
 def _number_of(folder: Path) -> int:
     return int(folder.name.removeprefix("commit-"))
 
@@ -178,7 +198,7 @@ def _part_of(rank: int) -> str:
 
 def _save(content: object, path: Path) -> Path:
     with path.open("wb") as file:  # Unlike PyTorch's own writer, a file names a full disk.
-        torch.save(content, file, pickle_module=cloudpickle, pickle_protocol=5)
+        torch.save(content, file, pickle_module=_pickling, pickle_protocol=5)
     _flush([path])
     return path
 

@@ -57,6 +57,8 @@ class StateDictHandler(StateHandler):
     def restore(self) -> None:
         # Copy, because an optimizer keeps the tensors that it loads, and would modify the commit.
         load_replica_state(self.value, deep_copy(self._saved))
+        # A GradScaler would refuse the next step, if the failed one did not reach update().
+        getattr(self.value, "_per_optimizer_states", {}).clear()
 
     def sync(self) -> None:
         if not self.is_sharded():
@@ -94,11 +96,15 @@ class ModelHandler(StateDictHandler):
         own = copy.copy(self._saved[0])
         names = (name for name, _ in self.value.named_parameters(remove_duplicate=False))
         replicas = [name for name in names if name in own and not is_shard(own[name])]
-        return {name: own.pop(name) for name in replicas}, [own, *self._saved[1:]]
+        modes = [each.training for each in self.value.modules()]
+        return {name: own.pop(name) for name in replicas}, [own, *self._saved[1:], modes]
 
     def merge(self, replicated: Any, own: Any) -> None:
-        self._saved = [copy.copy(own[0]), *own[1:]]
+        self._saved = [copy.copy(own[0]), *own[1:-1]]
         self._saved[0].update(replicated)
+        # The failure may have come between eval() and train().
+        for module, is_training in zip(self.value.modules(), own[-1], strict=True):
+            module.training = is_training
 
 
 def _check_can_recover(model: torch.nn.Module) -> None:

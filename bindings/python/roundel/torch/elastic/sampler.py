@@ -70,7 +70,8 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         return math.ceil(max(len(self.dataset) - self._start, 0) / _info.size())
 
     def __iter__(self) -> Iterator[int]:
-        padded = itertools.cycle(self._order()[self._start :])
+        order = self._order()
+        padded = itertools.chain(order[self._start :], itertools.cycle(order))
         return itertools.islice(padded, _info.rank(), len(self) * _info.size(), _info.size())
 
     def _order(self) -> list[int]:

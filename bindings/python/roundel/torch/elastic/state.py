@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch._compile import _disable_dynamo as no_dynamo
 
-from roundel import _membership
+from roundel import _membership, _recovery
 from roundel._commit import Commit
 from roundel.common.elastic import ObjectState
 from roundel.torch._nesting import optimizers_in
@@ -81,7 +81,7 @@ class TorchState(ObjectState):
         super().__init__(**{name: values[name] for name in values if name not in self._handlers})
         vars(self).update(values)
         if _membership.is_elastic() and isinstance(optimizer, torch.optim.Optimizer):
-            self._steps = 0
+            self._elastic_steps = 0
             optimizer.register_step_post_hook(functools.partial(_count_step, weakref.ref(self)))
 
     def write_commits_to(self, folder: str | os.PathLike[str], every: int) -> None:
@@ -96,11 +96,13 @@ class TorchState(ObjectState):
         """
         if operator.index(every) < 1:
             raise ValueError(f"every must be 1 or more, not {every}")
+        if self in _recovery.training:
+            raise RuntimeError("call write_commits_to before the elastic function, not inside it")
         self._check_exportable()
         handlers = self._own_handlers().values()
         has_dtensors = any(each.is_sharded() and type(each) is not ZeroHandler for each in handlers)
         shards = Shards() if has_dtensors else None
-        self._folder = Folder(Path(folder), every, shards, self._is_sharded())
+        self._elastic_folder = Folder(Path(folder), every, shards, self._is_sharded())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_handlers", ()):
@@ -126,19 +128,19 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             handler.reset()
 
-    def _export(self) -> Commit:
-        commit = super()._export()
+    def _export_commit(self) -> Commit:
+        commit = super()._export_commit()
         for name, handler in self._own_handlers().items():
             commit.replicated[name], commit.own[name] = handler.split()
         commit.generators.update(_tensors.get_generators())
         return commit
 
-    def _import(self, commit: Commit) -> None:
+    def _import_commit(self, commit: Commit) -> None:
         if differing := sorted(commit.replicated.keys() ^ self._handlers.keys()):
             raise ValueError(f"only one of the state and its commit has the value {differing[0]}")
         for name, handler in self._own_handlers().items():
             handler.merge(commit.replicated[name], commit.own[name])
-        super()._import(commit)
+        super()._import_commit(commit)
         _tensors.set_generators(commit.generators)
 
     def _check_exportable(self) -> None:
@@ -152,7 +154,7 @@ class TorchState(ObjectState):
     def _is_sharded(self) -> bool:
         return any(each.is_sharded() for each in self._own_handlers().values())
 
-    def _reduce(self, value: object) -> Any:
+    def _reduce_tensor(self, value: object) -> Any:
         return _tensors.reduce(value)
 
     def _wait_for_gpu(self) -> None:
@@ -166,4 +168,4 @@ class TorchState(ObjectState):
 @no_dynamo
 def _count_step(state: weakref.ref[TorchState], *_: object) -> None:
     if alive := state():
-        alive._steps = (alive._steps or 0) + 1
+        alive._elastic_steps = (alive._elastic_steps or 0) + 1
