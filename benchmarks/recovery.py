@@ -130,7 +130,7 @@ def cost_of(killed: float, steps: list[Step]) -> Cost:
     # A step that was under way at the kill may still end, and so proves no recovery.
     reached = max(step.number for step in before)
     after = [step for step in steps if step.number > reached + 1]
-    if not after:
+    if len({step.rank for step in after}) < RANKS - 1:
         raise RunFailed("the job has not recovered")
     first_of_rank = {step.rank: step.time for step in reversed(after)}
     is_whole = len(first_of_rank) == RANKS

@@ -89,11 +89,17 @@ def with_torchft(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> No
         replica_id=f"replica{rank}",
         hostname="127.0.0.1",
     )
-    replica = torchft.DistributedDataParallel(manager, model)
+
+    def reduce(param: torch.Tensor) -> None:
+        manager.allreduce(param.grad).wait()
+
+    # In torchft 0.2.0, its own DDP wrapper fails an assertion when a peer dies.
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(reduce)
     guarded = torchft.Optimizer(manager, optimizer)
     while True:
         before = manager.current_step()
-        take_step(replica, guarded)
+        take_step(model, guarded)
         if manager.current_step() > before and manager.is_participating():
             log_step(rank, manager.current_step())
 
