@@ -16,6 +16,10 @@ GradientState& gradient_of(PyObject* self) {
 
 std::int64_t version_of(PyObject* tensor) {
   static const Attribute version("_version");
+  static const Attribute is_inference("is_inference");
+  if (const Ref found = version.find(tensor)) return to_int64(found.get(), "a tensor's version");
+  // A tensor from inference mode has no version. For any other, this raises the error again.
+  if (own(PyObject_CallNoArgs(is_inference.of(tensor).get())).get() == Py_True) return 0;
   return to_int64(version.of(tensor).get(), "a tensor's version");
 }
 
@@ -77,6 +81,8 @@ std::span<PyMemberDef> GradientState::members() {
       PyMemberDef{"owner", T_PYSSIZET, offsetof(GradientState, owner)},
       PyMemberDef{"created_in_pass", T_PYSSIZET, offsetof(GradientState, created_in_pass)},
       PyMemberDef{"has_local_part", T_BOOL, offsetof(GradientState, has_local_part)},
+      PyMemberDef{"is_shared", T_BOOL, offsetof(GradientState, is_shared), READONLY},
+      PyMemberDef{"is_in_bucket", T_BOOL, offsetof(GradientState, is_in_bucket)},
       PyMemberDef{"is_averaged", T_BOOL, offsetof(GradientState, is_averaged)},
       PyMemberDef{"is_compressed", T_BOOL, offsetof(GradientState, is_compressed)},
       PyMemberDef{"is_cast_on_cpu", T_BOOL, offsetof(GradientState, is_cast_on_cpu)},
@@ -102,7 +108,12 @@ void GradientState::note_result(PyObject* grad) {
   consumed_by.set(nullptr);
   if (grad == Py_None) return result.set(nullptr);
   result.set(own(PyWeakref_NewRef(grad, nullptr)));
+  last_result.set(share(result.get()));
   note_version(grad);
+}
+
+bool GradientState::is_last_result(PyObject* grad) const {
+  return last_result.is_set() && own(PyObject_CallNoArgs(last_result.get())).get() == grad;
 }
 
 bool GradientState::was_modified(PyObject* grad) const {
@@ -143,6 +154,8 @@ void GradientState::reset() {
 
 void GradientState::detach_hook_before() {
   if (is_hook_detached || !tensor_hooks.is_set() || sent.is_set()) return;
+  // Only this hook can tell the program's own buffer from a tensor that backward has made.
+  if (is_shared || versioned_tensor == nullptr) return;
   const Ref hooks = backward_hooks().of(param.get());
   if (hooks.get() != tensor_hooks.get() || PyDict_Size(hooks.get()) != 1) return;
   // PyTorch takes the GIL and wraps the gradient even for an empty dict.
@@ -204,11 +217,16 @@ Ref gradients_end_window(Module& module, Arguments arguments) {
 Ref gradients_begin_send(Module& module, Arguments arguments) {
   PyObject* const offered = arguments[1];
   const Ref indices = own(PyList_New(0));
+  const Ref foreign = own(PyList_New(0));
   const Ref tensors = own(PyList_New(0));
   const Ref others = filter(module, arguments[0], [&](GradientState& each) {
     if (each.sent.is_set()) return false;
     Ref grad = each.grad();
     if (grad.get() == Py_None) return each.has_local_part || each.awaits_step();
+    if (arguments[2] != Py_True && (each.is_shared || !each.has_local_part)) {
+      append(foreign.get(), &each.header);
+      return false;
+    }
     if (needs_compressor(each, grad.get()) || each.base.is_set() ||
         !is_dense_without_graph(grad.get())) {
       return true;
@@ -220,8 +238,8 @@ Ref gradients_begin_send(Module& module, Arguments arguments) {
     each.sent.set(std::move(grad));
     return false;
   });
-  return own(PyTuple_Pack(3, own(PyList_AsTuple(indices.get())).get(),
-                          own(PyList_AsTuple(tensors.get())).get(), others.get()));
+  return own(PyTuple_Pack(4, own(PyList_AsTuple(indices.get())).get(),
+                          own(PyList_AsTuple(tensors.get())).get(), others.get(), foreign.get()));
 }
 
 Ref gradients_end_send(Module& module, Arguments arguments) {
@@ -235,7 +253,10 @@ Ref gradients_end_send(Module& module, Arguments arguments) {
 }
 
 Ref gradients_modified(Module& module, Arguments arguments) {
-  return filter(module, arguments[0], &has_modified_grad);
+  return filter(module, arguments[0], [](const GradientState& each) {
+    const Ref grad = each.grad();
+    return grad.get() == Py_None || each.was_modified(grad.get());
+  });
 }
 
 Ref gradients_consume(Module& module, Arguments arguments) {

@@ -13,6 +13,12 @@ class Attribute {
   explicit Attribute(const char* name) : name_(own(PyUnicode_InternFromString(name)).release()) {}
 
   [[nodiscard]] Ref of(PyObject* object) const { return own(PyObject_GetAttr(object, name_)); }
+  /// Returns null if reading the attribute raises.
+  [[nodiscard]] Ref find(PyObject* object) const {
+    Ref value(PyObject_GetAttr(object, name_));
+    if (!value) PyErr_Clear();
+    return value;
+  }
   void set(PyObject* object, PyObject* value) const {
     if (PyObject_SetAttr(object, name_, value) != 0) throw PythonError();
   }
@@ -58,6 +64,8 @@ struct GradientState {
   void note_version(PyObject* grad);
   void note_result(PyObject* grad);
   [[nodiscard]] bool was_modified(PyObject* grad) const;
+  /// Whether `grad` is the tensor that got the last result, even if that was cleared since.
+  [[nodiscard]] bool is_last_result(PyObject* grad) const;
   [[nodiscard]] bool holds_result() const;
   [[nodiscard]] bool awaits_step() const;
   [[nodiscard]] bool is_consumed() const;
@@ -79,6 +87,10 @@ struct GradientState {
   bool is_compressed;
   bool is_cast_on_cpu;
   bool is_hook_detached;
+  /// `hook_before` saw a tensor in `grad`, so backward has added to it.
+  bool had_grad;
+  bool is_shared;
+  bool is_in_bucket;
   Slot param;
   Slot consumed_by;
   Slot base;
@@ -95,6 +107,7 @@ struct GradientState {
   Slot hook_before;
   Slot hook_after;
   Slot tensor_hooks;
+  Slot last_result;
 };
 
 /// Calls `visit(object)` for each item of a Python iterable.

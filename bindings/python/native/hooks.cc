@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "bindings/python/native/gradient_state.h"
@@ -21,6 +22,7 @@ struct HookState {
         PyMemberDef{"_hooked_tasks", T_OBJECT, offsetof(HookState, hooked_tasks)},
         PyMemberDef{"_current_stream", T_OBJECT, offsetof(HookState, current_stream)},
         PyMemberDef{"_streams", T_OBJECT, offsetof(HookState, streams)},
+        PyMemberDef{"_use_count", T_OBJECT, offsetof(HookState, use_count)},
         PyMemberDef{"_arrived", T_OBJECT, offsetof(HookState, arrived)},
         PyMemberDef{"_arrived_bytes", T_PYSSIZET, offsetof(HookState, arrived_bytes)},
         PyMemberDef{"_current_pass", T_PYSSIZET, offsetof(HookState, current_pass)},
@@ -33,6 +35,7 @@ struct HookState {
   Slot hooked_tasks;
   Slot current_stream;
   Slot streams;
+  Slot use_count;
   Slot arrived;
   Py_ssize_t arrived_bytes;
   Py_ssize_t current_pass;
@@ -53,11 +56,41 @@ bool may_accumulate(const GradientState& gradient) {
   return grad.get() == Py_None && gradient.is_consumed();
 }
 
-void hook_end_of_backward(HookState& hooks) {
+/// Returns false if the running backward pass cannot call back when it ends.
+bool hook_end_of_backward(HookState& hooks) {
   const Ref task = own(PyObject_CallNoArgs(hooks.current_task.get()));
   const int is_hooked = PySet_Contains(hooks.hooked_tasks.get(), task.get());
   if (is_hooked < 0) throw PythonError();
-  if (is_hooked == 0) call_method(&hooks.header, "_hook_end_of_backward");
+  return is_hooked != 0 || call_method(&hooks.header, "_hook_end_of_backward").get() == Py_True;
+}
+
+/// Whether another tensor has the same storage.
+bool shares_storage(const HookState& hooks, PyObject* grad) {
+  static const Attribute untyped_storage("untyped_storage");
+  static const Attribute address("_cdata");
+  const Ref storage(PyObject_CallNoArgs(untyped_storage.of(grad).get()));
+  if (!storage) {  // A sparse tensor has none, and is not reduced in place.
+    PyErr_Clear();
+    return false;
+  }
+  const Ref count = own(PyObject_CallFunctionObjArgs(hooks.use_count.get(),
+                                                     address.of(storage.get()).get(), nullptr));
+  return to_int64(count.get(), "a use count") > 2;  // `grad` and `storage` are two users.
+}
+
+/// Backward may store a gradient whose memory or version counter also belongs to another gradient,
+/// or to a tensor that it has yet to read. This replaces such a gradient, and returns the new one.
+/// A tensor of the program's stays, and is marked as shared.
+Ref settle_ownership(HookState& hooks, GradientState& gradient, Ref grad) {
+  static const Attribute base("_base");
+  const bool had_grad = std::exchange(gradient.had_grad, false);
+  gradient.is_shared = false;
+  gradient.is_in_bucket = gradient.is_in_bucket && gradient.is_last_result(grad.get());
+  if (gradient.is_in_bucket || !shares_storage(hooks, grad.get())) return grad;
+  gradient.is_shared =
+      had_grad || gradient.is_last_result(grad.get()) || base.of(grad.get()).get() != Py_None;
+  if (gradient.is_shared) return grad;
+  return call_method(&hooks.header, "_replace_by_copy", &gradient.header);
 }
 
 void note_stream(HookState& hooks, PyObject* param) {
@@ -79,23 +112,41 @@ void prefetch_successor(const Hook& hook) {
   }
 }
 
+void note_arrival(HookState& hooks, Hook& hook, PyObject* param) {
+  const GradientState& gradient = *hook.gradient;
+  const bool has_end = hook_end_of_backward(hooks);
+  note_stream(hooks, param);
+  if (has_end && hooks.arrived_bytes >= kBatchBytes) call_method(&hooks.header, "_offer_arrived");
+  append(hooks.arrived.get(), &hook.header);
+  if (!has_end) {
+    call_method(&hooks.header, "_leave_for_step");
+    return;
+  }
+  hooks.arrived_bytes += gradient.bytes;
+  if (hooks.arrived_bytes < kBatchBytes) return;
+  // Backward holds a new gradient until this hook returns. So only the next hook can see whether
+  // something else holds it too.
+  if (gradient.is_in_bucket || !shares_storage(hooks, gradient.grad().get())) {
+    call_method(&hooks.header, "_offer_arrived");
+  }
+}
+
 PyObject* call_hook(PyObject* self, PyObject* arguments, PyObject* /*keywords*/) {
   return translated([&] {
-    const Hook& hook = *reinterpret_cast<Hook*>(self);
+    Hook& hook = *reinterpret_cast<Hook*>(self);
     const Ref object = hook.find_gradient();
     if (!object) return share(Py_None);
-    const auto& gradient = *reinterpret_cast<GradientState*>(object.get());
+    auto& gradient = *reinterpret_cast<GradientState*>(object.get());
     auto& hooks = *reinterpret_cast<HookState*>(hook.hooks.get());
     if (!hook.is_before) {
       prefetch_successor(hook);
-      hook_end_of_backward(hooks);
-      note_stream(hooks, item(arguments, 0));
-      append(hooks.arrived.get(), self);
-      hooks.arrived_bytes += gradient.bytes;
-      if (hooks.arrived_bytes >= kBatchBytes) call_method(&hooks.header, "_offer_arrived");
-    } else if (!may_accumulate(gradient)) {
+      note_arrival(hooks, hook, item(arguments, 0));
+      return share(Py_None);
+    }
+    if (!may_accumulate(gradient)) {
       call_method(&hooks.header, "_before_accumulating_again", object.get());
     }
+    gradient.had_grad = gradient.grad().get() != Py_None;
     return share(Py_None);
   });
 }
@@ -175,18 +226,20 @@ Ref hooks_count_arrived(Module& module, Arguments arguments) {
     if (previous != nullptr) previous->successor = {&gradient, gradient.hook_before.get(), &hook};
     previous = &hook;
     gradient.attach_hook_before();
-    const Ref grad = gradient.grad();
+    Ref grad = gradient.grad();
     if (grad.get() == Py_None || gradient.sent.is_set()) return;
     const Window* const window = find_window(hooks, gradient, windows);
     if (window == nullptr) return;
 
+    grad = settle_ownership(hooks, gradient, std::move(grad));
     gradient.has_local_part = true;
     gradient.note_version(grad.get());
     if (gradient.version == 0) gradient.created_in_pass = hooks.current_pass;
     if (gradient.passes == 0 || gradient.last_pass != hooks.current_pass) ++gradient.passes;
     gradient.last_pass = hooks.current_pass;
     if (gradient.passes < window->passes || window->is_paused) return;
-    append(arguments[1], object.get());
+    // Backward may still write to a shared buffer, so that waits for the end of the pass.
+    if (!gradient.is_shared) append(arguments[1], object.get());
     if (std::ranges::count(final_owners, gradient.owner) == 0) {
       final_owners.push_back(gradient.owner);
     }

@@ -127,7 +127,7 @@ PyObject* define_module() {
                             method<reducer_cancel, 1>("reducer_cancel"),
                             method<reducer_end_step, 3>("reducer_end_step"),
                             method<gradients_end_window, 2>("gradients_end_window"),
-                            method<gradients_begin_send, 2>("gradients_begin_send"),
+                            method<gradients_begin_send, 3>("gradients_begin_send"),
                             method<gradients_end_send, 1>("gradients_end_send"),
                             method<gradients_modified, 1>("gradients_modified"),
                             method<gradients_consume, 2>("gradients_consume"),

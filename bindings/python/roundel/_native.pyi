@@ -70,6 +70,8 @@ class GradientState:
     is_averaged: bool
     is_compressed: bool
     is_cast_on_cpu: bool  # If so, only a CUDA gradient needs the compressor.
+    is_shared: bool  # Backward has added to a tensor of the program's, whose storage others use.
+    is_in_bucket: bool  # `grad` is a view that Roundel has made, with its own version counter.
     has_local_part: bool  # Backward has added values that are not yet sent.
     result: Any  # A weak reference to `grad` as its last reduction left it, or None.
     consumed_by: Ints | None  # The optimizers that have stepped on `result`.
@@ -90,6 +92,7 @@ class HookState:
     _hooked_tasks: set[int]  # The autograd tasks whose end is hooked.
     _current_stream: Callable[[int], Any] | None  # None while CUDA is not in use.
     _streams: set[Any]  # Of the CUDA gradients that have arrived.
+    _use_count: Callable[[int], int]  # Of the storage at this address.
     _arrived: list[Any]  # The hooks of the gradients that are not yet counted.
     _arrived_bytes: int
     _current_pass: int
@@ -190,12 +193,15 @@ def gradients_end_window(gradients: Iterable[_State], optimizer: int, /) -> list
 
 # Marks those that can be reduced in place as sent, and appends them to `offered`. Returns their
 # indices and tensors, and the gradients that need more work.
+# Unless `are_checked`, it leaves out those that may overlap, and returns them last.
 def gradients_begin_send(
-    gradients: Iterable[_State], offered: list[_State], /
-) -> tuple[Ints, Any, list[_State]]: ...
+    gradients: Iterable[_State], offered: list[_State], are_checked: bool, /
+) -> tuple[Ints, Any, list[_State], list[_State]]: ...
 
 # Notes the results of those that were reduced in place, and returns the others.
 def gradients_end_send(gradients: Iterable[_State], /) -> list[_State]: ...
+
+# Returns those whose `grad` was modified or set to None.
 def gradients_modified(gradients: Iterable[_State], /) -> list[_State]: ...
 def gradients_consume(gradients: Iterable[GradientState], optimizer: int, /) -> None: ...
 

@@ -64,8 +64,22 @@ class Gradient(_native.GradientState):
             if grad is not None and self._is_additive():
                 with torch.enable_grad():  # Keeps its graph, if it has one.
                     self.base = grad.clone()
-        elif self.param.grad is None or self.was_modified():
+        elif self.param.grad is None or self.was_changed():
             self.base = None
+
+    def was_changed(self) -> bool:
+        """Whether the program surely wrote to `grad`. Views of one buffer share their version."""
+        return not self.is_shared and self.was_modified()
+
+    def replace_by_copy(self) -> torch.Tensor:
+        """Gives `grad` its own memory and version counter."""
+        grad: Any = self.param.grad
+        if grad.is_cuda:  # Another stream may have allocated the old memory.
+            grad.record_stream(torch.cuda.current_stream(grad.device))
+        with torch.enable_grad():  # Keeps its graph, if it has one.
+            copy: torch.Tensor = grad.clone()
+        self.param.grad = copy
+        return copy
 
     def was_cleared(self) -> bool:
         """Whether the program has dropped or zeroed `grad`. It may wait for the GPU."""
@@ -75,7 +89,7 @@ class Gradient(_native.GradientState):
             return False
         return not (grad._values() if grad.is_sparse else grad).any()
 
-    def offer(self, reducer: "_native.Reducer") -> None:
+    def offer(self, reducer: "_native.Reducer", in_place: bool = True) -> None:
         """Sends a dense gradient. A sparse one waits, because another rank may have it dense."""
         grad = self.sent = self.param.grad
         is_increment = self.has_local_part and self.base is not None
@@ -83,15 +97,17 @@ class Gradient(_native.GradientState):
             form = grad.sparse_dim(), is_increment
             _native.reducer_ready(reducer, (self.index,), (grad._values(),), form)
         else:
-            self.send(reducer, (0, is_increment))
+            self.send(reducer, (0, is_increment), in_place)
 
-    def send(self, reducer: "_native.Reducer", form: "_native.Form") -> None:
+    def send(self, reducer: "_native.Reducer", form: "_native.Form", in_place: bool = True) -> None:
         """Starts the reduction. A missing gradient is sent as zeros."""
         sparse_dimensions, is_increment = form
         options, grad, base, context = self.options, self.param.grad, None, None
         if grad is not None and grad.requires_grad:
             # The reduction is in place, and the graph may still need the local values.
             self.share, grad = self._share_of(grad), grad.detach().clone()
+        elif grad is not None and not in_place:
+            grad = grad.clone()
         self.base = None if self.base is None else self.base.detach()
         if is_increment and grad is not None:
             if self.has_local_part:

@@ -1,7 +1,11 @@
-"""Makes a CUDA graph that holds collectives raise the job's errors, which a replay cannot see."""
+"""Does for a CUDA graph that holds collectives what a replay cannot do by itself.
+
+It raises the job's errors, and records which gradients the replay has reduced.
+"""
 
 import functools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,6 +14,9 @@ from roundel import _job, _native, _waiting
 
 _generations: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # By graph.
 _is_capturing_collective = False
+_captured_gradients = weakref.WeakSet[_native.GradientState]()
+# By graph: the gradients that it reduces, and leaves for a step outside it.
+_results: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 
 
 def watch_capture() -> None:
@@ -17,6 +24,11 @@ def watch_capture() -> None:
     global _is_capturing_collective
     _patch(torch.cuda.CUDAGraph)
     _is_capturing_collective = True
+
+
+def note_reduced(gradients: Iterable[_native.GradientState]) -> None:
+    if _is_capturing_collective:
+        _captured_gradients.update(gradients)
 
 
 @functools.cache
@@ -28,6 +40,9 @@ def _patch(graph_class: Any) -> None:
         _generations.pop(graph, None)
         if _is_capturing_collective:
             _generations[graph], _is_capturing_collective = _job.generation, False
+        waiting = [each for each in _captured_gradients if each.awaits_step()]
+        _results[graph] = [(weakref.ref(each), each.result) for each in waiting]
+        _captured_gradients.clear()
         plain_end(graph)
 
     def replay(graph: Any) -> None:
@@ -38,5 +53,9 @@ def _patch(graph_class: Any) -> None:
             # The runtime learns of a replay only when the GPU reaches it.
             _waiting.streams_to_wait_for.add(torch.cuda.current_stream())
         plain_replay(graph)
+        for gradient, result in _results.get(graph, ()):
+            each, grad = gradient(), result()
+            if each is not None and grad is not None and each.param.grad is grad:
+                each.note_result(grad)
 
     graph_class.capture_end, graph_class.replay = capture_end, replay

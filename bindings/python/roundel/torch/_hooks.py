@@ -1,5 +1,6 @@
 """Hooks into backward, so that gradients are reduced while it runs and ready when it returns."""
 
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -36,6 +37,8 @@ class Hooks(_native.HookState):
         self._gradient_of = weakref.WeakValueDictionary[int, Gradient]()  # By parameter id.
         self._epoch = _job.epoch
         self._current_task, self._hooked_tasks = _current_graph_task_id, set()
+        self._use_count = torch._C._storage_Use_Count
+        self.was_compiled = False  # The last backward pass ran under compiled autograd.
         self._arrived, self._streams, self._current_pass = [], set(), 1
         self._owners_with_buckets = weakref.WeakSet[Owner]()
         self._queued: list[Gradient] = []  # Due in this round, but not yet offered.
@@ -70,15 +73,18 @@ class Hooks(_native.HookState):
 
     def take_due(self, more: Iterable[Gradient] = ()) -> list[Gradient]:
         """Returns the queued gradients and `more`, for use on the current stream."""
+        self._wait_for_streams()
+        queued, self._queued = self._queued, []
+        return [*queued, *more]
+
+    def _wait_for_streams(self) -> None:
         while self._streams:
             number, gpu, kind = self._streams.pop()
             stream = torch.cuda.Stream(stream_id=number, device_index=gpu, device_type=kind)
             if stream != (current := torch.cuda.current_stream(gpu)):
                 current.wait_stream(stream)
-        queued, self._queued = self._queued, []
-        return [*queued, *more]
 
-    # `native/hooks.cc` calls the next four methods.
+    # `native/hooks.cc` calls the next six methods.
 
     def _window_of(self, gradient: Gradient) -> tuple[int, bool] | None:
         """Returns None if the gradient's optimizer was dropped after a failed backward pass."""
@@ -87,9 +93,21 @@ class Hooks(_native.HookState):
         owner = owner or next((o for o in self.owners.values() if o.adopt(gradient)), None)
         return (owner.passes_per_step, owner.is_paused) if owner else None
 
+    def _replace_by_copy(self, gradient: Gradient) -> torch.Tensor:
+        self._wait_for_streams()
+        return gradient.replace_by_copy()
+
+    @no_dynamo
+    def _leave_for_step(self) -> None:
+        self.catch_up()
+        self._queued.clear()
+        for each in self.owners.values():
+            each.is_final_pass = False
+
     @no_dynamo
     def _before_accumulating_again(self, gradient: Gradient) -> None:
         self.catch_up()
+        self.rounds.end_if_dropped()
         if gradient.sent is not None:
             # Reentrant checkpointing accumulates into a tied weight more than once per pass.
             self.rounds.run(self.take_due(), Flags())
@@ -105,14 +123,21 @@ class Hooks(_native.HookState):
             _native.reducer_keep_memory(self.rounds.reducer)  # The program runs before they end.
 
     @no_dynamo
-    def _hook_end_of_backward(self) -> None:
+    def _hook_end_of_backward(self) -> bool:
+        """Returns False under compiled autograd, which runs no callback at the end."""
         self.catch_up()
+        self.rounds.end_if_dropped()
+        compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+        self.was_compiled = getattr(compiler, "in_compiled_autograd_region", False)
+        if self.was_compiled:
+            return False
         if (task := _current_graph_task_id()) not in self._hooked_tasks:
             self._hooked_tasks.add(task)
             if torch.cuda.is_initialized():
                 self._current_stream = torch._C._cuda_getCurrentStream
             engine: Any = torch.autograd.Variable._execution_engine
             engine.queue_callback(self._on_backward_end)
+        return True
 
     @no_dynamo
     def _on_backward_end(self) -> None:

@@ -93,7 +93,12 @@ class Reducer:
         self._hooks.catch_up()
         ready, gradients = self.end_accumulation(), self._gradients.values()
         self._rounds.notice_clearing(each for each in ready if each.has_local_part)
-        if any(each.has_local_part and each.was_modified() for each in ready):
+        if any(each.has_local_part and each.was_changed() for each in ready):
+            if self._hooks.was_compiled:
+                raise RuntimeError(
+                    "gradients were changed before they were reduced. With compiled autograd, "
+                    "call optimizer.synchronize() before you clip or unscale them"
+                )
             warnings.warn(
                 "gradients were changed before they were reduced, since the accumulation window "
                 "was cut short. Call optimizer.synchronize() before you clip or unscale them",

@@ -23,8 +23,10 @@ from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import ProcessSet, id_of
 from roundel._waiting import synchronize_all
 from roundel.common.exceptions import HorovodInternalError, MismatchError
+from roundel.torch import _graphs
 from roundel.torch._autograd import collectives
 from roundel.torch._gradient import DENSE, Gradient
+from roundel.torch._overlap import find_overlapping
 from roundel.torch._second_order import attach_graph
 
 _NAME = "gradients of this step"
@@ -45,6 +47,17 @@ class Flags(NamedTuple):
     rank_unless_late: int = 0  # The lowest is a rank that had its gradients in time, if any did.
     has_discarded: int = False
     has_graph: int = False  # A gradient is from `backward(create_graph=True)`.
+
+
+def _receive(gradients: Iterable[Gradient], is_dropped: bool) -> None:
+    """With `is_dropped`, the program has cleared this round's gradients, and they stay None."""
+    with torch.no_grad():
+        for each in gradients:
+            stays_none = is_dropped and each.param.grad is None
+            each.receive()
+            if stays_none:
+                each.param.grad = None
+                _native.gradients_reset([each])
 
 
 class Rounds:
@@ -79,25 +92,29 @@ class Rounds:
                 _native.reducer_remove(self.reducer, self._unused_indices.pop())
             self._offered, self._has_graph = [], False
         try:
-            indices, tensors, others = _native.gradients_begin_send(gradients, self._offered)
-            for each in others:
-                if (grad := each.param.grad) is None:
-                    self.notice_clearing([each])
-                elif each.sent is None:
-                    self._offered.append(each)
-                    self._has_graph |= grad.requires_grad
-                    each.offer(self.reducer)
-            _native.reducer_ready(self.reducer, indices, tensors, DENSE)
+            if unchecked := self._send(gradients, self._offered, are_checked=False):
+                overlapping = find_overlapping(unchecked)
+                for each in filter(overlapping.__contains__, unchecked):
+                    self._send_one(each, self._offered, in_place=False)
+                self._send(unchecked, self._offered, are_checked=True)
         except BaseException:
             self.abandon()
             raise
         return self._offered
 
+    def end_if_dropped(self) -> None:
+        """Ends the round of a backward pass that failed, if its gradients were set to None."""
+        if any(each.param.grad is None for each in _native.gradients_modified(self._offered or ())):
+            self.run((), Flags())
+
     def run(
         self, ready: Iterable[Gradient], own: Flags, is_late: bool = False
     ) -> tuple[Flags, Flags]:
         """Reduces `ready`, the offered gradients, and every gradient that another rank has."""
-        changed = _native.gradients_modified(self._offered or ())
+        modified = _native.gradients_modified(self._offered or ())
+        changed = [each for each in modified if each.param.grad is not None]
+        is_dropped = len(changed) < len(modified)
+        self.has_discarded |= is_dropped
         offered = self.offer(ready)
         rank = _info.rank() + is_late * _LATE
         own = own._replace(
@@ -117,13 +134,12 @@ class Rounds:
                 gradient.send(self.reducer, form)
             _native.reducer_finish(self.reducer)
             if others := _native.gradients_end_send(offered):
-                with torch.no_grad():
-                    for each in others:
-                        each.receive()
+                _receive(others, is_dropped)
         except BaseException:
             self.abandon()
             raise
         self._offered = None
+        _graphs.note_reduced(offered)
         if highest.has_graph:
             self._attach_graph(offered)
         if offered and lowest.phase < own.phase:
@@ -133,7 +149,8 @@ class Rounds:
         if changed:
             raise RuntimeError(
                 f'the gradient of "{changed[0].name}" was changed while it was being reduced. '
-                "Change it after backward() has returned, not from a hook"
+                "Change it after backward() has returned, not from a hook. If backward() has "
+                "raised, clear the gradients with optimizer.zero_grad()"
             )
         return lowest, highest
 
@@ -170,6 +187,26 @@ class Rounds:
             if (each.has_local_part or each.awaits_step()) and each.was_cleared():
                 self.has_discarded |= each.awaits_step()
                 _native.gradients_reset([each])
+
+    def _send(
+        self, gradients: Iterable[Gradient], offered: list[Gradient], are_checked: bool
+    ) -> list[Gradient]:
+        """Returns those that may overlap, unsent, unless they have been checked for that."""
+        indices, tensors, others, rest = _native.gradients_begin_send(
+            gradients, offered, are_checked
+        )
+        for each in others:
+            self._send_one(each, offered)
+        _native.reducer_ready(self.reducer, indices, tensors, DENSE)
+        return rest
+
+    def _send_one(self, gradient: Gradient, offered: list[Gradient], in_place: bool = True) -> None:
+        if (grad := gradient.param.grad) is None:
+            self.notice_clearing([gradient])
+        elif gradient.sent is None:
+            offered.append(gradient)
+            self._has_graph |= grad.requires_grad
+            gradient.offer(self.reducer, in_place)
 
     def _notice_zeroed(self) -> None:
         """A gradient may be zero by nature, so it counts only if all of its optimizer's are."""

@@ -17,18 +17,20 @@ DEVICE = "cuda"  # The CPU's transports read each gradient where it is.
 
 
 def move_into_buckets(reducer: "_native.Reducer", gradients: Iterable[Gradient]) -> None:
-    buckets = defaultdict[tuple[int, torch.dtype], dict[int, Any]](dict)
+    buckets = defaultdict[tuple[int, torch.dtype], dict[int, Gradient]](dict)
     for each in gradients:
         bucket, position = _native.reducer_locate(reducer, each.index)
         if bucket and _can_move(grad := each.param.grad):
-            buckets[bucket, grad.dtype][position] = grad
+            buckets[bucket, grad.dtype][position] = each
     for members in buckets.values():
-        if len(grads := [members[position] for position in sorted(members)]) > 1:
+        if len(grads := [members[position].param.grad for position in sorted(members)]) > 1:
             flat = torch.cat([grad.view(-1) for grad in grads])
             for grad, part in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
                 if grad.is_cuda:  # Another stream may have allocated the old memory.
                     grad.record_stream(torch.cuda.current_stream(grad.device))
                 grad.data = part.view_as(grad)
+            for each in members.values():
+                each.is_in_bucket = True
 
 
 def _can_move(grad: Any) -> bool:
