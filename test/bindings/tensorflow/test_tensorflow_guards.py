@@ -106,3 +106,22 @@ def test_two_checks_of_one_model_in_a_session_may_run_in_any_order(on_ranks):
             return {tuple(opened.run(slopes)) for _ in range(200)}
 
     assert on_ranks(use) == [{(1, 2)}] * 2
+
+
+@pytest.mark.parametrize("is_inlined", [True, False])
+def test_a_function_may_call_a_step_several_times(on_ranks, is_inlined):
+    def use():
+        variables = [tf.Variable(tf.ones(size)) for size in (1 << 18, 3)]
+
+        @tf.function(experimental_attributes={"_noinline": not is_inlined})
+        def gradients(factor):
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                loss = tf.add_n([tf.reduce_sum(each * each) for each in variables]) * factor
+            return [each[0] for each in tape.gradient(loss, variables)]
+
+        outer = tf.function(
+            lambda: [gradients(tf.constant(hvd.rank() + n)) for n in (0.0, 1.0, 2.0)]
+        )
+        return {tuple(np.ravel(outer()).tolist()) for _ in range(10)}
+
+    assert on_ranks(use) == [{(1, 1, 3, 3, 5, 5)}] * 2

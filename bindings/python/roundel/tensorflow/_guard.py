@@ -39,6 +39,8 @@ def guard_inputs(
         return 0.0, 0.0, "", [], []
     trained = [i for i in reduced if is_variable(sources[i])]
     number = _guard_number([sources[i] for i in trained])
+    if tf.inside_function():
+        _order_calls([sources[i] for i in trained])
     reads = {i: _read(sources[i], i in sparse, number) for i in trained if compares_variables}
     layout = "".join(parameter_line(name_of(sources[i], i), read[1]) for i, read in reads.items())
     rates = [tf.cast(tf.convert_to_tensor(each), tf.float64) for each in settings.learning_rates]
@@ -62,6 +64,17 @@ def _guard_number(variables: list[Any]) -> int:
     while len(guards) <= position:
         guards.append(new_guard_number())
     return guards[position]
+
+
+def _order_calls(variables: list[Any]) -> None:
+    """Makes an outer function run its calls of this one in turn, since they share a guard.
+
+    TensorFlow orders calls that may write to a variable, and assumes that of any use of its handle.
+    """
+    for each in variables:
+        variable = each if isinstance(each, tf.Variable) else each.value
+        if (handle := getattr(variable, "handle", None)) is not None:
+            tf.identity(handle)
 
 
 def _read(variable: Any, is_sparse: bool, guard_number: int) -> tuple[Any, bool]:
