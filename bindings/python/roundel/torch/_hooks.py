@@ -1,5 +1,6 @@
 """Hooks into backward, so that gradients are reduced while it runs and ready when it returns."""
 
+import ctypes
 import sys
 import weakref
 from collections.abc import Iterable
@@ -14,6 +15,11 @@ from roundel._process_sets import ProcessSet
 from roundel.torch._gradient import Gradient
 from roundel.torch._rounds import Flags, Rounds
 from roundel.torch._views import move_into_buckets
+
+
+def _read_use_count(storage: int) -> int:
+    """For old CPU builds of PyTorch, which cannot be asked. The count follows the vtable."""
+    return ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 class Owner(Protocol):
@@ -37,7 +43,7 @@ class Hooks(_native.HookState):
         self._gradient_of = weakref.WeakValueDictionary[int, Gradient]()  # By parameter id.
         self._epoch = _job.epoch
         self._current_task, self._hooked_tasks = _current_graph_task_id, set()
-        self._use_count = torch._C._storage_Use_Count
+        self._use_count = getattr(torch._C, "_storage_Use_Count", _read_use_count)
         self.was_compiled = False  # The last backward pass ran under compiled autograd.
         self._arrived, self._streams, self._current_pass = [], set(), 1
         self._owners_with_buckets = weakref.WeakSet[Owner]()
