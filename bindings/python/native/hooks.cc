@@ -116,19 +116,16 @@ void note_arrival(HookState& hooks, Hook& hook, PyObject* param) {
   const GradientState& gradient = *hook.gradient;
   const bool has_end = hook_end_of_backward(hooks);
   note_stream(hooks, param);
-  if (has_end && hooks.arrived_bytes >= kBatchBytes) call_method(&hooks.header, "_offer_arrived");
+  const bool is_due = has_end && hooks.arrived_bytes + gradient.bytes >= kBatchBytes;
+  // Backward may hold a new gradient until this hook returns. Then only the next hook can see
+  // whether something else holds it too.
+  const bool must_wait =
+      is_due && !gradient.is_in_bucket && shares_storage(hooks, gradient.grad().get());
+  if (must_wait) call_method(&hooks.header, "_offer_arrived");
   append(hooks.arrived.get(), &hook.header);
-  if (!has_end) {
-    call_method(&hooks.header, "_leave_for_step");
-    return;
-  }
   hooks.arrived_bytes += gradient.bytes;
-  if (hooks.arrived_bytes < kBatchBytes) return;
-  // Backward holds a new gradient until this hook returns. So only the next hook can see whether
-  // something else holds it too.
-  if (gradient.is_in_bucket || !shares_storage(hooks, gradient.grad().get())) {
-    call_method(&hooks.header, "_offer_arrived");
-  }
+  if (is_due && !must_wait) call_method(&hooks.header, "_offer_arrived");
+  if (!has_end) call_method(&hooks.header, "_leave_for_step");
 }
 
 PyObject* call_hook(PyObject* self, PyObject* arguments, PyObject* /*keywords*/) {
