@@ -66,6 +66,7 @@ void read_request(const roundel_request& request, Engine& engine, Descriptor& de
                   Task& task) {
   task.set = engine.find_set(request.process_set);
   descriptor.set = task.set->id;
+  if (descriptor.is_plan && !can_be_plan(descriptor.kind)) throw not_a_plan();
   const Rank rank = engine.placement().rank;
   read_parameters(request, rank, descriptor);
   read_device(request, descriptor, task.work);

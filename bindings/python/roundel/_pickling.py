@@ -20,14 +20,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class_in_main(value)
         return super().reducer_override(value)
 
-    def _reduce_class_in_main(self, kind: type) -> Any:
+    def _reduce_class_in_main(self, kind: Any) -> Any:
         return NotImplemented
 
 
 class PicklerWithCopies(Pickler):
     """Adds that copy, for a process whose main script lacks the class."""
 
-    def _reduce_class_in_main(self, kind: type) -> Any:
+    def _reduce_class_in_main(self, kind: Any) -> Any:
         return _find_class, (kind.__qualname__, cloudpickle.dumps(kind))
 
 
