@@ -14,7 +14,7 @@ from roundel import _info
 from roundel._commit import Commit
 from roundel._numpy_adapter import Array
 from roundel._objects import allgather_object
-from roundel._packed import Reducer, Transfer, move, pack, start_receives, start_sends, unpack
+from roundel._packed import Reducer, Transfer, move, pack, start_transfers, unpack
 from roundel._waiting import poll, synchronize_all
 from roundel.common.exceptions import HorovodInternalError
 
@@ -109,8 +109,8 @@ class CommitCopies:
             return
         senders = [rank for rank, keeper in enumerate(self._keepers) if keeper == key.rank]
         outgoing = {self._keepers[key.rank]: self._packed_part(key)}
-        receives = start_receives("elastic copy", outgoing, senders)
-        self._sends = [*start_sends("elastic copy", outgoing).values()]
+        sends, receives = start_transfers("elastic copy", outgoing, senders)
+        self._sends = [*sends.values()]
         self._receives = {key._replace(rank=rank): each for rank, each in receives.items()}
 
     def finish(self) -> None:

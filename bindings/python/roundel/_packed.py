@@ -25,6 +25,10 @@ class Transfer(NamedTuple):
     packed: list[Array]
 
 
+_Started: TypeAlias = tuple[dict[int, Transfer], dict[int, Transfer]]
+"""The sends and the receives, by peer."""
+
+
 def pack(value: object, reduce: Reducer) -> list[Array]:
     """Returns a pickle, followed by views of the large arrays that it refers to."""
     views: list[Array] = []
@@ -49,37 +53,37 @@ def unpack(packed: Sequence[Array]) -> Any:
     return pickle.loads(packed[0].data, buffers=packed[1:])
 
 
-def start_receives(name: str, outgoing: _ByRank, sources: Iterable[int]) -> dict[int, Transfer]:
-    """Exchanges the arrays' sizes. `start_sends` must follow, with the same `outgoing`."""
+def start_transfers(name: str, outgoing: _ByRank, sources: Iterable[int]) -> _Started:
+    """Waits only for the arrays' sizes."""
     sizes = {to: [each.size for each in packed] for to, packed in outgoing.items()}
     counts = {to: [len(each)] for to, each in sizes.items()}
     counts = _exchange(f"{name}.count", counts, dict.fromkeys(sources, 1))
     sizes = _exchange(f"{name}.sizes", sizes, {source: n for source, (n,) in counts.items()})
     incoming = {source: [np.empty(n, np.uint8) for n in each] for source, each in sizes.items()}
-    return _start(arrays.recv_async, name, incoming)
-
-
-def start_sends(name: str, outgoing: _ByRank) -> dict[int, Transfer]:
-    return _start(arrays.send_async, name, outgoing)
+    return _start(name, outgoing, incoming)
 
 
 def move(name: str, sources: dict[int, int], packed_for: Callable[[int], list[Array]]) -> Any:
     """`sources` maps receivers to senders. Returns what this rank has received, if anything."""
     rank = _info.rank()
     outgoing = {to: packed_for(to) for to, source in sources.items() if source == rank}
-    receives = start_receives(name, outgoing, [sources[rank]] if rank in sources else [])
-    received = _finish(start_sends(name, outgoing), receives)
+    received = _finish(*start_transfers(name, outgoing, [sources[rank]] if rank in sources else []))
     return unpack(received[sources[rank]]) if received else None
 
 
 def _exchange(name: str, given: dict[int, list[int]], counts: dict[int, int]) -> dict[int, Any]:
     outgoing = {to: [np.array(numbers, np.int64)] for to, numbers in given.items()}
     incoming = {source: [np.empty(count, np.int64)] for source, count in counts.items()}
-    received = _finish(start_sends(name, outgoing), _start(arrays.recv_async, name, incoming))
+    received = _finish(*_start(name, outgoing, incoming))
     return {source: numbers.tolist() for source, (numbers,) in received.items()}
 
 
-def _start(
+def _start(name: str, outgoing: _ByRank, incoming: _ByRank) -> _Started:
+    receives = _start_each(arrays.recv_async, name, incoming)
+    return _start_each(arrays.send_async, name, outgoing), receives
+
+
+def _start_each(
     call: Callable[[Array, int, str], int], name: str, by_peer: _ByRank
 ) -> dict[int, Transfer]:
     return {

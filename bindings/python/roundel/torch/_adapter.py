@@ -110,3 +110,12 @@ class TorchAdapter(Adapter[torch.Tensor]):
             return torch.empty(shape, dtype=torch_dtype, device="cpu")
         # Detach, because autograd forbids modifying a view that a custom function returns.
         return torch.frombuffer(buffer, dtype=torch_dtype).view(shape).detach()
+
+
+def extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """Returns the address of the first element, and that of the end of the last."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()

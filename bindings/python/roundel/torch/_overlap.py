@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from roundel.torch._adapter import extent
 from roundel.torch._gradient import Gradient
 
 
@@ -17,8 +18,7 @@ def find_overlapping(gradients: Iterable[Gradient]) -> set[Gradient]:
             continue
         if _is_read_only(grad):
             grad = each.replace_by_copy()
-        start = grad.data_ptr()
-        spans.append((start, start + _extent(grad), each))
+        spans.append((*extent(grad), each))
     spans.sort(key=lambda span: span[0])
 
     overlapping: set[Gradient] = set()
@@ -35,11 +35,3 @@ def _is_read_only(grad: torch.Tensor) -> bool:
     if grad.is_inference() and not torch.is_inference_mode_enabled():
         return True
     return not grad.is_contiguous() and 0 in grad.stride()  # Expanded.
-
-
-def _extent(grad: torch.Tensor) -> int:
-    """Returns the bytes from the first element to the end of the last."""
-    if grad.is_contiguous():
-        return grad.nbytes
-    last = sum((size - 1) * step for size, step in zip(grad.shape, grad.stride(), strict=True))
-    return (last + 1) * grad.element_size()

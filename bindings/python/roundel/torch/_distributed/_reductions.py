@@ -11,6 +11,7 @@ from torch.distributed import ReduceOp
 
 from roundel import _native
 from roundel._arguments import Reduction
+from roundel.torch._adapter import extent
 from roundel.torch._distributed._communicator import Communicator
 
 _SUM: Any = ReduceOp.SUM
@@ -71,14 +72,8 @@ def allreduce_list(
 
 
 def may_overlap(tensors: list[Tensor]) -> bool:
-    extents = sorted(_extent(each) for each in tensors if each.numel() and not each.is_sparse)
+    extents = sorted(extent(each) for each in tensors if each.numel() and not each.is_sparse)
     return any(start < end for (_, end), (start, _) in itertools.pairwise(extents))
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    elements = 1 + sum((size - 1) * stride for size, stride in steps)
-    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
 
 
 def allreduce_copies(
