@@ -1,1 +1,1 @@
-roundel_framework_library(roundel_jax handler.cc)
+roundel_framework_library(roundel_jax custom_call.cc ffi_handler.cc)
