@@ -228,6 +228,24 @@ roundel_status roundel_check() {
   return guarded([] { engine()->check_accepts_requests(); });
 }
 
+roundel_status roundel_stream_device(void* stream, int32_t* device_index) {
+  return guarded([&] {
+    int32_t& result = required(device_index, "device_index");
+    if (stream == nullptr) throw invalid_argument("the stream is null, which names no GPU");
+    result = cuda::Gpu::ordinal_of(static_cast<cuda::Stream>(stream));
+  });
+}
+
+roundel_status roundel_stream_copy(void* to, const void* from, size_t bytes, int32_t device_index,
+                                   void* stream) {
+  return guarded([&] {
+    if (bytes == 0) return;
+    engine()->cuda().copy(&required(static_cast<std::byte*>(to), "to"),
+                          &required(static_cast<const std::byte*>(from), "from"), bytes,
+                          {.ordinal = device_index, .stream = stream});
+  });
+}
+
 struct roundel_plan {  // NOLINT(readability-identifier-naming): as roundel.h names it.
   Plan plan;
   int gpu;

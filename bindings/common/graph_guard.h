@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "bindings/common/device_stream.h"
 #include "bindings/common/error.h"
 #include "bindings/common/interrupt.h"
 
@@ -35,6 +36,9 @@ struct GraphStep {
   /// A line for each parameter: "w" if it is whole or "p" for this step's part, and then its name.
   std::string layout;
   std::span<const roundel_tensor> parameters;
+  DeviceStream place;
+  /// Replaces `learning_rates`. Reading them would wait for the GPU, so it compares their checksum.
+  const roundel_tensor* learning_rates_on_gpu = nullptr;
 };
 
 inline void warn_from_node(const char* warning) {
@@ -57,11 +61,19 @@ inline void check_step(const GraphStep& given, roundel_reducer* reducer, std::in
     throw Failure(ROUNDEL_INVALID_ARGUMENT, "a node's parameters do not match its layout");
   }
   std::vector<roundel_replica> parameters;
-  parameters.reserve(lines.size());
-  for (const std::string& line : lines) {
-    parameters.push_back({.name = &line.at(1),
-                          .tensor = &given.parameters[parameters.size()],
-                          .is_part = line.starts_with('p') ? 1 : 0});
+  parameters.reserve(lines.size() + 1);
+  const auto add = [&](const char* label, const roundel_tensor& tensor, bool is_part) {
+    parameters.push_back({.name = label,
+                          .tensor = &tensor,
+                          .device = given.place.device,
+                          .device_index = given.place.index,
+                          .is_part = is_part ? 1 : 0,
+                          .stream = given.place.stream});
+  };
+  // They come first, because the error names the first that differs. A part is read at each step.
+  if (const auto* rates = given.learning_rates_on_gpu) add("the learning rates", *rates, true);
+  for (std::size_t i = 0; i < lines.size(); ++i) {
+    add(&lines[i].at(1), given.parameters[i], lines[i].starts_with('p'));
   }
 
   roundel_step step = ROUNDEL_STEP_INIT;

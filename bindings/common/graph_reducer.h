@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "bindings/common/device_stream.h"
 #include "bindings/common/error.h"
 #include "bindings/common/graph_guard.h"
 
@@ -31,6 +32,7 @@ struct GraphGradients {
   /// For a sparse gradient, the input has its values, and the output is not written.
   std::span<const roundel_tensor> inputs;
   std::span<const roundel_tensor> outputs;
+  DeviceStream place;
 };
 
 /// Runs the rounds of a `roundel_reducer` for the nodes of TensorFlow and XLA. Thread-safe. Each
@@ -90,8 +92,8 @@ class GraphReducer {
     return wanted;
   }
 
-  /// Blocks until the outputs are written, and then runs the guards. Without an earlier `agree`,
-  /// all members must have had the same gradients.
+  /// Blocks until the outputs are written, or queued on a GPU, and then runs the guards. Without an
+  /// earlier `agree`, all members must have had the same gradients.
   void finish(RoundId round, const GraphStep& step) {
     const std::scoped_lock lock(mutex_);
     check_is_current(round);
@@ -99,7 +101,7 @@ class GraphReducer {
       if (!round_.is_agreed) {
         compare(round_.forms, ". In a graph, all ranks must have gradients for the same variables");
       }
-      throw_if_failed(roundel_reducer_finish(handle_, nullptr, ROUNDEL_NO_TIMEOUT));
+      throw_if_failed(roundel_reducer_finish(handle_, step.place.stream, ROUNDEL_NO_TIMEOUT));
       round_ = {};
     });
     if (step.guard == 0) return;
@@ -160,6 +162,7 @@ class GraphReducer {
 
   void hand_over(const GraphGradients& gradients) {
     const roundel_parameter& how = gradients.reduction;
+    const DeviceStream& place = gradients.place;
     std::istringstream layout(gradients.layout);
     std::size_t taken = 0;
     char letter = 0;
@@ -181,7 +184,7 @@ class GraphReducer {
                                       .output = &gradients.outputs[taken],
                                       .label = parameter.label.c_str()};
       throw_if_failed(roundel_reducer_ready(handle_, gradient, &gradients.inputs[taken++],
-                                            ROUNDEL_CPU, 0, nullptr));
+                                            place.device, place.index, place.stream));
     }
   }
 

@@ -1,6 +1,8 @@
 #include "bindings/xla/custom_call.h"
 
+#include <algorithm>
 #include <atomic>
+#include <iterator>
 #include <optional>
 #include <vector>
 
@@ -26,14 +28,18 @@ class Call {
     request_.prescale = attributes.real("prescale");
     request_.postscale = attributes.real("postscale");
     request_.root = attributes.integer("peer");
+    request_.device = call.place.device;
+    request_.device_index = call.place.index;
+    request_.stream = call.place.stream;
     set_allocator<&Call::output_buffer>(request_, *this);
   }
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  /// Blocks until the results are written.
   void run() {
-    const roundel_status status = roundel_run(&request_, timeout_);
+    // A timeout and a barrier include the GPU's work.
+    const bool waits = request_.device == ROUNDEL_CPU || request_.count == 0 || timeout_ >= 0;
+    const roundel_status status = waits ? roundel_run(&request_, timeout_) : enqueue();
     // Check even after a success: the runtime accepts a null buffer for an empty output.
     if (mismatch_ && status != ROUNDEL_INTERRUPTED) {
       throw Failure(ROUNDEL_MISMATCH, describe(*mismatch_), name_);
@@ -46,6 +52,15 @@ class Call {
     std::int64_t compiled;
     std::int64_t received;
   };
+
+  /// This negotiates. A plan would need all members to launch it, but one may run this collective
+  /// eagerly, or be waiting in a join.
+  roundel_status enqueue() {
+    roundel_handle handle = 0;
+    const roundel_status status = roundel_submit(&request_, &handle);
+    if (status != ROUNDEL_OK) return status;
+    return roundel_wait_on_stream(handle, request_.stream, ROUNDEL_NO_TIMEOUT);
+  }
 
   /// XLA fixes output shapes at compile time, so the rows that the other ranks send may not fit.
   void* output_buffer(std::size_t index, const roundel_tensor& output) {
@@ -75,6 +90,13 @@ void reject(const std::string& problem) {
   throw Failure(ROUNDEL_INVALID_ARGUMENT, "a compiled collective has " + problem);
 }
 
+void CustomCall::write(const roundel_tensor& result, std::span<const std::byte> bytes) const {
+  if (bytes.size() != dense_bytes(result.dtype, shape_of(result))) {
+    reject("a result of the wrong size");
+  }
+  place.copy(result.data, bytes.data(), bytes.size());
+}
+
 void run_collective(const CustomCall& call) {
   Call(call).run();
 }
@@ -88,18 +110,24 @@ void reduce_gradients(const CustomCall& call) {
   }
   GraphGradients gradients{.layout = attributes.text("gradients"),
                            .inputs = inputs.subspan(1, outputs.size()),
-                           .outputs = outputs};
+                           .outputs = outputs,
+                           .place = call.place};
   gradients.reduction.op = attributes.integer("op");
   gradients.reduction.prescale = attributes.real("prescale");
   gradients.reduction.postscale = attributes.real("postscale");
   gradients.reduction.compression = attributes.integer("compression");
-  const auto* const first_rate = static_cast<const float*>(inputs.front().data);
-  const std::vector<double> rates(first_rate, first_rate + inputs.front().shape[0]);
-  const GraphStep step{.guard = attributes.integer("guard"),
-                       .is_loss_scaled = attributes.integer("is_loss_scaled") != 0,
-                       .learning_rates = rates,
-                       .layout = attributes.text("parameters"),
-                       .parameters = inputs.subspan(1 + outputs.size())};
+  GraphStep step{.guard = attributes.integer("guard"),
+                 .is_loss_scaled = attributes.integer("is_loss_scaled") != 0,
+                 .layout = attributes.text("parameters"),
+                 .parameters = inputs.subspan(1 + outputs.size()),
+                 .place = call.place};
+  std::vector<double> rates;
+  if (call.place.is_gpu()) {
+    step.learning_rates_on_gpu = &inputs.front();
+  } else {
+    std::ranges::copy(call.read<float>(inputs.front()), std::back_inserter(rates));
+    step.learning_rates = rates;
+  }
 
   static std::atomic<GraphReducer::RoundId> rounds = 0;
   const GraphReducer::RoundId round = ++rounds;

@@ -6,6 +6,10 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "bindings/common/device_stream.h"
+#include "bindings/common/request.h"
 
 // Runs the collectives and the gradient reducer of a program that XLA has compiled. JAX and
 // TensorFlow call through different interfaces of XLA, and each decodes its own into `CustomCall`.
@@ -26,12 +30,28 @@ struct CustomCall {
   std::span<const roundel_tensor> operands;
   std::span<const roundel_tensor> results;
   const Attributes* attributes;
+  /// Of all operands and results. For a GPU, it is `DeviceStream::of_cuda(stream)`.
+  DeviceStream place;
+
+  /// Returns the elements of a small operand, which are of type `T`. On a GPU, this waits for the
+  /// stream.
+  template <typename T>
+  [[nodiscard]] std::vector<T> read(const roundel_tensor& operand) const {
+    std::vector<T> values(dense_bytes(operand.dtype, shape_of(operand)) / sizeof(T));
+    place.copy(values.data(), operand.data, values.size() * sizeof(T));
+    return values;
+  }
+
+  /// Fills a small result from the host. On a GPU, this waits for the stream.
+  void write(const roundel_tensor& result, std::span<const std::byte> bytes) const;
 };
 
-/// Blocks until the results are written. Throws `Failure`.
+/// Blocks until the results are written, or on a GPU until later work on the stream may use them.
+/// Throws `Failure`.
 void run_collective(const CustomCall& call);
 
 /// Like `run_collective`. The operands are the learning rates, the gradients and the parameters.
+/// On a GPU, the program must have cast the gradients if they are compressed.
 void reduce_gradients(const CustomCall& call);
 
 /// Throws a `Failure` for a call that the Python side has emitted wrongly.

@@ -180,6 +180,13 @@ void CudaBackend::order_streams(void* earlier, void* stream) {
   gpu.wait_event(static_cast<cuda::Stream>(stream), gpu.record(static_cast<cuda::Stream>(earlier)));
 }
 
+void CudaBackend::copy(std::byte* to, const std::byte* from, std::size_t bytes,
+                       const GpuWork& where) {
+  cuda::Plugin& plugin = open_own(where.ordinal).gpu->plugin();
+  if (is_capturing(where)) throw invalid_argument("a CUDA graph cannot wait for a copy");
+  cuda::check(plugin.copy(to, from, bytes, static_cast<cuda::Stream>(where.stream)));
+}
+
 std::unique_ptr<cuda::Scan> CudaBackend::begin_scan(int ordinal, void* stream) {
   return std::make_unique<cuda::Scan>(open_own(ordinal).scan_memory,
                                       static_cast<cuda::Stream>(stream));

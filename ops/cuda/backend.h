@@ -56,6 +56,8 @@ class CudaBackend : NonMovable {
   void* gradient_stream(SetId set, int ordinal);
   /// Makes later work on `stream` wait for the work that is now on `earlier`.
   void order_streams(void* earlier, void* stream);
+  /// Copies between the host and the GPU after the work on the stream, and waits for that.
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes, const GpuWork& where);
   /// Throws unless `ordinal` is this rank's GPU.
   std::unique_ptr<cuda::Scan> begin_scan(int ordinal, void* stream);
   /// Throws if the tensor is not in that GPU's memory, where a kernel could read it.

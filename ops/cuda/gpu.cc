@@ -66,6 +66,17 @@ int Gpu::built_version() {
   return version != nullptr ? *version : 0;
 }
 
+int Gpu::ordinal_of(Stream stream) {
+  static Plugin& driver = *[] {
+    std::unique_ptr<Plugin, Release> plugin(make_plugin());
+    check(plugin->load_driver());
+    return plugin.release();
+  }();
+  int ordinal = 0;
+  check(driver.ordinal_of(stream, ordinal));
+  return ordinal;
+}
+
 std::shared_ptr<const Workspace> Gpu::take_workspace() {
   Workspace taken;
   if (const std::scoped_lock lock(mutex_); !free_workspaces_.empty()) {

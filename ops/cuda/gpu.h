@@ -36,6 +36,8 @@ class Gpu : NonMovable {
 
   /// The NCCL version that the plugin was built with, or 0 if this installation has no plugin.
   static int built_version();
+  /// The ordinal of a stream's GPU. It opens no GPU.
+  static int ordinal_of(Stream stream);
 
   [[nodiscard]] Plugin& plugin() const { return *plugin_; }
   [[nodiscard]] int ordinal() const { return ordinal_; }

@@ -76,6 +76,23 @@ ncclRedOp_t to_nccl(ReduceOp op) {
 // NOLINTNEXTLINE(cppcoreguidelines-virtual-class-destructor): `release` destroys it.
 class CudaPlugin final : public Plugin {
  public:
+  Status load_driver() noexcept override {
+    return load(cuda_, kCudaLibrary, "the CUDA driver",
+                "Install NVIDIA's driver, or start the container with its GPUs");
+  }
+
+  Status ordinal_of(Stream stream, int& ordinal) noexcept override {
+    CUcontext context = nullptr;
+    CUresult result = cuda_.cuStreamGetCtx(stream, &context);
+    if (result == CUDA_SUCCESS) result = cuda_.cuCtxPushCurrent(context);
+    if (result == CUDA_SUCCESS) {
+      // A CUdevice is an ordinal, as the CUDA runtime's own devices are.
+      result = cuda_.cuCtxGetDevice(&ordinal);
+      cuda_.cuCtxPopCurrent(&context);
+    }
+    return from_cuda(result, "find the stream's GPU");
+  }
+
   Status start(int ordinal, Properties& properties) noexcept override {
     if (const Status status = load_libraries(properties); status.code != done) return status;
     CUuuid uuid{};
@@ -196,6 +213,15 @@ class CudaPlugin final : public Plugin {
 
   Status launch(const LogArgs& args, Stream stream) noexcept override {
     return launch(log_, 1, 1, &args, stream);
+  }
+
+  Status copy(std::byte* to, const std::byte* from, std::size_t bytes,
+              Stream stream) noexcept override {
+    const ContextGuard guard(*this);
+    CUresult result = cuda_.cuMemcpyAsync(std::bit_cast<CUdeviceptr>(to),
+                                          std::bit_cast<CUdeviceptr>(from), bytes, stream);
+    if (result == CUDA_SUCCESS) result = cuda_.cuStreamSynchronize(stream);
+    return from_cuda(result, "copy between the host and the GPU");
   }
 
   Status get_unique_id(UniqueId& id) noexcept override {
@@ -324,8 +350,7 @@ class CudaPlugin final : public Plugin {
     constexpr const char* kNcclRemedy =
         "Install NCCL 2.18 or later and put its folder in LD_LIBRARY_PATH, or first import a "
         "framework that brings it, as PyTorch does";
-    Status status = load(cuda_, kCudaLibrary, "the CUDA driver",
-                         "Install NVIDIA's driver, or start the container with its GPUs");
+    Status status = load_driver();
     if (status.code == done) status = load(nccl_, kNcclLibrary, "NCCL", kNcclRemedy);
     if (status.code == done) status = from_nccl(nccl_.ncclGetVersion(&properties.nccl_version));
     if (status.code != done || properties.nccl_version >= kMinNcclVersion) return status;

@@ -70,6 +70,10 @@ class Plugin : NonMovable {
     std::array<std::byte, 16> uuid{};
   };
 
+  virtual Status load_driver() noexcept = 0;
+  /// The only call that works after `load_driver` alone.
+  virtual Status ordinal_of(Stream stream, int& ordinal) noexcept = 0;
+
   /// Loads the driver, NCCL and the kernels.
   virtual Status start(int ordinal, Properties& properties) noexcept = 0;
   /// Frees all memory, streams and events, and the plugin itself. May wait for the device.
@@ -98,6 +102,9 @@ class Plugin : NonMovable {
   virtual Status query(Stream stream) noexcept = 0;
   virtual Status launch(const PackArgs& args, Stream stream) noexcept = 0;
   virtual Status launch(const LogArgs& args, Stream stream) noexcept = 0;
+  /// Either side may be in the host's memory. Unlike the calls above, this waits for the stream.
+  virtual Status copy(std::byte* to, const std::byte* from, std::size_t bytes,
+                      Stream stream) noexcept = 0;
 
   // These call NCCL. After `init_comm`, `enqueue` or `finalize`, a communicator accepts only
   // `query` and `abort` until `query` stops returning pending. On a blocking communicator, those

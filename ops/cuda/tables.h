@@ -11,6 +11,7 @@
 // renames functions that have changed (cuMemAlloc is cuMemAlloc_v2).
 
 #define ROUNDEL_CUDA_FUNCTIONS(X)      \
+  X(cuCtxGetDevice)                    \
   X(cuCtxGetStreamPriorityRange)       \
   X(cuCtxPopCurrent)                   \
   X(cuCtxPushCurrent)                  \
@@ -30,6 +31,7 @@
   X(cuMemAllocHost)                    \
   X(cuMemFree)                         \
   X(cuMemFreeHost)                     \
+  X(cuMemcpyAsync)                     \
   X(cuModuleGetFunction)               \
   X(cuModuleLoadData)                  \
   X(cuModuleUnload)                    \
@@ -37,7 +39,9 @@
   X(cuStreamCreateWithPriority)        \
   X(cuStreamDestroy)                   \
   X(cuStreamGetCaptureInfo)            \
+  X(cuStreamGetCtx)                    \
   X(cuStreamQuery)                     \
+  X(cuStreamSynchronize)               \
   X(cuStreamWaitEvent)                 \
   X(cuThreadExchangeStreamCaptureMode) \
   X(cuUserObjectCreate)

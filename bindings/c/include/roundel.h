@@ -482,6 +482,15 @@ ROUNDEL_API roundel_status roundel_release(roundel_handle handle);
  * and does not communicate. A program that only replays CUDA graphs calls it before each replay. */
 ROUNDEL_API roundel_status roundel_check(void);
 
+/* For a binding that gets only a stream from its framework, and does not link against CUDA: stores
+ * the ordinal of the stream's GPU. The stream must not be null. It does not need `roundel_init`. */
+ROUNDEL_API roundel_status roundel_stream_device(void* stream, int32_t* device_index);
+
+/* For such a binding: copies bytes from the host to this rank's GPU, or back, after the work that
+ * is on `stream`. It waits for the copy, and so for that work. */
+ROUNDEL_API roundel_status roundel_stream_copy(void* to, const void* from, size_t bytes,
+                                               int32_t device_index, void* stream);
+
 /* ---------------------------------------------------------------------------------------------
  * Plans
  *

@@ -22,8 +22,7 @@ namespace roundel {
   X(cuMemAllocManaged)           \
   X(cuMemcpyDtoDAsync)           \
   X(cuStreamBeginCapture)        \
-  X(cuStreamEndCapture)          \
-  X(cuStreamSynchronize)
+  X(cuStreamEndCapture)
 
 ROUNDEL_TABLE(TestTable, TEST_CUDA_FUNCTIONS);
 

@@ -239,5 +239,21 @@ TEST_F(GpuStream, AbortsSeveralCommunicatorsAndRecreatesThemAfterReset) {
   expect_working();
 }
 
+TEST_F(GpuStream, ABindingWithoutCudaFindsTheStreamsGpuAndCopiesInStreamOrder) {
+  std::int32_t index = -1;
+  ASSERT_OK(roundel_stream_device(stream, &index));
+  EXPECT_EQ(index, gpu->index);
+  EXPECT_EQ(roundel_stream_device(nullptr, &index), ROUNDEL_INVALID_ARGUMENT);
+
+  const std::vector<float> given{1, 2, 3};
+  std::vector<float> returned(3);
+  Floats first = Floats::of({3}, [](int) { return 0; });
+  Floats second = Floats::of({3}, [](int) { return 0; });
+  ASSERT_OK(roundel_stream_copy(first.values.data(), given.data(), 12, index, stream));
+  copy(second, first, stream);
+  ASSERT_OK(roundel_stream_copy(returned.data(), second.values.data(), 12, index, stream));
+  EXPECT_EQ(returned, given);
+}
+
 }  // namespace
 }  // namespace roundel

@@ -81,6 +81,7 @@ struct CUevent_st {
 };
 
 struct CUstream_st {
+  CUcontext context = nullptr;
   mock::Clock clock;
   std::deque<std::function<void()>> tasks;
   std::uint64_t finished = 0;
@@ -310,6 +311,11 @@ CUresult cuCtxPopCurrent(CUcontext*) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetDevice(CUdevice* device) {
+  *device = current_ordinal();
+  return CUDA_SUCCESS;
+}
+
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   std::swap(*mode, capture_mode);
   return CUDA_SUCCESS;
@@ -363,10 +369,29 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, C
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
+  auto* const target = std::bit_cast<void*>(to);
+  auto* const source = std::bit_cast<void*>(from);
+  std::vector accesses{Access{source, size, false}, Access{target, size, true}};
+  std::erase_if(accesses, [](const Access& access) {
+    const auto lock = lock_with_context();
+    return driver().find(access.address, 1) == nullptr;
+  });
+  require(!accesses.empty(), "neither side of a copy is the GPU's memory");
+  enqueue(stream, accesses, [=] { std::memcpy(target, source, size); });
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
   const auto lock = lock_with_context();
   require(flags == CU_STREAM_NON_BLOCKING, "a stream would hold up the default stream");
   *stream = &driver().streams.emplace_back();
+  (*stream)->context = context_stack.back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  *context = stream->context;
   return CUDA_SUCCESS;
 }
 
