@@ -1,5 +1,7 @@
 """Code shared by the PyTorch examples: Fashion-MNIST as tensors, a small network, evaluation."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import NamedTuple
 

@@ -12,7 +12,7 @@ import tempfile
 import urllib.request
 import zlib
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -30,7 +30,7 @@ FILES = (
 CIFAR_RECORD = 1 + 3 * 32 * 32
 """The bytes of one record: a label, then the red, green and blue channels."""
 
-Bytes: TypeAlias = npt.NDArray[np.uint8]
+Bytes = npt.NDArray[np.uint8]
 
 
 class Images(NamedTuple):

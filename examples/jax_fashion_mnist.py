@@ -1,9 +1,8 @@
 """Trains a 784-256-10 network on Fashion-MNIST: roundelrun -np 2 python jax_fashion_mnist.py"""
 
 import argparse
-import itertools
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +12,16 @@ import optax
 import image_files
 import roundel.jax as hvd
 
-Layers: TypeAlias = list[dict[str, Any]]
+Layers = list[dict[str, Any]]
 
 
 def network(seed: int) -> Layers:
-    shapes = list(itertools.pairwise([784, 256, 10]))
+    shapes = [(784, 256), (256, 10)]
     keys = jax.random.split(jax.random.key(seed), len(shapes))
     draw = jax.nn.initializers.lecun_normal()
     return [
         {"weight": draw(key, shape), "bias": jnp.zeros(shape[1])}
-        for key, shape in zip(keys, shapes, strict=True)
+        for key, shape in zip(keys, shapes)
     ]
 
 

@@ -82,7 +82,7 @@ def main() -> None:
             labels = tf.cast(labels, tf.int32)
             loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
         gradients = tape.gradient(loss, model.trainable_variables)
-        optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+        optimizer.apply_gradients(zip(gradients, model.trainable_variables))
         global_step.assign_add(1)
 
     traced_step = tf.function(step, autograph=False)

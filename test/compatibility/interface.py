@@ -25,7 +25,7 @@ def resolve(path):
 
 def describe(value):
     """A callable's parameters as a signature lists them, or a constant's value. Otherwise None."""
-    if isinstance(value, int | str):
+    if isinstance(value, (int, str)):
         return repr(value)
     try:
         parameters = inspect.signature(value).parameters.values()
@@ -50,7 +50,7 @@ def describe_flag(flag):
 def _default(parameter):
     """Only a plain value has a repr that stays the same from run to run."""
     default = parameter.default
-    is_plain = default is parameter.empty or isinstance(default, int | float | str | None)
+    is_plain = default is parameter.empty or isinstance(default, (int, float, str, type(None)))
     return default if is_plain else ...
 
 
@@ -72,7 +72,7 @@ def _public_modules():
 def _public_names(module):
     """As type checkers see it: an import only exports a name by `as`, `*` or `__all__`."""
     nodes = ast.walk(ast.parse(Path(module.__file__).read_text()))
-    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    imports = [node for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom))]
     aliases = [alias for node in imports for alias in node.names if alias.asname != alias.name]
     hidden = {(alias.asname or alias.name).split(".")[0] for alias in aliases}
     hidden -= set(getattr(module, "__all__", ()))

@@ -5,6 +5,8 @@ own names resolve to loopback, all share one address on an unconnected bridge, a
 banner. The hosts end when the process that made them does.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import subprocess
@@ -47,7 +49,7 @@ class Cluster:
             self._stack.close()
             raise
 
-    def __enter__(self) -> "Cluster":
+    def __enter__(self) -> Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -9,6 +9,7 @@ import functools
 import numpy as np
 
 import roundel.numpy as hvd
+from roundel._compat import zip_strict
 
 SIZE = 3
 TOLERANCES = {
@@ -34,7 +35,7 @@ _SPLITS = [[1, 0, 2], [2, 0, 2], [0, 0, 3]]  # Rank 1 gets nothing, and two rank
 
 
 def _exchange(xs, splits):
-    parts = [np.split(x, np.cumsum(own)) for x, own in zip(xs, splits, strict=True)]
+    parts = [np.split(x, np.cumsum(own)) for x, own in zip_strict(xs, splits)]
     return [np.concatenate([each[rank] for each in parts]) for rank in range(SIZE)]
 
 
@@ -114,6 +115,6 @@ def _differences(whole, xs, weights):
         for direction in [1, 1j] if np.iscomplexobj(xs) else [1]:
             step = np.zeros_like(xs)
             step[(hvd.rank(), *index)] = direction / 64
-            pairs = zip(weights, whole(xs + step), whole(xs - step), strict=True)
+            pairs = zip_strict(weights, whole(xs + step), whole(xs - step))
             gradient[index] += direction * 32 * sum((w * (a - b)).sum().real for w, a, b in pairs)
     return gradient

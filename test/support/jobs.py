@@ -205,7 +205,7 @@ class Job:
         server.settimeout(0.1)
         while len(self.pids) < self.size:
             assert self.launcher.poll() is None, self.output
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(socket.timeout):
                 client = server.accept()[0]
                 # The kernel's word, since a rank on a test's host numbers processes its own way.
                 credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4)

@@ -9,6 +9,7 @@ import torch
 
 import roundel.torch as hvd
 import wrappers
+from roundel._compat import zip_strict
 
 ROWS = 3  # Of one rank, in one backward pass.
 STEPS_TO_NOTICE_DRIFT = 100
@@ -70,15 +71,14 @@ class Run:
         return torch.cat([each.detach().flatten() for each in self.model.parameters()])
 
     def commit_fault_before_step(self):
-        match self.fault:
-            case "rate":
-                self.optimizer.param_groups[-1]["lr"] *= 1.5
-            case "weights":
-                self.model.last.bias.data += 0.1
-            case "old_state":
-                self.optimizer.load_state_dict(copy.deepcopy(self.first_state))
-            case "extra_schedule":
-                self.schedule()
+        if self.fault == "rate":
+            self.optimizer.param_groups[-1]["lr"] *= 1.5
+        elif self.fault == "weights":
+            self.model.last.bias.data += 0.1
+        elif self.fault == "old_state":
+            self.optimizer.load_state_dict(copy.deepcopy(self.first_state))
+        elif self.fault == "extra_schedule":
+            self.schedule()
 
     def take(self, step):
         taker = self.plain if step.call == "plain" else self.optimizer
@@ -139,7 +139,7 @@ class Run:
         outputs = self.model(words[ranks].flatten()).view(-1, ROWS)
         errors = [
             own - words[rank] / 6 + (self.model.shift[0] if rank in step.ranks_with_shift else 0)
-            for rank, own in zip(ranks, outputs, strict=True)
+            for rank, own in zip_strict(ranks, outputs)
         ]
         return torch.cat(errors).square().sum() / ROWS
 
@@ -157,15 +157,14 @@ class Run:
         if way.startswith(("optimizer", "model")):
             getattr(self, way.partition("_")[0]).zero_grad(set_to_none="in_place" not in way)
         for param in (each for each in self.model.parameters() if each.grad is not None):
-            match way:
-                case "none":
-                    param.grad = None
-                case "zero_":
-                    param.grad.detach_().zero_()
-                case "data":
-                    param.grad.data.zero_()
-                case "replace":
-                    param.grad = torch.zeros_like(param)
+            if way == "none":
+                param.grad = None
+            elif way == "zero_":
+                param.grad.detach_().zero_()
+            elif way == "data":
+                param.grad.data.zero_()
+            elif way == "replace":
+                param.grad = torch.zeros_like(param)
 
     def keep_gradients(self):
         """If one rank keeps its gradient, the average has that rank's share of it."""

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
+from roundel._compat import zip_strict
+
 CALLS_IN_A_SEQUENCE = 24
 BUFFER_SIZE = 256
 DTYPES = [torch.float64, torch.float32, torch.int64, torch.int32, torch.uint8]
@@ -100,7 +102,7 @@ class OnGloo:
     def all_gather(self, outputs, tensor):
         own = tensor.clone()
         if any(each.shape != tensor.shape for each in outputs):
-            for output, root in zip(outputs, self.group.ranks, strict=True):
+            for output, root in zip_strict(outputs, self.group.ranks):
                 self.broadcast(output.copy_(own) if root == dist.get_rank() else output, root)
         else:
             dist.all_gather(parts := _dense(outputs), _dense([own])[0], self.handle)
@@ -147,7 +149,7 @@ def _dense(tensors):
 
 
 def _copy(targets, sources):
-    for target, source in zip(targets, sources, strict=True):
+    for target, source in zip_strict(targets, sources):
         target.copy_(source.view(target.shape))
 
 

@@ -4,6 +4,8 @@ A program is plain data, which `program_runner` runs. Without a fault, everythin
 supported, including what only some ranks do. A fault is something that the manual forbids.
 """
 
+from __future__ import annotations
+
 import random
 from dataclasses import dataclass, field
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from roundel._compat import zip_strict
+
 
 class Sharpness(torch.optim.Optimizer):
     """As SAM is usually written: its `state_dict` lacks the inner optimizer's state."""
@@ -96,7 +98,7 @@ class Split(torch.optim.Optimizer):
         return [part.state_dict() for part in self.parts]
 
     def load_state_dict(self, state):
-        for part, own in zip(self.parts, state, strict=True):
+        for part, own in zip_strict(self.parts, state):
             part.load_state_dict(own)
         self.param_groups = [group for part in self.parts for group in part.param_groups]
 
@@ -112,7 +114,7 @@ class Newton(torch.optim.SGD):
         with torch.enable_grad():
             slope = sum(param.grad.sum() for param in params)
         products = torch.autograd.grad(slope, params, allow_unused=True, materialize_grads=True)
-        for param, product in zip(params, products, strict=True):
+        for param, product in zip_strict(params, products):
             param.grad = param.grad.detach() / (1 + product.detach().square())
         # Not super().step(), which runs the step hooks again once a plain SGD exists.
         with torch.no_grad():

@@ -1,5 +1,7 @@
 """The interface through which the shared code and the extension use a framework's tensors."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -26,7 +28,7 @@ class Adapter(ABC, Generic[Tensor]):
         """Converts `value` to a tensor that `view` accepts, for an operation that only reads it."""
 
     @abstractmethod
-    def view(self, tensor: object, to_be_overwritten: bool) -> "_native.View":
+    def view(self, tensor: object, to_be_overwritten: bool) -> _native.View:
         """Describes the memory. Raises TypeError for a non-tensor, ValueError if unsupported."""
 
     @abstractmethod

@@ -1,9 +1,13 @@
 """Validates and converts the arguments of the collectives."""
 
+from __future__ import annotations
+
 import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Optional
+
+from typing_extensions import TypeAlias
 
 from roundel import _native
 from roundel._adapter import Adapter, Tensor
@@ -11,7 +15,7 @@ from roundel._errors import UnsupportedOpError
 from roundel._process_sets import ProcessSet
 
 Reduction: TypeAlias = tuple[int, float, float]  # Op, prescale factor, postscale factor.
-Call: TypeAlias = tuple[int, str | None, ProcessSet, Any]
+Call: TypeAlias = tuple[int, Optional[str], ProcessSet, Any]
 """The collective, name, process set and `details` for `_native.run`. A plain tuple is fastest."""
 
 _NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}

@@ -1,7 +1,11 @@
 """The collectives, send and receive, for any framework that has an `Adapter`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeAlias
+from typing import Any, Generic
+
+from typing_extensions import TypeAlias
 
 from roundel import _native
 from roundel._adapter import Adapter, Tensor

@@ -1,12 +1,15 @@
 """A commit as a value that can leave its process, for another rank or for the disk."""
 
+from __future__ import annotations
+
 import dataclasses
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from typing_extensions import TypeAlias
 
 Part: TypeAlias = dict[str, Any]
 
@@ -36,7 +39,7 @@ class Commit:
     generators: Part
     """The states of this process's random generators."""
 
-    def for_another_rank(self) -> "Commit":
+    def for_another_rank(self) -> Commit:
         """Ranks must not draw the same random numbers."""
         return dataclasses.replace(self, generators={})
 

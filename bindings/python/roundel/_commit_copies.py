@@ -3,6 +3,8 @@
 Only the part that differs by rank is copied, since any survivor has the replicated part.
 """
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import os
@@ -12,6 +14,7 @@ from typing import NamedTuple
 
 from roundel import _info
 from roundel._commit import Commit
+from roundel._compat import zip_strict
 from roundel._numpy_adapter import Array
 from roundel._objects import allgather_object
 from roundel._packed import Reducer, Transfer, move, pack, start_transfers, unpack
@@ -162,7 +165,7 @@ def choose_keepers(hosts: Sequence[str]) -> list[int]:
     if len(groups) == 1:
         groups = [[rank] for rank in groups[0]]
     keepers = [0] * len(hosts)
-    for group, following in zip(groups, groups[1:] + groups[:1], strict=True):
+    for group, following in zip_strict(groups, groups[1:] + groups[:1]):
         for index, rank in enumerate(group):
             keepers[rank] = following[index % len(following)]
     return keepers

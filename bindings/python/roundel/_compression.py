@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Protocol
 
 from roundel import _native
+from roundel._compat import zip_strict
 
 
 class Compressor(Protocol):
@@ -68,5 +69,5 @@ def run_compressed(
 ) -> list[Any]:
     """Calls `run` on the compressed tensors, and decompresses its results."""
     packed = [compression.compress(tensor) for tensor in tensors]
-    outputs = zip(run([tensor for tensor, _ in packed]), packed, strict=True)
+    outputs = zip_strict(run([tensor for tensor, _ in packed]), packed)
     return [compression.decompress(output, context) for output, (_, context) in outputs]

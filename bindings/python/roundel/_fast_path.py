@@ -1,5 +1,7 @@
 """Native fast paths for the functions that a program may call thousands of times per step."""
 
+from __future__ import annotations
+
 import copyreg
 import functools
 import inspect
@@ -12,7 +14,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def with_fast_path(
-    function: _Function, framework: "_native.Framework | None" = None, collective: int | None = None
+    function: _Function, framework: _native.Framework | None = None, collective: int | None = None
 ) -> _Function:
     """Wraps `function` so that common calls skip Python and go straight to the runtime.
 

@@ -3,6 +3,8 @@
 `bindings/common/graph_reducer.h` and `graph_guard.h` define the two layouts.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple

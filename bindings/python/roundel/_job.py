@@ -1,5 +1,7 @@
 """Joining, leaving, aborting and resetting the job."""
 
+from __future__ import annotations
+
 import atexit
 import operator
 import threading

@@ -3,6 +3,8 @@
 An epoch is a period with a fixed set of workers. launcher/elastic defines the JSON messages.
 """
 
+from __future__ import annotations
+
 import functools
 import json
 import os

@@ -1,7 +1,9 @@
 """The extension module: the C API, with tuples for its structs. `roundel.h` documents it."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import TypeAlias
 
 from roundel._adapter import Adapter
 from roundel._arguments import Reduction

@@ -1,11 +1,14 @@
 """The adapter for NumPy arrays, which also carry pickled objects for every framework."""
 
+from __future__ import annotations
+
 import functools
 import importlib
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from typing_extensions import TypeAlias
 
 from roundel import _native
 from roundel._adapter import Adapter
@@ -31,11 +34,11 @@ def _dtype_of(code: int) -> np.dtype[Any]:
 
 class NumpyAdapter(Adapter[Array]):
     def to_input(self, value: object) -> Array:
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, (np.ndarray, np.generic)):
             return np.asarray(value)
         raise TypeError(f"expected a NumPy array, not {type(value).__name__}")
 
-    def view(self, tensor: object, to_be_overwritten: bool) -> "_native.View":
+    def view(self, tensor: object, to_be_overwritten: bool) -> _native.View:
         if not isinstance(tensor, np.ndarray):
             raise TypeError(f"expected a NumPy array, not {type(tensor).__name__}")
         if to_be_overwritten and not tensor.flags.writeable:

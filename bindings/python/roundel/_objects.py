@@ -4,6 +4,8 @@ An object is sent as its pickle's size, then its bytes. A rank that cannot pickl
 negative size and the error text, so that all ranks raise instead of waiting for it.
 """
 
+from __future__ import annotations
+
 import io
 import math
 import pickle

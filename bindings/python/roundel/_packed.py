@@ -3,9 +3,10 @@
 import io
 import pickle
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import TypeAlias
 
 from roundel import _info
 from roundel._numpy_adapter import Array

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from roundel import _native
+from roundel._compat import zip_strict
 from roundel._rendezvous import tcp_address
 
 GRACE_SECONDS = 3.0
@@ -144,7 +145,7 @@ def job_variables(locations: Sequence[Location]) -> list[dict[str, str]]:
     hosts = list(map(HostNames().of, locations))
     numbers = {host: number for number, host in enumerate(dict.fromkeys(hosts))}
     gpus: dict[str, dict[str, None]] = {host: {} for host in numbers}
-    for host, location in zip(hosts, locations, strict=True):
+    for host, location in zip_strict(hosts, locations):
         gpus[host].update(dict.fromkeys(location.gpus))
     shared = rendezvous_variables(locations) | {
         "WORLD_SIZE": str(len(locations)),
@@ -152,7 +153,7 @@ def job_variables(locations: Sequence[Location]) -> list[dict[str, str]]:
         "MASTER_PORT": str(locations[0].store_port),
     }
     ranks = rank_variables(hosts)
-    for host, own in zip(hosts, ranks, strict=True):
+    for host, own in zip_strict(hosts, ranks):
         own.update(
             shared,
             RANK=own["ROUNDEL_RANK"],

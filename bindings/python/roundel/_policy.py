@@ -3,14 +3,16 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypeAlias
+from typing import Any, Union
+
+from typing_extensions import Self, TypeAlias
 
 from roundel import _info, _membership, _native
 from roundel._arguments import Reduction
 from roundel._compression import Compressor
 from roundel._process_sets import ProcessSet, id_of
 
-Groups: TypeAlias = int | Sequence[Sequence[Any]] | None
+Groups: TypeAlias = Union[int, Sequence[Sequence[Any]], None]
 Tensors: TypeAlias = Sequence[Any]
 Update: TypeAlias = Callable[[list[Any]], Any]  # Applies reduced gradients.
 Skip: TypeAlias = Callable[[], Any]  # Counts a pass that makes no update.
@@ -22,7 +24,7 @@ _FIELD_OF_ARGUMENT = {  # The other fields of ReductionPolicy have the names of 
 }
 
 
-@dataclass(kw_only=True)
+@dataclass
 class ReductionPolicy:
     compression: type[Compressor]
     process_set: ProcessSet
@@ -90,7 +92,7 @@ def check_passes(passes: int) -> None:
 
 
 def _as_layers(layers: Any) -> list[Any]:
-    if not isinstance(layers, list | tuple):
+    if not isinstance(layers, (list, tuple)):
         layers = [] if layers is None else [layers]
     if not all(hasattr(type(layer), "trainable_weights") for layer in layers):
         raise ValueError(f"local_layers must be Keras layers, not {layers!r}")
@@ -100,7 +102,7 @@ def _as_layers(layers: Any) -> list[Any]:
 def _check_groups(groups: Groups) -> None:
     if groups is None or (isinstance(groups, int) and groups > 0):
         return
-    if not isinstance(groups, list) or not all(isinstance(each, list | tuple) for each in groups):
+    if not isinstance(groups, list) or not all(isinstance(each, (list, tuple)) for each in groups):
         raise ValueError(f"groups must be a positive count or lists of variables, not {groups!r}")
     listed = [id(variable) for group in groups for variable in group]
     if len(set(listed)) < len(listed):

@@ -1,5 +1,7 @@
 """Process sets, the subsets of ranks that take part in an operation, and their registry."""
 
+from __future__ import annotations
+
 import operator
 import warnings
 from collections.abc import Iterable, Sequence
@@ -46,7 +48,7 @@ class ProcessSet:
             f"mpi_comm={self.mpi_comm})"
         )
 
-    def __deepcopy__(self, memo: object) -> "ProcessSet":
+    def __deepcopy__(self, memo: object) -> ProcessSet:
         """A set stands for something in the job, which a copy of a model must go on sharing."""
         return self
 

@@ -1,5 +1,7 @@
 """Controls the timeline and reads the report's counters."""
 
+from __future__ import annotations
+
 import json
 import os
 from typing import Any

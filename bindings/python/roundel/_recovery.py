@@ -1,5 +1,7 @@
 """Commits and the recovery loop, which carry training from one elastic epoch to the next."""
 
+from __future__ import annotations
+
 import enum
 import functools
 import itertools
@@ -257,7 +259,7 @@ def _rejoin(state: Recoverable, last_error: Exception | None) -> None:
 
 
 def _can_retry(error: Exception) -> bool:
-    is_fault = isinstance(error, HorovodInternalError | HostsUpdatedInterrupt)
+    is_fault = isinstance(error, (HorovodInternalError, HostsUpdatedInterrupt))
     return is_fault and not isinstance(error, (*_PROGRAM_ERRORS, ValueError))
 
 
@@ -265,7 +267,7 @@ def _suspects(error: Exception) -> list[int]:
     if isinstance(error, AbortedError) and _membership.keeps_ranks():
         return error.ranks  # For example, those whose GPU is stuck.
     if isinstance(error, HorovodInternalError):
-        return error.ranks if isinstance(error, PeerError | CollectiveTimeoutError) else []
+        return error.ranks if isinstance(error, (PeerError, CollectiveTimeoutError)) else []
     # A framework's error names no rank. If one is lost, any collective fails and names it.
     try:
         arrays.allreduce(0, name="elastic inquiry", timeout=0)

@@ -4,6 +4,8 @@ Rank 0 chooses both and publishes them in the store. Every rank then passes them
 the environment variables that roundelrun would have set. PyTorch is imported only when needed.
 """
 
+from __future__ import annotations
+
 import contextlib
 import datetime
 import importlib
@@ -15,6 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from roundel import _native
+from roundel._compat import zip_strict
 from roundel.common.exceptions import PeerError
 
 _open_stores: list[object] = []
@@ -91,7 +94,7 @@ def _agree_on_variables(store: Any, rank: int, size: int) -> dict[str, str]:
 
     def choose_address() -> str | None:
         answers = [store.get(f"{prefix}/{each}").split(maxsplit=1) for each in range(size)]
-        configured, machines = map(set, zip(*answers, strict=True))
+        configured, machines = map(set, zip_strict(*answers))
         if b"0" not in configured:
             return None
         if len(machines) == 1:

@@ -1,5 +1,7 @@
 """Compares tensors across ranks by their checksums."""
 
+from __future__ import annotations
+
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping

@@ -1,5 +1,7 @@
 """Chooses the state with which all ranks begin an elastic epoch, and gives it to them."""
 
+from __future__ import annotations
+
 import dataclasses
 import time
 import warnings

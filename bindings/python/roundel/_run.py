@@ -1,5 +1,7 @@
 """`roundel.run`, which starts a job for a Python function through roundelrun."""
 
+from __future__ import annotations
+
 import importlib.metadata
 import json
 import os

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from roundel import _native
+from roundel._compat import zip_strict
 
 NONLINEAR_OPS = (_native.Min, _native.Max, _native.Product)
 ADASUM_HAS_NO_GRADIENT = "an allreduce with op=Adasum has no gradient; give it a constant"
@@ -30,9 +31,9 @@ def slopes(math: Arithmetic, op: int, inputs: list[Any]) -> list[Any]:
     # Members that tie share the gradient equally, as in each framework's own reductions.
     wins = [
         math.cast_like(math.equal(own, best) | (_is_nan(math, own) & _is_nan(math, best)), own)
-        for own, best in zip(inputs, math.allreduce(inputs, op), strict=True)
+        for own, best in zip_strict(inputs, math.allreduce(inputs, op))
     ]
-    return [own / count for own, count in zip(wins, math.allreduce(wins, _native.Sum), strict=True)]
+    return [own / count for own, count in zip_strict(wins, math.allreduce(wins, _native.Sum))]
 
 
 def _products_of_others(math: Arithmetic, inputs: list[Any]) -> list[Any]:

@@ -1,5 +1,7 @@
 """The job's key-value store."""
 
+from __future__ import annotations
+
 from array import array
 from typing import Any, Generic, NamedTuple
 
@@ -10,7 +12,7 @@ from roundel._adapter import Adapter, Tensor
 
 
 class _Packed(NamedTuple):
-    value: "_native.Value"
+    value: _native.Value
     memory: object  # Keeps the memory that `value` points to alive.
 
 
@@ -59,12 +61,12 @@ class Store(Generic[Tensor]):
 
     def _pack(self, value: Any) -> _Packed:
         view: _native.View
-        if isinstance(value, str | bytes | bytearray):
+        if isinstance(value, (str, bytes, bytearray)):
             is_text = isinstance(value, str)
             raw = value.encode() if isinstance(value, str) else bytes(value)
             view = (_native.address(raw), _native.UINT8, (len(raw),), (1,))
             return _Packed((_native.VALUE_TEXT if is_text else _native.VALUE_BYTES, view), raw)
-        if isinstance(value, int | np.integer):
+        if isinstance(value, (int, np.integer)):
             if not -(2**63) <= int(value) < 2**63:
                 raise ValueError(f"{value} does not fit in 64 bits")
             word = array("q", [int(value)])
@@ -77,7 +79,7 @@ class Store(Generic[Tensor]):
         view = self._adapter.view(tensor, to_be_overwritten=False)
         return _Packed((_native.VALUE_ARRAY, view), tensor)
 
-    def _unpack(self, kind: int, block: "_native.Block") -> Any:
+    def _unpack(self, kind: int, block: _native.Block) -> Any:
         if kind == _native.VALUE_ARRAY:
             return self._adapter.from_block(*block)
         if kind == _native.VALUE_INTEGER:

@@ -7,6 +7,7 @@ import numpy as np
 
 from roundel import _info
 from roundel._commit import Commit
+from roundel._compat import zip_strict
 from roundel._numpy_adapter import Array
 from roundel._objects import allgather_object, arrays
 from roundel._process_sets import ProcessSet, global_process_set
@@ -55,7 +56,7 @@ class VariableState(ObjectState):
         super().save()
 
     def restore(self) -> None:
-        for variable, value in zip(self._variables, self._saved_values, strict=True):
+        for variable, value in zip_strict(self._variables, self._saved_values):
             self._access.write(variable, value.copy())  # The variable may alias the array.
         super().restore()
 

@@ -1,5 +1,7 @@
 """Waits for asynchronous operations, and for other ranks."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Iterable

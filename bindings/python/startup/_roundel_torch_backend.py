@@ -5,6 +5,8 @@ outside the package so that neither Roundel nor PyTorch is loaded before the scr
 a script may set variables that they read when they are imported.
 """
 
+from __future__ import annotations
+
 import functools
 import importlib.util
 import inspect
@@ -104,7 +106,7 @@ def _replace(backend: object) -> str | None:
         return None
     if set(names) == {_NAME}:
         return _NAME
-    return ",".join(f"{entry[0]}:{name}" for entry, name in zip(entries, names, strict=True))
+    return ",".join(f"{entry[0]}:{name}" for entry, name in zip(entries, names))
 
 
 def _announce(rank: int, replaced: str) -> None:

@@ -21,6 +21,7 @@ from distributed_calls import (
     sync_and_async,
 )
 from jobs import raised, wait_until
+from roundel._compat import zip_strict
 
 
 @sync_and_async
@@ -108,11 +109,11 @@ def test_coalesced_forms(ranks):
         assert gathered[1][1] == 1
         wholes = [torch.empty(6, 3), torch.empty(3)]
         with _coalescing_manager():
-            for whole, tensor in zip(wholes, given, strict=True):
+            for whole, tensor in zip_strict(wholes, given):
                 all_gather_single(whole, tensor)
         assert wholes[1].tolist() == [0, 1, 2]
         with _coalescing_manager():
-            for whole, tensor in zip(wholes, given, strict=True):
+            for whole, tensor in zip_strict(wholes, given):
                 reduce_scatter_single(tensor, whole)
         assert torch.equal(given[0], SIZE * input_of(rank))
         dist.all_reduce_coalesced(given, async_op=True).wait()
@@ -299,7 +300,7 @@ def test_coalesced_tensors_of_bools_and_numbers_are_each_summed(ranks):
         tensors = [torch.full((SIZE,), rank == 1), torch.ones(SIZE)]
         parts = [each.new_zeros(1) for each in tensors]
         with _coalescing_manager():
-            for part, tensor in zip(parts, tensors, strict=True):
+            for part, tensor in zip_strict(parts, tensors):
                 reduce_scatter_single(part, tensor)
         group.allreduce_coalesced(tensors, options).wait()
         return [each[0].item() for each in (*parts, *tensors)]

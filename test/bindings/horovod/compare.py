@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from roundel._compat import zip_strict
+
 FRAMEWORKS = ["torch", "tensorflow"]
 MIGRATING = Path(__file__).parents[3] / "docs/guides/migrating.md"
 
@@ -49,7 +51,7 @@ def same(theirs, ours, tolerance):
         )
     if isinstance(theirs, list) and isinstance(ours, list):
         return len(theirs) == len(ours) and all(
-            same(*pair, tolerance) for pair in zip(theirs, ours, strict=True)
+            same(*pair, tolerance) for pair in zip_strict(theirs, ours)
         )
     if isinstance(theirs, float) and isinstance(ours, float):
         return math.isclose(theirs, ours, rel_tol=tolerance, abs_tol=tolerance)
@@ -72,7 +74,7 @@ def compare(horovod, framework, ranks):
     theirs = outcomes([horovod / "bin/mpirun"], horovod / "bin/python", framework, ranks)
     ours = outcomes(["horovodrun", "--mpi"], Path(sys.executable), framework, ranks)
     cases, differences = set(), {}
-    for rank, (their, our) in enumerate(zip(theirs, ours, strict=True)):
+    for rank, (their, our) in enumerate(zip_strict(theirs, ours)):
         cases |= their.keys() | our.keys()
         for label in their.keys() | our.keys():
             tolerance = 1e-3 if "fp16" in label else 2e-6

@@ -8,6 +8,7 @@ import torch
 import derivatives
 import roundel.torch as hvd
 from jobs import raised
+from roundel._compat import zip_strict
 
 
 def check_all(dtype, transform=lambda call: call):
@@ -58,7 +59,7 @@ def test_ties_and_values_at_the_limits(shared_job):
             gradient(hvd.Product, 2.0**-100, 2.0**-100, 2.0),  # The product underflows.
         ]
 
-    by_case = list(zip(*shared_job(use, size=3), strict=True))
+    by_case = list(zip_strict(*shared_job(use, size=3)))
     assert by_case == [(1 / 3,) * 3, (1, 0, 0), (0, 1, 0), (2.0**-99, 2.0**-99, 0)]
 
 

@@ -11,6 +11,7 @@ import torch
 
 import roundel.torch as hvd
 from jobs import raised
+from roundel._compat import zip_strict
 from training import (
     assert_like_one_process,
     batches,
@@ -96,7 +97,7 @@ def test_only_new_gradients_become_views_of_their_bucket(shared_job, case):
         with mock.patch("roundel.torch._views.DEVICE", "cpu"):
             return train_both_ways(step, steps=3), storages
 
-    outcomes, storages = zip(*shared_job(use), strict=True)
+    outcomes, storages = zip_strict(*shared_job(use))
     assert_like_one_process(outcomes)
     expected = {"kept": [1, 1, 1], "set to None": [1, 4, 4], "assigned": [4, 4, 4]}[case]
     assert storages == (expected, expected)
@@ -107,7 +108,7 @@ def test_each_optimizers_gradients_become_views_in_its_own_first_round(shared_jo
         models = [network(0), network(0)]
         optimizers = [hvd.DistributedOptimizer(sgd(each.parameters())) for each in models]
         with mock.patch("roundel.torch._views.DEVICE", "cpu"):
-            for model, optimizer in zip(models, optimizers, strict=True):
+            for model, optimizer in zip_strict(models, optimizers):
                 model(torch.ones(20)).sum().backward()
                 optimizer.step()
         return [count_storages(model) for model in models]
@@ -257,7 +258,8 @@ def test_the_wrapper_keeps_class_state_hooks_and_scheduler(shared_job):
         optimizer.load_state_dict(optimizer.state_dict())
         for _ in range(2):
             plain_step(model, optimizer, *batch)
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
             scheduler.step()
             assert type(copy.deepcopy(optimizer)) is torch.optim.Adam
             assert b"roundel" not in pickle.dumps((model, optimizer))

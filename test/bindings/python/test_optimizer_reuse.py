@@ -12,6 +12,7 @@ import torch
 import roundel.torch as hvd
 import wrappers
 from jobs import raised, run
+from roundel._compat import zip_strict
 from training import (
     assert_like_one_process,
     batches,
@@ -82,7 +83,7 @@ def test_a_wrapper_keeps_its_schedule_and_momentum_through_every_load(
             join,
             lambda: None,
         ]
-        for load, (images, labels) in zip(loads, batches(len(loads)), strict=True):
+        for load, (images, labels) in zip_strict(loads, batches(len(loads))):
             plain_step(alone, reference, images, labels)
             plain_step(model, optimizer, own(images), own(labels))
             load()
@@ -125,7 +126,7 @@ def test_the_plain_optimizer_and_its_wrapper_are_one(shared_job):
         wrapper = wrap(plain)
         after = torch.optim.lr_scheduler.ExponentialLR(wrapper, 0.8)
         takers = [wrapper, plain, wrapper, copy.copy(wrapper).inner, plain, wrapper]
-        for taker, (images, labels) in zip(takers, batches(6), strict=True):
+        for taker, (images, labels) in zip_strict(takers, batches(6)):
             plain_step(model, taker, share(images), share(labels))
             before.step()
             after.step()
@@ -137,7 +138,8 @@ def test_the_plain_optimizer_and_its_wrapper_are_one(shared_job):
         return model
 
     def use():
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
             model = train(
                 network(0), lambda o: hvd.DistributedOptimizer(o, backward_passes_per_step=2), own
             )
@@ -158,7 +160,8 @@ def test_a_step_that_stays_local_warns_once(shared_job, way):
             model, plain = pickle.loads(pickle.dumps((model, wrapper)))
         elif way == "dropped":
             del wrapper
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             for batch in batches(2):
                 plain_step(model, plain, *batch)
         return ["steps on its own gradients" in str(each.message) for each in caught]
@@ -176,7 +179,8 @@ def test_a_copy_that_is_wrapped_again_trains_without_a_warning(shared_job):
         alone, model = network(0), network(0)
         plain, optimizer = sgd(alone.parameters()), make(model.parameters())
         optimizer = hvd.DistributedOptimizer(wrappers.Sharpness(optimizer))
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
             for images, labels in batches(3):
                 plain_step(alone, plain, images, labels)
                 plain_step(model, optimizer, own(images), own(labels))
@@ -232,7 +236,8 @@ def test_all_ranks_may_skip_in_their_own_way(shared_job, first, passes, op):
             for _ in range(passes):
                 (factor * loss_of(model, *next(batches(1)))).backward()
             clip(model)
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
             optimizer.step()
 
     def use():

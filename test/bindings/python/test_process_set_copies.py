@@ -31,7 +31,8 @@ def pickled_as_in_release_0_2(value, ranks, set_id):
 def assert_normalises_over(layer, ranks):
     batches = torch.arange(24.0).view(3, 4, 2).square()
     expected = torch.nn.BatchNorm1d(2)(batches[ranks].flatten(0, 1)).view(-1, 4, 2)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         torch.testing.assert_close(layer(batches[hvd.rank()]), expected[ranks.index(hvd.rank())])
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import roundel.numpy as hvd
 from jobs import Job
+from roundel._compat import zip_strict
 
 CASES = 150
 NAMES = "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16"
@@ -82,9 +83,7 @@ class Case:
         """The same values, with axes in any order, in either direction, and with gaps."""
         order = self.layouts.permutation(array.ndim)
         steps = self.layouts.choice([1, 1, 1, 2, -1, -3], array.ndim)
-        base = np.zeros(
-            [array.shape[a] * abs(s) for a, s in zip(order, steps, strict=True)], array.dtype
-        )
+        base = np.zeros([array.shape[a] * abs(s) for a, s in zip_strict(order, steps)], array.dtype)
         view = base[(..., *(slice(None, None, step) for step in steps))].transpose(
             np.argsort(order)
         )
@@ -131,7 +130,7 @@ class Case:
 
         def outputs():
             finished = hvd.synchronize(result) if is_async else result
-            return finished if isinstance(finished, list | tuple) else [finished]
+            return finished if isinstance(finished, (list, tuple)) else [finished]
 
         return outputs
 
@@ -200,7 +199,7 @@ def check_cases(same):
         cases = {seed: Case(seed, sets) for seed in range(first, first + 10)}
         started = {seed: c.pick(kinds)(c) for seed, c in cases.items() if c.me is not None}
         for seed, (outputs, expected) in started.items():
-            for got, wanted in zip(outputs(), expected, strict=True):
+            for got, wanted in zip_strict(outputs(), expected):
                 assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), f"seed {seed}"
                 assert same(got, wanted), f"seed {seed}"
                 checked += 1

@@ -7,6 +7,7 @@ import pytest
 
 import random_programs
 from program_runner import outcome
+from roundel._compat import zip_strict
 
 BATCH = 50  # Programs in one call of the ranks, which must end well within the hang timeout.
 
@@ -16,7 +17,7 @@ def check(shared_job, folder, size, seeds):
     programs = [random_programs.draw(seed, size) for seed in seeds]
     by_rank = shared_job(lambda: [outcome(each, folder) for each in programs], size=size)
     counts, failures = collections.Counter(), []
-    for program, outcomes in zip(programs, zip(*by_rank, strict=True), strict=True):
+    for program, outcomes in zip_strict(programs, zip_strict(*by_rank)):
         if set(outcomes) == {"equal"}:
             counts["harmless" if program.fault else "supported"] += 1
         elif program.fault and set(outcomes) - {"equal", "differs"}:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from jobs import Job, raised
+from roundel._compat import zip_strict
 from training import (
     assert_like_one_process,
     batches,
@@ -76,7 +77,7 @@ def test_accumulation(like_one_process, way, op):
     def step(model, optimizer, images, labels):
         distributed = is_distributed(optimizer)
         optimizer.zero_grad()
-        for index, part in enumerate(zip(images.chunk(3), labels.chunk(3), strict=True)):
+        for index, part in enumerate(zip_strict(images.chunk(3), labels.chunk(3))):
             pauses = distributed and way == "no_sync" and index < 2
             with optimizer.no_sync() if pauses else contextlib.nullcontext():
                 share = hvd.size() if distributed and op == hvd.Sum else 1
@@ -187,7 +188,8 @@ def test_tied_weights_under_activation_checkpointing(like_one_process, reentrant
 def test_a_compiled_step(like_one_process):
     def step(model, optimizer, images, labels):
         compiled = torch.compile(clipped_step, backend="aot_eager")
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             (compiled if is_distributed(optimizer) else clipped_step)(
                 model, optimizer, images, labels
             )
@@ -205,7 +207,7 @@ def test_a_layer_that_comes_later_is_reduced_in_time_to_be_clipped(shared_job, h
         inner = [sgd((each if how == "unfrozen" else each[2]).parameters()) for each in models]
         optimizers = inner[0], hvd.DistributedOptimizer(inner[1])
         for step, (images, labels) in enumerate(batches(4)):
-            for each, optimizer, wrapped in zip(models, optimizers, inner, strict=True):
+            for each, optimizer, wrapped in zip_strict(models, optimizers, inner):
                 if step == 1:
                     each[0].requires_grad_(True)
                 if step == 1 and how != "unfrozen":
@@ -473,7 +475,7 @@ def test_sync_batch_norm_equals_batch_norm_on_the_whole_batch(shared_job, rows):
             expected = [each.split(rows)[hvd.rank()] for each in run(alone, batch, upstream)]
             torch.testing.assert_close(list(got), expected)
             torch.testing.assert_close(layer.state_dict(), alone.state_dict())
-            for ours, theirs in zip(layer.parameters(), alone.parameters(), strict=True):
+            for ours, theirs in zip_strict(layer.parameters(), alone.parameters()):
                 torch.testing.assert_close(hvd.allreduce(ours.grad, op=hvd.Sum), theirs.grad)
             torch.testing.assert_close(layer.eval()(batch), alone.eval()(batch))
 
@@ -508,7 +510,7 @@ def test_the_reducer_casts_as_pytorch_does(shared_job, name):
         optimizer = torch.optim.SGD(params, 0)
         optimizer = hvd.DistributedOptimizer(optimizer, compression=compression, op=hvd.Sum)
         torch.autograd.backward(params, gradients if hvd.rank() else [p.detach() for p in params])
-        for param, gradient in zip(params, gradients, strict=True):
+        for param, gradient in zip_strict(params, gradients):
             expected = compression.decompress(*compression.compress(gradient))
             torch.testing.assert_close(param.grad, expected, rtol=0, atol=0, equal_nan=True)
         with pytest.warns(RuntimeWarning, match="NaN or infinite on rank 1"):
@@ -561,7 +563,8 @@ def test_replicas_that_differ_are_named(shared_job):
         )
 
         optimizer = hvd.DistributedOptimizer(sgd(model.parameters()), model.named_parameters())
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             for batch in batches(2):
                 clipped_step(model, optimizer, *batch)
         return [str(each.message).startswith("step 1: replicas of") for each in caught]

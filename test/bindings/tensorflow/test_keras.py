@@ -10,6 +10,7 @@ import pytest
 import faults
 import regression
 from jobs import environment, guard_warnings, raised, run
+from roundel._compat import zip_strict
 from tensorflow_modes import SETTINGS, session
 
 IS_KERAS_2 = importlib.metadata.version("keras").startswith("2.")
@@ -186,7 +187,7 @@ def test_a_train_step_with_two_optimizers_resumes_from_one_rank(on_ranks):
             def train_step(self, batch):
                 for part, optimizer in ((self.first, self.optimizer), (self.second, self.other)):
                     gradients = gradients_of(keras, part, *batch[:2])
-                    optimizer.apply_gradients(zip(gradients, part.trainable_weights, strict=True))
+                    optimizer.apply_gradients(zip_strict(gradients, part.trainable_weights))
                 return {"loss": 0.0}
 
         def callbacks():
@@ -242,7 +243,7 @@ def test_a_custom_loop_clips_the_average(on_ranks):
             model = network(keras, 0)
             for batch in regression.batches(rank, size, steps=10):
                 gradients = gradients_of(keras, model, *batch)
-                optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+                optimizer.apply_gradients(zip_strict(gradients, model.trainable_weights))
             return model.get_weights()
 
         plain = OPTIMIZERS["clipped"](keras)
@@ -466,6 +467,6 @@ def test_a_flipped_bit_and_the_source_of_a_nan_are_named(on_ranks):
             model.fit(inputs, targets * (np.nan if hvd.rank() == 1 else 1), verbose=0)
         return drift, nan
 
-    drift, nan = zip(*on_ranks(use), strict=True)
+    drift, nan = zip_strict(*on_ranks(use))
     faults.assert_drift(drift, "(variable 2)")
     faults.assert_nan_source(nan, 104, "")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jobs import raised
+from roundel._compat import zip_strict
 from tensorflow_modes import SETTINGS
 
 INPUTS = np.arange(16, dtype="float32").reshape(8, 2) / 8
@@ -60,7 +61,8 @@ def test_a_model_that_has_lost_its_distributed_optimizer_gets_a_warning(on_ranks
         model.save(path)
         counts = []
         for each in (model, hvd.load_model(path), keras.models.load_model(path)):
-            with warnings.catch_warnings(record=True, action="always") as caught:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
                 each.run_eagerly = True
                 fit(each, hvd.callbacks.BroadcastGlobalVariablesCallback(0))
             counts.append(sum("is not distributed" in str(each.message) for each in caught))
@@ -74,7 +76,7 @@ def test_a_warm_up_ends_at_the_full_rate_after_a_copy_and_with_other_data(on_ran
         model = compiled(keras, hvd.DistributedOptimizer(keras.optimizers.SGD(0.5)))
         callback, rates = hvd.callbacks.LearningRateWarmupCallback(0.125, 1), []
         copies = [copy.deepcopy(callback), pickle.loads(pickle.dumps(callback))]
-        for each, steps in zip([*copies, callback, callback], [2, 2, 2, 4], strict=True):
+        for each, steps in zip_strict([*copies, callback, callback], [2, 2, 2, 4]):
             fit(model, each, steps=steps)
             rates.append(float(model.optimizer.learning_rate))
         return rates

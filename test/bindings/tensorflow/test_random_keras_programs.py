@@ -130,7 +130,8 @@ def outcome(program, folder):
     """Returns the largest difference from one process, and Roundel's warnings."""
     keras, hvd = map(importlib.import_module, ("keras", "roundel.keras"))
     path = str(folder / f"{hvd.rank()}.keras")
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         alone, shared = (Run(keras, hvd, program, size, path).train() for size in (1, 2))
     messages = [str(each.message) for each in caught if each.category is RuntimeWarning]
     return float(np.abs(alone - shared).max()), messages

@@ -10,6 +10,7 @@ import tensorflow as tf
 import regression
 import roundel.tensorflow as hvd
 from jobs import raised
+from roundel._compat import zip_strict
 from tensorflow_modes import MODES, SETTINGS, evaluate, session
 
 v1 = tf.compat.v1
@@ -45,7 +46,7 @@ def test_fifty_steps_with_the_tape_equal_one_process(on_ranks, mode, options):
                 loss = loss_of(variables, inputs, targets)
             tape = hvd.DistributedGradientTape(tape, **options) if size > 1 else tape
             gradients, _ = tf.clip_by_global_norm(tape.gradient(loss, variables), 0.5)
-            for variable, gradient in zip(variables, gradients, strict=True):
+            for variable, gradient in zip_strict(variables, gradients):
                 variable.assign_sub(0.1 * gradient)
 
         step = tf.function(step, autograph=False) if mode == "function" else step
@@ -72,10 +73,8 @@ def test_fifty_steps_in_a_session_equal_one_process(on_ranks, passes, resource):
             step = optimizer.minimize(loss_of(variables, *feeds), global_step)
             with v1.train.MonitoredSession(hooks=hooks) as opened:
                 for inputs, targets in regression.batches(rank, size):
-                    for part in zip(
-                        np.split(inputs, passes), np.split(targets, passes), strict=True
-                    ):
-                        opened.run(step, dict(zip(feeds, part, strict=True)))
+                    for part in zip_strict(np.split(inputs, passes), np.split(targets, passes)):
+                        opened.run(step, dict(zip_strict(feeds, part)))
                 assert opened.run(global_step) == regression.STEPS * passes
                 return opened.run(variables)
 
@@ -291,7 +290,7 @@ def test_synchronised_normalisation_equals_one_process(on_ranks, mode):
         ours = normalise(hvd.SyncBatchNormalization(), rows, total)
         unfused = {} if hasattr(tf.keras, "ops") else {"fused": False}
         whole = normalise(tf.keras.layers.BatchNormalization(**unfused), slice(None), tf.identity)
-        for got, expected in zip(ours, (whole[0][rows], whole[1][rows], *whole[2:]), strict=True):
+        for got, expected in zip_strict(ours, (whole[0][rows], whole[1][rows], *whole[2:])):
             np.testing.assert_allclose(got, expected, rtol=1e-3, atol=1e-3)
         raised(ValueError, hvd.SyncBatchNormalization, fused=True)
 

@@ -119,7 +119,8 @@ def test_a_second_call_goes_on_with_the_same_samples_on_all_ranks(shared_job):
             return left
 
         state = hvd.elastic.TorchState(sampler=hvd.elastic.ElasticSampler(range(4), shuffle=False))
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return take_one(state), take_one(state=state)
 
     assert shared_job(call_twice) == [([0, 2], [2]), ([1, 3], [3])]

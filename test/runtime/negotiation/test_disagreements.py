@@ -11,6 +11,7 @@ import pytest
 
 import roundel.numpy as hvd
 from jobs import Job, deliver, kept, raised
+from roundel._compat import zip_strict
 
 HOST = os.uname().nodename
 QUICK = {"ROUNDEL_DEADLOCK_TIMEOUT": 0.5}
@@ -207,7 +208,7 @@ def test_a_rank_that_is_late_for_a_deadlock_stays_in_step(transport):
         sums = job.run(
             lambda: [
                 hvd.allreduce(n, name=name, op=hvd.Sum)
-                for name, n in zip("bab", (1, 10, 100), strict=True)
+                for name, n in zip_strict("bab", (1, 10, 100))
             ]
         )
         assert sums == [[3, 30, 300]] * 3

@@ -8,6 +8,7 @@ import pytest
 
 import roundel.numpy as hvd
 from jobs import Job, kept, raised
+from roundel._compat import zip_strict
 
 
 def relayed_job(**variables):
@@ -29,7 +30,7 @@ def test_a_mismatch_a_timeout_and_the_report_name_one_rank_of_a_host():
         return odd.ranks, late.ranks, hvd.report()
 
     with relayed_job(ROUNDEL_REPORT=1) as job:
-        odd, late, reports = zip(*job.run(use), strict=True)
+        odd, late, reports = zip_strict(*job.run(use))
         assert job.finish() == 0
     assert (odd, late) == (([2],) * 4, ([3],) * 4)
     assert np.argmax([each["times_last"] for each in reports[0]["ranks"]]) == 2

@@ -12,6 +12,7 @@ import pytest
 
 import roundel.numpy as hvd
 from jobs import Job, raised, wait_until
+from roundel._compat import zip_strict
 
 
 def tracks_of(path):
@@ -26,7 +27,7 @@ def tracks_of(path):
     for row in rows.values():
         assert re.fullmatch("(BX*E)+", "".join(event["ph"] for event in row))
         begins, ends = ([event["ts"] for event in row if event["ph"] == phase] for phase in "BE")
-        assert all(begin < end for begin, end in zip(begins, ends, strict=True))
+        assert all(begin < end for begin, end in zip_strict(begins, ends))
         assert sorted(row, key=lambda event: event["ts"]) == row
     return tracks
 
@@ -129,7 +130,7 @@ def test_the_report_names_a_rank_that_sleeps_and_for_how_long(tensors):
         return report, starts
 
     with Job(4, launcher=["roundelrun", "--report"]) as job:
-        reports, starts = zip(*job.run(use), strict=True)
+        reports, starts = zip_strict(*job.run(use))
         assert job.finish() == 0
         table = job.output.partition("Roundel's report: ")[2].splitlines()
     report, starts = reports[0], np.array(starts)

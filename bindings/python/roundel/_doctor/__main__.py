@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from roundel._compat import zip_strict
 from roundel._doctor import findings, text
 from roundel._doctor.findings import Finding
 from roundel._doctor.host import Host, examine_host
@@ -82,7 +83,7 @@ def _examine_hosts(jobs: _Jobs, destinations: Sequence[str]) -> dict[str, Host |
             return findings.of_failed_job(str(error), "Repair that host, or leave it out.")
 
     with ThreadPoolExecutor(_HOSTS_AT_ONCE) as pool:
-        return dict(zip(destinations, pool.map(examine, destinations), strict=True))
+        return dict(zip_strict(destinations, pool.map(examine, destinations)))
 
 
 def _print_hosts(hosts: Mapping[str, Host]) -> None:

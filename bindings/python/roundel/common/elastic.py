@@ -1,11 +1,14 @@
 """Elastic training for any framework: the job continues when it loses or gains workers."""
 
+from __future__ import annotations
+
 import copy
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
+from typing_extensions import Concatenate, ParamSpec
 
 from roundel import _info, _recovery
 from roundel._commit import Commit, CommitFolder, Progress, get_generators, set_generators

@@ -1,5 +1,7 @@
 """The exceptions that Roundel raises."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 __all__ = [

@@ -1,5 +1,7 @@
 """The static parameters of one collective, which the JAX primitive carries."""
 
+from __future__ import annotations
+
 import numbers
 import operator
 from dataclasses import dataclass

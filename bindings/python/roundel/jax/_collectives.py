@@ -1,5 +1,7 @@
 """The collectives. Each treats a pytree as one operation, eagerly or under a transformation."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

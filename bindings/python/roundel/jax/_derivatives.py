@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from roundel import _info, _native, _slopes
+from roundel._compat import zip_strict
 from roundel.jax._call import Call
 from roundel.jax._primitive import bind, primitive
 
@@ -21,7 +22,7 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
     if call.op == _native.Adasum:
         raise NotImplementedError(_slopes.ADASUM_HAS_NO_GRADIENT)
     results = bind(call, arrays)
-    for index, (array, result) in enumerate(zip(arrays, results, strict=True)):
+    for index, (array, result) in enumerate(zip_strict(arrays, results)):
         if result.shape != call.result_shape(index, jnp.shape(array)):
             raise ValueError("under grad, all ranks must give the same number of rows")
     return results, tangents_of(call, arrays, tangents, results)
@@ -40,7 +41,7 @@ def tangents_of(
         out_tangents = _nonlinear_tangents(call, [arrays[i] for i in floats], in_tangents)
     else:
         out_tangents = bind(call, in_tangents)
-    by_index = dict(zip(floats, out_tangents, strict=True))
+    by_index = dict(zip_strict(floats, out_tangents))
     zeros = (ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results)
     return [by_index.get(index, zero) for index, zero in enumerate(zeros)]
 
@@ -53,7 +54,7 @@ def _nonlinear_tangents(call: Call, arrays: list[Any], tangents: list[Any]) -> l
         allreduce, jnp.where, jnp.equal, _cast_like, jnp.ones_like, jnp.zeros_like
     )
     slopes = _slopes.slopes(math, call.op, [_widen(each) * call.prescale for each in arrays])
-    terms = [slope * _widen(tangent) for slope, tangent in zip(slopes, tangents, strict=True)]
+    terms = [slope * _widen(tangent) for slope, tangent in zip_strict(slopes, tangents)]
     return list(map(_cast_like, bind(replace(call, op=_native.Sum), terms), arrays))
 
 
@@ -69,21 +70,20 @@ def _widen(array: Any) -> Any:
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
     upstream = [ad.instantiate_zeros(each) for each in cotangents]
     back = replace(call, name=call.name and f"{call.name}.gradient")
-    match call.collective:
-        case _native.ALLGATHER:
-            scatter = replace(back, collective=_native.REDUCESCATTER, op=_native.Sum)
-            results = bind(scatter, upstream)
-        case _native.REDUCESCATTER:
-            results = _gather_shares(back, upstream, operands)
-        case _native.BROADCAST:
-            results = bind(replace(back, collective=_native.ALLREDUCE, op=_native.Sum), upstream)
-            if _info.rank() != call.peer:
-                results = [jnp.zeros_like(each) for each in results]
-        case _:
-            results = bind(back, upstream)
+    if call.collective == _native.ALLGATHER:
+        scatter = replace(back, collective=_native.REDUCESCATTER, op=_native.Sum)
+        results = bind(scatter, upstream)
+    elif call.collective == _native.REDUCESCATTER:
+        results = _gather_shares(back, upstream, operands)
+    elif call.collective == _native.BROADCAST:
+        results = bind(replace(back, collective=_native.ALLREDUCE, op=_native.Sum), upstream)
+        if _info.rank() != call.peer:
+            results = [jnp.zeros_like(each) for each in results]
+    else:
+        results = bind(back, upstream)
     return [
         result if ad.is_undefined_primal(operand) else None
-        for result, operand in zip(results, operands, strict=True)
+        for result, operand in zip_strict(results, operands)
     ]
 
 

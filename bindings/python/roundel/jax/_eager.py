@@ -1,5 +1,7 @@
 """Runs collectives outside `jit`, on NumPy views of the arrays, without compiling."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """Registers the XLA FFI handlers that run the collectives and the reducer of compiled programs."""
 
+from __future__ import annotations
+
 from ctypes import CDLL, CFUNCTYPE, POINTER, c_char_p, c_int32, c_size_t
 from pathlib import Path
 from typing import Any

@@ -1,13 +1,16 @@
 """Keeps eager calls from overtaking compiled collectives, which JAX dispatches asynchronously."""
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 import jax
+from typing_extensions import ParamSpec
 
 from roundel import _job
 from roundel.common.exceptions import HorovodInternalError

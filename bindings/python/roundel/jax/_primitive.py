@@ -1,5 +1,7 @@
 """The JAX primitive behind all collectives, with its evaluation, lowering and batching rules."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from roundel import _native
+from roundel._compat import zip_strict
 from roundel._process_sets import id_of
 from roundel.jax import _eager
 from roundel.jax._call import ROW_WISE, Call
@@ -81,7 +84,7 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> 
     batch_axis = 1 if call.collective in ROW_WISE else 0
     moved = [
         array if axis is None else jnp.moveaxis(array, axis, batch_axis)
-        for array, axis in zip(arrays, axes, strict=True)
+        for array, axis in zip_strict(arrays, axes)
     ]
     results = bind(call, moved)
     return results, [None if axis is None else batch_axis for axis in axes[: len(results)]]

@@ -1,5 +1,7 @@
 """The JAX primitive that has the runtime's reducer reduce and check the gradients of a step."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from roundel import _native
+from roundel._compat import zip_strict
 from roundel._compression import run_compressed, split_compression
 from roundel._graph_step import DENSE, StepSettings, gradient_line, parameter_line
 from roundel._policy import ReductionPolicy
@@ -108,7 +111,7 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, node: _Node) -> tu
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, node: _Node) -> tuple[Any, Any]:
     """Reduces and checks the whole batch as one step."""
-    pairs = zip(operands, axes, strict=True)
+    pairs = zip_strict(operands, axes)
     rates, *arrays = (each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in pairs)
     results = _primitive.bind(rates.ravel(), *arrays, node=node)
     return results, [None if axis is None else 0 for axis in node.gradients_in(axes)]

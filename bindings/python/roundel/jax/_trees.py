@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from roundel._compat import zip_strict
 from roundel._native import DTYPE_NAMES
 from roundel.common.exceptions import MismatchError
 
@@ -36,7 +37,7 @@ def map_as_group(operation: Callable[[list[Any]], list[Any]], tree: Any, **optio
         raise
     return structure.unflatten(
         jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf)) if is_key(leaf) else result
-        for result, leaf in zip(results, leaves, strict=True)
+        for result, leaf in zip_strict(results, leaves)
     )
 
 
@@ -52,7 +53,7 @@ def _as_array(path: Any, leaf: Any, needs_rows: bool, takes_keys: bool) -> Any:
     def where() -> str:
         return f"leaf {jax.tree_util.keystr(path)}" if path else "the argument"
 
-    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
+    if not isinstance(leaf, (jax.Array, np.ndarray, np.generic, int, float, complex)):
         raise TypeError(f"{where()} must be an array or a number, not {type(leaf).__name__}")
     if needs_rows and not np.ndim(leaf):
         raise ValueError(f"{where()} is a scalar, which has no rows")

@@ -1,5 +1,7 @@
 """Roundel for Keras, with the interface of `horovod.keras`."""
 
+from __future__ import annotations
+
 from typing import Any as _Any
 
 from roundel import _compression, _native, _policy, _process_sets, _replicas

@@ -1,5 +1,7 @@
 """The collectives of the Keras modules. They accept anything that converts to a tensor."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from roundel._compression import Compressor, NoneCompressor

@@ -1,9 +1,12 @@
 """Mixins that make a Keras optimizer distributed, one for each generation of optimizers."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+from roundel._compat import zip_strict
 from roundel._graph_step import StepSettings
 from roundel._policy import ReductionPolicy, Tensors, Update
 from roundel.keras._loader import backend, is_keras_2, keras
@@ -133,7 +136,7 @@ def _patch_loss_scaling() -> None:
             return update(grads)
         # Outside a stateless scope, the variables hold no current values.
         rate = unwrap(self)._learning_rate
-        pairs = zip(self.variables, optimizer_variables, strict=True)
+        pairs = zip_strict(self.variables, optimizer_variables)
         rates = [value for variable, value in pairs if variable is rate]
         settings = StepSettings(rates, is_loss_scaled=True, values=trainable_variables)
         return self.inner_optimizer._reduction_state.step(
@@ -154,7 +157,7 @@ class _Keras2(Distributed):
             gradients = self._reduction_state.updater.reducer.reduce(
                 gradients, variables, settings_of(self)
             )
-        return list(zip(gradients, variables, strict=True))
+        return list(zip_strict(gradients, variables))
 
     def _aggregate(self, pairs: Iterable[Any]) -> list[tuple[Any, Any]]:
         """A `LossScaleOptimizer` calls this before its overflow check."""
@@ -162,7 +165,7 @@ class _Keras2(Distributed):
         reduce = self._reduction_state.updater.reducer.pending_reduction(
             gradients, variables, settings_of(self)
         )
-        return list(zip(reduce(gradients), variables, strict=True))
+        return list(zip_strict(reduce(gradients), variables))
 
     def apply_gradients(self, grads_and_vars: Any, name: str | None = None, **options: bool) -> Any:
         gradients, variables = _unzip(grads_and_vars)
@@ -170,7 +173,7 @@ class _Keras2(Distributed):
         reduced |= not options.pop("experimental_aggregate_gradients", True)
 
         def update(gradients: list[Any]) -> Any:
-            pairs = list(zip(gradients, variables, strict=True))
+            pairs = list(zip_strict(gradients, variables))
             return self._plain.apply_gradients(
                 self, pairs, name=name, experimental_aggregate_gradients=False, **options
             )
@@ -192,7 +195,7 @@ class _Keras2Legacy(_Keras2):
         return self._reduce_pairs(self._plain._compute_gradients(self, *arguments, **options))
 
     def get_gradients(self, loss: Any, params: Any) -> list[Any]:
-        pairs = zip(self._plain.get_gradients(self, loss, params), params, strict=True)
+        pairs = zip_strict(self._plain.get_gradients(self, loss, params), params)
         return _unzip(self._reduce_pairs(pairs))[0]
 
     _aggregate_gradients = _Keras2._aggregate

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 import roundel.jax as binding
+from roundel._compat import zip_strict
 from roundel._graph_step import StepSettings, name_of, new_guard_number
 from roundel._policy import ReductionPolicy, Skip, Tensors, Update
 from roundel._variables import EAGER, Access
@@ -54,6 +55,6 @@ class Updater:
         parameters = [(name, values[index]) for index, (name, _) in shared.items()]
         settings = settings._replace(learning_rates=list(map(to_tensor, settings.learning_rates)))
         results = reduce_step(policy, self._guard_number, shared, parameters, settings)
-        for index, result in zip(shared, results, strict=True):
+        for index, result in zip_strict(shared, results):
             gradients[index] = result
         return update(gradients)

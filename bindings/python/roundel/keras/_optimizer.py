@@ -1,5 +1,7 @@
 """Makes a Keras optimizer distributed, while saved models still name the plain optimizer."""
 
+from __future__ import annotations
+
 import types
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Callbacks that change the learning rate."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable

@@ -3,6 +3,7 @@
 from typing import Any
 
 from roundel._commit import Commit
+from roundel._compat import zip_strict
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet
 from roundel._variables import VariableState
@@ -21,7 +22,7 @@ def variables_of(model: Any, *optimizers: Any) -> list[Any]:
 def build_on_all_ranks(model: Any, optimizer: Any, members: ProcessSet) -> bool:
     """Builds the optimizer if any rank has built it. Returns whether all models are built."""
     own = (bool(model.built), optimizer is not None and is_built(optimizer))
-    models, optimizers = zip(*allgather_object(own, "built", members), strict=True)
+    models, optimizers = zip_strict(*allgather_object(own, "built", members))
     if all(models) and any(optimizers) and optimizer is not None and not own[1]:
         build(optimizer, model.trainable_weights)
     return all(models)

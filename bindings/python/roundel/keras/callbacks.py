@@ -1,5 +1,7 @@
 """Callbacks for `Model.fit`. Every rank must use the callbacks that communicate."""
 
+from __future__ import annotations
+
 import functools
 import numbers
 import warnings

@@ -16,6 +16,7 @@ from typing import Any
 import ray
 
 from roundel import _placement
+from roundel._compat import zip_strict
 from roundel._placement import Location
 from roundel._run import find_launcher
 from roundel.ray._logs import Logs
@@ -277,7 +278,7 @@ class ElasticJob:
         shared = _placement.rendezvous_variables([each.location for each in members])
         shared["ROUNDEL_ELASTIC_EPOCH"] = str(self._state["epoch"])
         ranks = _placement.rank_variables([each.host for each in members])
-        for number, own in zip(self._state["members"], ranks, strict=True):
+        for number, own in zip_strict(self._state["members"], ranks):
             self._notify(number, json.dumps({"kind": "place", "variables": shared | own}))
 
 

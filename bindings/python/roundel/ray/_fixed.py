@@ -12,6 +12,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from roundel import _placement
+from roundel._compat import zip_strict
 from roundel.common.exceptions import PeerError
 from roundel.ray._logs import Logs
 from roundel.ray._worker import Function, Settings, Setup, Worker, describe_failure
@@ -52,7 +53,7 @@ class FixedJob:
         self.workers = [self.workers[index] for index in order]
         ranks = _placement.job_variables([locations[index] for index in order])
         self._names = [f"rank {each['RANK']} ({each['ROUNDEL_HOSTNAME']})" for each in ranks]
-        triples = zip(self.workers, self._names, ranks, strict=True)
+        triples = zip_strict(self.workers, self._names, ranks)
         calls = [worker.set_up.remote(name, own, setup) for worker, name, own in triples]
         self._gather(calls, Logs(None))
 

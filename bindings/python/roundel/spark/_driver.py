@@ -22,6 +22,7 @@ from typing import Any, TextIO, TypeVar
 import cloudpickle
 
 from roundel import _placement
+from roundel._compat import zip_strict
 from roundel.spark._task import Task
 
 Result = TypeVar("Result")
@@ -196,10 +197,10 @@ class _Job:
                 raise RuntimeError(f"Spark cannot run {size} ranks: {details[0]}") from details[0]
             if kind == "location":
                 arrived[details[0]] = (task, details[1])
-        tasks, locations = zip(*(arrived[partition] for partition in range(size)), strict=True)
+        tasks, locations = zip_strict(*(arrived[partition] for partition in range(size)))
         order = _placement.rank_order(locations)
         ranks = _placement.job_variables([locations[index] for index in order])
-        for rank, (index, own) in enumerate(zip(order, ranks, strict=True)):
+        for rank, (index, own) in enumerate(zip_strict(order, ranks)):
             self._ranks[tasks[index]] = rank
             self.names.append(f"rank {rank} ({own['ROUNDEL_HOSTNAME']})")
             with contextlib.suppress(OSError):  # `wait` reports the lost task.

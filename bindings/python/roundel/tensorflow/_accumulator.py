@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from roundel._compat import zip_strict
 from roundel._policy import ReductionPolicy
 from roundel._variables import Access
 from roundel.tensorflow._reductions import is_sparse
@@ -53,7 +54,7 @@ class GradientAccumulator:
         is_last = tf.equal(self.count(variables), self._policy.passes - 1)
         sums: list[Any] = []
         stores = []
-        for gradient, variable in zip(gradients, variables, strict=True):
+        for gradient, variable in zip_strict(gradients, variables):
             if gradient is not None and id(variable) not in self._sums:
                 zeros = local_variable(variable.shape, variable.dtype, "gradient_sum")
                 self._sums[id(variable)] = (zeros, variable)

@@ -1,5 +1,7 @@
 """The collectives, with the signatures of `horovod.tensorflow`. Device arguments are ignored."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 import tensorflow as tf
+from typing_extensions import ParamSpec
 
 from roundel import _errors
 from roundel.common import exceptions

@@ -1,5 +1,7 @@
 """Prepares the checks for drifting replicas and for the source of a NaN."""
 
+from __future__ import annotations
+
 import sys
 import weakref
 from collections import Counter

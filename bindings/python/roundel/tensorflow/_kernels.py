@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import _native, _slopes
+from roundel._compat import zip_strict
 from roundel.tensorflow._launch import Call, collective, job_info
 
 
@@ -52,7 +53,7 @@ def _group_gradient(compute: Callable[[Any, Call, list[Any], list[Any]], list[An
         floats = [i for i, dtype in enumerate(dtypes) if dtype.is_floating or dtype.is_complex]
         inputs = [op.inputs[first + i] for i in floats]
         dense = [_as_gradient_of(op.outputs[i], upstream[i]) for i in floats]
-        results = dict(zip(floats, compute(op, _call_of(op), inputs, dense), strict=True))
+        results = dict(zip_strict(floats, compute(op, _call_of(op), inputs, dense)))
         return [results.get(index - first) for index in range(len(op.inputs))]
 
     return gradient
@@ -83,7 +84,7 @@ def _allreduce_gradients(op: Any, call: Call, inputs: list[Any], upstream: list[
     totals = reduce(list(map(_widen, upstream)), _native.Sum, factors)
     return [
         _cast_like(total * tf.math.conj(slope), like)
-        for total, slope, like in zip(totals, slopes, inputs, strict=True)
+        for total, slope, like in zip_strict(totals, slopes, inputs)
     ]
 
 

@@ -1,12 +1,15 @@
 """Runs a kernel eagerly or adds it to a graph, with a name and order that match across ranks."""
 
+from __future__ import annotations
+
 import re
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Optional
 
 import tensorflow as tf
+from typing_extensions import TypeAlias
 
 from roundel._arguments import checked_name
 from roundel.tensorflow._library import is_tested, kernels, no_autograph, raise_interrupt
@@ -24,7 +27,7 @@ class Call(NamedTuple):
     label: str | None = None  # Used without a name. Graphs add the scope, so it may repeat.
 
 
-_MatchKey: TypeAlias = tuple[str, int, int | None, str]  # Kind, process set, peer rank and name.
+_MatchKey: TypeAlias = tuple[str, int, Optional[int], str]  # Kind, process set, peer and name.
 
 
 class _GraphState:

@@ -4,6 +4,8 @@ They call the runtime directly, so they need no session, add no nodes, and work 
 been finalized.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,10 +1,13 @@
 """Wraps a v1 optimizer so that it reduces across ranks."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
+from roundel._compat import zip_strict
 from roundel._compression import Compressor, NoneCompressor
 from roundel._native import Adasum, Average
 from roundel._policy import Groups, ReductionPolicy
@@ -47,7 +50,7 @@ class _GradientReducingOptimizer(_Wrapper):
         pairs = self._optimizer.compute_gradients(*arguments, **options)
         gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
         if self._policy.passes == 1:
-            return list(zip(self._reducer.reduce(gradients, variables), variables, strict=True))
+            return list(zip_strict(self._reducer.reduce(gradients, variables), variables))
 
         self._is_last, sums = self._accumulator.add(gradients, variables)
 
@@ -60,9 +63,7 @@ class _GradientReducingOptimizer(_Wrapper):
             lambda: without_none(sums),
         )
         results = iter(tf.nest.flatten(selected))
-        return [
-            (s if s is None else next(results), v) for s, v in zip(sums, variables, strict=True)
-        ]
+        return [(s if s is None else next(results), v) for s, v in zip_strict(sums, variables)]
 
     @no_autograph
     def apply_gradients(
@@ -100,8 +101,8 @@ class _AdasumOptimizer(_Wrapper):
             update = self._optimizer.apply_gradients(pairs, global_step, name)
 
         def combine() -> Any:
-            changes = [v.read_value() - start for v, start in zip(variables, starts, strict=True)]
-            combined = zip(variables, starts, self._reducer.reduce(changes, variables), strict=True)
+            changes = [v.read_value() - start for v, start in zip_strict(variables, starts)]
+            combined = zip_strict(variables, starts, self._reducer.reduce(changes, variables))
             return tf.group([v.assign(start + change) for v, start, change in combined])
 
         with tf.control_dependencies([] if tf.executing_eagerly() else [update]):

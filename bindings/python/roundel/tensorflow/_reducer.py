@@ -1,5 +1,7 @@
 """Decides which gradients of a tape or an optimizer need reducing."""
 
+from __future__ import annotations
+
 import dataclasses
 import weakref
 from collections.abc import Callable
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from roundel import _native
+from roundel._compat import zip_strict
 from roundel._graph_step import StepSettings
 from roundel._policy import ReductionPolicy, Tensors
 from roundel._process_sets import id_of
@@ -43,7 +46,7 @@ class Reducer:
         """Reduces gradients that the program sees before it applies them, and records that."""
         gradients = _reduce(self.policy, gradients, variables, [True] * len(variables), settings)
         records = _reduced.setdefault(tf.compat.v1.get_default_graph(), {})
-        for gradient, variable in zip(gradients, variables, strict=True):
+        for gradient, variable in zip_strict(gradients, variables):
             if gradient is not None and is_variable(variable):
                 record = _ReducedGradient(weakref.ref(variable), weakref.ref(gradient), self.policy)
                 records[id(variable)] = record
@@ -59,7 +62,7 @@ class Reducer:
         """
         records = _reduced.get(tf.compat.v1.get_default_graph(), {})
         new, replaced = [], []
-        for gradient, variable in zip(gradients, variables, strict=True):
+        for gradient, variable in zip_strict(gradients, variables):
             record = records.pop(id(variable), None)
             known = record if record and record.variable() is variable else None
             new.append(known is None)

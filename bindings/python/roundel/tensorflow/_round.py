@@ -1,11 +1,14 @@
 """Runs one round of the runtime's reducer, eagerly or as nodes of a graph."""
 
+from __future__ import annotations
+
 import itertools
 from typing import Any
 
 import tensorflow as tf
 
 from roundel import _native
+from roundel._compat import zip_strict
 from roundel._compression import split_compression
 from roundel._graph_step import ABSENT, DENSE, SPARSE, StepSettings, gradient_line, name_of
 from roundel._policy import ReductionPolicy, Tensors
@@ -63,7 +66,7 @@ class Round:
                 dense[position], self._contexts[position] = self._compressor.compress(tensor)
         absent = [position for position, gradient in gradients.items() if gradient is None]
         if dense or absent:
-            self._outputs.update(zip(dense, self._ready(DENSE, dense, absent), strict=True))
+            self._outputs.update(zip_strict(dense, self._ready(DENSE, dense, absent)))
         if sparse:
             self._ready_ops.append(self._ready(SPARSE, sparse, [])[0])
 
@@ -89,7 +92,7 @@ class Round:
         positions = sorted(self._sparse)
         slices = [_with_long_indices(self._sparse[i]) for i in positions]
         gathered = reduce_sparse(self._call, slices, self._policy.op)
-        for position, result in zip(positions, gathered, strict=True):
+        for position, result in zip_strict(positions, gathered):
             results[position] = result
         if not tf.executing_eagerly():
             # An update that ran while the check held a variable's tensor would have to copy it.

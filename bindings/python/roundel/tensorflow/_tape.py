@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel._compat import zip_strict
 from roundel._compression import Compressor, NoneCompressor
 from roundel._native import Average
 from roundel._policy import Groups, ReductionPolicy
@@ -51,9 +52,9 @@ class _Tape(tf.GradientTape):
     ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
         """Returns two lists of (source, gradient): the local sources, then the reduced ones."""
         sources = tf.nest.flatten(sources)
-        pairs = zip(sources, self.gradient(target, sources, output_gradients), strict=True)
+        pairs = zip_strict(sources, self.gradient(target, sources, output_gradients))
         lists: dict[bool, list[tuple[Any, Any]]] = {True: [], False: []}
-        for pair, is_local in zip(pairs, self._reducer.policy.are_local(sources), strict=True):
+        for pair, is_local in zip_strict(pairs, self._reducer.policy.are_local(sources)):
             lists[is_local].append(pair)
         return lists[True], lists[False]
 

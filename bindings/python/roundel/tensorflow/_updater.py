@@ -50,4 +50,4 @@ def cond_op(condition: Any, first: Callable[[], Any], second: Callable[[], Any])
 
 
 def _is_runnable(result: Any) -> bool:
-    return isinstance(result, tf.Operation | tf.Tensor | tf.Variable)
+    return isinstance(result, (tf.Operation, tf.Tensor, tf.Variable))

@@ -1,5 +1,7 @@
 """Reads, writes and broadcasts variables, eagerly or through a v1 session."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any
 

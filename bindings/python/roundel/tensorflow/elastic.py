@@ -1,5 +1,7 @@
 """Elastic training with TensorFlow."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar

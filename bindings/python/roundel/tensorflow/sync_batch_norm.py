@@ -1,5 +1,7 @@
 """Batch normalisation over all ranks' batches."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import tensorflow as tf

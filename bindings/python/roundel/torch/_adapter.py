@@ -1,5 +1,7 @@
 """The adapter for PyTorch tensors."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch.autograd.graph import increment_version
 
 from roundel import _native
 from roundel._adapter import Adapter
+from roundel._compat import zip_strict
 from roundel._native import DTYPE_NAMES
 from roundel.torch import _graphs
 
@@ -63,12 +66,12 @@ class TorchAdapter(Adapter[torch.Tensor]):
     )
 
     def to_input(self, value: object) -> torch.Tensor:
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, (np.ndarray, np.generic)):
             value = torch.from_numpy(np.array(value))
         value = _checked(value)
         return value.resolve_conj().resolve_neg() if value.is_conj() or value.is_neg() else value
 
-    def view(self, tensor: object, to_be_overwritten: bool) -> "_native.View":
+    def view(self, tensor: object, to_be_overwritten: bool) -> _native.View:
         tensor = _checked(tensor)
         if tensor.is_conj() or tensor.is_neg():
             raise ValueError("cannot write to a conjugate or negative view; clone() it first")
@@ -117,5 +120,5 @@ def extent(tensor: torch.Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum((size - 1) * step for size, step in zip_strict(tensor.shape, tensor.stride()))
     return start, start + (last + 1) * tensor.element_size()

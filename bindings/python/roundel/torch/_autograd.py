@@ -1,5 +1,7 @@
 """Autograd for the blocking, out-of-place collectives. The linear ones have Horovod's gradients."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from roundel import _info, _native, _slopes
 from roundel._arguments import Call
 from roundel._collectives import Collectives
+from roundel._compat import zip_strict
 from roundel.torch._adapter import TorchAdapter
 
 
@@ -37,7 +40,7 @@ def input_gradients(
     local_rows = torch.tensor([[_info.rank(), *rows]], device="cpu")
     table = collectives.allgather(local_rows, process_set=members)
     starts = table[table[:, 0] < _info.rank(), 1:].sum(dim=0).tolist()
-    return [mean.narrow(0, *own) for mean, *own in zip(means, starts, rows, strict=True)]
+    return [mean.narrow(0, *own) for mean, *own in zip_strict(means, starts, rows)]
 
 
 def nonlinear_gradients(
@@ -56,7 +59,7 @@ def nonlinear_gradients(
     totals = allreduce(list(map(_widen, upstream)), _native.Sum)
     return [
         (total * slope.conj() * (prescale * postscale)).type_as(like)
-        for total, slope, like in zip(totals, slopes, inputs, strict=True)
+        for total, slope, like in zip_strict(totals, slopes, inputs)
     ]
 
 
@@ -91,7 +94,7 @@ class _Collective(torch.autograd.Function):
             if ctx.is_nonlinear
             else input_gradients(ctx.call, needed, ctx.rows, ctx.received_splits)
         )
-        by_input = dict(zip(ctx.differentiable, gradients, strict=True))
+        by_input = dict(zip_strict(ctx.differentiable, gradients))
         return (None, None, *map(by_input.get, range(len(ctx.needs_input_grad) - 2)))
 
 

@@ -1,5 +1,7 @@
 """Checkpoints that one rank writes and reads on behalf of all ranks."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import pickle
@@ -11,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 
 from roundel import _info
+from roundel._files import flush
 from roundel._objects import broadcast_object
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel._waiting import barrier
@@ -113,16 +116,12 @@ def _write(path: Path, content: dict[str, Any]) -> None:
     try:
         with partial.open("wb") as file:
             torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
+        flush(partial)
         _check_loadable(partial, content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    with contextlib.suppress(OSError):  # Some network file systems cannot sync a directory.
-        os.fsync(folder)
-    os.close(folder)
+    flush(path.parent)
 
 
 def _check_loadable(path: Path, content: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """The checks for drifting replicas and for the source of a NaN, for DistributedDataParallel."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch._compile import _disable_dynamo as no_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
 from roundel import _native
+from roundel._compat import zip_strict
 from roundel._process_sets import global_process_set
 from roundel.torch._autograd import collectives
 from roundel.torch._gradient import DENSE
@@ -105,7 +108,7 @@ class _DdpGuard(Guard):
         """After several backward passes, a NaN may be from a step that the program has skipped."""
         if set(self._passes) == {1}:
             return
-        for total, param in zip(self._sum_views, self._params, strict=True):
+        for total, param in zip_strict(self._sum_views, self._params):
             if param.grad is None:
                 total.zero_()
             else:

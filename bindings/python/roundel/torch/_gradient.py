@@ -1,5 +1,7 @@
 """The reduction state of one parameter's gradient."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from roundel._waiting import synchronize
 from roundel.torch import _sparse
 from roundel.torch._autograd import collectives
 
-DENSE: "_native.Form" = (0, False)
+DENSE: _native.Form = (0, False)
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Gradient(_native.GradientState):
             return False
         return not (grad._values() if grad.is_sparse else grad).any()
 
-    def offer(self, reducer: "_native.Reducer", in_place: bool = True) -> None:
+    def offer(self, reducer: _native.Reducer, in_place: bool = True) -> None:
         """Sends a dense gradient. A sparse one waits, because another rank may have it dense."""
         grad = self.sent = self.param.grad
         is_increment = self.has_local_part and self.base is not None
@@ -99,7 +101,7 @@ class Gradient(_native.GradientState):
         else:
             self.send(reducer, (0, is_increment), in_place)
 
-    def send(self, reducer: "_native.Reducer", form: "_native.Form", in_place: bool = True) -> None:
+    def send(self, reducer: _native.Reducer, form: _native.Form, in_place: bool = True) -> None:
         """Starts the reduction. A missing gradient is sent as zeros."""
         sparse_dimensions, is_increment = form
         options, grad, base, context = self.options, self.param.grad, None, None

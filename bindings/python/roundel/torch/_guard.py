@@ -1,5 +1,7 @@
 """The checks for drifting replicas and for the source of a NaN."""
 
+from __future__ import annotations
+
 import itertools
 import sys
 import traceback
@@ -27,7 +29,7 @@ class Guard:
         self._given: tuple[torch.Tensor, ...] = ()
 
     @no_dynamo
-    def check_gradients(self, reducer: "_native.Reducer", is_loss_scaled: bool = False) -> None:
+    def check_gradients(self, reducer: _native.Reducer, is_loss_scaled: bool = False) -> None:
         """Reports what the reducer has found for the coming step. Does not communicate."""
         step = _native.guard_steps(self._guard) + 1
         _warn(_native.reducer_end_step(reducer, step, is_loss_scaled))

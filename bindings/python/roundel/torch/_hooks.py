@@ -1,5 +1,7 @@
 """Hooks into backward, so that gradients are reduced while it runs and ready when it returns."""
 
+from __future__ import annotations
+
 import ctypes
 import sys
 import weakref

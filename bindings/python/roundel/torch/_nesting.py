@@ -61,7 +61,7 @@ def preserve_containers(value: object) -> Iterator[None]:
 
 def _refill(kept: Any, loaded: Any) -> None:
     if isinstance(kept, list):
-        for group, loaded_group in zip(kept, loaded, strict=False):
+        for group, loaded_group in zip(kept, loaded):
             group.update(loaded_group)
         kept[len(loaded) :] = []
         kept += loaded[len(kept) :]

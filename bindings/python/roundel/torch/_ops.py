@@ -1,5 +1,7 @@
 """The blocking collectives as `torch.library` ops, which `torch.compile` keeps in its graph."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +11,7 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from roundel import _process_sets
 from roundel._arguments import Call
+from roundel._compat import zip_strict
 from roundel._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from roundel._slopes import NONLINEAR_OPS
 from roundel.torch._autograd import (
@@ -72,7 +75,7 @@ def _nonlinear_backward(
     gradients = nonlinear_gradients(_to_call(collective, None, None, *rest), upstream, inputs)
     # The compiler expects the strides of the fake results.
     results = _fake_nonlinear_gradients(collective, tensors)
-    return [result.copy_(each) for result, each in zip(results, gradients, strict=True)]
+    return [result.copy_(each) for result, each in zip_strict(results, gradients)]
 
 
 def _fake_nonlinear_gradients(_: int, tensors: Any, *rest: Any) -> list[torch.Tensor]:
@@ -84,7 +87,7 @@ def _fake_results(collective: int, tensors: Any, rows: Any, *rest: Any) -> list[
         return [torch.empty_like(each) for each in tensors]
     is_forward = not rows
     rows = rows or [torch.library.get_ctx().new_dynamic_size() for _ in tensors]
-    results = [each.new_empty((n, *each.shape[1:])) for each, n in zip(tensors, rows, strict=True)]
+    results = [each.new_empty((n, *each.shape[1:])) for each, n in zip_strict(tensors, rows)]
     if collective == ALLTOALL and is_forward:
         size = len(_process_sets._registered[int(rest[3])].ranks)
         results.append(torch.empty(size, dtype=torch.int32, device="cpu"))
@@ -126,7 +129,7 @@ def _define_with_gradient(name: str, collective: int) -> Any:
             gradients = _NONLINEAR_GRADIENT([*needed, *saved], None, None, None, None, *ctx.rest)
         else:
             gradients = gradient_op(needed, ctx.rows or None, *saved, None, None, *ctx.rest)
-        by_input = dict(zip(ctx.differentiable, gradients, strict=True))
+        by_input = dict(zip_strict(ctx.differentiable, gradients))
         return (list(map(by_input.get, range(ctx.count))), *[None] * 8)
 
     op.register_autograd(backward, setup_context=save)

@@ -1,5 +1,7 @@
 """`DistributedOptimizer`: an optimizer whose steps use the gradients of all ranks."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import functools
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from roundel import _membership, _native
+from roundel._compat import zip_strict
 from roundel._compression import Compressor, NoneCompressor
 from roundel._policy import Groups, check_passes
 from roundel._process_sets import ProcessSet, global_process_set, id_of
@@ -196,13 +199,13 @@ class _DistributedAdasum(_Distributed):
         loss = self._step_wrapped_class(args, kwargs)
         with torch.no_grad():
             changes = collectives.grouped_allreduce(
-                [param - start for param, start in zip(params, starts, strict=True)],
+                [param - start for param, start in zip_strict(params, starts)],
                 name="changes of the parameters",
                 compression=self._reduction_options.compression,
                 op=_native.Adasum,
                 process_set=self._reduction_options.process_set,
             )
-            for param, start, change in zip(params, starts, changes, strict=True):
+            for param, start, change in zip_strict(params, starts, changes):
                 torch.add(start, change, out=param)
         # The ranks' learning rates may differ, since only their combined update is applied.
         self._guard.check_replicas(params, "parameter.{}".format, rates=())

@@ -1,5 +1,7 @@
 """Decides when one optimizer's gradients are reduced."""
 
+from __future__ import annotations
+
 import itertools
 import warnings
 import weakref

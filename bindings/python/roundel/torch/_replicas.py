@@ -1,5 +1,7 @@
 """Keeps the ranks' models identical after a join, and detects models that differ."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from roundel import _info, _native
+from roundel._compat import zip_strict
 from roundel._compression import split_compression
 from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import ProcessSet, id_of
@@ -177,7 +178,7 @@ class Rounds:
             own = [None if grad is None else grad.detach().cpu() for grad in grads]
         received = broadcast_object(own, source, _NAME, self.process_set)
         with torch.no_grad():
-            for gradient, grad in zip(gradients, received, strict=True):
+            for gradient, grad in zip_strict(gradients, received):
                 gradient.set_result(None if grad is None else grad.to(gradient.param.device))
         self.late.difference_update(gradients)
 
@@ -228,7 +229,7 @@ class Rounds:
         params = [each.param for each in shares]
         values: list[Any] = [param.grad for param in params]
         results = attach_graph(values, list(shares.values()), params, self.process_set)
-        for each, result in zip(shares, results, strict=True):
+        for each, result in zip_strict(shares, results):
             each.param.grad = result
             each.set_result(result)
 

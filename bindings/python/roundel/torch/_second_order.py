@@ -4,11 +4,14 @@ A graph that only ended in an allreduce would not do. `torch.autograd.grad` woul
 rank's own share of a Hessian-vector product, and no optimizer's hook would reduce that.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from roundel._compat import zip_strict
 from roundel._process_sets import ProcessSet
 from roundel.torch._autograd import collectives
 
@@ -44,7 +47,7 @@ class _Average(torch.autograd.Function):
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         members, leaves, count = ctx.members, ctx.leaves, ctx.count
         means = _average([each.to_dense() for each in upstream], members)
-        pairs = [pair for pair in zip(ctx.shares, means, strict=True) if pair[0] is not None]
+        pairs = [pair for pair in zip_strict(ctx.shares, means) if pair[0] is not None]
         own = _differentiate(pairs, leaves)
         dense = [each.to_dense() for each in own[:count]]
         reduced = _average([each.detach() for each in dense], members)
@@ -65,7 +68,7 @@ def _differentiate(
     inputs = [each for each in leaves if each.requires_grad]
     found: dict[torch.Tensor, Any] = {}
     if pairs and inputs:
-        outputs, vectors = zip(*pairs, strict=True)
+        outputs, vectors = zip_strict(*pairs)
         products = torch.autograd.grad(
             outputs,
             inputs,
@@ -74,7 +77,7 @@ def _differentiate(
             create_graph=torch.is_grad_enabled(),
             allow_unused=True,
         )
-        found = dict(zip(inputs, products, strict=True))
+        found = dict(zip_strict(inputs, products))
     return [torch.zeros_like(each) if found.get(each) is None else found[each] for each in leaves]
 
 

@@ -1,5 +1,7 @@
 """Reduces sparse tensors, by gathering their entries or by way of a dense tensor."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 

@@ -1,5 +1,7 @@
 """Broadcasts the state of models and optimizers."""
 
+from __future__ import annotations
+
 import copy
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 
 from roundel import _info
+from roundel._compat import zip_strict
 from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel._replicas import named_tensors
@@ -113,7 +116,7 @@ def replica_state(target: Any) -> list[Any]:
 
 
 def load_replica_state(target: Any, states: list[Any]) -> None:
-    for each, state in zip((target, *delegates_of(target)), states, strict=True):
+    for each, state in zip_strict((target, *delegates_of(target)), states):
         load_state(each, state)
 
 
@@ -135,7 +138,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _name_tensors(params: object) -> dict[str, torch.Tensor]:
-    if not isinstance(params, Mapping | list):
+    if not isinstance(params, (Mapping, list)):
         raise ValueError(f"params must be a dict or a list, not {type(params).__name__}")
     named = {}
     for name, tensor in named_tensors(params):

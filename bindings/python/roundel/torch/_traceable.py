@@ -1,5 +1,7 @@
 """The public collectives, which turn into ops when `torch.compile` traces them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

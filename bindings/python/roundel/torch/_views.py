@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from roundel import _native
+from roundel._compat import zip_strict
 from roundel.torch._gradient import Gradient
 
 DEVICE = "cuda"  # The CPU's transports read each gradient where it is.
@@ -25,7 +26,7 @@ def move_into_buckets(reducer: "_native.Reducer", gradients: Iterable[Gradient])
     for members in buckets.values():
         if len(grads := [members[position].param.grad for position in sorted(members)]) > 1:
             flat = torch.cat([grad.view(-1) for grad in grads])
-            for grad, part in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
+            for grad, part in zip_strict(grads, flat.split([g.numel() for g in grads])):
                 if grad.is_cuda:  # Another stream may have allocated the old memory.
                     grad.record_stream(torch.cuda.current_stream(grad.device))
                 grad.data = part.view_as(grad)

@@ -1,5 +1,7 @@
 """Batch normalisation with the statistics of all ranks' batches."""
 
+from __future__ import annotations
+
 import math
 
 import torch

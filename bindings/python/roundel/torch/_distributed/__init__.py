@@ -5,6 +5,8 @@ PyTorch's calls into the communicator's operations. PyTorch gets them as a `Back
 version 2.14 as a `ProcessGroup`.
 """
 
+from __future__ import annotations
+
 import functools
 import importlib
 from datetime import timedelta

@@ -45,7 +45,8 @@ def _hide_from_compiler(*kinds: type) -> None:
     """Keeps `torch.compile` out of what PyTorch's C++ calls, without a wrapper's cost."""
     skip = eval_frame._FrameAction.SKIP
     for kind in kinds:
-        for _, method in inspect.getmembers_static(kind, inspect.isfunction):
+        members = (inspect.getattr_static(kind, name) for name in dir(kind))
+        for method in filter(inspect.isfunction, members):
             eval_frame.set_code_exec_strategy(
                 method.__code__, eval_frame._FrameExecStrategy(skip, skip)
             )

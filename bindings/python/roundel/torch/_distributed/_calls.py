@@ -1,15 +1,19 @@
 """Expresses each call of `torch.distributed` as an operation of the runtime."""
 
+from __future__ import annotations
+
 import traceback
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import TypeAlias
 
 from roundel import _job, _native
+from roundel._compat import zip_strict
 from roundel.torch._distributed import NAME, _groups
 from roundel.torch._distributed._communicator import Communicator, Operands
 from roundel.torch._distributed._reductions import (
@@ -23,7 +27,7 @@ from roundel.torch._distributed._self_transfers import SelfTransfers
 from roundel.torch._distributed._work import Work
 
 Tensors: TypeAlias = list[Tensor]
-Result: TypeAlias = Work | None  # A blocking call returns None.
+Result: TypeAlias = Optional[Work]  # A blocking call returns None.
 
 _UNSET = timedelta(0)
 
@@ -103,9 +107,7 @@ class Calls:
         return self._allgather_lists(lists, inputs * len(outputs), opts)
 
     def allgather_coalesced(self, by_member: list[Tensors], inputs: Tensors, opts: Any) -> Result:
-        return self._allgather_lists(
-            [[*each] for each in zip(*by_member, strict=True)], inputs, opts
-        )
+        return self._allgather_lists([[*each] for each in zip_strict(*by_member)], inputs, opts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Result:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -144,7 +146,7 @@ class Calls:
     ) -> Result:
         # Only a single input can have parts.
         if len(inputs) > 1 and (self.communicator.order or _mixes_bool(inputs)):
-            pairs = zip(outputs, inputs, strict=True)
+            pairs = zip_strict(outputs, inputs)
             return _joined(outputs, [self.reduce_scatter_single(*pair, opts) for pair in pairs])
         given = self._wholes(self._readable(inputs)), (*outputs,)
         details = to_reduction(opts.reduceOp, inputs[0])

@@ -1,15 +1,18 @@
 """Runs operations on one group of the runtime, which keeps them in order."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, Union
 
 import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
 from torch.distributed.constants import default_pg_timeout
+from typing_extensions import TypeAlias
 
 from roundel import _membership, _native
 from roundel.common.exceptions import DeadlockError
@@ -17,7 +20,7 @@ from roundel.torch._adapter import TorchAdapter
 from roundel.torch._distributed import NAME
 from roundel.torch._distributed._work import CudaWork, PendingWorks, RuntimeWork, Work
 
-Operands: TypeAlias = tuple[Tensor, ...] | tuple[tuple[Tensor, ...]]
+Operands: TypeAlias = Union[tuple[Tensor, ...], tuple[tuple[Tensor, ...]]]
 """Tensors, or one tuple with a part for each member. See `_native.run`."""
 
 

@@ -1,5 +1,7 @@
 """Threads that wait for operations, so that futures complete even if the program never waits."""
 
+from __future__ import annotations
+
 import os
 import threading
 from collections import deque
@@ -28,8 +30,8 @@ class _Queue:
 
 _lock = threading.Lock()
 _queues: dict[Hashable, _Queue] = {}
-_threads: set["_Thread"] = set()
-_idle: list["_Thread"] = []
+_threads: set[_Thread] = set()
+_idle: list[_Thread] = []
 """They are kept, because starting a thread for each bucket adds 0.5 ms to a step of DDP."""
 
 

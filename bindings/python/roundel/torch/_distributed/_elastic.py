@@ -1,5 +1,7 @@
 """Carries PyTorch's groups and DDP's wrappers from one epoch of an elastic job to the next."""
 
+from __future__ import annotations
+
 import os
 import re
 import weakref
@@ -47,7 +49,7 @@ class _NoStore(torch._C._distributed_c10d.Store):
 
     set = get = add = wait = check = compare_set = _refuse
 
-    def clone(self) -> "_NoStore":
+    def clone(self) -> _NoStore:
         return self
 
 

@@ -1,5 +1,7 @@
 """Creates and closes the communicators. The first one joins the job and the last leaves it."""
 
+from __future__ import annotations
+
 import atexit
 import os
 import sys
@@ -48,7 +50,7 @@ def close(communicator: Communicator) -> None:
     if communicator not in communicators:
         return
     # A rank that has failed, or may have, waits for nobody. The others should find out at once.
-    is_failing = _is_exiting or sys.exception() is not None or hasattr(sys, "last_value")
+    is_failing = _is_exiting or sys.exc_info()[1] is not None or hasattr(sys, "last_value")
     try:
         if not is_failing:
             communicator.finish_earlier()

@@ -37,7 +37,7 @@ def _with_short_forms(method: Callable[..., Any], depths: tuple[int, ...], *extr
         if rest and hasattr(rest[0], "timeout"):
             opts = rest[0]
         elif opts is None:
-            given = dict(zip(extras, rest, strict=False)) | keywords
+            given = dict(zip(extras, rest)) | keywords
             fields = {_FIELDS[name]: value for name, value in given.items() if value is not None}
             opts = SimpleNamespace(**_DEFAULTS | fields)
         work = method(self, *map(_wrapped, tensors, depths), opts)

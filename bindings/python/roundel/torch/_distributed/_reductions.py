@@ -1,7 +1,6 @@
 """PyTorch's reduce ops, and the reductions that the runtime does not do by itself."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.distributed import ReduceOp
 
 from roundel import _native
 from roundel._arguments import Reduction
+from roundel._compat import zip_strict
 from roundel.torch._adapter import extent
 from roundel.torch._distributed._communicator import Communicator
 
@@ -73,7 +73,7 @@ def allreduce_list(
 
 def may_overlap(tensors: list[Tensor]) -> bool:
     extents = sorted(extent(each) for each in tensors if each.numel() and not each.is_sparse)
-    return any(start < end for (_, end), (start, _) in itertools.pairwise(extents))
+    return any(start < end for (_, end), (start, _) in zip(extents, extents[1:]))
 
 
 def allreduce_copies(
@@ -84,7 +84,7 @@ def allreduce_copies(
     with torch.inference_mode():
         copies = tuple(each.clone() for each in tensors)
         communicator.run(_native.ALLREDUCE, copies, None, details, timeout)
-        for each, result in zip(tensors, copies, strict=True):
+        for each, result in zip_strict(tensors, copies):
             each.data.copy_(result)
 
 

@@ -1,5 +1,7 @@
 """Sends of a rank to itself, which a ring of one rank makes."""
 
+from __future__ import annotations
+
 from collections import defaultdict, deque
 from datetime import timedelta
 

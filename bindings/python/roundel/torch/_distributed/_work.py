@@ -1,14 +1,17 @@
 """PyTorch's `Work` interface for asynchronous operations."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Hashable
 from datetime import timedelta
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
+from typing_extensions import TypeAlias
 
 from roundel import _native
 from roundel.common.exceptions import CollectiveTimeoutError, HorovodInternalError
@@ -32,7 +35,7 @@ class Work(dist.Work):
     is_claimed = False
     """Whether `wait` or `get_future` has been called."""
 
-    def __init__(self, results: list[Tensor], parts: tuple["Work", ...] = ()) -> None:
+    def __init__(self, results: list[Tensor], parts: tuple[Work, ...] = ()) -> None:
         super().__init__()
         self._results, self._parts = results, parts
 
@@ -66,7 +69,7 @@ class Work(dist.Work):
 
 class _Owner(Hashable, Protocol):
     ranks: tuple[int, ...]
-    pending: "PendingWorks"
+    pending: PendingWorks
     failure: Exception | None
 
     def extend_deadline(self, timeout: float) -> None: ...

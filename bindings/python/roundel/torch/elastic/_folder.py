@@ -3,6 +3,8 @@
 docs/reference/formats.md describes the files.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os
@@ -11,7 +13,7 @@ import secrets
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ import torch
 
 from roundel import _info, _pickling
 from roundel._commit import Commit, Progress, StateLostError
+from roundel._files import flush
 from roundel._native import Min
 from roundel._objects import allgather_object, arrays, broadcast_object
 from roundel.torch.elastic._shards import Shards
@@ -28,6 +31,7 @@ _FORMAT = 1
 _KEPT = 2
 _MANIFEST, _REPLICATED, _SHARDS = "manifest.json", "replicated.pt", "shards"
 _PARTIAL = ".partial-"
+_CHUNK_BYTES = 1 << 18
 
 
 class _Write(NamedTuple):
@@ -129,12 +133,12 @@ class Folder:
         (write.folder / _MANIFEST).write_text(json.dumps(manifest | {"sha256": files}, indent=2))
         for each in markers:
             each.unlink()
-        _flush([write.folder / _MANIFEST, write.folder])
+        flush(write.folder / _MANIFEST, write.folder)
         target = self._path / f"commit-{write.progress.number}"
         if (target / _MANIFEST).exists():  # It is damaged, or the job has gone back since.
             target.rename(self._path / _partial_name())
         write.folder.rename(target)
-        _flush([self._path])
+        flush(self._path)
         earlier = [each for each in self._published() if _number_of(each) <= _number_of(target)]
         for old in earlier[_KEPT:]:
             if (old / _MANIFEST).exists():
@@ -199,7 +203,7 @@ def _part_of(rank: int) -> str:
 def _save(content: object, path: Path) -> Path:
     with path.open("wb") as file:  # Unlike PyTorch's own writer, a file names a full disk.
         torch.save(content, file, pickle_module=_pickling, pickle_protocol=5)
-    _flush([path])
+    flush(path)
     return path
 
 
@@ -211,17 +215,11 @@ def _load(path: Path) -> Any:
 
 
 def _checksum(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _flush(paths: Iterable[Path]) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _warn(message: str) -> None:

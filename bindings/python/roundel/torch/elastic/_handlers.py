@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from roundel import _membership
+from roundel._compat import zip_strict
 from roundel._process_sets import global_process_set
 from roundel.torch._nesting import parameters_of
 from roundel.torch._state import (
@@ -103,7 +104,7 @@ class ModelHandler(StateDictHandler):
         self._saved = [copy.copy(own[0]), *own[1:-1]]
         self._saved[0].update(replicated)
         # The failure may have come between eval() and train().
-        for module, is_training in zip(self.value.modules(), own[-1], strict=True):
+        for module, is_training in zip_strict(self.value.modules(), own[-1]):
             module.training = is_training
 
 
@@ -144,7 +145,7 @@ class ZeroHandler(OptimizerHandler):
     def restore(self) -> None:
         shard, settings = deep_copy(self._saved)
         load_state(self.value.optim, shard)
-        for group, each in zip(self.value.param_groups, settings, strict=True):
+        for group, each in zip_strict(self.value.param_groups, settings):
             group.update(each)
         self._drop_gradients()
 

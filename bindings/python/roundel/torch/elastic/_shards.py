@@ -1,5 +1,7 @@
 """Writes and reads the DTensors of a commit with `torch.distributed.checkpoint`."""
 
+from __future__ import annotations
+
 import importlib
 from pathlib import Path
 from typing import Any

@@ -1,15 +1,18 @@
 """`TorchState`, and the choice of a handler for each of its values."""
 
+from __future__ import annotations
+
 import functools
 import operator
 import os
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo as no_dynamo
+from typing_extensions import TypeAlias
 
 from roundel import _membership, _recovery
 from roundel._commit import Commit
