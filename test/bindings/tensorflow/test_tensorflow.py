@@ -3,7 +3,6 @@
 import functools
 import os
 import signal
-import sys
 import threading
 import time
 
@@ -12,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import roundel.tensorflow as hvd
-from jobs import Job, environment, raised, run
+from jobs import Job, raised
 from tensorflow_modes import MODES, SETTINGS, evaluate, session
 
 errors = tf.errors
@@ -472,10 +471,3 @@ def test_a_later_version_is_warned_of_and_works_and_a_dead_rank_is_named():
         job.run(start)
         job.signal(1, signal.SIGKILL)
         job.run(survive, ranks=[0])
-
-
-def test_an_earlier_version_is_refused(tmp_path):
-    (tmp_path / "tensorflow.py").write_text('__version__ = "2.14.1"')
-    env = environment(PYTHONPATH=tmp_path)
-    done = run(sys.executable, "-c", "import roundel.tensorflow", env=env, check=False)
-    assert "ImportError: Roundel needs TensorFlow 2.15 or later, not 2.14.1" in done.stderr

@@ -1,5 +1,10 @@
 """Roundel for JAX: collectives on pytrees, eagerly and under `jit` and `grad`."""
 
+# ruff: noqa: E402
+from roundel._versions import require as _require
+
+_require("jax")
+
 from roundel import _objects, _process_sets, _waiting
 from roundel._basics import *  # noqa: F403
 from roundel.jax import _order

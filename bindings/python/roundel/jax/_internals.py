@@ -1,29 +1,17 @@
 """Every use of JAX's private modules, which are needed to declare an ordered effect."""
 
 import jax
-from jax.extend.core import Effect
 
 from roundel import _native
 
-OLDEST = (0, 10)
-
-if jax.__version_info__ < OLDEST:
-    raise ImportError(f"Roundel needs JAX {OLDEST[0]}.{OLDEST[1]} or later, not {jax.__version__}")
-
-
-class _Communication(Effect):
-    def __str__(self) -> str:
-        return "Roundel's collectives"
-
-    __repr__ = __str__
-
-
-# JAX never prunes ops with this effect, and runs them in order. It threads a token through each
-# program, and on to the next program that the same thread starts.
-COMMUNICATION = _Communication()
-
 try:
     from jax._src import core, dispatch, effects
+
+    class _Communication(effects.Effect):
+        def __str__(self) -> str:
+            return "Roundel's collectives"
+
+        __repr__ = __str__
 
     TOKEN = core.abstract_token
     _tokens = dispatch.runtime_tokens
@@ -39,6 +27,10 @@ except (ImportError, AttributeError) as error:
     raise ImportError(
         f"Roundel {_native.version()} cannot use JAX {jax.__version__}: {error}"
     ) from error
+
+# JAX never prunes ops with this effect, and runs them in order. It threads a token through each
+# program, and on to the next program that the same thread starts.
+COMMUNICATION = _Communication()
 
 
 def wait_for_programs() -> None:

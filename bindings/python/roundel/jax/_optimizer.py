@@ -10,6 +10,7 @@ from roundel._compression import Compressor, NoneCompressor
 from roundel._graph_step import StepSettings, new_guard_number
 from roundel._policy import ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
+from roundel._versions import require
 from roundel.jax._reducer import reduce_step
 
 # By the parameters' structure. `inject_hyperparams` makes a new optimizer for each update.
@@ -28,6 +29,7 @@ def DistributedOptimizer(  # noqa: N802 - Horovod's name.
 
     It has the same state as `optimizer`, so a checkpoint also loads without Roundel.
     """
+    require("optax")
     import optax  # Imported late, because nothing else needs Optax.
 
     if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):

@@ -1,5 +1,10 @@
 """Runs a job on Ray's actors, with the interface of `horovod.ray`."""
 
+# ruff: noqa: E402
+from roundel._versions import require as _require
+
+_require("ray")
+
 from roundel.ray import ray_logger
 from roundel.ray._executor import RayExecutor
 

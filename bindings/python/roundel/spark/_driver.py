@@ -23,6 +23,7 @@ import cloudpickle
 
 from roundel import _placement
 from roundel._compat import zip_strict
+from roundel._versions import require
 from roundel.spark._task import Task
 
 Result = TypeVar("Result")
@@ -77,6 +78,7 @@ def run(
         TimeoutError: Spark did not start all tasks in time.
         RuntimeError: The job failed. The message has the first rank to fail, and its traceback.
     """
+    require("pyspark")
     import pyspark  # A rank imports this module, and need not have it.
 
     context = pyspark.SparkContext._active_spark_context

@@ -1,5 +1,10 @@
 """Roundel for TensorFlow, with the interface of `horovod.tensorflow`."""
 
+# ruff: noqa: E402
+from roundel._versions import require as _require
+
+_require("tensorflow")
+
 from roundel._basics import *  # noqa: F403
 from roundel.tensorflow import elastic as elastic
 from roundel.tensorflow._collectives import allgather as allgather

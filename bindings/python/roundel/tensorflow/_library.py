@@ -1,7 +1,6 @@
 """Loads the kernels into TensorFlow."""
 
 import ctypes
-import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from roundel import _native
+from roundel._versions import release_of
 
-OLDEST, NEWEST = (2, 15), (2, 22)
+NEWEST = (2, 22)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,11 +23,7 @@ def no_autograph(function: Function) -> Function:
 
 
 def _is_tested(version: str) -> bool:
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    if release < OLDEST:
-        raise ImportError(
-            f"Roundel needs TensorFlow {OLDEST[0]}.{OLDEST[1]} or later, not {version}"
-        )
+    release = release_of(version)
     if release > NEWEST:
         warnings.warn(
             f"Roundel {_native.version()} is untested on TensorFlow {version}. To be safe, each "

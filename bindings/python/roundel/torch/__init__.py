@@ -1,5 +1,10 @@
 """Roundel for PyTorch, with the interface of `horovod.torch`."""
 
+# ruff: noqa: E402
+from roundel._versions import require as _require
+
+_require("torch")
+
 from roundel._shared import *  # noqa: F403
 from roundel._store import Store as _Store
 from roundel.torch import _distributed
