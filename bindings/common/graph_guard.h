@@ -71,7 +71,7 @@ inline void check_step(const GraphStep& given, roundel_reducer* reducer, std::in
                           .stream = given.place.stream});
   };
   // They come first, because the error names the first that differs. A part is read at each step.
-  if (const auto* rates = given.learning_rates_on_gpu) add("the learning rates", *rates, true);
+  if (const auto* rates = given.learning_rates_on_gpu) add("learning rates", *rates, true);
   for (std::size_t i = 0; i < lines.size(); ++i) {
     add(&lines[i].at(1), given.parameters[i], lines[i].starts_with('p'));
   }

@@ -132,21 +132,30 @@ void describe_handler(Metadata& metadata) {
                       .extensions = nullptr,
                       .major = kMajorVersion,
                       .minor = kMinorVersion};
+  // Without the trait for command buffers, XLA calls the handler at each run. A CUDA graph would
+  // replay the GPU's work, but not what the ranks agree on.
   metadata.traits = 0;
 }
 
-Error* handle(const Frame& frame, void (*run)(const CustomCall&)) try {
+Error* handle(const Frame& frame, void (*run)(const CustomCall&), roundel_device device) try {
   if (frame.extensions != nullptr && frame.extensions->kind == ExtensionKind::metadata) {
     describe_handler(*reinterpret_cast<MetadataExtension*>(frame.extensions)->metadata);
-  } else {
-    check_version(frame);
-    TensorList operands;
-    TensorList results;
-    const FrameAttributes attributes(frame);
-    run({.operands = read_buffers(frame.arguments, operands),
-         .results = read_buffers(frame.results, results),
-         .attributes = &attributes});
+    return nullptr;
   }
+  check_version(frame);
+  DeviceStream place;
+  if (device == ROUNDEL_CUDA) {
+    StreamArguments asked{.struct_size = sizeof(StreamArguments), .context = frame.context};
+    if (Error* const error = frame.api->get_stream(&asked)) return error;
+    place = DeviceStream::of_cuda(asked.stream);
+  }
+  TensorList operands;
+  TensorList results;
+  const FrameAttributes attributes(frame);
+  run({.operands = read_buffers(frame.arguments, operands),
+       .results = read_buffers(frame.results, results),
+       .attributes = &attributes,
+       .place = place});
   return nullptr;
 } catch (const Failure& failure) {
   return report(*frame.api, failure);
@@ -155,23 +164,31 @@ Error* handle(const Frame& frame, void (*run)(const CustomCall&)) try {
 }
 
 }  // namespace
-}  // namespace roundel::xla
 
-extern "C" ROUNDEL_API roundel::xla::Error* roundel_jax_handler(const roundel::xla::Frame* frame) {
-  return roundel::xla::handle(*frame, roundel::xla::run_collective);
+extern "C" ROUNDEL_API Error* roundel_jax_collective_cpu(const Frame* frame) {
+  return handle(*frame, run_collective, ROUNDEL_CPU);
 }
 
-extern "C" ROUNDEL_API roundel::xla::Error* roundel_jax_reducer_handler(
-    const roundel::xla::Frame* frame) {
-  return roundel::xla::handle(*frame, roundel::xla::reduce_gradients);
+extern "C" ROUNDEL_API Error* roundel_jax_collective_cuda(const Frame* frame) {
+  return handle(*frame, run_collective, ROUNDEL_CUDA);
+}
+
+extern "C" ROUNDEL_API Error* roundel_jax_reducer_cpu(const Frame* frame) {
+  return handle(*frame, reduce_gradients, ROUNDEL_CPU);
+}
+
+extern "C" ROUNDEL_API Error* roundel_jax_reducer_cuda(const Frame* frame) {
+  return handle(*frame, reduce_gradients, ROUNDEL_CUDA);
 }
 
 /// Passes the handler's latest failure to `take`, if there has been one.
 extern "C" ROUNDEL_API void roundel_jax_latest_failure(
     void (*take)(roundel_status, const char* message, const char* name, const std::int32_t* ranks,
                  std::size_t rank_count)) {
-  if (const auto failure = roundel::xla::copy_latest_failure()) {
+  if (const auto failure = copy_latest_failure()) {
     take(failure->status, failure->what(), failure->name.c_str(), failure->ranks.data(),
          failure->ranks.size());
   }
 }
+
+}  // namespace roundel::xla

@@ -364,12 +364,12 @@ def test_bad_arguments_and_other_devices_are_named(on_ranks):
         raised(TypeError, hvd.DistributedOptimizer, optax.adam, match="expected an Optax")
 
         traced = jax.jit(hvd.allreduce).trace(x)
-        raised(ValueError, traced.lower, lowering_platforms=("cuda",), match="CPU, not on cuda")
+        raised(ValueError, traced.lower, lowering_platforms=("tpu",), match="CUDA, not on tpu")
         second = jax.devices()[1]
         assert hvd.allreduce(jax.device_put(x, second)).device == second
         mesh = jax.sharding.Mesh(jax.devices(), "x")
         spread = jax.device_put(x, jax.NamedSharding(mesh, jax.P("x")))
-        raised(ValueError, hvd.allreduce, spread, match="on one CPU device")
+        raised(ValueError, hvd.allreduce, spread, match="on one CPU or GPU")
         raised(ValueError, jax.jit(hvd.allreduce), spread, match="1 device.*Roundel's collectives")
 
     on_ranks(use)

@@ -15,6 +15,7 @@ static_assert(kMajorVersion == XLA_FFI_API_MAJOR && kMinorVersion <= XLA_FFI_API
 static_assert(sizeof(Version) == XLA_FFI_Api_Version_STRUCT_SIZE);
 static_assert(sizeof(Frame) == XLA_FFI_CallFrame_STRUCT_SIZE);
 static_assert(sizeof(ErrorArguments) == sizeof(XLA_FFI_Error_Create_Args));
+static_assert(sizeof(StreamArguments) == XLA_FFI_Stream_Get_Args_STRUCT_SIZE);
 
 SAME_FIELD(Extension, kind, XLA_FFI_Extension_Base, type);
 SAME_FIELD(Version, major, XLA_FFI_Api_Version, major_version);
@@ -24,8 +25,11 @@ SAME_FIELD(Metadata, traits, XLA_FFI_Metadata, traits);
 SAME_FIELD(MetadataExtension, metadata, XLA_FFI_Metadata_Extension, metadata);
 SAME_FIELD(ErrorArguments, message, XLA_FFI_Error_Create_Args, message);
 SAME_FIELD(ErrorArguments, code, XLA_FFI_Error_Create_Args, errc);
+SAME_FIELD(StreamArguments, context, XLA_FFI_Stream_Get_Args, ctx);
+SAME_FIELD(StreamArguments, stream, XLA_FFI_Stream_Get_Args, stream);
 SAME_FIELD(Api, version, XLA_FFI_Api, api_version);
 SAME_FIELD(Api, create_error, XLA_FFI_Api, XLA_FFI_Error_Create);
+SAME_FIELD(Api, get_stream, XLA_FFI_Api, XLA_FFI_Stream_Get);
 SAME_FIELD(Buffer, type, XLA_FFI_Buffer, dtype);
 SAME_FIELD(Buffer, data, XLA_FFI_Buffer, data);
 SAME_FIELD(Buffer, rank, XLA_FFI_Buffer, rank);
@@ -44,6 +48,7 @@ SAME_FIELD(AttributeList, names, XLA_FFI_Attrs, names);
 SAME_FIELD(AttributeList, values, XLA_FFI_Attrs, attrs);
 SAME_FIELD(Frame, extensions, XLA_FFI_CallFrame, extension_start);
 SAME_FIELD(Frame, api, XLA_FFI_CallFrame, api);
+SAME_FIELD(Frame, context, XLA_FFI_CallFrame, ctx);
 SAME_FIELD(Frame, arguments, XLA_FFI_CallFrame, args);
 SAME_FIELD(Frame, results, XLA_FFI_CallFrame, rets);
 SAME_FIELD(Frame, attributes, XLA_FFI_CallFrame, attrs);

@@ -11,6 +11,11 @@ set_target_properties(mocks PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${mocks}
 file(MAKE_DIRECTORY ${mocks})
 file(CREATE_LINK libcuda.so.1 ${mocks}/libnccl.so.2 SYMBOLIC)
 
+add_library(xla_on_mocks MODULE ops/cuda/xla_on_mocks.cc)
+target_link_libraries(xla_on_mocks PRIVATE Boost::headers nccl_headers ${CMAKE_DL_LIBS})
+set_target_properties(xla_on_mocks PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${mocks}
+                      CXX_VISIBILITY_PRESET default)
+
 find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 REQUIRED
              HINTS ${NCCL_INCLUDE_DIR}/../lib ${CUDAToolkit_LIBRARY_DIR})
 target_sources(job_tests PRIVATE
@@ -19,7 +24,7 @@ target_sources(job_tests PRIVATE
 target_link_libraries(job_tests PRIVATE Boost::headers nccl_headers ${CMAKE_DL_LIBS})
 target_compile_definitions(job_tests PRIVATE NCCL_LIBRARY="${NCCL_LIBRARY}"
                            CUDA_DRIVER_STUB="$<TARGET_FILE:CUDA::cuda_driver>")
-add_dependencies(job_tests mocks)
+add_dependencies(job_tests mocks xla_on_mocks)
 
 function(roundel_gpu_test name filter)
   add_test(NAME ${name} COMMAND roundelrun ${ARGN} $<TARGET_FILE:job_tests> --gtest_filter=${filter})

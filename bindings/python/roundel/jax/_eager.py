@@ -1,7 +1,8 @@
-"""Runs collectives outside `jit`, on NumPy views of the arrays, without compiling."""
+"""Runs collectives outside `jit`, on the arrays' own memory, without compiling them."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,23 +14,28 @@ from roundel import _native
 from roundel._collectives import Collectives
 from roundel._numpy_adapter import Array, NumpyAdapter
 from roundel._store import Store
+from roundel.jax import _gpu
 from roundel.jax._call import Call
 from roundel.jax._order import in_program_order
 
 _ALIGNMENT = 64  # JAX uses memory with this alignment in place, and copies other memory.
 
 
+def _checked(value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError("this call cannot be traced; make it outside jit, grad and vmap")
+    if isinstance(value, jax.Array):
+        device, *others = value.devices()
+        if others or device.platform not in ("cpu", "gpu"):
+            raise ValueError(
+                f"roundel.jax takes arrays on one CPU or GPU, not on {value.devices()}; "
+                "move the array with jax.device_put"
+            )
+    return value
+
+
 class _Adapter(NumpyAdapter):
     def to_input(self, value: Any) -> Array:
-        if isinstance(value, jax.core.Tracer):
-            raise TypeError("this call cannot be traced; make it outside jit, grad and vmap")
-        if isinstance(value, jax.Array):
-            device, *others = value.devices()
-            if others or device.platform != "cpu":
-                raise ValueError(
-                    f"roundel.jax takes arrays on one CPU device, not on {value.devices()}; "
-                    'use jax.device_put(array, jax.devices("cpu")[0])'
-                )
         return np.asarray(value)
 
     def empty_like(self, tensor: Array, rows: int | None = None) -> Array:
@@ -39,17 +45,22 @@ class _Adapter(NumpyAdapter):
 
 
 class _StoreAdapter(_Adapter):
+    def to_input(self, value: Any) -> Array:
+        return np.asarray(_checked(value))
+
     def from_block(self, buffer: Any, dtype: int, shape: tuple[int, ...]) -> Any:
         return jax.device_put(super().from_block(buffer, dtype, shape))
 
 
-class _Runner(Collectives[Array]):
-    def run(self, call: Call, arrays: Sequence[Any], details: Any) -> list[Any]:
+class _Runner(Collectives[Any]):
+    def run(
+        self, call: Call, arrays: Sequence[Any], details: Any, timeout: float | None
+    ) -> list[Any]:
         inputs = list(map(self._adapter.to_input, arrays))
         if call.collective == _native.RECV:  # The runtime receives in place.
             inputs = list(map(self._adapter.empty_like, inputs))
         request = (call.collective, call.name, call.process_set, details)
-        outputs = self._run(request, inputs, call.timeout)
+        outputs = self._run(request, inputs, timeout)
         if call.collective == _native.SEND:
             return []
         # The extra None is for an alltoall's received splits, which have no matching input.
@@ -61,5 +72,28 @@ def _committed_device(array: Any) -> Any:
     return array.device if getattr(array, "committed", False) else None
 
 
-run = in_program_order(_Runner(_Adapter()).run)
+@functools.cache
+def _runner_on(gpu: Any) -> _Runner:
+    return _Runner(_Adapter() if gpu is None else _gpu.GpuAdapter(gpu))
+
+
+def _gpu_of(arrays: Sequence[Any]) -> Any:
+    """Returns the call's GPU, or None. As under `jit`, the committed arrays decide."""
+    placed = [each for each in map(_checked, arrays) if isinstance(each, jax.Array)]
+    deciding = [each for each in placed if each.committed] or placed[:1]
+    if not any(map(_gpu.is_on_gpu, deciding)):
+        return None
+    if len(devices := {each.device for each in deciding}) > 1:
+        raise ValueError(f"the arrays of one call must be on the same device, not on {devices}")
+    return deciding[0].device
+
+
+@in_program_order
+def run(call: Call, arrays: Sequence[Any], details: Any) -> list[Any]:
+    gpu, timeout = _gpu_of(arrays), call.timeout
+    if gpu is not None and timeout is None:
+        timeout = math.inf  # Only a call with a timeout waits for the GPU.
+    return _runner_on(gpu).run(call, arrays, details, timeout)
+
+
 store = Store(_StoreAdapter())

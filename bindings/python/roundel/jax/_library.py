@@ -14,11 +14,14 @@ TARGET = "roundel_collective"
 REDUCER_TARGET = "roundel_reducer"
 
 _library = CDLL(str(Path(_native.__file__).with_name("_lib") / "libroundel_jax.so"))
-for _target, _handler in (
-    (TARGET, _library.roundel_jax_handler),
-    (REDUCER_TARGET, _library.roundel_jax_reducer_handler),
+# JAX keeps the handlers for CUDA until it has loaded its plugin, if there is one.
+for _target, _platform, _handler in (
+    (TARGET, "cpu", _library.roundel_jax_collective_cpu),
+    (TARGET, "CUDA", _library.roundel_jax_collective_cuda),
+    (REDUCER_TARGET, "cpu", _library.roundel_jax_reducer_cpu),
+    (REDUCER_TARGET, "CUDA", _library.roundel_jax_reducer_cuda),
 ):
-    jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), platform="cpu")
+    jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_handler), platform=_platform)
 
 _FailureCallback = CFUNCTYPE(None, c_int32, c_char_p, c_char_p, POINTER(c_int32), c_size_t)
 

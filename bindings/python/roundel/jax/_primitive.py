@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -70,9 +70,16 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
     )
 
 
-def refuse_platform(context: Any, *_: Any, **__: Any) -> Any:
+def register_lowering(of: Any, rule: Callable[..., Any]) -> None:
+    mlir.register_lowering(of, rule, platform="cpu")
+    mlir.register_lowering(of, rule, platform="cuda")
+    mlir.register_lowering(of, _refuse_platform)
+
+
+def _refuse_platform(context: Any, *_: Any, **__: Any) -> Any:
+    platforms = ", ".join(context.module_context.platforms)
     raise ValueError(
-        f"roundel.jax runs on the CPU, not on {', '.join(context.module_context.platforms)}; "
+        f"roundel.jax runs on the CPU and on CUDA, not on {platforms}; "
         "set JAX_PLATFORMS=cpu, or put the function's arguments on a CPU device"
     )
 
@@ -92,6 +99,5 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> 
 
 primitive.def_impl(_run)
 primitive.def_effectful_abstract_eval(_abstract_eval)
-mlir.register_lowering(primitive, _lower, platform="cpu")
-mlir.register_lowering(primitive, refuse_platform)
+register_lowering(primitive, _lower)
 batching.primitive_batchers[primitive] = _batch

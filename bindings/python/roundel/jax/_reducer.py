@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from roundel import _native
 from roundel._compat import zip_strict
-from roundel._compression import run_compressed, split_compression
+from roundel._compression import run_compressed
 from roundel._graph_step import DENSE, StepSettings, gradient_line, parameter_line
 from roundel._policy import ReductionPolicy
 from roundel._process_sets import id_of
@@ -23,7 +23,7 @@ from roundel.jax._derivatives import tangents_of
 from roundel.jax._internals import COMMUNICATION
 from roundel.jax._library import REDUCER_TARGET
 from roundel.jax._order import synchronized
-from roundel.jax._primitive import lower_in_order, refuse_platform
+from roundel.jax._primitive import lower_in_order, register_lowering
 from roundel.jax._trees import arrays_of
 
 # Its operands are the learning rates, the gradients and the parameters.
@@ -33,7 +33,6 @@ _primitive.multiple_results = True
 
 class _Node(NamedTuple):
     call: Call
-    compression: int
     guard: int
     is_loss_scaled: bool
     gradient_layout: str
@@ -53,10 +52,8 @@ def reduce_step(
     """Returns the reduced `gradients`, which are given by position. Each array has a name."""
     if not gradients:
         return []
-    dtype, compressor = split_compression(policy.compression)
     node = _Node(
         Call(_native.ALLREDUCE, "gradients", policy.process_set, None, *policy.reduction),
-        dtype,
         guard_number,
         bool(settings.is_loss_scaled),
         "".join(gradient_line(DENSE, i, len(gradients), n) for i, (n, _) in gradients.items()),
@@ -68,7 +65,7 @@ def reduce_step(
     return run_compressed(
         lambda arrays: _primitive.bind(all_rates, *arrays, *values, node=node),
         arrays_of([gradient for _, gradient in gradients.values()]),
-        compressor,
+        policy.compression,  # XLA casts, because on a GPU the reducer does not.
     )
 
 
@@ -95,7 +92,7 @@ def _lower(context: Any, *operands: Any, node: _Node) -> Any:
         op=np.int32(node.call.op),
         prescale=np.float64(node.call.prescale),
         postscale=np.float64(node.call.postscale),
-        compression=np.int32(node.compression),
+        compression=np.int32(_native.NO_COMPRESSION),
         guard=np.int32(node.guard),
         is_loss_scaled=np.int32(node.is_loss_scaled),
         gradients=node.gradient_layout,
@@ -119,7 +116,6 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, node: _Node) 
 
 _primitive.def_impl(_run)
 _primitive.def_effectful_abstract_eval(_abstract_eval)
-mlir.register_lowering(_primitive, _lower, platform="cpu")
-mlir.register_lowering(_primitive, refuse_platform)
+register_lowering(_primitive, _lower)
 ad.primitive_jvps[_primitive] = _jvp
 batching.primitive_batchers[_primitive] = _batch

@@ -39,6 +39,7 @@ struct Controls {
   std::atomic<int> events = 0;
   /// Launches of the kernel that packs and unpacks.
   std::atomic<int> kernels = 0;
+  std::atomic<int> plan_launches = 0;
   std::atomic<int> nccl_launches = 0;
   std::atomic<int> communicators_created = 0;
   std::atomic<int> communicators_open = 0;

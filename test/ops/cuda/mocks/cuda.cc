@@ -339,6 +339,13 @@ CUresult cuMemAllocHost(void** address, std::size_t size) {
   return allocate(address, size);
 }
 
+CUresult cuMemHostRegister(void* address, std::size_t size, unsigned) {
+  const auto lock = lock_for_unsafe_call();
+  driver().allocations.emplace(static_cast<std::byte*>(address),
+                               Allocation{size, current_ordinal()});
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemFree(CUdeviceptr address) {
   return deallocate(std::bit_cast<void*>(address));
 }
@@ -553,8 +560,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned
   using namespace roundel::cuda;
   if (blocks == 0) return CUDA_ERROR_INVALID_VALUE;
   if (function == &driver().log_kernel) {
-    enqueue(stream, {},
-            [args = *static_cast<const LogArgs*>(arguments[0])] { kernel::write_log(args); });
+    const LogArgs args = *static_cast<const LogArgs*>(arguments[0]);
+    enqueue(stream, {}, [args] { kernel::write_log(args); });
+    if (args.is_start) ++mock_controls.plan_launches;
     return CUDA_SUCCESS;
   }
   const auto args = std::make_shared<const PackArgs>(*static_cast<const PackArgs*>(arguments[0]));
