@@ -351,7 +351,11 @@ class CudaPlugin final : public Plugin {
         "Install NCCL 2.18 or later and put its folder in LD_LIBRARY_PATH, or first import a "
         "framework that brings it, as PyTorch does";
     Status status = load_driver();
-    if (status.code == done) status = load(nccl_, kNcclLibrary, "NCCL", kNcclRemedy);
+    // TensorFlow installs this one too, but loads it only for its own collectives.
+    constexpr const char* kNcclOfPip = "$ORIGIN/../../nvidia/nccl/lib/libnccl.so.2";
+    const auto opens = [](const char* name) { return ::dlopen(name, RTLD_NOW) != nullptr; };
+    const char* const nccl = opens(kNcclLibrary) || !opens(kNcclOfPip) ? kNcclLibrary : kNcclOfPip;
+    if (status.code == done) status = load(nccl_, nccl, "NCCL", kNcclRemedy);
     if (status.code == done) status = from_nccl(nccl_.ncclGetVersion(&properties.nccl_version));
     if (status.code != done || properties.nccl_version >= kMinNcclVersion) return status;
     const int version = properties.nccl_version;

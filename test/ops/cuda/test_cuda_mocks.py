@@ -296,21 +296,37 @@ FIRST_CUDA_TENSOR = """if True:
 """
 
 
+def copy_package(folder, *without):
+    """A program that runs in the folder then sees none of the libraries that pip has installed."""
+    ignore = shutil.ignore_patterns(*without)
+    shutil.copytree(Path(roundel.__file__).parent, folder / "roundel", ignore=ignore)
+
+
 @pytest.mark.parametrize(
     ("broken", "message"),
     [("libcuda.so.1", "cannot load the CUDA driver"), ("libnccl.so.2", "cannot load NCCL")],
 )
 def test_a_missing_library_is_named_and_the_cpu_still_works(broken, message, tmp_path):
+    copy_package(tmp_path)
     (tmp_path / broken).touch()
     env = environment(LD_LIBRARY_PATH=f"{tmp_path}:{MOCKS}")
-    output = run(sys.executable, "-c", FIRST_CUDA_TENSOR, env=env).stdout
+    output = run(sys.executable, "-c", FIRST_CUDA_TENSOR, env=env, cwd=tmp_path).stdout
     assert message in output
     assert output.endswith("; True; 2.0\n")
 
 
+def test_the_nccl_that_pip_has_installed_is_found(tmp_path):
+    copy_package(tmp_path)
+    (tmp_path / "libnccl.so.2").touch()  # It hides any NCCL of this machine.
+    (tmp_path / "nvidia/nccl").mkdir(parents=True)
+    (tmp_path / "nvidia/nccl/lib").symlink_to(MOCKS)
+    env = environment(LD_LIBRARY_PATH=f"{tmp_path}:{MOCKS}")
+    output = run(sys.executable, "-c", FIRST_CUDA_TENSOR, env=env, cwd=tmp_path).stdout
+    assert "its memory is not CUDA's" in output
+
+
 def test_a_wheel_without_the_plugin_says_so_and_the_cpu_still_works(tmp_path):
-    ignore = shutil.ignore_patterns("*_nccl.so")
-    shutil.copytree(Path(roundel.__file__).parent, tmp_path / "roundel", ignore=ignore)
+    copy_package(tmp_path, "*_nccl.so")
     output = run(sys.executable, "-c", FIRST_CUDA_TENSOR, cwd=tmp_path).stdout
     assert "built without NCCL" in output
     assert output.endswith("; False; 2.0\n")

@@ -104,10 +104,13 @@ def _examine_gpus(host: Host) -> None:
     # A rank uses the NCCL that PyTorch has loaded, so PyTorch comes first here too.
     if "torch" in host.versions:
         host.gpu_error = _torch_error(host.gpus)
-    with contextlib.suppress(OSError, AttributeError):
-        version = ctypes.c_int()
-        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
-        host.nccl = version.value
+    of_pip = Path(_native.__file__).parents[1] / "nvidia/nccl/lib/libnccl.so.2"
+    for library in (of_pip.name, str(of_pip)):
+        with contextlib.suppress(OSError, AttributeError):
+            version = ctypes.c_int()
+            ctypes.CDLL(library).ncclGetVersion(ctypes.byref(version))
+            host.nccl = version.value
+            return
 
 
 def _torch_error(gpus: list[str]) -> str:
