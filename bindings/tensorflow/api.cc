@@ -14,6 +14,8 @@ Code to_code(roundel_status status) {
   return is_unknown ? Code::unknown : to_absl_code<Code>(status);
 }
 
+}  // namespace
+
 void* find_symbol(const char* name) {
   // Which of the two libraries has a function depends on the TensorFlow version.
   for (const char* library : {"libtensorflow_framework.so.2", "libtensorflow_cc.so.2"}) {
@@ -23,12 +25,13 @@ void* find_symbol(const char* name) {
     ::dlclose(handle);
     if (address != nullptr) return address;
   }
-  throw OpError(Code::unknown, std::string("its libraries have no ") + name);
+  return nullptr;
 }
 
-}  // namespace
-
-Symbol::Symbol(const char* name) : address_(find_symbol(name)) {}
+Symbol::Symbol(const char* name) : address_(find_symbol(name)) {
+  if (address_ == nullptr)
+    throw OpError(Code::unknown, std::string("its libraries have no ") + name);
+}
 
 const Api& api() {
   static const Api functions;

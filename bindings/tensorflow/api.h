@@ -8,6 +8,9 @@
 // Calls TensorFlow's C API, and converts errors and dtypes between that API and Roundel's.
 namespace roundel::tf {
 
+/// Returns null if the loaded TensorFlow has no such function.
+void* find_symbol(const char* name);
+
 /// Looks the functions up on first use. Throws if one is missing.
 const Api& api();
 

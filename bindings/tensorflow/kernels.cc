@@ -1,7 +1,6 @@
 // The ops' CPU kernels, signatures and shapes, which are registered when TensorFlow loads this
 // library.
 
-#include <algorithm>
 #include <limits>
 #include <thread>
 #include <utility>
@@ -11,6 +10,7 @@
 #include "bindings/common/interrupt.h"
 #include "bindings/tensorflow/gradients.h"
 #include "bindings/tensorflow/pending_ops.h"
+#include "bindings/tensorflow/rank_info.h"
 
 namespace roundel::tf {
 namespace {
@@ -163,17 +163,10 @@ void compute_guard_part(void* /*kernel*/, Context* context) {
   });
 }
 
-/// Outputs the rank, local rank, local size, process set size, and whether this rank is a member.
 void compute_rank_info(void* kernel, Context* context) {
   run_guarded(context, [&] {
-    roundel_info info = ROUNDEL_INFO_INIT;
-    throw_if_failed(roundel_get_info(&info));
-    const std::vector<std::int32_t> ranks =
-        process_set_ranks(static_cast<const Node*>(kernel)->process_set);
-    const std::int32_t included = std::ranges::binary_search(ranks, info.rank) ? 1 : 0;
     int index = 0;
-    for (const std::int32_t value : {info.rank, info.local_rank, info.local_size,
-                                     static_cast<std::int32_t>(ranks.size()), included}) {
+    for (const std::int32_t value : rank_info(static_cast<const Node*>(kernel)->process_set)) {
       write_number(context, index++, value);
     }
   });

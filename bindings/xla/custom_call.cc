@@ -129,9 +129,11 @@ void reduce_gradients(const CustomCall& call) {
     step.learning_rates = rates;
   }
 
+  // Negative, because TensorFlow's eager rounds use the same reducers and count upwards.
   static std::atomic<GraphReducer::RoundId> rounds = 0;
-  const GraphReducer::RoundId round = ++rounds;
-  GraphReducer& reducer = GraphReducer::named(attributes.integer("process_set"), "gradients");
+  const GraphReducer::RoundId round = --rounds;
+  GraphReducer& reducer =
+      GraphReducer::named(attributes.integer("process_set"), attributes.text("name"));
   reducer.ready(round, gradients);
   reducer.finish(round, step);
 }

@@ -94,18 +94,6 @@ std::optional<Failure> copy_latest_failure() {
   return latest_failure;
 }
 
-/// XLA runs small programs on the calling thread, where a signal handler can end the wait. This has
-/// the interpreter raise the handler's exception once it is back in Python code.
-void defer_interrupt() {
-  const auto raise = [](void* exception) {
-    restore_exception(static_cast<PyObject*>(exception));
-    return -1;
-  };
-  const GilLock gil;
-  PyObject* const exception = take_exception();
-  if (exception != nullptr && Py_AddPendingCall(raise, exception) != 0) Py_DecRef(exception);
-}
-
 Error* report(const Api& api, const Failure& failure) {
   if (failure.status == ROUNDEL_INTERRUPTED) defer_interrupt();
   {

@@ -43,11 +43,12 @@ def _reduced(xs, op, prescale_factor=1, postscale_factor=1):
     return postscale_factor * _OPS[op](prescale_factor * xs, axis=0)
 
 
-def cases(api, dtype, is_exact=False):
+def cases(api, dtype, is_exact, is_uneven):
     """Yields a name, a rank's call, all ranks' results, and the gradient's multiple of the exact.
 
     Args:
-        is_exact: Whether `api` is JAX's, which traces no uneven calls and has exact gradients.
+        is_exact: Whether `api` is JAX's, which has exact gradients.
+        is_uneven: Whether ranks may give different numbers of rows, which XLA does not allow.
     """
     fewer, more = (1, 1) if is_exact else (1 / SIZE, SIZE)
     for op in ["Average", "Sum", "Product"] + ["Min", "Max"] * ("complex" not in dtype):
@@ -72,7 +73,7 @@ def cases(api, dtype, is_exact=False):
     yield "broadcast", lambda x: api.broadcast(x, 1), lambda xs: [xs[1]] * SIZE, fewer
     yield "allgather", api.allgather, lambda xs: [np.concatenate(xs)] * SIZE, fewer
     yield "alltoall", lambda x: api.alltoall(x[:3]), lambda xs: _exchange(xs, [[1] * 3] * 3), 1
-    if is_exact:
+    if is_exact or not is_uneven:
         return
     yield (
         "uneven allgather",
@@ -88,11 +89,11 @@ def cases(api, dtype, is_exact=False):
     )
 
 
-def check_all(api, dtype, gradient_of, is_exact=False, conjugates=True):
+def check_all(api, dtype, gradient_of, is_exact=False, conjugates=True, is_uneven=True):
     """`gradient_of(call, x, weights)` returns a gradient as an array, and the name of its dtype."""
     is_complex = "complex" in dtype
     xs = _INPUTS + 1j * _INPUTS * _INPUTS[::-1] if is_complex else _INPUTS
-    for name, call, whole, multiple in cases(api, dtype, is_exact):
+    for name, call, whole, multiple in cases(api, dtype, is_exact, is_uneven):
         # Sevenths show any rounding to a narrower dtype.
         weights = [
             (np.arange(each.size).reshape(each.shape) % 5 + rank - 1 + 2j * is_complex) / 7

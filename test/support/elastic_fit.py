@@ -1,6 +1,7 @@
 """Keras's `fit` in a job that starts on one host, gains a second, and then loses the first.
 
-The argument is the file that lists the hosts. It prints the state before and after each `fit`.
+The first argument is the file that lists the hosts, and --xla compiles the step. It prints the
+state before and after each `fit`.
 """
 
 import json
@@ -52,7 +53,7 @@ model = keras.Sequential([keras.Input([2]), keras.layers.Dropout(0.1), keras.lay
 # Both changes interrupt gradient accumulation, except on JAX, which runs without it here.
 passes = 1 if keras.backend.backend() == "jax" else 4
 optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(), backward_passes_per_step=passes)
-model.compile(optimizer, "mse")
+model.compile(optimizer, "mse", **({"jit_compile": True} if "--xla" in sys.argv else {}))
 state = hvd.elastic.KerasState(model, epoch=0, batch=0)
 callbacks = [
     hvd.callbacks.BroadcastGlobalVariablesCallback(0),

@@ -108,6 +108,11 @@ def id_of(process_set: ProcessSet) -> int:
     return process_set.process_set_id
 
 
+def with_id(process_set_id: int) -> ProcessSet:
+    """Undoes `id_of`."""
+    return _registered[process_set_id]
+
+
 def check_non_member(process_set: ProcessSet, user: str) -> None:
     """Call it before working alone for not being a member, which a loaded set may say wrongly."""
     if not isinstance(process_set, LoadedSet):

@@ -17,6 +17,7 @@ from tensorflow_modes import MODES, SETTINGS, evaluate, session
 
 errors = tf.errors
 in_each_mode = pytest.mark.parametrize("mode", MODES)
+also_compiled = pytest.mark.parametrize("mode", [*MODES, "xla"])
 in_each_graph = pytest.mark.parametrize("mode", MODES[1:])
 NAMES = "int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
 
@@ -211,7 +212,7 @@ def test_gradients_are_horovods(on_ranks, mode):
         ]
 
 
-@in_each_mode
+@also_compiled
 def test_slices_stay_sparse_also_in_a_group(on_ranks, mode):
     def program():
         slices = tf.IndexedSlices(tf.constant([[3.0]]), tf.constant([hvd.rank() % 2]), [4, 1])
@@ -276,7 +277,7 @@ def test_a_graph_may_repeat_a_name_and_have_collectives_in_control_flow(on_ranks
     assert on_ranks(evaluate, mode, program) == [([0, 3, 6, 9, 12], 81, 5, [0, 3])] * 3
 
 
-@in_each_mode
+@also_compiled
 def test_a_rank_that_has_joined_counts_as_zero(on_ranks, mode):
     def use():
         def steps():
@@ -292,7 +293,7 @@ def test_a_rank_that_has_joined_counts_as_zero(on_ranks, mode):
     assert on_ranks(use) == [[3], [3, 2], [3, 2, 1]]
 
 
-@in_each_mode
+@also_compiled
 def test_a_barrier_waits_for_the_last_rank(on_ranks, mode, tmp_path):
     def program():
         op = hvd.barrier()
@@ -401,7 +402,7 @@ def test_an_abort_fails_a_pending_op(on_ranks, mode):
     on_ranks(use)
 
 
-@in_each_mode
+@also_compiled
 def test_send_and_recv_pair_by_name_and_peer(on_ranks, mode):
     def program():
         if hvd.rank() > 0:
@@ -439,13 +440,6 @@ def test_ctrl_c_interrupts_an_eager_op(on_ranks):
         hvd.reset()
 
     on_ranks(use)
-
-
-def test_xla_is_refused_in_words():
-    compiled = tf.function(
-        lambda x: tf.cond(x > 0, lambda: hvd.allreduce(x), lambda: x), jit_compile=True
-    )
-    raised(ValueError, compiled, tf.constant(1), match="Pass jit_compile=False")
 
 
 def test_ops_before_init():

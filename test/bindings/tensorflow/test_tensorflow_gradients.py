@@ -25,7 +25,7 @@ def gradient(call, x, weights=1):
 
 
 @pytest.mark.parametrize("dtype", derivatives.TOLERANCES)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, "xla"])
 @pytest.mark.long_except("eager-(float16|float64|complex64)")
 def test_every_collective_and_op(on_ranks, mode, dtype):
     def gradient_of(call, x, weights):
@@ -38,10 +38,10 @@ def test_every_collective_and_op(on_ranks, mode, dtype):
 
         return np.array(evaluate(mode, program)), dtypes[0]
 
-    on_ranks(lambda: derivatives.check_all(hvd, dtype, gradient_of))
+    on_ranks(lambda: derivatives.check_all(hvd, dtype, gradient_of, is_uneven=mode != "xla"))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, "xla"])
 def test_an_alltoall_whose_rows_are_picked_or_unused(on_ranks, mode):
     third = 1 / 3
 

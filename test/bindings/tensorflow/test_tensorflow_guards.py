@@ -9,7 +9,7 @@ import tensorflow as tf
 import roundel.tensorflow as hvd
 from faults import STEPS_TO_NOTICE, assert_drift, assert_nan_source, with_one_bit_flipped
 from jobs import guard_warnings
-from tensorflow_modes import MODES, SETTINGS, session
+from tensorflow_modes import MODES, SETTINGS, in_mode, session
 
 
 @pytest.fixture
@@ -30,11 +30,11 @@ def make_step(mode, own=None):
             tape.register_local_source(own)
         tape.gradient(loss, sources)
 
-    run = tf.function(step) if mode == "function" else step
+    run = in_mode(mode, step)
     return dense, table, lambda factor=1.0: run(tf.constant(factor))
 
 
-@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("mode", [*MODES[:2], "xla"])
 @pytest.mark.parametrize("name", ["dense", "table"])
 def test_one_flipped_bit_is_named(on_ranks, mode, name):
     def use():
@@ -68,7 +68,7 @@ def test_local_variables_and_a_broadcast_after_the_first_step_pass(on_ranks):
     assert on_ranks(use) == [[], []]
 
 
-@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("mode", [*MODES[:2], "xla"])
 def test_the_source_of_a_nan_is_named(on_ranks, mode):
     def use():
         *_, step = make_step(mode)

@@ -11,10 +11,11 @@ import regression
 import roundel.tensorflow as hvd
 from jobs import raised
 from roundel._compat import zip_strict
-from tensorflow_modes import MODES, SETTINGS, evaluate, session
+from tensorflow_modes import MODES, SETTINGS, evaluate, in_mode, session
 
 v1 = tf.compat.v1
 eager_and_traced = pytest.mark.parametrize("mode", MODES[:2])
+also_compiled = pytest.mark.parametrize("mode", [*MODES[:2], "xla"])
 
 
 @pytest.fixture
@@ -33,6 +34,7 @@ def loss_of(variables, inputs, targets):
         ("eager", {}),
         ("function", {}),
         ("function", {"groups": 3, "gradient_predivide_factor": 4}),
+        ("xla", {"groups": 3, "gradient_predivide_factor": 4}),
     ],
 )
 def test_fifty_steps_with_the_tape_equal_one_process(on_ranks, mode, options):
@@ -49,7 +51,7 @@ def test_fifty_steps_with_the_tape_equal_one_process(on_ranks, mode, options):
             for variable, gradient in zip_strict(variables, gradients):
                 variable.assign_sub(0.1 * gradient)
 
-        step = tf.function(step, autograph=False) if mode == "function" else step
+        step = in_mode(mode, step)
         for batch in regression.batches(rank, size):
             step(*batch)
         return [variable.numpy() for variable in variables]
@@ -169,7 +171,7 @@ def test_graphs_with_different_gradients_do_not_pair(on_ranks):
     on_ranks(use)
 
 
-@eager_and_traced
+@also_compiled
 def test_reduced_gradients_are_compressed_and_can_be_differentiated(on_ranks, mode):
     def use():
         weight = tf.Variable(1 + 2**-12)  # float16 rounds it to 1.
@@ -268,7 +270,7 @@ def test_bad_options_are_refused(options, problem):
     raised(ValueError, hvd.DistributedOptimizer, optimizer, **options, match=problem)
 
 
-@eager_and_traced
+@also_compiled
 def test_synchronised_normalisation_equals_one_process(on_ranks, mode):
     def normalise(layer, rows, reduce):
         inputs = tf.constant(regression.data(steps=2)[0].reshape(8, 2, 1, 4)[rows] + 10)

@@ -91,6 +91,7 @@ def _lower(context: Any, *operands: Any, node: _Node) -> Any:
         REDUCER_TARGET,
         context,
         operands,
+        name=node.call.name,
         process_set=np.int32(id_of(node.call.process_set)),
         op=np.int32(node.call.op),
         prescale=np.float64(node.call.prescale),

@@ -13,7 +13,8 @@ from roundel._compression import Compressor, NoneCompressor
 from roundel._native import Average, Sum
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
-from roundel.tensorflow._launch import Call, fence, job_info
+from roundel.tensorflow._call import Call
+from roundel.tensorflow._launch import fence, job_info
 from roundel.tensorflow._library import no_autograph
 from roundel.tensorflow._reductions import is_sparse, reduce_dense, reduce_mixed
 
@@ -205,7 +206,7 @@ def recv(
 @no_autograph
 def barrier(process_set: ProcessSet = global_process_set, timeout: float | None = None) -> Any:
     """Completes once all members have reached it. In a graph, returns an op."""
-    return fence("barrier", id_of(process_set), timeout)
+    return fence("barrier", Call(id_of(process_set), timeout=timeout))
 
 
 @no_autograph
@@ -214,7 +215,7 @@ def join(process_set: ProcessSet = global_process_set, timeout: float | None = N
 
     Call it when this rank runs out of data. It returns the rank that joined last.
     """
-    return fence("join", id_of(process_set), timeout)
+    return fence("join", Call(id_of(process_set), timeout=timeout))
 
 
 def rank_op(name: str | None = None) -> Any:

@@ -14,6 +14,7 @@ from roundel import _native
 from roundel._graph_step import StepSettings, name_of, new_guard_number, parameter_line
 from roundel._policy import Tensors
 from roundel.tensorflow._launch import guard_part
+from roundel.tensorflow._xla import is_compiling
 
 # By the id of each variable, because a program makes a new tape for each step. Checks in one graph
 # may run in any order, so the n-th of a graph has the n-th guard.
@@ -84,7 +85,8 @@ def _read(variable: Any, is_sparse: bool, guard_number: int) -> tuple[Any, bool]
     if not isinstance(variable, tf.Variable):
         variable = variable.value  # Keras 3 wraps TensorFlow's variable.
     # Reading all of an embedding would copy it, and so would reading a variable on a GPU.
-    if (is_sparse or "GPU" in variable.device) and variable.shape.rank:
+    # XLA passes the variable's own memory.
+    if (is_sparse or "GPU" in variable.device) and variable.shape.rank and not is_compiling():
         count = variable.shape[0]
         first = tf.minimum(guard_part(guard_number), count)
         return tf.gather(variable, tf.range(first, count, _native.GUARD_PERIOD)), True

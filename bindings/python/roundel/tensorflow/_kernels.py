@@ -2,13 +2,24 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from roundel import _native, _slopes
 from roundel._compat import zip_strict
-from roundel.tensorflow._launch import Call, collective, job_info
+from roundel.tensorflow import _compiled
+from roundel.tensorflow._call import Call
+from roundel.tensorflow._launch import collective, job_info
+from roundel.tensorflow._xla import is_compiling, with_gradient
+
+
+class _Group(NamedTuple):
+    """What the gradient of a collective on a list of tensors depends on, beside those tensors."""
+
+    call: Call
+    factors: Any  # Only of a reduction.
+    attribute: Callable[[str], Any]
 
 
 def run_group(
@@ -17,7 +28,26 @@ def run_group(
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
     if not tensors:
         return []
+    if is_compiling():
+        outputs = _compiled.collective(kind, call, tensors, *details, **attributes)
+        return differentiable(kind, call, tensors, outputs, *details, **attributes)
     return list(collective(kind, call, tensors[0], *details, tensors, **attributes))
+
+
+def differentiable(
+    kind: str,
+    call: Call,
+    inputs: list[Any],
+    outputs: list[Any],
+    factors: Any = (1.0, 1.0),
+    **attributes: Any,
+) -> list[Any]:
+    """Gives the outputs of a custom call the gradient of the collective that it runs."""
+    unnamed = Call(call.process_set_id, timeout=call.timeout)
+    group = _Group(unnamed, tf.convert_to_tensor(factors, tf.float64), attributes.__getitem__)
+    return with_gradient(
+        inputs, outputs, lambda upstream: _gradients(kind, group, inputs, outputs, upstream)
+    )
 
 
 def allreduce(call: Call, tensors: Sequence[Any], op: int, factors: Any = (1.0, 1.0)) -> Any:
@@ -35,28 +65,36 @@ def broadcast(call: Call, tensors: Sequence[Any], root_rank: int) -> Any:
 def alltoall(call: Call, tensor: Any, splits: Any) -> Any:
     """Returns the output and the received splits. `splits` is int64, and empty for equal parts."""
     tensor = tf.convert_to_tensor(tensor)
+    if is_compiling():
+        rows = _compiled.rows_for_alltoall(call, tensor, splits)
+        return run_group("alltoall", call, [rows])[0], _compiled.equal_splits(call, rows)
     return collective("alltoall", call, tensor, splits, tensor)
 
 
 def send_or_recv(kind: str, call: Call, tensor: Any, peer: int) -> Any:
     tensor = tf.convert_to_tensor(tensor)
-    return collective(kind, call, tensor, tensor, peer=peer)
+    if not is_compiling():
+        return collective(kind, call, tensor, tensor, peer=peer)
+    if kind == "send":
+        return _compiled.without_result(kind, call, [tf.stop_gradient(tensor)], peer)
+    return _compiled.collective(kind, call, [tf.stop_gradient(tensor)], root_rank=peer)[0]
 
 
-def _group_gradient(compute: Callable[[Any, Call, list[Any], list[Any]], list[Any]]) -> Any:
-    """Wraps `compute(op, call, inputs, upstream)`, which sees only the differentiable tensors."""
+def _gradients(
+    kind: str, group: _Group, inputs: Sequence[Any], outputs: Sequence[Any], upstream: Sequence[Any]
+) -> list[Any]:
+    # Select by dtype, on which all ranks agree. They may want different gradients.
+    floats = [i for i, each in enumerate(inputs) if each.dtype.is_floating or each.dtype.is_complex]
+    dense = [_as_gradient_of(outputs[i], upstream[i]) for i in floats]
+    computed = _GRADIENTS[kind](group, [inputs[i] for i in floats], dense)
+    results = dict(zip_strict(floats, computed))
+    return [results.get(index) for index in range(len(inputs))]
 
-    def gradient(op: Any, *upstream: Any) -> list[Any]:
-        first = len(op.inputs) - len(upstream)
-        # Select by dtype, on which all ranks agree. They may want different gradients.
-        dtypes = op.get_attr("T")
-        floats = [i for i, dtype in enumerate(dtypes) if dtype.is_floating or dtype.is_complex]
-        inputs = [op.inputs[first + i] for i in floats]
-        dense = [_as_gradient_of(op.outputs[i], upstream[i]) for i in floats]
-        results = dict(zip_strict(floats, compute(op, _call_of(op), inputs, dense)))
-        return [results.get(index - first) for index in range(len(op.inputs))]
 
-    return gradient
+def _op_gradients(kind: str, op: Any, *upstream: Any) -> list[Any]:
+    first = len(op.inputs) - len(upstream)
+    group = _Group(_call_of(op), op.inputs[2], op.get_attr)
+    return [None] * first + _gradients(kind, group, op.inputs[first:], op.outputs, upstream)
 
 
 def _as_gradient_of(output: Any, upstream: Any) -> Any:
@@ -70,14 +108,14 @@ def _call_of(op: Any) -> Call:
     return Call(op.get_attr("process_set"), timeout=op.inputs[1])
 
 
-def _allreduce_gradients(op: Any, call: Call, inputs: list[Any], upstream: list[Any]) -> Any:
-    reduce_op, factors = op.get_attr("reduce_op"), op.inputs[2]
+def _allreduce_gradients(group: _Group, inputs: list[Any], upstream: list[Any]) -> Any:
+    reduce_op, factors = group.attribute("reduce_op"), group.factors
     if reduce_op == _native.Adasum:
         raise NotImplementedError(_slopes.ADASUM_HAS_NO_GRADIENT)
     if reduce_op not in _slopes.NONLINEAR_OPS:
-        return allreduce(call, upstream, reduce_op, factors)
+        return allreduce(group.call, upstream, reduce_op, factors)
 
-    reduce = functools.partial(allreduce, call)
+    reduce = functools.partial(allreduce, group.call)
     math = _slopes.Arithmetic(reduce, tf.where, tf.equal, _cast_like, tf.ones_like, tf.zeros_like)
     scaled = [each * _cast_like(factors[0], each) for each in map(_widen, inputs)]
     slopes = _slopes.slopes(math, reduce_op, scaled)
@@ -96,27 +134,37 @@ def _widen(tensor: Any) -> Any:
     return tf.cast(tensor, tf.complex128 if tensor.dtype.is_complex else tf.float64)
 
 
-def _reducescatter_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any]) -> Any:
-    factor = tf.reduce_prod(op.inputs[2])
-    if op.get_attr("reduce_op") == _native.Sum:
-        factor *= tf.cast(job_info(call.process_set_id).size, tf.float64)
-    return allgather(call, [each * tf.cast(factor, each.dtype) for each in upstream])
+def _reducescatter_gradients(group: _Group, _: list[Any], upstream: list[Any]) -> Any:
+    factor = tf.reduce_prod(group.factors)
+    if group.attribute("reduce_op") == _native.Sum:
+        factor *= tf.cast(job_info(group.call.process_set_id).size, tf.float64)
+    return allgather(group.call, [each * tf.cast(factor, each.dtype) for each in upstream])
 
 
-def _broadcast_gradients(op: Any, call: Call, _: list[Any], upstream: list[Any]) -> Any:
-    is_root = tf.equal(job_info(call.process_set_id).rank, op.get_attr("root_rank"))
-    means = allreduce(call, upstream, _native.Average)
+def _broadcast_gradients(group: _Group, _: list[Any], upstream: list[Any]) -> Any:
+    is_root = tf.equal(job_info(group.call.process_set_id).rank, group.attribute("root_rank"))
+    means = allreduce(group.call, upstream, _native.Average)
     return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
 
 
-def _allgather_gradients(op: Any, call: Call, inputs: list[Any], upstream: list[Any]) -> Any:
-    means = allreduce(call, upstream, _native.Average)
-    rank = tf.cast(job_info(call.process_set_id).rank, tf.int64)
+def _allgather_gradients(group: _Group, inputs: list[Any], upstream: list[Any]) -> Any:
+    means = allreduce(group.call, upstream, _native.Average)
+    rank = tf.cast(job_info(group.call.process_set_id).rank, tf.int64)
     rows = [tf.shape(each, tf.int64)[0] for each in inputs]
     # Each row includes its rank, because joined ranks contribute no row.
-    (table,) = allgather(call, [tf.stack([rank, *rows])[None]])
+    (table,) = allgather(group.call, [tf.stack([rank, *rows])[None]])
     starts = tf.reduce_sum(tf.where(table[:, :1] < rank, table, 0), axis=0)
-    return [mean[starts[i + 1] : starts[i + 1] + rows[i]] for i, mean in enumerate(means)]
+    return [_rows_like(mean, starts[i + 1], inputs[i]) for i, mean in enumerate(means)]
+
+
+def _rows_like(tensor: Any, first_row: Any, like: Any) -> Any:
+    """Unlike indexing, this has a shape that XLA knows before it knows `first_row`."""
+    shape = tf.shape(like, tf.int64)
+    return tf.slice(tensor, tf.concat([[first_row], tf.zeros_like(shape[1:])], 0), shape)
+
+
+def _equal_alltoall_gradients(group: _Group, _: list[Any], upstream: list[Any]) -> Any:
+    return run_group("alltoall", group.call, upstream)
 
 
 def _alltoall_gradient(op: Any, upstream: Any, _: Any) -> list[Any]:
@@ -132,12 +180,18 @@ def _finish_gradient(op: Any, *upstream: Any) -> list[Any]:
     return [*[None] * (len(op.inputs) - len(upstream) - len(parameters)), *upstream, *parameters]
 
 
-tf.RegisterGradient("RoundelReady")(_group_gradient(_allreduce_gradients))
+_GRADIENTS = {
+    "allreduce": _allreduce_gradients,
+    "reducescatter": _reducescatter_gradients,
+    "broadcast": _broadcast_gradients,
+    "allgather": _allgather_gradients,
+    "alltoall": _equal_alltoall_gradients,
+}
+
+for _kind in ("allreduce", "reducescatter", "broadcast", "allgather"):
+    tf.RegisterGradient(f"Roundel{_kind.title()}")(functools.partial(_op_gradients, _kind))
+tf.RegisterGradient("RoundelReady")(functools.partial(_op_gradients, "allreduce"))
 tf.RegisterGradient("RoundelFinish")(_finish_gradient)
-tf.RegisterGradient("RoundelAllreduce")(_group_gradient(_allreduce_gradients))
-tf.RegisterGradient("RoundelReducescatter")(_group_gradient(_reducescatter_gradients))
-tf.RegisterGradient("RoundelBroadcast")(_group_gradient(_broadcast_gradients))
-tf.RegisterGradient("RoundelAllgather")(_group_gradient(_allgather_gradients))
 tf.RegisterGradient("RoundelAlltoall")(_alltoall_gradient)
 for _name in ("RoundelBarrier", "RoundelJoin", "RoundelPlace", "RoundelRecv", "RoundelSend"):
     tf.no_gradient(_name)

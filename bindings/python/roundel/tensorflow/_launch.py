@@ -6,26 +6,15 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Optional
+from typing import Any, Optional
 
 import tensorflow as tf
 from typing_extensions import TypeAlias
 
-from roundel._arguments import checked_name
+from roundel.tensorflow import _compiled
+from roundel.tensorflow._call import Call
 from roundel.tensorflow._library import is_tested, kernels, no_autograph, raise_interrupt
-
-_NO_TIMEOUT = -1.0
-
-
-class Call(NamedTuple):
-    """The arguments that all collectives share."""
-
-    process_set_id: int
-    name: str | None = None
-    ignore_name_scope: bool = False
-    timeout: float | None = None
-    label: str | None = None  # Used without a name. Graphs add the scope, so it may repeat.
-
+from roundel.tensorflow._xla import is_compiling
 
 _MatchKey: TypeAlias = tuple[str, int, Optional[int], str]  # Kind, process set, peer and name.
 
@@ -45,11 +34,9 @@ _graph_states: weakref.WeakKeyDictionary[Any, _GraphState] = weakref.WeakKeyDict
 
 def collective(kind: str, call: Call, first: Any, *inputs: Any, **attributes: Any) -> Any:
     """Runs or adds one collective. An unnamed node is named after `first`, its first tensor."""
-    key = checked_name(call.name)
-    if call.ignore_name_scope:
-        key = key.rpartition("/")[2]
+    key = call.key
     attributes |= {"process_set": call.process_set_id}
-    inputs = (_seconds(call.timeout), *inputs)
+    inputs = (call.seconds, *inputs)
     if tf.executing_eagerly():
         key = key or call.label or ""
         return _run(kind, key, *inputs, blocking=True, named_after_node=False, **attributes)
@@ -88,11 +75,13 @@ def collective(kind: str, call: Call, first: Any, *inputs: Any, **attributes: An
     return outputs
 
 
-def fence(kind: str, process_set_id: int, timeout: float | None) -> Any:
+def fence(kind: str, call: Call) -> Any:
     """Runs a barrier or join. In a function, no collective is reordered across it."""
-    inputs: Sequence[Any] = [_seconds(timeout)]
+    if is_compiling():
+        return _compiled.join(call) if kind == "join" else _compiled.without_result(kind, call, [])
+    inputs: Sequence[Any] = [call.seconds]
     attributes = {
-        "process_set": process_set_id,
+        "process_set": call.process_set_id,
         "blocking": tf.executing_eagerly() or not is_tested,
     }
     if kind == "barrier":
@@ -113,8 +102,8 @@ def fence(kind: str, process_set_id: int, timeout: float | None) -> Any:
 @no_autograph
 def job_info(process_set_id: int, name: str | None = None) -> Any:
     """Returns the tensors rank, local_rank, local_size, size and included, read at run time."""
-    if not tf.executing_eagerly():
-        _current_graph()
+    if is_compiling():
+        return _compiled.job_info(process_set_id)
     return _run("place", process_set=process_set_id, name=name)
 
 
@@ -133,20 +122,5 @@ def _run(kind: str, *inputs: Any, **attributes: Any) -> Any:
 
 
 def _current_graph() -> tuple[Any, _GraphState]:
-    if tf.__internal__.get_enclosing_xla_context() is not None:
-        raise ValueError(
-            "XLA cannot compile Roundel's ops. Pass jit_compile=False to tf.function or "
-            "Model.compile, or compile only a function that has no collectives in it"
-        )
     graph = tf.compat.v1.get_default_graph()
     return graph, _graph_states.setdefault(graph, _GraphState())
-
-
-def _seconds(timeout: Any) -> Any:
-    if timeout is None:
-        return _NO_TIMEOUT
-    if tf.is_tensor(timeout):
-        return tf.cast(timeout, tf.float64)
-    if not timeout >= 0:
-        raise ValueError(f"timeout is {timeout}; it must be a number of seconds, 0 or more")
-    return float(timeout)

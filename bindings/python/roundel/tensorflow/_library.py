@@ -1,6 +1,7 @@
 """Loads the kernels into TensorFlow."""
 
 import ctypes
+import functools
 import re
 import warnings
 from collections.abc import Callable
@@ -51,3 +52,14 @@ if _problem := _functions.roundel_tensorflow_problem():
 
 # Call after a CancelledError. Re-raises the signal handler's exception, if one caused it.
 raise_interrupt = _functions.roundel_tensorflow_raise_interrupt
+
+
+@functools.cache
+def register_xla_targets() -> None:
+    """Runs on first use, so that a TensorFlow that lacks what it needs can still run graphs."""
+    _functions.roundel_tensorflow_register_xla_targets.restype = ctypes.c_char_p
+    if problem := _functions.roundel_tensorflow_register_xla_targets():
+        raise ValueError(
+            f"Roundel cannot use XLA in TensorFlow {tf.__version__}: {problem.decode()}. "
+            "Pass jit_compile=False to tf.function or Model.compile"
+        )

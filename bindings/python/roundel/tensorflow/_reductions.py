@@ -10,7 +10,8 @@ from roundel._arguments import Reduction
 from roundel._compression import Compressor, run_compressed
 from roundel._policy import Tensors
 from roundel.tensorflow import _kernels
-from roundel.tensorflow._launch import Call, job_info
+from roundel.tensorflow._call import Call
+from roundel.tensorflow._launch import job_info
 
 
 def is_sparse(tensor: Any) -> bool:

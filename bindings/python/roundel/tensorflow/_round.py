@@ -1,4 +1,4 @@
-"""Runs one round of the runtime's reducer, eagerly or as nodes of a graph."""
+"""Runs one round of the runtime's reducer, eagerly, as nodes of a graph, or compiled by XLA."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ import tensorflow as tf
 
 from roundel import _native
 from roundel._compat import zip_strict
-from roundel._compression import split_compression
+from roundel._compression import run_compressed, split_compression
 from roundel._graph_step import ABSENT, DENSE, SPARSE, StepSettings, gradient_line, name_of
 from roundel._policy import ReductionPolicy, Tensors
 from roundel._process_sets import id_of
+from roundel.tensorflow import _kernels
 from roundel.tensorflow._buckets import split_into_buckets
+from roundel.tensorflow._call import Call
 from roundel.tensorflow._guard import guard_inputs, is_variable
-from roundel.tensorflow._launch import Call, collective
+from roundel.tensorflow._launch import collective
 from roundel.tensorflow._reductions import is_sparse, reduce_sparse
+from roundel.tensorflow._xla import custom_call, is_compiling
 
 _new_eager_round = itertools.count(1).__next__
 
@@ -42,6 +45,8 @@ class Round:
         """Returns the other gradients as they are. With `settings`, it checks the step."""
         own = {i: gradients[i] for i in self._positions}
         with tf.name_scope(f"roundel_{self._name}"):
+            if is_compiling():
+                return self._run_compiled(list(gradients), settings)
             if tf.executing_eagerly():
                 self._hand_over(own)
                 wanted = collective("agree", self._call, None, self._number).numpy().tolist()
@@ -54,6 +59,38 @@ class Round:
                 for bucket in split_into_buckets(reversed(self._positions), self._sources):
                     self._hand_over({i: own[i] for i in bucket})
             return self._finish(list(gradients), settings)
+
+    def _run_compiled(self, results: list[Any], settings: StepSettings | None) -> list[Any]:
+        """One call does the round. XLA fixes each shape, so sparse gradients become dense."""
+        op, *factors = self._policy.reduction
+        guard, is_loss_scaled, parameter_layout, rates, parameters = guard_inputs(
+            self._sources, self._positions, (), settings, op != _native.Adasum
+        )
+
+        def reduce(gradients: list[Any]) -> list[Any]:
+            reduced = custom_call(
+                "roundel_reducer",
+                [tf.cast(tf.stack(rates), tf.float32), *gradients, *parameters],
+                gradients,
+                name=self._name,
+                process_set=self._call.process_set_id,
+                op=op,
+                prescale=factors[0],
+                postscale=factors[1],
+                compression=self._dtype,
+                guard=guard,
+                is_loss_scaled=is_loss_scaled,
+                gradients=self._layout(dict.fromkeys(self._positions, DENSE)),
+                parameters=parameter_layout,
+            )
+            return _kernels.differentiable(
+                "allreduce", self._call, gradients, reduced, factors, reduce_op=op
+            )
+
+        dense = [_as_dense(results[i], self._sources[i]) for i in self._positions]
+        for i, each in zip_strict(self._positions, run_compressed(reduce, dense, self._compressor)):
+            results[i] = each
+        return results
 
     def _hand_over(self, gradients: dict[int, Any]) -> None:
         dense, sparse = {}, {}
@@ -71,11 +108,7 @@ class Round:
             self._ready_ops.append(self._ready(SPARSE, sparse, [])[0])
 
     def _ready(self, form: str, tensors: dict[int, Any], absent: list[int]) -> Any:
-        forms = dict.fromkeys(tensors, form) | dict.fromkeys(absent, ABSENT)
-        layout = "".join(
-            gradient_line(each, i, len(self._positions), self._name_at(i), self._group_of[i])
-            for i, each in forms.items()
-        )
+        layout = self._layout(dict.fromkeys(tensors, form) | dict.fromkeys(absent, ABSENT))
         op, *factors = self._policy.reduction
         inputs = (factors, self._number, layout, list(tensors.values()))
         return collective("ready", self._call, None, *inputs, reduce_op=op, compression=self._dtype)
@@ -104,13 +137,23 @@ class Round:
             results[position] = self._compressor.decompress(finished[index], context)
         return results
 
+    def _layout(self, forms: dict[int, str]) -> str:
+        return "".join(
+            gradient_line(form, i, len(self._positions), self._name_at(i), self._group_of[i])
+            for i, form in forms.items()
+        )
+
     def _name_at(self, position: int) -> str:
         source = self._sources[position]
         return name_of(source if is_variable(source) else None, position)
 
 
 def _as_dense(gradient: Any, source: Any) -> Any:
-    return tf.zeros_like(source) if gradient is None else tf.convert_to_tensor(gradient)
+    if gradient is None:
+        return tf.zeros_like(source)
+    dense = tf.convert_to_tensor(gradient)
+    dense.set_shape(source.shape)
+    return dense
 
 
 def _no_slices(source: Any) -> Any:

@@ -11,7 +11,7 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel._variables import EAGER, Access
 from roundel.tensorflow import _kernels
 from roundel.tensorflow._buckets import split_into_buckets
-from roundel.tensorflow._launch import Call
+from roundel.tensorflow._call import Call
 from roundel.tensorflow._library import no_autograph
 
 

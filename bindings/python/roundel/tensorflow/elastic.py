@@ -20,9 +20,13 @@ __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "r
 _Result = TypeVar("_Result")
 _FAULTS = (tf.errors.UnknownError, tf.errors.DeadlineExceededError, tf.errors.AbortedError)
 _ROUNDEL_NODE = re.compile(r"Roundel[A-Z]")
+# XLA raises InternalError for every failed call, so the message names the usual class.
+_COMPILED_FAULT = re.compile(f"Roundel's ({'|'.join(each.__name__ for each in _FAULTS)}): ")
 
 
 def _is_recoverable(error: Exception) -> bool:
+    if isinstance(error, tf.errors.InternalError):
+        return bool(_COMPILED_FAULT.search(error.message))
     return isinstance(error, _FAULTS) and (
         isinstance(error.__cause__, HorovodInternalError) or bool(_ROUNDEL_NODE.search(str(error)))
     )

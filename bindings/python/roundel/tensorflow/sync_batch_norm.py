@@ -9,7 +9,7 @@ import tensorflow as tf
 from roundel import _native
 from roundel._process_sets import LoadedSet, ProcessSet, global_process_set, id_of
 from roundel.tensorflow import _kernels
-from roundel.tensorflow._launch import Call
+from roundel.tensorflow._call import Call
 from roundel.tensorflow._library import no_autograph
 
 

@@ -1,0 +1,128 @@
+"""Adds custom calls to a function that XLA compiles. `bindings/tensorflow/xla_targets.cc` has them.
+
+Giving an op an XLA kernel needs TensorFlow's C++ interface. So each call is a small StableHLO
+module instead, which TensorFlow's op XlaCallModule takes in. Unlike XlaCustomCallV2, that op
+accepts dimensions that become known only when XLA compiles.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from roundel.tensorflow import _stablehlo
+from roundel.tensorflow._library import register_xla_targets
+
+_compiled_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+_tokens: dict[tuple[Any, str], Any] = {}  # By v1 graph, if any, and device.
+_latest_store: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+def is_compiling() -> bool:
+    """Whether XLA will compile the graph that is being built."""
+    return not tf.executing_eagerly() and (
+        tf.__internal__.get_enclosing_xla_context() is not None
+        or tf.compat.v1.get_default_graph() in _compiled_graphs
+    )
+
+
+def custom_call(
+    target: str, operands: Sequence[Any], likes: Sequence[Any], **attributes: Any
+) -> list[Any]:
+    """Returns one result with the shape and dtype of each of `likes`, whose values are not used.
+
+    An attribute is text, a number or a scalar tensor. The calls of a program run in program order,
+    whether or not their results are used.
+    """
+    register_xla_targets()
+    config = _Config()
+    for name, value in attributes.items():
+        config.add(name, value if isinstance(value, str) else config.number(value))
+    for role, tensors in (("operand", operands), ("result", likes)):
+        for tensor in tensors:
+            config.add(role, config.type_of(tensor))
+    text, numbers = config.finish()
+
+    # XLA orders calls only by their data. A variable also carries that order through nested
+    # functions, branches and loops. The control edge is for graphs of gradients, in which
+    # TensorFlow does not order the uses of a variable.
+    token, graph = _token_variable(), tf.compat.v1.get_default_graph()
+    after = [graph.get_operation_by_name(_latest_store[graph])] if graph in _latest_store else []
+    with tf.control_dependencies(after):
+        previous = token.read_value()
+    following, *results = _stablehlo.custom_call(
+        target, text, [previous, numbers, *operands], [previous, *likes]
+    )
+    store = token.assign(following, read_value=False)
+    _latest_store[graph] = store.name
+    with tf.control_dependencies([store]):
+        return [tf.identity(result) for result in results]
+
+
+def with_gradient(
+    inputs: Sequence[Any], outputs: Sequence[Any], gradient: Callable[[list[Any]], list[Any]]
+) -> list[Any]:
+    """Returns `outputs`, for which `gradient(upstream)` gives the gradients of `inputs`."""
+
+    def backward(*upstream: Any) -> list[Any]:
+        # TensorFlow builds the gradient of a compiled function outside XLA's context.
+        _compiled_graphs.add(tf.compat.v1.get_default_graph())
+        return gradient(list(upstream))
+
+    return list(tf.custom_gradient(lambda *_: (list(outputs), backward))(*inputs))
+
+
+def _token_variable() -> Any:
+    """XLA can use only the variables on the device that runs the program."""
+    with tf.init_scope():
+        zero = tf.zeros([], tf.int64)
+        key = (None if tf.executing_eagerly() else zero.graph, zero.device)
+        if key not in _tokens:
+            _tokens[key] = tf.compat.v1.Variable(
+                zero,
+                trainable=False,
+                collections=[tf.compat.v1.GraphKeys.LOCAL_VARIABLES],
+                name="roundel_token",
+                use_resource=True,
+            )
+        return _tokens[key]
+
+
+class _Config:
+    """Writes the description of a call that `bindings/tensorflow/xla_config.h` defines."""
+
+    def __init__(self) -> None:
+        self._words: list[str] = []
+        self._numbers: list[Any] = []
+
+    def add(self, key: str, value: str) -> None:
+        self._words += [key, value]
+
+    def number(self, value: Any) -> str:
+        known = tf.get_static_value(value) if tf.is_tensor(value) else value
+        if known is not None:
+            return repr(float(known))
+        self._numbers.append(tf.cast(tf.reshape(value, []), tf.float64))
+        return f"?{len(self._numbers) - 1}"
+
+    def type_of(self, tensor: Any) -> str:
+        if tensor.shape.rank is None:
+            raise ValueError(
+                f"under XLA, a collective must know the number of dimensions of {tensor.name}. "
+                "Set it with tf.ensure_shape"
+            )
+        extents = [
+            self.number(tf.shape(tensor, tf.int64)[axis] if extent is None else extent)
+            for axis, extent in enumerate(tensor.shape)
+        ]
+        return " ".join([str(tensor.dtype.as_datatype_enum), *extents])
+
+    def finish(self) -> tuple[str, Any]:
+        """Returns the text, and the operand with the numbers that are known only at run time."""
+        self.add("numbers", str(len(self._numbers)))
+        escaped = (word.replace("\\", "\\\\").replace('"', '\\"') for word in self._words)
+        text = " ".join(f'"{word}"' for word in escaped)
+        return text, tf.convert_to_tensor(self._numbers, tf.float64)
