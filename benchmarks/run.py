@@ -17,24 +17,25 @@ import torch_distributed
 from setups import GLOO, HOROVOD, MPIRUN, ROUNDEL, Command, Setup, execute, print_table
 
 
+def compute_and_overhead(runs: setups.Runs, library: str, label: str) -> tuple[float, float]:
+    alone = f"{label} {cases.ALONE}"
+    if library == HOROVOD:
+        # Horovod's thread also spins during the baseline steps, so use a separate baseline run.
+        compute = min(run[alone] for run in runs[cases.ALONE])
+        return compute, min(run[label] for run in runs[library]) - compute
+    compute = statistics.median(run[alone] for run in runs[library])
+    return compute, statistics.median(run[label] - run[alone] for run in runs[library])
+
+
 def training(args: argparse.Namespace) -> None:
     libraries = (ROUNDEL, GLOO, HOROVOD)
     chosen = setups.with_peers(args.ranks, args.horovod)
     baseline = Setup(cases.ALONE, chosen[0].launcher, setups.LOOPBACK, chosen[-1].python)
     runs = setups.measure_all([*chosen, baseline] * args.runs, "steps.py")
 
-    def compute_and_overhead(library: str, label: str) -> tuple[float, float]:
-        alone = f"{label} {cases.ALONE}"
-        if library == HOROVOD:
-            # Horovod's thread also spins during the baseline steps, so use a separate baseline run.
-            compute = min(run[alone] for run in runs[cases.ALONE])
-            return compute, min(run[label] for run in runs[library]) - compute
-        compute = statistics.median(run[alone] for run in runs[library])
-        return compute, statistics.median(run[label] - run[alone] for run in runs[library])
-
     rows = []
     for label in cases.MODELS:
-        times = [compute_and_overhead(library, label) for library in libraries]
+        times = [compute_and_overhead(runs, library, label) for library in libraries]
         ratio = times[0][1] / min(overhead for _, overhead in times[1:])
         cells = [f"{compute * 1e3:.1f} {overhead * 1e3:+.1f}" for compute, overhead in times]
         rows.append([label, f"**{ratio:.2f}**", *cells])
@@ -53,6 +54,22 @@ def tensorflow(args: argparse.Namespace) -> None:
         times = [f"{seconds * 1e3:.0f}" for seconds in best.values()]
         rows.append([label, f"**{peer / best[ROUNDEL]:.1f}x**", *times])
     print_table(["Case", "Speed-up", *runs], rows)
+
+
+def keras(args: argparse.Namespace) -> None:
+    chosen = [each for each in setups.with_peers(args.ranks, args.horovod) if each.library != GLOO]
+    baseline = Setup(cases.ALONE, chosen[0].launcher, python=chosen[-1].python)
+    runs = setups.measure_all([*chosen, baseline] * args.runs, "keras_steps.py")
+
+    def cell(library: str, label: str) -> str:
+        if label not in runs[library][0]:
+            return "not supported"
+        compute, overhead = compute_and_overhead(runs, library, label)
+        return f"{compute * 1e3:.1f} {overhead * 1e3:+.1f}"
+
+    labels = [label for label in runs[ROUNDEL][0] if not label.endswith(cases.ALONE)]
+    rows = [[label, cell(ROUNDEL, label), cell(HOROVOD, label)] for label in labels]
+    print_table(["Model", ROUNDEL, HOROVOD], rows)
 
 
 def memory(args: argparse.Namespace) -> None:
@@ -81,7 +98,7 @@ def main() -> None:
     every_part = (
         *(speed.collectives, shared_memory.peers, speed.native, speed.crowded),
         *(network.hosts, network.shaped),
-        *(training, torch_distributed.distributed, tensorflow, memory, start),
+        *(training, torch_distributed.distributed, tensorflow, keras, memory, start),
         *(recovery.elastic, recovery.commits),
         *(scaling.tensors, scaling.coordinator, scaling.init, scaling.timeline, scaling.guards),
     )

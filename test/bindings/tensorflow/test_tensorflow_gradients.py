@@ -26,7 +26,7 @@ def gradient(call, x, weights=1):
 
 @pytest.mark.parametrize("dtype", derivatives.TOLERANCES)
 @pytest.mark.parametrize("mode", [*MODES, "xla"])
-@pytest.mark.long_except("eager-(float16|float64|complex64)")
+@pytest.mark.long_except("eager-(float16|float64|complex64)|xla-float32")
 def test_every_collective_and_op(on_ranks, mode, dtype):
     def gradient_of(call, x, weights):
         dtypes = []

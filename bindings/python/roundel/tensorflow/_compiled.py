@@ -28,13 +28,16 @@ def collective(
     factors: Any = (1.0, 1.0),
     reduce_op: int = _native.Average,
     root_rank: int = 0,
+    likes: Sequence[Any] | None = None,
 ) -> list[Any]:
     """For a send or a receive, `root_rank` is the other rank."""
+    if likes is None:
+        likes = [_like_result(kind, call, tensor) for tensor in tensors]
     prescale, postscale = tf.unstack(factors) if tf.is_tensor(factors) else factors
     return custom_call(
         "roundel_collective",
         tensors,
-        [] if kind == "send" else [_like_result(kind, call, tensor) for tensor in tensors],
+        likes,
         collective=getattr(_native, kind.upper()),
         name=call.key or call.label or "",
         process_set=call.process_set_id,
@@ -48,7 +51,7 @@ def collective(
 
 def without_result(kind: str, call: Call, tensors: Sequence[Any], peer: int = 0) -> Any:
     """Adds a send or a barrier, and returns an op as a graph does."""
-    collective(kind, call, tensors, root_rank=peer)
+    collective(kind, call, tensors, root_rank=peer, likes=[])
     return tf.no_op()
 
 

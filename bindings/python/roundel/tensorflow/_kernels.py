@@ -23,13 +23,19 @@ class _Group(NamedTuple):
 
 
 def run_group(
-    kind: str, call: Call, tensors: Sequence[Any], *details: Any, **attributes: Any
+    kind: str,
+    call: Call,
+    tensors: Sequence[Any],
+    *details: Any,
+    likes: Any = None,
+    **attributes: Any,
 ) -> Any:
+    """`likes` have the shapes of the results, if the caller knows them. Only XLA needs that."""
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
     if not tensors:
         return []
     if is_compiling():
-        outputs = _compiled.collective(kind, call, tensors, *details, **attributes)
+        outputs = _compiled.collective(kind, call, tensors, *details, likes=likes, **attributes)
         return differentiable(kind, call, tensors, outputs, *details, **attributes)
     return list(collective(kind, call, tensors[0], *details, tensors, **attributes))
 
@@ -134,11 +140,12 @@ def _widen(tensor: Any) -> Any:
     return tf.cast(tensor, tf.complex128 if tensor.dtype.is_complex else tf.float64)
 
 
-def _reducescatter_gradients(group: _Group, _: list[Any], upstream: list[Any]) -> Any:
+def _reducescatter_gradients(group: _Group, inputs: list[Any], upstream: list[Any]) -> Any:
     factor = tf.reduce_prod(group.factors)
     if group.attribute("reduce_op") == _native.Sum:
         factor *= tf.cast(job_info(group.call.process_set_id).size, tf.float64)
-    return allgather(group.call, [each * tf.cast(factor, each.dtype) for each in upstream])
+    scaled = [each * tf.cast(factor, each.dtype) for each in upstream]
+    return run_group("allgather", group.call, scaled, likes=inputs)
 
 
 def _broadcast_gradients(group: _Group, _: list[Any], upstream: list[Any]) -> Any:
