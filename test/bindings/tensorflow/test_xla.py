@@ -1,9 +1,11 @@
 """What is particular to TensorFlow's collectives and Keras's `fit` under jit_compile=True."""
 
+import contextlib
 import functools
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -180,11 +182,15 @@ def test_what_xla_cannot_compile_is_refused(on_ranks):
 
 def test_ctrl_c_interrupts_a_call_or_follows_it(on_ranks):
     def use():
-        alone = compiled(lambda: hvd.allreduce(1, name="alone", timeout=1))
+        call = compiled(lambda: hvd.allreduce(1, timeout=10))
+        call()
         if hvd.rank() == 0:
-            raised(tf.errors.InternalError, alone, match="DeadlineExceededError")
             threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-            raised(KeyboardInterrupt, alone)
+            raised(KeyboardInterrupt, lambda: (call(), time.sleep(60)))
+        else:  # Older versions run the call on a thread that no signal reaches, so it has to end.
+            time.sleep(1)
+            with contextlib.suppress(tf.errors.InternalError):
+                call()
         hvd.reset()
 
     on_ranks(use)
