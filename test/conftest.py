@@ -44,8 +44,8 @@ def shared_job():
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
-    """The jobs of the bindings' tests hold gigabytes, which later tests need."""
-    if nextitem and "bindings" in item.path.parts and "bindings" not in nextitem.path.parts:
+    """The jobs that have loaded frameworks hold gigabytes, which later tests need."""
+    if nextitem and {"bindings", "cuda"} & ({*item.path.parts} - {*nextitem.path.parts}):
         _end_shared_jobs()
 
 

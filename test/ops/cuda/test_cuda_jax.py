@@ -11,7 +11,7 @@ import optax
 import pytest
 from jax.experimental.layout import Format, Layout
 
-import mock_jax_cuda
+import mock_xla_cuda
 import regression
 import roundel.jax as hvd
 from faults import STEPS_TO_NOTICE, assert_drift, assert_nan_source, with_one_bit_flipped
@@ -41,7 +41,7 @@ def select_gpu():
     if IS_REAL:
         jax.config.update("jax_cuda_visible_devices", str(own_ordinal()))
     else:
-        mock_jax_cuda.install(own_ordinal())
+        mock_xla_cuda.install_for_jax(own_ordinal())
 
 
 @pytest.fixture
@@ -104,11 +104,11 @@ def test_every_collective_gives_what_it_does_on_the_cpu(on_ranks, modes):
         # NCCL cannot add int16.
         tree = {name: values.astype(name) for name in ("float32", "bfloat16", "int16", "int32")}
         tree |= {"empty": np.zeros((0, 2), "f"), "one": np.float32(1), "two": np.float32(2)}
-        launches = IS_REAL or mock_jax_cuda.gpu().nccl_launches()
+        launches = IS_REAL or mock_xla_cuda.gpu().nccl_launches()
         expected = lists(program(on_cpu(tree)))
-        assert IS_REAL or mock_jax_cuda.gpu().nccl_launches() == launches
+        assert IS_REAL or mock_xla_cuda.gpu().nccl_launches() == launches
         results = finished(modes[hvd.rank()], program, jax.device_put(tree))
-        assert IS_REAL or mock_jax_cuda.gpu().nccl_launches() > launches
+        assert IS_REAL or mock_xla_cuda.gpu().nccl_launches() > launches
         assert {each.device for each in jax.tree.leaves(results)} == {jax.devices()[0]}
         assert lists(results) == expected
 
@@ -204,7 +204,7 @@ def test_a_rank_may_join_once_the_buckets_have_plans(on_ranks):
 @on_mocks_only
 def test_a_steady_step_launches_plans_and_never_waits_for_the_gpu(on_ranks):
     def use():
-        gpu = mock_jax_cuda.gpu()
+        gpu = mock_xla_cuda.gpu()
         optimizer = hvd.DistributedOptimizer(optax.inject_hyperparams(optax.sgd)(learning_rate=1))
         params = {"a": jnp.zeros(1000), "b": jnp.zeros(7, jnp.bfloat16)}
 

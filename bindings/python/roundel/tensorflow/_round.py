@@ -88,7 +88,9 @@ class Round:
             )
 
         dense = [_as_dense(results[i], self._sources[i]) for i in self._positions]
-        for i, each in zip_strict(self._positions, run_compressed(reduce, dense, self._compressor)):
+        # XLA casts, because on a GPU the reducer does not.
+        outputs = run_compressed(reduce, dense, self._policy.compression)
+        for i, each in zip_strict(self._positions, outputs):
             results[i] = each
         return results
 
