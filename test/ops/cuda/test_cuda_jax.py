@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -133,6 +134,18 @@ def test_eager_calls_take_uneven_rows_any_layout_and_64_bits(on_ranks):
         return lists(hvd.alltoall(own, [hvd.rank(), 1]))
 
     assert on_ranks(use) == [([0], [0, 1]), ([0, 1], [1, 1])]
+
+
+@on_mocks_only
+def test_an_eager_call_returns_only_once_the_gpu_has_written_its_result(on_ranks):
+    def use():
+        hold, ones = mock_xla_cuda.gpu().set_holds_default_stream, jnp.ones(2)
+        hvd.allreduce(ones)
+        hold(True)
+        threading.Timer(0.2, hold, [False]).start()
+        return lists(hvd.allreduce(ones))
+
+    assert on_ranks(use) == [[1, 1]] * 2
 
 
 def test_committed_arrays_choose_the_device_of_an_eager_call(on_ranks):

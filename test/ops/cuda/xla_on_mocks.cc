@@ -44,13 +44,13 @@ struct CurrentContext : boost::noncopyable {
   ~CurrentContext() { driver.cuCtxPopCurrent(nullptr); }
 };
 
-/// Blocks the stream until the promise is destroyed.
-std::promise<void> hold_stream() {
+/// Blocks a stream until the promise is destroyed.
+std::promise<void> hold_stream(CUstream held) {
   const auto wait = [](void* released) {
     std::unique_ptr<std::future<void>>(static_cast<std::future<void>*>(released))->wait();
   };
   std::promise<void> release;
-  driver.cuLaunchHostFunc(stream, wait, new std::future(release.get_future()));
+  driver.cuLaunchHostFunc(held, wait, new std::future(release.get_future()));
   return release;
 }
 
@@ -84,7 +84,7 @@ void run_on_gpu(std::span<const HostBuffer> buffers, std::size_t operands,
   for (void* each : std::exchange(previous, on_gpu)) {
     driver.cuMemFree(std::bit_cast<CUdeviceptr>(each));
   }
-  std::promise<void> hold = holds_stream ? hold_stream() : std::promise<void>();
+  std::promise<void> hold = holds_stream ? hold_stream(stream) : std::promise<void>();
   for (std::size_t i = 0; i < operands; ++i) {
     enqueue_copy(on_gpu[i], buffers[i].data, buffers[i].bytes);
   }
@@ -194,6 +194,12 @@ void open_gpu(int ordinal) {
 /// If so, the stream is blocked until the custom call has returned. One that waits for it hangs.
 void set_holds_stream(int holds) {
   holds_stream = holds != 0;
+}
+
+void set_holds_default_stream(int holds) {
+  static std::promise<void> hold;
+  const CurrentContext current;
+  hold = holds != 0 ? hold_stream(nullptr) : std::promise<void>();
 }
 
 /// Makes host memory count as the GPU's.
