@@ -236,13 +236,13 @@ def test_a_steady_step_launches_plans_and_never_waits_for_the_gpu(on_ranks):
             return gpu.plan_launches() - before
 
         state, gathered = optimizer.init(params), None
-        plan_launches_in(4)
+        plan_launches_in(3)
         gpu.set_holds_stream(True)
         launches = plan_launches_in(10)
         gpu.set_holds_stream(False)
         return launches, {*lists(params["a"]), *lists(params["b"])}, lists(gathered)
 
-    assert on_ranks(use) == [(10, {-14}, [-13, -13])] * 2
+    assert on_ranks(use) == [(10, {-13}, [-12, -12])] * 2
 
 
 def warnings_of(plain, steps):

@@ -108,13 +108,13 @@ def test_a_compressed_step_is_close_to_an_exact_one(on_ranks):
 @pytest.mark.skipif(IS_REAL, reason="it looks inside the mocks")
 def test_a_steady_step_launches_plans_and_never_waits_for_the_gpu(on_ranks):
     def use():
-        gpu, batches = mock_xla_cuda.gpu(), regression.batches(hvd.rank(), 2, steps=14)
+        gpu, batches = mock_xla_cuda.gpu(), regression.batches(hvd.rank(), 2, steps=13)
         step = step_of(list(map(tf.Variable, regression.weights(0))))
-        for batch in batches[:4]:
+        for batch in batches[:3]:
             step(*batch)
         before = gpu.plan_launches()
         gpu.set_holds_stream(True)
-        for batch in batches[4:]:
+        for batch in batches[3:]:
             step(*batch)
         gpu.set_holds_stream(False)
         return gpu.plan_launches() - before
@@ -140,9 +140,9 @@ def test_keras_equals_one_process(on_ranks, jit_compile):
             model.fit(*data, rows, shuffle=False, verbose=0, callbacks=callbacks)
             return model.get_weights()
 
-        def hold_steady_steps(batch, _):
+        def hold_steady_steps(batch, logs):
             if not IS_REAL:
-                mock_xla_cuda.gpu().set_holds_stream(4 <= batch < 20)
+                mock_xla_cuda.gpu().set_holds_stream(3 <= batch < 20)
 
         hold = keras.callbacks.LambdaCallback(on_train_batch_begin=hold_steady_steps)
         broadcast = roundel.keras.callbacks.BroadcastGlobalVariablesCallback(0)
