@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import os
 import signal
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -124,6 +126,72 @@ def test_a_tape_outside_differentiates_a_compiled_function(on_ranks):
         assert slopes(compiled(loss_of) if hvd.rank() else loss_of) == expected
 
     on_ranks(use)
+
+
+def scaled_sum(x):
+    return hvd.allreduce(x * x * (hvd.rank() + 1.0), op=hvd.Sum, prescale_factor=0.5)
+
+
+def in_branch(x):
+    return tf.cond(x > 0, lambda: scaled_sum(x), lambda: x)
+
+
+def in_loop(x):
+    def body(count, y):
+        return count + 1, scaled_sum(y)
+
+    return tf.while_loop(lambda count, _: count < 2, body, (0, x), maximum_iterations=2)[1]
+
+
+@pytest.mark.parametrize("function", [in_branch, in_loop])
+def test_gradients_pass_through_control_flow(on_ranks, function):
+    def slope(function, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return tape.gradient(y, x)
+
+    def use():
+        x = tf.constant(2.0)
+        assert slope(function, x) == compiled(slope)(function, x)
+        if function is in_branch:  # TensorFlow cannot do this for any loop.
+            assert slope(function, x) == slope(compiled(function), x)
+
+    on_ranks(use)
+
+
+def test_a_gradient_has_a_gradient(on_ranks):
+    def curvature(function):
+        x = tf.Variable(2.0)
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                y = function(x) ** 2
+            slope = inner.gradient(y, x)
+        return outer.gradient(slope, x).numpy()
+
+    for got, expected in on_ranks(lambda: list(map(curvature, [compiled(scaled_sum), scaled_sum]))):
+        assert got == expected != 0
+
+
+def test_a_compiled_step_does_not_keep_its_model_alive(on_ranks):
+    def graph_of_a_step():
+        weight = tf.Variable(1.0)
+
+        @compiled
+        def step():
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                loss = hvd.allreduce(weight * weight)
+            weight.assign_sub(tape.gradient(loss, weight))
+
+        step()
+        return weakref.ref(step.get_concrete_function().graph)
+
+    def use():
+        graph = graph_of_a_step()
+        gc.collect()
+        return graph() is None
+
+    assert on_ranks(use) == [True] * 3
 
 
 def test_a_process_set_and_a_session(on_ranks):

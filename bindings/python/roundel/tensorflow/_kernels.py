@@ -11,7 +11,7 @@ from roundel._compat import zip_strict
 from roundel.tensorflow import _compiled
 from roundel.tensorflow._call import Call
 from roundel.tensorflow._launch import collective, job_info
-from roundel.tensorflow._xla import is_compiling, with_gradient
+from roundel.tensorflow._xla import begin_gradient, identity_with_gradient, is_compiling
 
 
 class _Group(NamedTuple):
@@ -46,14 +46,16 @@ def differentiable(
     inputs: list[Any],
     outputs: list[Any],
     factors: Any = (1.0, 1.0),
-    **attributes: Any,
+    reduce_op: int = 0,
+    root_rank: int = 0,
 ) -> list[Any]:
     """Gives the outputs of a custom call the gradient of the collective that it runs."""
-    unnamed = Call(call.process_set_id, timeout=call.timeout)
-    group = _Group(unnamed, tf.convert_to_tensor(factors, tf.float64), attributes.__getitem__)
-    return with_gradient(
-        inputs, outputs, lambda upstream: _gradients(kind, group, inputs, outputs, upstream)
-    )
+    details = [
+        tf.constant([call.process_set_id, reduce_op, root_rank], tf.int64),
+        *(tf.convert_to_tensor(each, tf.float64) for each in (call.seconds, factors)),
+    ]
+    name = f"RoundelCompiled{kind.title()}"
+    return identity_with_gradient(name, [*details, *inputs, *outputs])[-len(outputs) :]
 
 
 def allreduce(call: Call, tensors: Sequence[Any], op: int, factors: Any = (1.0, 1.0)) -> Any:
@@ -101,6 +103,24 @@ def _op_gradients(kind: str, op: Any, *upstream: Any) -> list[Any]:
     first = len(op.inputs) - len(upstream)
     group = _Group(_call_of(op), op.inputs[2], op.get_attr)
     return [None] * first + _gradients(kind, group, op.inputs[first:], op.outputs, upstream)
+
+
+def _compiled_gradients(kind: str, op: Any, *upstream: Any) -> list[Any]:
+    """The op is that of `differentiable`."""
+    attributes, timeout, factors, *tensors = op.inputs
+    begin_gradient(attributes.graph)
+    process_set_id, reduce_op, root_rank = tf.get_static_value(attributes).tolist()
+    call = Call(process_set_id, timeout=_here(timeout))
+    group = _Group(call, _here(factors), {"reduce_op": reduce_op, "root_rank": root_rank}.get)
+    count = len(tensors) // 2
+    gradients = _gradients(kind, group, tensors[:count], tensors[count:], upstream[-count:])
+    return [None, None, None, *gradients, *[None] * count]
+
+
+def _here(tensor: Any) -> Any:
+    """Repeats a constant in the graph being built, where it would otherwise be an argument."""
+    known = tf.get_static_value(tensor)
+    return tensor if known is None else tf.constant(known)
 
 
 def _as_gradient_of(output: Any, upstream: Any) -> Any:
@@ -195,6 +215,9 @@ _GRADIENTS = {
     "alltoall": _equal_alltoall_gradients,
 }
 
+for _kind in _GRADIENTS:
+    _function = functools.partial(_compiled_gradients, _kind)
+    tf.RegisterGradient(f"RoundelCompiled{_kind.title()}")(_function)
 for _kind in ("allreduce", "reducescatter", "broadcast", "allgather"):
     tf.RegisterGradient(f"Roundel{_kind.title()}")(functools.partial(_op_gradients, _kind))
 tf.RegisterGradient("RoundelReady")(functools.partial(_op_gradients, "allreduce"))

@@ -7,8 +7,9 @@ accepts dimensions that become known only when XLA compiles.
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,16 +17,24 @@ import tensorflow as tf
 from roundel.tensorflow import _stablehlo
 from roundel.tensorflow._library import register_xla_targets
 
-_compiled_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+@dataclasses.dataclass
+class _Chain:
+    """The calls in one graph. It holds names, because a tensor would keep the graph alive."""
+
+    token: str
+    after: tuple[str, ...] = ()  # The ops that the next call must follow.
+
+
+_chains: weakref.WeakKeyDictionary[Any, _Chain] = weakref.WeakKeyDictionary()
 _tokens: dict[tuple[Any, str], Any] = {}  # By v1 graph, if any, and device.
-_latest_store: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def is_compiling() -> bool:
     """Whether XLA will compile the graph that is being built."""
     return not tf.executing_eagerly() and (
         tf.__internal__.get_enclosing_xla_context() is not None
-        or tf.compat.v1.get_default_graph() in _compiled_graphs
+        or tf.compat.v1.get_default_graph() in _chains
     )
 
 
@@ -49,30 +58,46 @@ def custom_call(
     # XLA orders calls only by their data. A variable also carries that order through nested
     # functions, branches and loops. The control edge is for graphs of gradients, in which
     # TensorFlow does not order the uses of a variable.
-    token, graph = _token_variable(), tf.compat.v1.get_default_graph()
-    after = [graph.get_operation_by_name(_latest_store[graph])] if graph in _latest_store else []
-    with tf.control_dependencies(after):
-        previous = token.read_value()
+    graph = tf.compat.v1.get_default_graph()
+    if graph not in _chains:
+        _start_chain(graph, _token_variable().handle)
+    chain = _chains[graph]
+    token = graph.get_tensor_by_name(chain.token)
+    with tf.control_dependencies(map(graph.get_operation_by_name, chain.after)):
+        previous = tf.raw_ops.ReadVariableOp(resource=token, dtype=tf.int64)
     following, *results = _stablehlo.custom_call(
         target, text, [previous, numbers, *operands], [previous, *likes]
     )
-    store = token.assign(following, read_value=False)
-    _latest_store[graph] = store.name
+    store = tf.raw_ops.AssignVariableOp(resource=token, value=following)
+    chain.after = (store.name,)
     with tf.control_dependencies([store]):
         return [tf.identity(result) for result in results]
 
 
-def with_gradient(
-    inputs: Sequence[Any], outputs: Sequence[Any], gradient: Callable[[list[Any]], list[Any]]
-) -> list[Any]:
-    """Returns `outputs`, for which `gradient(upstream)` gives the gradients of `inputs`."""
+def identity_with_gradient(name: str, tensors: Sequence[Any]) -> list[Any]:
+    """Returns the tensors through an op whose gradient is registered under `name`.
 
-    def backward(*upstream: Any) -> list[Any]:
-        # TensorFlow builds the gradient of a compiled function outside XLA's context.
-        _compiled_graphs.add(tf.compat.v1.get_default_graph())
-        return gradient(list(upstream))
+    `tf.custom_gradient` would keep the graph and its variables alive until the process ends.
+    """
+    with tf.compat.v1.get_default_graph().gradient_override_map({"IdentityN": name}):
+        copies = list(tf.identity_n(tensors))
+    tf.__internal__.record_gradient(name, list(tensors), (), copies)  # Tapes ignore the map.
+    return copies
 
-    return list(tf.custom_gradient(lambda *_: (list(outputs), backward))(*inputs))
+
+def begin_gradient(forward: Any) -> None:
+    """Notes that the graph being built has gradients of the compiled graph `forward`.
+
+    TensorFlow builds the gradient of a compiled function outside XLA's context. That of a branch or
+    a loop can get the token variable only through the forward pass.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    if graph not in _chains:
+        _start_chain(graph, forward.get_tensor_by_name(_chains[forward].token))
+
+
+def _start_chain(graph: Any, token: Any) -> None:
+    _chains[graph] = _Chain((graph.capture(token) if graph.building_function else token).name)
 
 
 def _token_variable() -> Any:
