@@ -63,7 +63,7 @@ def main() -> None:
     batch = tuple(random.normal(size=(BATCH, n)).astype(np.float32) for n in (INPUTS, 10))
     data = tf.data.Dataset.from_tensors(batch).repeat(STEPS)
 
-    results = {}
+    results: dict[str, float] = {}
     for title, widths in WIDTHS.items():
         # Horovod's ops for XLA run only on a GPU.
         for jit_compile in (False, True) if name == "roundel" else (False,):

@@ -40,7 +40,7 @@ inline void restore_exception(PyObject* exception) {
 
 /// Whether this thread runs a Python function called `__init__`. Needs the GIL.
 inline bool is_in_constructor() {
-  PyObject* const frame = reinterpret_cast<PyObject*>(PyEval_GetFrame());
+  auto* const frame = reinterpret_cast<PyObject*>(PyEval_GetFrame());
   if (frame == nullptr) return false;
   PyObject* const code = PyObject_GetAttrString(frame, "f_code");
   PyObject* const name = PyObject_GetAttrString(code, "co_name");

@@ -115,7 +115,6 @@ void reduce_gradients(const CustomCall& call) {
   gradients.reduction.op = attributes.integer("op");
   gradients.reduction.prescale = attributes.real("prescale");
   gradients.reduction.postscale = attributes.real("postscale");
-  gradients.reduction.compression = attributes.integer("compression");
   GraphStep step{.guard = attributes.integer("guard"),
                  .is_loss_scaled = attributes.integer("is_loss_scaled") != 0,
                  .layout = attributes.text("parameters"),

@@ -51,7 +51,7 @@ struct CustomCall {
 void run_collective(const CustomCall& call);
 
 /// Like `run_collective`. The operands are the learning rates, the gradients and the parameters.
-/// On a GPU, the program must have cast the gradients if they are compressed.
+/// The program itself casts gradients that are to be compressed.
 void reduce_gradients(const CustomCall& call);
 
 /// Throws a `Failure` for a call that the Python side has emitted wrongly.

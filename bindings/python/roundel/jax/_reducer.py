@@ -93,7 +93,6 @@ def _lower(context: Any, *operands: Any, node: _Node) -> Any:
         op=np.int32(node.call.op),
         prescale=np.float64(node.call.prescale),
         postscale=np.float64(node.call.postscale),
-        compression=np.int32(_native.NO_COMPRESSION),
         guard=np.int32(node.guard),
         is_loss_scaled=np.int32(node.is_loss_scaled),
         gradients=node.gradient_layout,

@@ -26,6 +26,7 @@ def collective(
     call: Call,
     tensors: Sequence[Any],
     factors: Any = (1.0, 1.0),
+    *,
     reduce_op: int = _native.Average,
     root_rank: int = 0,
     likes: Sequence[Any] | None = None,

@@ -77,7 +77,6 @@ class Round:
                 op=op,
                 prescale=factors[0],
                 postscale=factors[1],
-                compression=self._dtype,
                 guard=guard,
                 is_loss_scaled=is_loss_scaled,
                 gradients=self._layout(dict.fromkeys(self._positions, DENSE)),
