@@ -3,6 +3,7 @@
 #include <array>
 
 #include "bindings/common/request.h"
+#include "bindings/python/native/later_abi.h"
 
 namespace roundel::python {
 namespace {
@@ -20,8 +21,16 @@ Buffer& buffer_of(PyObject* object) {
   return *reinterpret_cast<Buffer*>(object);
 }
 
-int get_buffer(PyObject* self, Py_buffer* view, int flags) {
-  return PyBuffer_FillInfo(view, self, buffer_of(self).memory, buffer_of(self).size, 0, flags);
+int get_buffer(PyObject* self, later_abi::BufferView* view, int flags) {
+  *view = {.data = buffer_of(self).memory,
+           .owner = share(self).release(),
+           .size = buffer_of(self).size,
+           .item_size = 1,
+           .ndim = 1,
+           .format = (flags & later_abi::kBufferWantsFormat) != 0 ? "B" : nullptr,
+           .shape = (flags & later_abi::kBufferWantsShape) != 0 ? &view->size : nullptr,
+           .strides = (flags & later_abi::kBufferWantsStrides) != 0 ? &view->item_size : nullptr};
+  return 0;
 }
 
 void destroy(PyObject* self) {
@@ -39,13 +48,13 @@ Block::Block(const roundel_tensor& like)
       memory_(std::aligned_alloc(kAlignment, (size_ / kAlignment + 1) * kAlignment)) {}
 
 Ref Block::make_type() {
-  std::array slots{PyType_Slot{Py_bf_getbuffer, reinterpret_cast<void*>(&get_buffer)},
+  std::array slots{PyType_Slot{later_abi::kGetBufferSlot, reinterpret_cast<void*>(&get_buffer)},
                    PyType_Slot{Py_tp_dealloc, reinterpret_cast<void*>(&destroy)},
                    PyType_Slot{0, nullptr}};
   PyType_Spec spec{.name = "roundel._native.Buffer",
                    .basicsize = sizeof(Buffer),
                    .itemsize = 0,
-                   .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                   .flags = Py_TPFLAGS_DEFAULT | later_abi::kDisallowInstantiation,
                    .slots = slots.data()};
   return own(PyType_FromSpec(&spec));
 }

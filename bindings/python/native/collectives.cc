@@ -301,12 +301,22 @@ Ref framework(Module& /*module*/, Arguments arguments) {
 }
 
 Ref address(Module& /*module*/, Arguments arguments) {
-  Py_buffer view;
-  // Without a format, which NumPy cannot give for bfloat16.
-  if (PyObject_GetBuffer(arguments[0], &view, PyBUF_STRIDES) != 0) throw PythonError();
-  void* const data = view.buf;
-  PyBuffer_Release(&view);
-  return own(PyLong_FromVoidPtr(data));
+  // NumPy's `PyArrayInterface`. The stable ABI can ask for a buffer only from Python 3.11.
+  struct ArrayInterface {
+    int two;
+    int ndim;
+    char kind;
+    int item_size;
+    int flags;
+    Py_ssize_t* shape;
+    Py_ssize_t* strides;
+    void* data;
+  };
+  static const Attribute array_struct("__array_struct__");
+  const Ref capsule = array_struct.of(arguments[0]);
+  const auto* array = static_cast<ArrayInterface*>(PyCapsule_GetPointer(capsule.get(), nullptr));
+  if (array == nullptr) throw PythonError();
+  return own(PyLong_FromVoidPtr(array->data));
 }
 
 Ref run(Module& module, Arguments arguments) {

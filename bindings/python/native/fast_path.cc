@@ -11,13 +11,11 @@
 #include <cstddef>
 
 #include "bindings/python/native/functions.h"
+#include "bindings/python/native/later_abi.h"
 
 namespace roundel::python {
 namespace {
 
-/// Vectorcall flags. Python has had them since 3.8, but the stable ABI names them only from 3.12.
-constexpr unsigned int kHasVectorcall = 1U << 11;
-constexpr std::size_t kOffsetFlag = std::size_t{1} << 63;
 constexpr std::size_t kMaxParameters = 8;
 
 /// One entry for each parameter of the wrapped function, or null where a value is missing.
@@ -140,7 +138,7 @@ PyObject* vectorcall(PyObject* object, PyObject* const* values, std::size_t coun
                      PyObject* keywords) {
   return translated([&] {
     const FastPath& self = fast_path_of(object);
-    const std::size_t positional = count & ~kOffsetFlag;
+    const std::size_t positional = count & ~later_abi::kVectorcallOffsetFlag;
     ParameterValues bound;
     Ref result =
         bind(self, values, positional, keywords, bound) ? self.handler(self, bound) : nullptr;
@@ -158,7 +156,7 @@ PyObject* represent(PyObject* self) {
 
 /// Having `__get__` makes `inspect` and `help` treat the wrapper as a function.
 PyObject* as_attribute(PyObject* self, PyObject* /*instance*/, PyObject* /*owner*/) {
-  return Py_NewRef(self);
+  return share(self).release();
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
@@ -189,23 +187,21 @@ Ref make_fast_path_type() {
   static std::array members{
       PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(FastPath, vectorcall), READONLY},
       PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(FastPath, attributes), READONLY},
+      PyMemberDef{"__dict__", T_OBJECT, offsetof(FastPath, attributes), READONLY},
       PyMemberDef{"__weaklistoffset__", T_PYSSIZET, offsetof(FastPath, weak_references), READONLY},
       PyMemberDef{}};
-  static std::array properties{
-      PyGetSetDef{"__dict__", &PyObject_GenericGetDict, &PyObject_GenericSetDict}, PyGetSetDef{}};
   std::array slots{PyType_Slot{Py_tp_call, reinterpret_cast<void*>(&call_with_tuple)},
                    PyType_Slot{Py_tp_repr, reinterpret_cast<void*>(&represent)},
                    PyType_Slot{Py_tp_descr_get, reinterpret_cast<void*>(&as_attribute)},
                    PyType_Slot{Py_tp_traverse, reinterpret_cast<void*>(&traverse)},
                    PyType_Slot{Py_tp_dealloc, reinterpret_cast<void*>(&deallocate)},
                    PyType_Slot{Py_tp_members, members.data()},
-                   PyType_Slot{Py_tp_getset, properties.data()},
                    PyType_Slot{}};
   PyType_Spec spec{.name = "roundel._native.FastPath",
                    .basicsize = sizeof(FastPath),
                    .itemsize = 0,
-                   .flags = Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE |
-                            Py_TPFLAGS_HAVE_GC | kHasVectorcall,
+                   .flags = later_abi::kDisallowInstantiation | later_abi::kImmutableType |
+                            Py_TPFLAGS_HAVE_GC | later_abi::kHasVectorcall,
                    .slots = slots.data()};
   return own(PyType_FromSpec(&spec));
 }
@@ -218,6 +214,7 @@ Ref fast_path(Module& module, Arguments arguments) {
   self.vectorcall = &vectorcall;
   self.owned =
       make_tuple(arguments.size(), [&](std::size_t i) { return share(arguments[i]); }).release();
+  self.attributes = own(PyDict_New()).release();
   self.module = &module;
   self.function = arguments[kFunction];
   self.framework = arguments[kFramework];

@@ -19,7 +19,7 @@ std::int64_t version_of(PyObject* tensor) {
   static const Attribute is_inference("is_inference");
   if (const Ref found = version.find(tensor)) return to_int64(found.get(), "a tensor's version");
   // A tensor from inference mode has no version. For any other, this raises the error again.
-  if (own(PyObject_CallNoArgs(is_inference.of(tensor).get())).get() == Py_True) return 0;
+  if (own(call_without_arguments(is_inference.of(tensor).get())).get() == Py_True) return 0;
   return to_int64(version.of(tensor).get(), "a tensor's version");
 }
 
@@ -113,7 +113,7 @@ void GradientState::note_result(PyObject* grad) {
 }
 
 bool GradientState::is_last_result(PyObject* grad) const {
-  return last_result.is_set() && own(PyObject_CallNoArgs(last_result.get())).get() == grad;
+  return last_result.is_set() && own(call_without_arguments(last_result.get())).get() == grad;
 }
 
 bool GradientState::was_modified(PyObject* grad) const {
@@ -125,7 +125,7 @@ bool GradientState::was_modified(PyObject* grad) const {
 bool GradientState::holds_result() const {
   if (!result.is_set()) return false;
   if (!is_averaged && !is_consumed()) return true;
-  const Ref reduced = own(PyObject_CallNoArgs(result.get()));
+  const Ref reduced = own(call_without_arguments(result.get()));
   return reduced == grad();
 }
 

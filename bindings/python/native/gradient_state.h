@@ -7,27 +7,6 @@
 
 namespace roundel::python {
 
-/// The name of an attribute that is read for every parameter. Python finds interned names faster.
-class Attribute {
- public:
-  explicit Attribute(const char* name) : name_(own(PyUnicode_InternFromString(name)).release()) {}
-
-  [[nodiscard]] Ref of(PyObject* object) const { return own(PyObject_GetAttr(object, name_)); }
-  /// Returns null if reading the attribute raises.
-  [[nodiscard]] Ref find(PyObject* object) const {
-    Ref value(PyObject_GetAttr(object, name_));
-    if (!value) PyErr_Clear();
-    return value;
-  }
-  void set(PyObject* object, PyObject* value) const {
-    if (PyObject_SetAttr(object, name_, value) != 0) throw PythonError();
-  }
-
- private:
-  /// Never released, because a static `Attribute` outlives the interpreter.
-  PyObject* name_;
-};
-
 struct GradientState;
 
 /// One of the two hooks of a parameter. It is small and points straight to its gradient, because

@@ -58,7 +58,7 @@ bool may_accumulate(const GradientState& gradient) {
 
 /// Returns false if the running backward pass cannot call back when it ends.
 bool hook_end_of_backward(HookState& hooks) {
-  const Ref task = own(PyObject_CallNoArgs(hooks.current_task.get()));
+  const Ref task = own(call_without_arguments(hooks.current_task.get()));
   const int is_hooked = PySet_Contains(hooks.hooked_tasks.get(), task.get());
   if (is_hooked < 0) throw PythonError();
   return is_hooked != 0 || call_method(&hooks.header, "_hook_end_of_backward").get() == Py_True;
@@ -68,7 +68,7 @@ bool hook_end_of_backward(HookState& hooks) {
 bool shares_storage(const HookState& hooks, PyObject* grad) {
   static const Attribute untyped_storage("untyped_storage");
   static const Attribute address("_cdata");
-  const Ref storage(PyObject_CallNoArgs(untyped_storage.of(grad).get()));
+  const Ref storage(call_without_arguments(untyped_storage.of(grad).get()));
   if (!storage) {  // A sparse tensor has none, and is not reduced in place.
     PyErr_Clear();
     return false;
@@ -97,7 +97,7 @@ void note_stream(HookState& hooks, PyObject* param) {
   static const Attribute is_cuda("is_cuda");
   static const Attribute get_device("get_device");
   if (!hooks.current_stream.is_set() || is_cuda.of(param).get() != Py_True) return;
-  const Ref gpu = own(PyObject_CallNoArgs(get_device.of(param).get()));
+  const Ref gpu = own(call_without_arguments(get_device.of(param).get()));
   const Ref stream =
       own(PyObject_CallFunctionObjArgs(hooks.current_stream.get(), gpu.get(), nullptr));
   if (PySet_Add(hooks.streams.get(), stream.get()) != 0) throw PythonError();
@@ -198,7 +198,7 @@ Ref hooks_make(Module& module, Arguments arguments) {
   GradientState& gradient = GradientState::from_python(module, arguments[1]);
   gradient.before_clear();
   for (Slot* const slot : {&gradient.hook_before, &gradient.hook_after}) {
-    slot->set(own(PyObject_CallNoArgs(module.hook_type.get())));
+    slot->set(own(call_without_arguments(module.hook_type.get())));
     auto& hook = to_record<Hook>(slot->get(), module.hook_type);
     hook.hooks.set(share(&hooks.header));
     hook.gradient = &gradient;

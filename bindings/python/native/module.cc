@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "bindings/python/native/functions.h"
+#include "bindings/python/native/later_abi.h"
 
 namespace roundel::python {
 namespace {
@@ -53,7 +54,7 @@ PyObject* call(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
 template <Function* kFunction, Py_ssize_t kCount>
 PyMethodDef method(const char* name) {
   auto* const erased = reinterpret_cast<void (*)()>(&call<kFunction, kCount>);
-  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+  return {name, reinterpret_cast<PyCFunction>(erased), later_abi::kFastCall, nullptr};
 }
 
 void add_constants(PyObject* module) {
@@ -65,13 +66,12 @@ void add_constants(PyObject* module) {
     PyObject* const text = own(PyUnicode_FromString(name)).release();
     if (PyTuple_SetItem(names.get(), dtype, text) != 0) throw PythonError();
   }
-  if (PyModule_AddObjectRef(module, "DTYPE_NAMES", names.get()) != 0) throw PythonError();
+  if (PyObject_SetAttrString(module, "DTYPE_NAMES", names.get()) != 0) throw PythonError();
 }
 
 void add_type(PyObject* module, const Ref& type) {
-  if (PyModule_AddType(module, reinterpret_cast<PyTypeObject*>(type.get())) != 0) {
-    throw PythonError();
-  }
+  const Ref name = own(PyObject_GetAttrString(type.get(), "__name__"));
+  if (PyObject_SetAttr(module, name.get(), type.get()) != 0) throw PythonError();
 }
 
 int fill_module(PyObject* module) {

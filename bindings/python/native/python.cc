@@ -26,7 +26,8 @@ Ref own(PyObject* result) {
 }
 
 Ref share(PyObject* object) {
-  return Ref(Py_NewRef(object));
+  Py_INCREF(object);
+  return Ref(object);
 }
 
 PyObject* set_exception(const Failure& failure) try {
@@ -88,9 +89,8 @@ double to_double(PyObject* object, const char* argument) {
 const char* to_text(PyObject* object, const char* argument) {
   if (object == Py_None) return nullptr;
   if (PyUnicode_Check(object) == 0) reject(PyExc_TypeError, argument, "a str", object);
-  Py_ssize_t size = 0;
-  const char* const text = PyUnicode_AsUTF8AndSize(object, &size);
-  if (text == nullptr || std::strlen(text) != static_cast<std::size_t>(size)) {
+  const char* text = nullptr;
+  if (PyArg_Parse(object, "s", &text) == 0) {
     reject(PyExc_ValueError, argument, "valid Unicode without NUL", object);
   }
   return text;

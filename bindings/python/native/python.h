@@ -1,7 +1,7 @@
 #pragma once
 
 // Helpers over CPython's stable ABI. The extension uses that ABI directly, so that one wheel serves
-// Python 3.11 and all later versions.
+// Python 3.9 and all later versions.
 
 #include <Python.h>
 #include <roundel.h>
@@ -29,6 +29,32 @@ using Arguments = std::span<PyObject* const>;
 /// Takes over a new reference. Throws `PythonError` for null, which is how CPython signals errors.
 Ref own(PyObject* result);
 Ref share(PyObject* object);
+
+/// `PyObject_CallNoArgs`, which the stable ABI has only from 3.10.
+inline PyObject* call_without_arguments(PyObject* callable) {
+  return PyObject_CallObject(callable, nullptr);
+}
+
+/// The name of an attribute that is read often. Python finds interned names faster.
+class Attribute {
+ public:
+  explicit Attribute(const char* name) : name_(own(PyUnicode_InternFromString(name)).release()) {}
+
+  [[nodiscard]] Ref of(PyObject* object) const { return own(PyObject_GetAttr(object, name_)); }
+  /// Returns null if reading the attribute raises.
+  [[nodiscard]] Ref find(PyObject* object) const {
+    Ref value(PyObject_GetAttr(object, name_));
+    if (!value) PyErr_Clear();
+    return value;
+  }
+  void set(PyObject* object, PyObject* value) const {
+    if (PyObject_SetAttr(object, name_, value) != 0) throw PythonError();
+  }
+
+ private:
+  /// Never released, because a static `Attribute` outlives the interpreter.
+  PyObject* name_;
+};
 
 /// Sets the Python exception that `roundel._errors` chooses for the failure, and returns null.
 PyObject* set_exception(const Failure& failure);

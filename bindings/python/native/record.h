@@ -8,6 +8,7 @@
 #include <array>
 #include <utility>
 
+#include "bindings/python/native/later_abi.h"
 #include "bindings/python/native/python.h"
 
 // A record is a struct that C++ reads directly, and that Python sees as a base class. It starts
@@ -47,7 +48,7 @@ class RecordType {
     PyType_Spec spec{.name = name,
                      .basicsize = sizeof(Record),
                      .itemsize = 0,
-                     .flags = Py_TPFLAGS_BASETYPE | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_HAVE_GC,
+                     .flags = Py_TPFLAGS_BASETYPE | later_abi::kImmutableType | Py_TPFLAGS_HAVE_GC,
                      .slots = slots.data()};
     return own(PyType_FromSpec(&spec));
   }

@@ -86,7 +86,7 @@ roundel_threads ThreadDescriber::describe() {
 ThreadDescriber::Description ThreadDescriber::call_python() const {
   const GilLock gil;
   try {
-    const Ref fields = own(PyObject_CallNoArgs(describe_.get()));
+    const Ref fields = own(call_without_arguments(describe_.get()));
     return {.stacks = PyBytes_AsString(item(fields.get(), 0)),
             .program = to_ids(item(fields.get(), 1)),
             .background = to_ids(item(fields.get(), 2)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -63,13 +62,14 @@ class Store(Generic[Tensor]):
         view: _native.View
         if isinstance(value, (str, bytes, bytearray)):
             is_text = isinstance(value, str)
-            raw = value.encode() if isinstance(value, str) else bytes(value)
+            data = value.encode() if isinstance(value, str) else bytes(value)
+            raw = np.frombuffer(data, np.uint8)
             view = (_native.address(raw), _native.UINT8, (len(raw),), (1,))
             return _Packed((_native.VALUE_TEXT if is_text else _native.VALUE_BYTES, view), raw)
         if isinstance(value, (int, np.integer)):
             if not -(2**63) <= int(value) < 2**63:
                 raise ValueError(f"{value} does not fit in 64 bits")
-            word = array("q", [int(value)])
+            word = np.array(int(value), np.int64)
             view = (_native.address(word), _native.INT64, (), ())
             return _Packed((_native.VALUE_INTEGER, view), word)
         if not hasattr(value, "dtype"):
