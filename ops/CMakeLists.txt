@@ -23,8 +23,10 @@ set(plugins)
 if(MPI_FOUND)
   list(APPEND plugins roundel_mpi)
   add_library(roundel_mpi MODULE transport/mpi/plugin.cc)
-  target_link_libraries(roundel_mpi PRIVATE roundel_base MPI::MPI_CXX)
-  target_link_options(roundel_mpi PRIVATE LINKER:--exclude-libs,ALL)
+  # Not linked to Open MPI, which a manylinux wheel may not depend on. mpi/library.cc loads it.
+  target_link_libraries(roundel_mpi PRIVATE roundel_base)
+  target_include_directories(roundel_mpi SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
+  target_compile_definitions(roundel_mpi PRIVATE ${MPI_CXX_COMPILE_DEFINITIONS})
 endif()
 
 if(TARGET nccl_headers)
@@ -36,6 +38,10 @@ if(TARGET nccl_headers)
   set_source_files_properties(cuda/plugin.cc PROPERTIES OBJECT_DEPENDS ${image}
                               SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(roundel_nccl PRIVATE roundel_base nccl_headers ${CMAKE_DL_LIBS})
-  target_link_options(roundel_nccl PRIVATE LINKER:--exclude-libs,ALL)
 endif()
+
+foreach(plugin ${plugins})
+  target_link_options(${plugin} PRIVATE
+                      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/plugins.map)
+endforeach()
 set(ROUNDEL_PLUGINS ${plugins} PARENT_SCOPE)

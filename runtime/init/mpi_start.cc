@@ -20,6 +20,17 @@ MpiStart::MpiStart(const Environment& environment, net::LaunchInfo launch_info,
             : "mpirun has not started the ranks. Use `roundelrun --mpi`";
     return;
   }
+  // Other launchers, such as srun, offer PMIx to every program. If their version of it does not
+  // suit the installed Open MPI, MPI_Init aborts the job. Even loading Open MPI would hide the
+  // symbols of another MPI that the program loads later.
+  constexpr const char* kNotRequested =
+      "mpirun has not started the ranks, so MPI needs ROUNDEL_INITIALIZE_MPI=1";
+  const bool is_requested = environment.find("OMPI_COMM_WORLD_SIZE") || settings.initialize_mpi ||
+                            settings.transport == TransportKind::mpi;
+  if (!is_requested && !mpi::Library::is_loaded()) {
+    unavailable_reason_ = kNotRequested;
+    return;
+  }
   try {
     if (library_ == nullptr) library_ = new mpi::Library(environment);
   } catch (const Error& error) {
@@ -31,14 +42,7 @@ MpiStart::MpiStart(const Environment& environment, net::LaunchInfo launch_info,
   if (callers == Callers::another_thread) {
     unavailable_reason_ = "the program has initialised MPI for use by another thread only";
   }
-  // Other launchers, such as srun, offer PMIx to every program. If their version of it does not
-  // suit the installed Open MPI, MPI_Init aborts the job.
-  const bool is_requested = environment.find("OMPI_COMM_WORLD_SIZE") || settings.initialize_mpi ||
-                            settings.transport == TransportKind::mpi ||
-                            callers != Callers::not_initialized;
-  if (!is_requested) {
-    unavailable_reason_ = "mpirun has not started the ranks, so MPI needs ROUNDEL_INITIALIZE_MPI=1";
-  }
+  if (!is_requested && callers == Callers::not_initialized) unavailable_reason_ = kNotRequested;
 }
 
 void MpiStart::set_up_rendezvous(net::RendezvousOptions& rendezvous) {

@@ -13,6 +13,22 @@ namespace roundel::mpi {
 namespace {
 
 constexpr const char* kPluginFile = "libroundel_mpi.so";
+constexpr const char* kOpenMpi = "libmpi.so.40";
+constexpr const char* kAdvice = ". Run `sudo apt-get install openmpi-bin`";
+
+/// Makes Open MPI's symbols global, which is where the plugin finds them.
+void load_open_mpi(const Environment& environment) {
+  constexpr int kMode = RTLD_NOW | RTLD_GLOBAL;
+  // Open MPI 5 exports its library folder. A library that the application has loaded comes first.
+  const auto folder = environment.find("OMPI_LIBDIR_LOC");
+  if (folder && !Library::is_loaded()) {
+    ::dlopen(concat(folder->value, "/", kOpenMpi).c_str(), kMode);
+  }
+  if (::dlopen(kOpenMpi, kMode) == nullptr) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
+    throw Error(ErrorCode::system, concat("cannot load Open MPI: ", ::dlerror(), kAdvice));
+  }
+}
 
 Plugin* open_plugin(const Environment& environment) {
   if (!Library::is_built()) {
@@ -20,15 +36,8 @@ Plugin* open_plugin(const Environment& environment) {
                 "this Roundel was built without MPI. Run `sudo apt-get install libopenmpi-dev "
                 "openmpi-bin`, then install Roundel again");
   }
-  // Open MPI 5 exports its library folder. Load that library first, so that the plugin binds to it
-  // by soname, unless the application has already loaded one.
-  constexpr const char* kOpenMpi = "libmpi.so.40";
-  const auto folder = environment.find("OMPI_LIBDIR_LOC");
-  if (folder && ::dlopen(kOpenMpi, RTLD_NOW | RTLD_NOLOAD) == nullptr) {
-    ::dlopen(concat(folder->value, "/", kOpenMpi).c_str(), RTLD_NOW | RTLD_LOCAL);
-  }
-  return load_plugin<Plugin>(kPluginFile, kOpenPlugin, "Open MPI",
-                             ". Run `sudo apt-get install openmpi-bin`");
+  load_open_mpi(environment);
+  return load_plugin<Plugin>(kPluginFile, kOpenPlugin, "Open MPI", kAdvice);
 }
 
 }  // namespace
@@ -43,6 +52,10 @@ Library::Library(const Environment& environment) : plugin_(open_plugin(environme
 
 bool Library::is_built() {
   return has_plugin(kPluginFile);
+}
+
+bool Library::is_loaded() {
+  return ::dlopen(kOpenMpi, RTLD_LAZY | RTLD_NOLOAD) != nullptr;
 }
 
 template <typename Call>

@@ -31,6 +31,8 @@ class Library : NonMovable {
 
   /// Whether this installation has the plugin.
   static bool is_built();
+  /// Whether the process has loaded Open MPI, for Roundel or for the application.
+  static bool is_loaded();
 
   /// Initializes MPI unless it is already initialized.
   Plugin::World start(const WaitCallback& on_wait);
