@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -18,7 +19,8 @@ class BlockedThreads {
    public:
     explicit Entry(BlockedThreads& threads) : threads_(threads) {
       const std::scoped_lock lock(threads_.mutex_);
-      position_ = threads_.ids_.insert(::gettid());
+      // glibc has `gettid` only from 2.30.
+      position_ = threads_.ids_.insert(static_cast<pid_t>(::syscall(SYS_gettid)));
     }
     ~Entry() {
       const std::scoped_lock lock(threads_.mutex_);
