@@ -296,7 +296,7 @@ def outcome(program, folder):
         warnings.simplefilter("error")
         # PyTorch's own, which one process gets too.
         warnings.filterwarnings(
-            "ignore", "Using backward|Seems like|Detected call|.*[Ss]parse.* invariant"
+            "ignore", "Using backward|Seems like|Detected call|TypedStorage|.*[Ss]parse.* invariant"
         )
         choices = {False, program.fault is not None}
         expected = [OneProcess(program, commits_fault).train() for commits_fault in choices]

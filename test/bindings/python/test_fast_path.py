@@ -98,15 +98,20 @@ def test_wrong_calls_raise_what_the_python_function_does(shared_job):
 
 
 def test_fast_paths_skip_the_python_function_and_keep_no_reference(shared_job):
-    def use():
-        array, entered = np.ones(1), set()
-        references = sys.getrefcount(array)
+    def functions_entered(array):  # Before Python 3.11, profiling copies a frame's variables.
+        entered = set()
         sys.setprofile(lambda frame, event, argument: entered.add(frame.f_code.co_name))
         hvd.allreduce_(array, op=hvd.Sum)
         hvd.broadcast_(array, root_rank=0)
         hvd.synchronize(hvd.allreduce_async_(array, name="a"))
         hvd.synchronize(hvd.broadcast_async_(array, 0))
         sys.setprofile(None)
+        return entered
+
+    def use():
+        array = np.ones(1)
+        references = sys.getrefcount(array)
+        entered = functions_entered(array)
         assert "view" in entered
         assert entered.isdisjoint(PARAMETERS)
         assert sys.getrefcount(array) == references

@@ -1,6 +1,7 @@
 """Ranks that meet through the store of torchrun, which outlives them."""
 
 import datetime
+import importlib
 import os
 import time
 from unittest import mock
@@ -54,6 +55,7 @@ def size_from_init_in_older_pytorch():
 
 
 def size_from_backend():
+    importlib.import_module("roundel.torch")  # Before 2.14, PyTorch does not find the back end.
     dist.init_process_group("roundel", timeout=datetime.timedelta(seconds=60))
     size = hvd.allreduce(1, op=hvd.Sum)
     dist.destroy_process_group()

@@ -17,7 +17,8 @@ static_assert(sizeof(Frame) == XLA_FFI_CallFrame_STRUCT_SIZE);
 static_assert(sizeof(ErrorArguments) == sizeof(XLA_FFI_Error_Create_Args));
 static_assert(sizeof(StreamArguments) == XLA_FFI_Stream_Get_Args_STRUCT_SIZE);
 
-SAME_FIELD(Extension, kind, XLA_FFI_Extension_Base, type);
+// The name of this type differs between versions.
+SAME_FIELD(Extension, kind, decltype(XLA_FFI_Metadata_Extension::extension_base), type);
 SAME_FIELD(Version, major, XLA_FFI_Api_Version, major_version);
 SAME_FIELD(Version, minor, XLA_FFI_Api_Version, minor_version);
 SAME_FIELD(Metadata, version, XLA_FFI_Metadata, api_version);

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -142,16 +143,24 @@ def _check_loadable(path: Path, content: dict[str, Any]) -> None:
             )
 
 
+@contextlib.contextmanager
+def _refusing_negative_offsets() -> Iterator[None]:
+    """`zipfile` seeks to them, and the OSError would look as if the disk had failed."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        raise zipfile.BadZipFile("an offset lies before the start of the file") from None
+
+
 def _verify(file: BinaryIO) -> None:
     """Checks the entries of the zip archive against their checksums, which `torch.load` ignores."""
-    with zipfile.ZipFile(file) as archive:
+    with _refusing_negative_offsets(), zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
         # PyTorch would leave such an entry's tensor uninitialized.
         if any(entry.external_attr & _DIRECTORY_ATTRIBUTE for entry in entries):
             raise zipfile.BadZipFile("an entry is marked as a directory")
-        # Seeking there would raise an OSError, as if the disk had failed.
-        if any(entry.header_offset < 0 for entry in entries):
-            raise zipfile.BadZipFile("an entry lies before the start of the file")
         # All checksums are 0 after `torch.serialization.set_crc32_options(False)`.
         if any(entry.CRC for entry in entries) and (name := archive.testzip()):
             raise zipfile.BadZipFile(f"the entry {name} does not match its checksum or header")
