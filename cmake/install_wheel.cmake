@@ -2,7 +2,6 @@
 
 # A wheel cannot hold the links of a versioned library.
 set_property(TARGET roundel PROPERTY SOVERSION)
-set_target_properties(roundel PROPERTIES INSTALL_RPATH $ORIGIN)
 set_target_properties(roundel_python PROPERTIES INSTALL_RPATH $ORIGIN/_lib)
 
 install(TARGETS roundel_python DESTINATION roundel)
@@ -14,17 +13,13 @@ install(FILES bindings/python/startup/roundel.pth bindings/python/startup/_round
         DESTINATION .)
 
 # Debian and Ubuntu have Highway only as a shared library, so the wheel carries a copy.
+# scripts/release leaves that to auditwheel, which gives the copy a name of its own.
 get_target_property(hwy_type hwy::hwy TYPE)
-if(hwy_type STREQUAL "SHARED_LIBRARY")
+if(ROUNDEL_CARRY_HIGHWAY AND hwy_type STREQUAL "SHARED_LIBRARY")
   install(FILES $<TARGET_FILE:hwy::hwy> DESTINATION roundel/_lib
           RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>)
 endif()
 
-# The terms of the libraries that are compiled in or carried.
-foreach(package libhwy-dev libboost-dev libcli11-dev libsodium-dev libyaml-cpp-dev
-                nlohmann-json3-dev)
-  if(EXISTS /usr/share/doc/${package}/copyright)
-    file(REAL_PATH /usr/share/doc/${package}/copyright notice)
-    install(FILES ${notice} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package})
-  endif()
+foreach(library notice IN ZIP_LISTS ROUNDEL_LIBRARIES ROUNDEL_NOTICE_FILES)
+  install(FILES ${notice} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${library})
 endforeach()

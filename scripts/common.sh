@@ -20,6 +20,8 @@ TEST_PACKAGES=(clang-19 dataset-fashion-mnist libclang-rt-19-dev libgmock-dev li
 # clang-tidy 22 is the first to skip system headers, which makes it three times as fast.
 LINT_PACKAGES=(clang-format-19 clang-tidy-22)
 CLUSTER_PACKAGES=(iproute2 libwrap0 nftables openssh-client)
+# From conda-forge: what Horovod 0.28.1 is built for.
+HOROVOD_PACKAGES=(python=3.9 'pytorch=2.1.*=cpu*' 'tensorflow=2.15.*=cpu*' 'numpy<2' 'setuptools<70')
 
 announce() {
   printf '\n== %s (at %d s)\n' "$*" "$SECONDS" >&2
@@ -60,9 +62,7 @@ install_from_conda_forge() {
 
 install_horovod() {
   : "${HOROVOD_ENVIRONMENT:=build/horovod}"
-  install_from_conda_forge "$HOROVOD_ENVIRONMENT" \
-    python=3.9 horovod=0.28.1 \
-    'pytorch=2.1.*=cpu*' 'tensorflow=2.15.*=cpu*' 'numpy<2' 'setuptools<70'
+  install_from_conda_forge "$HOROVOD_ENVIRONMENT" horovod=0.28.1 "${HOROVOD_PACKAGES[@]}"
 }
 
 # DeepSpeed would otherwise compile this in its first job, within the job's time limit.
@@ -79,7 +79,7 @@ make_environment() {
   announce "Installing PyTorch, TensorFlow and the other Python packages in .venv"
   local python=${PYTHON:-/usr/bin/python3}
   if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-    echo "Roundel needs Python 3.11 or later. Set PYTHON to one." >&2
+    echo "These scripts need Python 3.11 or later. Set PYTHON to one." >&2
     return 1
   fi
   "$python" -m venv .venv
@@ -94,13 +94,13 @@ make_environment() {
 # Builds the wheel, again and again in the same folder, and installs it with Horovod's names.
 install_roundel() {
   announce "Building the wheel and installing it in .venv"
-  rm -rf dist
+  rm -rf build/wheels
   # With the flags of the release preset, so that the two share the compiler's cache.
-  pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist \
+  pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheels \
     --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON \
     --config-settings=build-dir=build/wheel --config-settings=cmake.define.ROUNDEL_REQUIRE_MPI=ON .
-  pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist bindings/horovod/
-  pip install --quiet --no-deps --force-reinstall dist/*.whl
+  pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheels bindings/horovod/
+  pip install --quiet --no-deps --force-reinstall build/wheels/*.whl
 }
 
 build() {

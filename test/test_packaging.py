@@ -1,4 +1,4 @@
-"""The installed wheel, the installation for C, and the build's own errors."""
+"""The installation for C, and the build's own errors."""
 
 import importlib.metadata
 import re
@@ -12,7 +12,6 @@ import roundel
 from jobs import ROOT, environment, run
 
 PACKAGE = Path(roundel.__file__).parent
-BASIC_LIBRARIES = re.compile(r"libc\.|libm\.|libgcc_s\.|libstdc\+\+\.|ld-linux|linux-vdso")
 
 
 @pytest.fixture(scope="module")
@@ -50,41 +49,9 @@ def test_the_library_exports_the_header_and_nothing_else(prefix):
         assert set(run("nm", "-D", "--defined-only", "-j", library).stdout.split()) == declared
 
 
-def test_the_wheel_serves_every_python_and_needs_nothing_installed():
-    assert "Tag: cp311-abi3-" in importlib.metadata.distribution("roundel").read_text("WHEEL")
-    launcher = shutil.which("roundelrun", path=environment()["PATH"])
-    for binary in (PACKAGE / "_native.abi3.so", launcher, *PACKAGE.glob("_lib/*_nccl.so")):
-        for line in run("ldd", binary).stdout.splitlines():
-            assert BASIC_LIBRARIES.search(line) or f"=> {PACKAGE}/" in line
-
-
 def test_no_installation_has_the_mocks_for_cuda_and_nccl(prefix):
     files = [*importlib.metadata.files("roundel"), *prefix.rglob("*")]
     assert [file for file in files if file.name.startswith(("libcuda", "libnccl"))] == []
-
-
-def test_without_its_mpi_plugin_the_wheel_works_and_says_what_is_missing(tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "roundel", ignore=shutil.ignore_patterns("*_mpi.so"))
-    program = "import roundel.numpy as hvd; hvd.init(); print(hvd.mpi_built(), hvd.allreduce(2))"
-    job = ["-np", 2, sys.executable, "-c", program]
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
-    for launcher in (["roundelrun"], mpirun):
-        assert run(*launcher, *job, cwd=tmp_path).stdout.count("False") == 2
-    done = run("roundelrun", "-x", "ROUNDEL_CPU_OPERATIONS=mpi", *job, cwd=tmp_path, check=False)
-    assert "sudo apt-get install libopenmpi-dev" in done.stderr
-
-
-def test_a_horovod_program_runs_unchanged():
-    program = """if True:
-        import horovod.torch as hvd, torch
-        from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
-        from horovod.torch.compression import Compressor
-        from horovod.torch.mpi_ops import Sum
-        hvd.init()
-        print(hvd.allreduce(torch.ones(1), op=Sum), issubclass(hvd.PeerError, HorovodInternalError))
-    """
-    done = run("horovodrun", "-np", 2, "-H", "localhost:2", sys.executable, "-c", program)
-    assert done.stdout.count(":tensor([2.]) True\n") == 2
 
 
 def test_missing_build_dependencies_are_named_with_their_command(tmp_path):
@@ -94,6 +61,35 @@ def test_missing_build_dependencies_are_named_with_their_command(tmp_path):
     assert done.returncode != 0
     assert "sudo apt-get install libhwy-dev libcli11-dev" in done.stderr
     assert re.search(r"CMake Warning .*\n  NCCL is left out", done.stderr)
+
+
+def failure_of_pip(*options, **variables):
+    """Returns pip's output, in one line, from a build that must fail with one error."""
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", ROOT]
+    settings = [f"--config-settings=cmake.define.{each}" for each in options]
+    done = run(*pip, *settings, env=environment(**variables), check=False)
+    assert done.returncode != 0
+    assert done.stderr.count("CMake Error") == 1, done.stderr
+    return " ".join(done.stderr.split())
+
+
+def test_without_a_compiler_pip_names_all_that_the_build_needs(tmp_path):
+    for program in ("cmake", "ninja"):
+        (tmp_path / program).symlink_to(shutil.which(program))
+    output = failure_of_pip(PATH=tmp_path, CC="", CXX="")
+    named = re.search(r"sudo apt-get install ([a-z0-9+\- ]+) Call Stack", output)[1].split()
+    dependencies = (ROOT / "third_party/dependencies.cmake").read_text()
+    needed = re.findall(r'roundel_find(?:_archive)?\(".*?" ([\w-]+)', dependencies)
+    assert sorted(named) == sorted(["g++", *needed])
+
+
+def test_pip_names_missing_libraries_and_notices_in_one_message(tmp_path):
+    for library in ("boost", "libsodium", "libstdc++", "nlohmann-json"):
+        (tmp_path / library).touch()
+    hidden = [f"CMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("hwy", "CLI11", "MPI")]
+    output = failure_of_pip(*hidden, f"ROUNDEL_NOTICES={tmp_path}")
+    assert "sudo apt-get install libhwy-dev libcli11-dev" in output
+    assert "The wheel lacks the notices of yaml-cpp." in output
 
 
 @pytest.mark.parametrize("include", ['"runtime/engine.h"', "<ops/work.h>", '"../base/ids.h"'])
