@@ -79,7 +79,7 @@ def test_without_a_compiler_pip_names_all_that_the_build_needs(tmp_path):
     output = failure_of_pip(PATH=tmp_path, CC="", CXX="")
     named = re.search(r"sudo apt-get install ([a-z0-9+\- ]+) Call Stack", output)[1].split()
     dependencies = (ROOT / "third_party/dependencies.cmake").read_text()
-    needed = re.findall(r'roundel_find(?:_archive)?\(".*?" ([\w-]+)', dependencies)
+    needed = re.findall(r'roundel_find(?:_archive)?\("[^"]*" ([\w-]+)', dependencies)
     assert sorted(named) == sorted(["g++", *needed])
 
 
