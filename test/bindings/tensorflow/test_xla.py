@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import signal
 import threading
 import time
@@ -158,6 +159,46 @@ def test_gradients_pass_through_control_flow(on_ranks, function):
             assert slope(function, x) == slope(compiled(function), x)
 
     on_ranks(use)
+
+
+def in_function(x):
+    return tf.function(scaled_sum, autograph=False)(x)
+
+
+def most_calls_in_a_row(function, *arguments):
+    """Counts the custom calls on the longest path through the program's main computation."""
+    text = function.experimental_get_compiler_ir(*arguments)("optimized_hlo")
+    depths = {}
+    for name, instruction in re.findall(r"(%\S+) = (.*)", text[text.index("\nENTRY") :]):
+        before = [depths.get(each, 0) for each in re.findall(r"%[\w.-]+", instruction)]
+        depths[name] = max(before, default=0) + bool(
+            re.search(r" (custom-call|conditional)\(", instruction)
+        )
+    return max(depths.values())
+
+
+@pytest.mark.parametrize("inner", [in_branch, in_function])
+def test_independent_gradients_have_one_order(on_ranks, inner):
+    """XLA may run calls in any order unless their data orders them, and they pair by order."""
+
+    def three_calls(xs):
+        return scaled_sum(xs[0]) + inner(xs[1]) + scaled_sum(xs[2])
+
+    def use():
+        xs = [tf.constant(each) for each in (1.0, 2.0, 3.0)]
+
+        def slopes(function, xs):
+            with tf.GradientTape() as tape:
+                tape.watch(xs)
+                y = function(xs)
+            return y, tape.gradient(y, xs)
+
+        step = compiled(functools.partial(slopes, tf.function(three_calls, autograph=False)))
+        expected = as_lists(slopes(three_calls, xs))
+        assert as_lists(step(xs)) == as_lists(slopes(compiled(three_calls), xs)) == expected
+        return most_calls_in_a_row(step, xs)
+
+    assert on_ranks(use) == [6] * 3
 
 
 def test_a_gradient_has_a_gradient(on_ranks):

@@ -8,6 +8,7 @@ accepts dimensions that become known only when XLA compiles.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,13 +21,14 @@ from roundel.tensorflow._library import register_xla_targets
 
 @dataclasses.dataclass
 class _Chain:
-    """The calls in one graph. It holds names, because a tensor would keep the graph alive."""
+    """The calls in one graph. It holds names, because an op would keep the graph alive."""
 
-    token: str
+    variable: Any  # Holds the token.
     after: tuple[str, ...] = ()  # The ops that the next call must follow.
 
 
 _chains: weakref.WeakKeyDictionary[Any, _Chain] = weakref.WeakKeyDictionary()
+_to_be_ordered: weakref.WeakSet[Any] = weakref.WeakSet()
 _tokens: dict[tuple[Any, str], Any] = {}  # By v1 graph, if any, and device.
 
 
@@ -60,9 +62,9 @@ def custom_call(
     # TensorFlow does not order the uses of a variable.
     graph = tf.compat.v1.get_default_graph()
     if graph not in _chains:
-        _start_chain(graph, _token_variable().handle)
+        _chains[graph] = _Chain(_token_variable())
     chain = _chains[graph]
-    token = graph.get_tensor_by_name(chain.token)
+    token = _captured(chain.variable.handle, graph)
     with tf.control_dependencies(map(graph.get_operation_by_name, chain.after)):
         previous = tf.raw_ops.ReadVariableOp(resource=token, dtype=tf.int64)
     following, *results = _stablehlo.custom_call(
@@ -88,16 +90,34 @@ def identity_with_gradient(name: str, tensors: Sequence[Any]) -> list[Any]:
 def begin_gradient(forward: Any) -> None:
     """Notes that the graph being built has gradients of the compiled graph `forward`.
 
-    TensorFlow builds the gradient of a compiled function outside XLA's context. That of a branch or
-    a loop can get the token variable only through the forward pass.
+    TensorFlow may build the gradient of a compiled function outside XLA's context.
     """
     graph = tf.compat.v1.get_default_graph()
-    if graph not in _chains:
-        _start_chain(graph, forward.get_tensor_by_name(_chains[forward].token))
+    _chains.setdefault(graph, _Chain(_chains[forward].variable))
+    while graph.building_function:
+        if graph.name.startswith("__backward_") and graph not in _to_be_ordered:
+            _to_be_ordered.add(graph)
+            graph._add_scope_exit_callback(functools.partial(_order_uses_of_variables, graph))
+        graph = graph.outer_graph
 
 
-def _start_chain(graph: Any, token: Any) -> None:
-    _chains[graph] = _Chain((graph.capture(token) if graph.building_function else token).name)
+def _order_uses_of_variables(graph: Any) -> None:
+    """Orders the calls in a function's gradient, also those in its branches and functions.
+
+    TensorFlow has no public way to order the ops that it makes for those two.
+    """
+    _to_be_ordered.discard(graph)
+    ops = graph.get_operations()
+    uses = [op for op in ops if any(each.dtype == tf.resource for each in op.inputs)]
+    for earlier, later in zip(uses, uses[1:]):
+        later._add_control_input(earlier)
+
+
+def _captured(handle: Any, graph: Any) -> Any:
+    """The gradient of a branch or a loop can capture only the tensors of the graph around it."""
+    if getattr(graph, "is_control_flow_graph", False):
+        handle = _captured(handle, graph.outer_graph)
+    return graph.capture(handle) if graph.building_function else handle
 
 
 def _token_variable() -> Any:
