@@ -22,6 +22,15 @@ STEPS, EPOCHS = 20, 6
 WIDTHS = {"3 wide layers, 7 MiB": [1024, 1024], "50 narrow layers": [32] * 49}
 
 
+class Clock(keras.callbacks.Callback):  # type: ignore[misc, name-defined]
+    def __init__(self) -> None:
+        super().__init__()
+        self.ends: list[float] = []
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.ends.append(time.perf_counter())
+
+
 def compiled_model(widths: list[int], jit_compile: bool, hvd: Any) -> Any:
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(width, "tanh") for width in widths]
@@ -38,12 +47,9 @@ def time_steps(models: dict[str, Any], data: Any) -> dict[str, float]:
     seconds: dict[str, list[float]] = {label: [] for label in models}
     for _ in range(EPOCHS):
         for label, model in models.items():
-            ends: list[float] = []
-            clock = keras.callbacks.LambdaCallback(
-                on_train_batch_end=lambda *_, ends=ends: ends.append(time.perf_counter())
-            )
+            clock = Clock()
             model.fit(data, callbacks=[clock], shuffle=False, verbose=0)
-            seconds[label] += np.diff(ends).tolist()
+            seconds[label] += np.diff(clock.ends).tolist()
     return {label: statistics.median(each) for label, each in seconds.items()}
 
 
