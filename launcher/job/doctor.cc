@@ -34,6 +34,7 @@ void become_doctor(const Options& options) {
   for (const Host& host : options.hosts) hosts += concat(host.slots, " ", host.destination, "\n");
   std::vector<std::string> words{python, "-m", "roundel._doctor", python, hosts, own_program()};
   words.insert(words.end(), options.doctor_flags.begin(), options.doctor_flags.end());
+  if (options.elastic) words.emplace_back("--gloo");  // An elastic job never uses MPI.
   replace_process(std::move(words));
 }
 

@@ -9,7 +9,7 @@ import pytest
 
 from jobs import environment, run
 from roundel._doctor import findings
-from roundel._doctor.host import Host
+from roundel._doctor.host import Host, interfaces_in
 from roundel._doctor.links import Link
 
 HEALTHY = Host(
@@ -35,6 +35,29 @@ def test_this_host_is_described_and_its_shared_memory_measured():
     assert re.search(r"Versions +Roundel \d.*, Python 3", report)
     assert re.search(r"Allreduce through shared memory\n.*: 4 B in .*bit/s\n", report)
     assert "Problem" not in report
+
+
+def test_a_chosen_transport_is_the_one_measured_and_its_error_is_quoted():
+    # This Open MPI can send only to itself, which shared memory would not notice.
+    env = environment(ROUNDEL_CPU_OPERATIONS="mpi", OMPI_MCA_btl="self", OMPI_MCA_pml="ob1")
+    done = run("roundelrun", "--doctor", env=env, check=False)
+    assert done.returncode == 1
+    assert re.search(r"Problem: an allreduce failed: .*Open MPI said:\n    \S", done.stdout)
+    assert "\n  Correct Open MPI's settings" in done.stdout
+
+
+def test_only_hardware_gives_an_interface_a_speed(tmp_path):
+    speeds = {"eth0": 1000, "ens1": 25_000, "bond0": 25_000, "docker0": 10_000, "veth1": 10_000}
+    for name, speed in speeds.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "carrier").write_text("1\n")
+        (tmp_path / name / "speed").write_text(f"{speed}\n")
+    for name in ("eth0", "ens1"):
+        (tmp_path / name / "device").mkdir()
+    for member, master in (("ens1", "bond0"), ("veth1", "docker0")):
+        (tmp_path / member / "master").symlink_to(tmp_path / master)
+        (tmp_path / master / f"lower_{member}").symlink_to(tmp_path / member)
+    assert interfaces_in(tmp_path) == {"bond0": 25_000, "docker0": None, "eth0": 1000}
 
 
 def test_a_broken_driver_and_too_many_ranks_are_warnings(tmp_path):
@@ -68,6 +91,7 @@ def test_healthy_hosts_have_no_findings():
         ({"has_nccl_plugin": False}, False, "a: this Roundel was built without NCCL"),
         ({"nccl": 2708}, False, "a: NCCL is 2.7.8, but CUDA tensors need NCCL 2.18.0"),
         ({"nccl": 22304}, False, "the versions of NCCL differ: 2.23.4 on a; 2.27.5 on b"),
+        ({"mpirun": "mpirun (Open MPI) 5.0"}, False, "the versions of mpirun differ: (Open MPI) 5"),
         ({"versions": {"Roundel": "1.0"}}, False, "the versions of torch differ: none on a; 2.9"),
         ({"versions": {"Roundel": "1.1", "torch": "2.9"}}, True, "the versions of Roundel differ"),
         ({"versions": HEALTHY.versions | {"horovod": "0.28"}}, False, "a: Horovod is installed"),
@@ -81,7 +105,7 @@ def test_what_is_wrong_with_a_host(change, is_fatal, message):
 
 def ring_findings(gigabits, latencies=(2e-5,) * 4, host=HEALTHY):
     links = [
-        Link(sorted([first, (first + 1) % 4]), latencies[first], rate * 1e9, ["eth0", "eth0"])
+        Link(sorted("abcda"[first : first + 2]), latencies[first], rate * 1e9, ["eth0", "eth0"])
         for first, rate in enumerate(gigabits)
     ]
     return [each.what for each in findings.of_links(links, dict.fromkeys("abcd", host))]

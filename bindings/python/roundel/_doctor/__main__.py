@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,9 @@ Result = TypeVar("Result")
 
 _HOSTS_AT_ONCE = 16
 _JOB_SECONDS = 60
+_MPI_LINES = 12
 _SECONDS_PER_HOST = 10
+_HOST_REMEDY = "Repair that host, or leave it out."
 _NETWORK_REMEDY = (
     "Let the hosts reach each other on all TCP ports, or choose a network with "
     "--network-interfaces."
@@ -65,8 +68,16 @@ class _Jobs:
                 raise _JobError(done.stderr.strip().removeprefix("roundelrun: "))
             summary = json.loads((folder / "summary.json").read_text())
             if done.returncode != 0:
-                raise _JobError(summary["first_cause"])
+                raise _JobError(_with_mpi_output(summary["first_cause"], done.stderr))
             return pickle.loads((folder / "result.0").read_bytes()), summary["planes"]
+
+
+def _with_mpi_output(cause: str, output: str) -> str:
+    """Open MPI may end a rank that has said nothing, and give the reason through mpirun."""
+    lines = re.findall(r"<mpi>:(.*\w.*)", output)[:_MPI_LINES]
+    if not lines or "last line on stderr" in cause:
+        return cause
+    return "\n  ".join([f"{cause}, and Open MPI said:", *lines])
 
 
 def _name_of(destination: str) -> str:
@@ -80,7 +91,7 @@ def _examine_hosts(jobs: _Jobs, destinations: Sequence[str]) -> dict[str, Host |
         try:
             return jobs.run(examine_host, [destination])[0]
         except _JobError as error:
-            return findings.of_failed_job(str(error), "Repair that host, or leave it out.")
+            return findings.of_failed_job(str(error), _HOST_REMEDY)
 
     with ThreadPoolExecutor(_HOSTS_AT_ONCE) as pool:
         return dict(zip_strict(destinations, pool.map(examine, destinations)))
@@ -95,15 +106,15 @@ def _print_hosts(hosts: Mapping[str, Host]) -> None:
 
 
 def _examine_links(jobs: _Jobs, destinations: list[str], hosts: dict[str, Host]) -> list[Finding]:
-    # On a single host, two ranks test its shared memory.
-    copies = 2 if len(hosts) == 1 else 1
+    # On a single host, two ranks test the transport within it.
+    copies, remedy = (2, _HOST_REMEDY) if len(hosts) == 1 else (1, _NETWORK_REMEDY)
     try:
         links, transports = jobs.run(measure_links, destinations * copies)
     except _JobError as error:
-        return [findings.of_failed_job(f"an allreduce failed: {error}", _NETWORK_REMEDY)]
+        return [findings.of_failed_job(f"an allreduce failed: {error}", remedy)]
     print(f"Allreduce through {transports}")
-    print(*(text.describe_link(link, list(hosts) * copies) for link in links), "", sep="\n")
-    return list(findings.of_links(links, hosts)) if len(hosts) > 1 else []
+    print(*map(text.describe_link, links), "", sep="\n")
+    return list(findings.of_links(links, hosts)) if len(set(links[0].hosts)) > 1 else []
 
 
 def _print_findings(found: Sequence[Finding]) -> None:

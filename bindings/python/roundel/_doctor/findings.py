@@ -29,6 +29,7 @@ _REMEDIES = {
     "network interface": "Give --network-interfaces a name that each host has.",
     "did not answer": "Check that the host is up, or allow more time with --start-timeout.",
     "cannot use MPI": "Put the same Open MPI first in PATH on all hosts, or use TCP with --gloo.",
+    "Open MPI said": "Correct Open MPI's settings, or use TCP with --gloo.",
 }
 """The remedy for each part of a message. The last that matches is the most specific."""
 
@@ -100,6 +101,8 @@ def _of_gpus(host: Host, slots: int) -> Iterator[Finding]:
 def _of_differences(hosts: Mapping[str, Host]) -> Iterator[Finding]:
     versions = {name: dict(host.versions) for name, host in hosts.items()}
     for name, host in hosts.items():
+        if host.mpirun:
+            versions[name]["mpirun"] = host.mpirun.removeprefix("mpirun ")
         if any(each.gpus for each in hosts.values()):
             versions[name]["NCCL"] = text.nccl(host.nccl) if host.nccl else "none"
     for package in dict.fromkeys(package for each in versions.values() for package in each):
@@ -113,8 +116,6 @@ def _of_differences(hosts: Mapping[str, Host]) -> Iterator[Finding]:
 
 
 def of_links(links: Sequence[Link], hosts: Mapping[str, Host]) -> Iterator[Finding]:
-    """`hosts` are in the order of the links' ranks."""
-    names = list(hosts)
     best_rate = max(link.bits_per_second for link in links)
     best_latency = min(link.latency for link in links)
     slow = []
@@ -128,15 +129,15 @@ def of_links(links: Sequence[Link], hosts: Mapping[str, Host]) -> Iterator[Findi
         else:
             continue
         slow.append(link)
-        what = f"the link {text.ends(link, names)} is slow: {symptom}"
+        what = f"the link {text.ends(link)} is slow: {symptom}"
         yield Finding(False, what, "Check its cables, its switch ports and the load on both hosts.")
 
-    for rank, name in enumerate(names):
-        own = [link for link in links if rank in link.ranks]
+    for name in dict.fromkeys(name for link in links for name in link.hosts):
+        own = [link for link in links if name in link.hosts]
         if len(own) == 2 and len(slow) < len(links) and all(link in slow for link in own):
             what = f"both links of {name} are slow, so that host is the likely cause"
             yield Finding(False, what, f"Check {name}'s network card, or leave the host out.")
-        used = own[0].interfaces[own[0].ranks.index(rank)]
+        used = own[0].interfaces[own[0].hosts.index(name)]
         yield from _of_unused_interface(name, hosts[name], used)
 
 

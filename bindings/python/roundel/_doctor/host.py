@@ -57,7 +57,7 @@ def examine_host() -> Host:
         open_files=_limit(resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
         locked_bytes=_limit(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]),
         shared_bytes=shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0,
-        interfaces=_interfaces(),
+        interfaces=interfaces_in(Path("/sys/class/net")),
         rdma_devices=sorted(each.name for each in Path("/sys/class/infiniband").glob("*")),
         has_mpi_plugin=_native.mpi_built(),
         mpirun=_run("mpirun", "--version")[1].partition("\n")[0],
@@ -84,15 +84,23 @@ def _run(*command: str) -> tuple[bool, str]:
     return done.returncode == 0, (done.stdout or done.stderr).strip()
 
 
-def _interfaces() -> dict[str, int | None]:
+def interfaces_in(folder: Path) -> dict[str, int | None]:
+    """Leaves out the members of bonds and bridges, which carry no traffic of their own."""
     found: dict[str, int | None] = {}
-    for folder in sorted(Path("/sys/class/net").glob("*")):
+    for interface in sorted(folder.glob("*")):
+        if interface.name == "lo" or (interface / "master").exists():
+            continue
         with contextlib.suppress(OSError, ValueError):
-            if folder.name != "lo" and (folder / "carrier").read_text().strip() == "1":
-                found[folder.name] = None
-                speed = int((folder / "speed").read_text())
-                found[folder.name] = speed if speed > 0 else None
+            if (interface / "carrier").read_text().strip() == "1":
+                found[interface.name] = None
+                speed = int((interface / "speed").read_text())
+                found[interface.name] = speed if speed > 0 and _has_hardware(interface) else None
     return found
+
+
+def _has_hardware(interface: Path) -> bool:
+    """Other interfaces, such as Docker's bridge, claim a speed that means nothing."""
+    return (interface / "device").exists() or any(map(_has_hardware, interface.glob("lower_*")))
 
 
 def _examine_gpus(host: Host) -> None:

@@ -1,7 +1,8 @@
-"""Times an allreduce between each rank and the next."""
+"""Times an allreduce between each host and the next."""
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ _ENOUGH_SECONDS = 0.05
 
 @dataclass
 class Link:
-    ranks: list[int]
+    hosts: list[str]
     latency: float
     """The seconds that an allreduce of 4 bytes takes."""
     bits_per_second: float
@@ -53,7 +54,7 @@ def _time_calls(pair: ProcessSet, size: int, calls: int) -> list[float]:
     return list(map(float, arrays.allreduce(np.array(seconds[1:]), op=Max, process_set=pair)))
 
 
-def _measure(pair: ProcessSet) -> Link:
+def _measure(pair: ProcessSet, hosts: list[str]) -> Link:
     latency = statistics.median(_time_calls(pair, 4, _LATENCY_CALLS))
     rates = []
     for size in _SIZES:
@@ -67,22 +68,27 @@ def _measure(pair: ProcessSet) -> Link:
     busiest = max(sent, key=sent.__getitem__)
     interface = busiest if sent[busiest] >= size else None
     # The last rate is the true one, because a rate limiter lets a short burst through.
-    return Link(pair.ranks, latency, rates[-1], _objects.allgather_object(interface, None, pair))
+    return Link(hosts, latency, rates[-1], _objects.allgather_object(interface, None, pair))
 
 
 def measure_links() -> list[Link]:
     """Runs on all ranks. One pair measures at a time, so that none slows another down."""
     _job.init()
-    size = _info.size()
+    hosts = _objects.allgather_object(os.environ["ROUNDEL_HOSTNAME"])
+    # A machine that was listed under two names has two ranks. A single host tests itself.
+    ring = sorted(set(map(hosts.index, hosts))) if len(set(hosts)) > 1 else [0, 1]
     links = []
-    for first in range(size if size > 2 else 1):
-        ranks = sorted([first, (first + 1) % size])
+    for index in range(len(ring) if len(ring) > 2 else 1):
+        ranks = sorted([ring[index], ring[(index + 1) % len(ring)]])
+        is_whole_job = len(hosts) == 2
         pair = (
-            _process_sets.add_process_set(ranks) if size > 2 else _process_sets.global_process_set
+            _process_sets.global_process_set
+            if is_whole_job
+            else _process_sets.add_process_set(ranks)
         )
         if _info.rank() in ranks:
-            link = _measure(pair)
-            if _info.rank() == first:
+            link = _measure(pair, [hosts[rank] for rank in ranks])
+            if _info.rank() == ring[index]:
                 links.append(link)
         _waiting.barrier()
     return [link for each in _objects.allgather_object(links) for link in each]

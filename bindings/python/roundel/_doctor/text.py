@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
+from roundel._compat import zip_strict
 from roundel._doctor.host import Host
 from roundel._doctor.links import Link
 
@@ -32,15 +32,15 @@ def nccl(version: int) -> str:
     return f"{major}.{rest // 100}.{rest % 100}"
 
 
-def ends(link: Link, names: Sequence[str]) -> str:
+def ends(link: Link) -> str:
     return " - ".join(
-        f"{names[rank]} ({link.interfaces[end]})" if link.interfaces[end] else names[rank]
-        for end, rank in enumerate(link.ranks)
+        f"{host} ({interface})" if interface else host
+        for host, interface in zip_strict(link.hosts, link.interfaces)
     )
 
 
-def describe_link(link: Link, names: Sequence[str]) -> str:
-    return f"  {ends(link, names)}: 4 B in {time(link.latency)}, {rate(link.bits_per_second)}"
+def describe_link(link: Link) -> str:
+    return f"  {ends(link)}: 4 B in {time(link.latency)}, {rate(link.bits_per_second)}"
 
 
 def describe_host(host: Host) -> str:

@@ -31,6 +31,13 @@ def test_a_broken_host_does_not_hide_the_others(own_cluster):
     assert "Found 1 problem and" in done.stdout
 
 
+def test_an_elastic_job_is_measured_over_tcp_and_a_machine_with_two_names_once(cluster):
+    flags = ["-H", "node1,node2,[fd00::1]", "-np", 3, "--min-np", 2]
+    report = run(*cluster.roundelrun(), "--doctor", *flags).stdout
+    assert "and TCP between them\n" in report
+    assert re.findall("  (.*): 4 B in ", report) == ["node1 (eth1) - node2 (eth2)"]
+
+
 @pytest.mark.long
 def test_a_firewall_that_lets_only_ssh_through_is_a_problem(own_cluster):
     own_cluster.cut("node1", "iifname != lo tcp dport != 2222")
