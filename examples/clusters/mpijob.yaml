@@ -11,7 +11,7 @@ spec:
   launcherCreationPolicy: WaitForWorkersReady
   runPolicy:
     cleanPodPolicy: Running
-    # The launcher fails, and is started again, if the workers' names do not resolve yet.
+    # The launcher fails if the workers' names do not resolve yet. Any failure starts the job again.
     backoffLimit: 3
   mpiReplicaSpecs:
     Launcher:
@@ -23,7 +23,11 @@ spec:
               image: your-image
               workingDir: /workspace
               # -np is slotsPerWorker times the workers' replicas. The operator writes the hostfile.
-              command: [roundelrun, -np, "4", --hostfile, /etc/mpi/hostfile, python, train.py]
+              command:
+                [roundelrun, -np, "4", --hostfile, /etc/mpi/hostfile, -p, "22", python, train.py]
+              env:
+                # A worker's CPUs divided by its slots. A pod sees all cores of its node.
+                - {name: OMP_NUM_THREADS, value: "1"}
     Worker:
       replicas: 2
       template:
@@ -31,8 +35,12 @@ spec:
           containers:
             - name: worker
               image: your-image
-              # sshd would refuse the operator's key, whose folder everyone may write to.
-              command: [sh, -c, mkdir -p /run/sshd && exec /usr/sbin/sshd -De -o StrictModes=no]
+              # sshd would refuse the operator's key, whose folder everyone may write to. The port
+              # is named, because the operator's own base image changes the default.
+              command:
+                - sh
+                - -c
+                - mkdir -p /run/sshd && exec /usr/sbin/sshd -De -p 22 -o StrictModes=no
               readinessProbe:
                 tcpSocket: {port: 22}
               resources:

@@ -9,10 +9,10 @@ metadata:
 spec:
   nprocPerNode: "2"
   pytorchReplicaSpecs:
-    Master: &pod
+    Master:
       replicas: 1
       restartPolicy: Never
-      template:
+      template: &pod
         spec:
           containers:
             - name: pytorch # The operator requires this name.
@@ -24,6 +24,9 @@ spec:
                 - --master-addr=$(MASTER_ADDR)
                 - --master-port=$(MASTER_PORT)
                 - train.py
+              env:
+                # For a command without torchrun: the pods may start minutes apart.
+                - {name: ROUNDEL_START_TIMEOUT, value: "900"}
               resources:
                 limits: {cpu: 2, memory: 4Gi} # For GPUs, add nvidia.com/gpu: 2.
               volumeMounts:
@@ -33,5 +36,6 @@ spec:
             - name: shm
               emptyDir: {medium: Memory}
     Worker:
-      <<: *pod
       replicas: 1
+      restartPolicy: Never
+      template: *pod

@@ -1,5 +1,6 @@
 """The same script under mpirun, Slurm, torchrun and Kubeflow's operators."""
 
+import functools
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import pytest
 import yaml
 
-from cluster import LOGIN, SSH_PORT
+from cluster import LOGIN, SSH_PORT, SSHD
 from jobs import HANG_TIMEOUT, ROOT, environment, run, wait_until
 
 SCRIPT = """if True:
@@ -114,8 +115,12 @@ def add_dns_name(cluster, host, name):
             file.write(f"10.1.0.{host.removeprefix('node')} {name}\n")
 
 
-def command_of(replica):
-    return replica["template"]["spec"]["containers"][0]["command"]
+def container_of(replica):
+    return replica["template"]["spec"]["containers"][0]
+
+
+def variables_of(container):
+    return {each["name"]: each["value"] for each in container["env"]}
 
 
 def test_the_mpijob_with_what_its_operator_provides(own_cluster):
@@ -130,7 +135,16 @@ def test_the_mpijob_with_what_its_operator_provides(own_cluster):
     (home / "train.py").write_text(SCRIPT)
     (home / ".ssh").mkdir()
     shutil.copy(home / "key", home / ".ssh/id_rsa")
-    (home / ".ssh/config").write_text(f"Port {SSH_PORT}\n")
+    launcher, worker = (container_of(spec["mpiReplicaSpecs"][k]) for k in ("Launcher", "Worker"))
+    for host in ("node1", "node2"):
+        # The image would have the host's key, and the operator mounts the authorized one.
+        keys = f" -h {home}/host_key -o AuthorizedKeysFile={home}/key.pub -f /dev/null"
+        script = worker["command"][-1].replace("/usr/sbin/sshd", str(SSHD)) + keys
+        own_cluster.shell(host, f"({script}) > /dev/null 2>&1 &")
+        probe = f"ss -Hltn sport = {worker['readinessProbe']['tcpSocket']['port']}"
+        wait_until(functools.partial(own_cluster.shell, host, probe))
+    # As in the operator's base image, the default port is another.
+    (home / ".ssh/config").write_text("Port 2200\n")
     # The key's folder is a Secret, so ssh cannot record the hosts' keys in it.
     own_cluster.shell(LOGIN, f"mount --bind -o ro {home}/.ssh {home}/.ssh")
     env = environment(
@@ -141,9 +155,9 @@ def test_the_mpijob_with_what_its_operator_provides(own_cluster):
         OMPI_MCA_plm_rsh_args="-o ConnectionAttempts=10",
         NVIDIA_VISIBLE_DEVICES="",
         NVIDIA_DRIVER_CAPABILITIES="",
+        **variables_of(launcher),
     )
-    launcher = command_of(spec["mpiReplicaSpecs"]["Launcher"])
-    command = [word.replace("/etc/mpi", str(home)) for word in launcher]
+    command = [word.replace("/etc/mpi", str(home)) for word in launcher["command"]]
     output = run(*own_cluster.on(LOGIN), *command, env=env, cwd=home).stdout
     assert sorted(re.findall("<stdout>:(.*)", output)) == expected(2, " with MPI")
 
@@ -154,7 +168,8 @@ def test_the_pytorchjob_with_what_its_operator_provides(own_cluster, launcher):
     """Follows pkg/controller.v1/pytorch/envvar.go in kubeflow/training-operator."""
     spec = yaml.safe_load((EXAMPLES / "pytorchjob.yaml").read_text())["spec"]
     replicas = [spec["pytorchReplicaSpecs"][kind] for kind in ("Master", "Worker")]
-    commands = [command_of(each) for each in replicas for _ in range(each["replicas"])]
+    containers = [container_of(each) for each in replicas for _ in range(each["replicas"])]
+    commands = [each["command"] for each in containers]
     ranks_per_pod = int(spec["nprocPerNode"])
     if launcher == "none":
         commands, ranks_per_pod = [["python", "train.py"]] * len(commands), 1
@@ -172,6 +187,7 @@ def test_the_pytorchjob_with_what_its_operator_provides(own_cluster, launcher):
             PET_NPROC_PER_NODE=ranks_per_pod,
             PET_NODE_RANK=index,
             PET_NNODES=len(commands),
+            **variables_of(containers[index]),
         )
         words = [re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], word) for word in command]
         return subprocess.Popen(
