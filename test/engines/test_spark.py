@@ -1,16 +1,20 @@
 """roundel.spark.run on a real local Spark, and on a Spark cluster of two hosts."""
 
+import atexit
 import contextlib
 import importlib
 import io
 import re
+import socket
 import subprocess
 import sys
 import time
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client
 from pathlib import Path
+from unittest.mock import Mock
 
+import horovod.spark
 import pyspark
 import pytest
 
@@ -18,6 +22,7 @@ import on_workers
 from jobs import environment, raised, wait_until
 from on_workers import describe_rank, error_of, fail_on_last_rank
 from roundel.spark._driver import _Server
+from roundel.spark._task import Task
 
 SPARK_CLASS = Path(pyspark.__file__).parent / "bin/spark-class"
 
@@ -41,7 +46,7 @@ def running_ranks():
     found = []
     for file in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
-            found += [file] * file.read_bytes().endswith(b"roundel._task\0")
+            found += [file] * (b"\0roundel.spark._rank\0" in file.read_bytes())
     return found
 
 
@@ -50,13 +55,35 @@ def local(new_cluster, drive):
     """What happened in one session of a local Spark, which takes a while to start."""
 
     def driver():
-        import horovod.spark
-
         def speak():
             import os
 
             print("a", os.environ["WORD"], end="")
             print("warning", file=sys.stderr)
+
+        def fail_and_linger():
+            """The others fail too, and end first. The culprit never stops printing, or exits."""
+            import threading
+
+            import roundel.numpy as hvd
+
+            def chatter():
+                while True:
+                    print("x\n" * 1000)
+
+            hvd.init()
+            if hvd.rank() == 1:
+                threading.Thread(target=chatter).start()
+                hvd.shutdown()
+                raise KeyError("no such column")
+            hvd.barrier()
+
+        def die_with_translated_errors():
+            try:
+                fail_on_last_rank("kill")
+            except RuntimeError as error:
+                atexit.register(time.sleep, 1000)
+                raise LookupError("like TensorFlow, which is also slow to exit") from error
 
         def outcome(*arguments, **keywords):
             error = error_of(run, *arguments, **keywords)
@@ -74,9 +101,13 @@ def local(new_cluster, drive):
             seen |= {name: stream.getvalue() for name, stream in streams.items()}
             for how in ("raise", "kill", "kill parent"):
                 seen[how] = outcome(fail_on_last_rank, [how])
+            seen["linger"] = outcome(fail_and_linger, stdout=io.StringIO())
+            seen["translated"] = outcome(die_with_translated_errors)
             seen["exit"] = outcome(sys.exit, [0], num_proc=1)
             seen["no python"] = outcome(int, num_proc=1, executable="/absent/python")
+            seen["no roundel"] = outcome(int, num_proc=1, executable="/bin/false")
             seen["no network"] = outcome(int, num_proc=1, nics="absent0")
+            seen["large"] = run(bytes.upper, [b"a" * 30_000_000], num_proc=1) == [b"A" * 30_000_000]
             seen["weights"] = run(on_workers.train)
             seen["too many"] = outcome(int, num_proc=4, start_timeout=2)
         return seen
@@ -87,6 +118,10 @@ def local(new_cluster, drive):
 
 def test_training_equals_one_process_also_after_failed_jobs(local):
     assert local["weights"] == [pytest.approx(on_workers.alone(), abs=1e-12)] * 3
+
+
+def test_large_arguments_and_results_arrive(local):
+    assert local["large"]
 
 
 def test_the_output_reaches_the_driver(local):
@@ -100,8 +135,11 @@ def test_the_output_reaches_the_driver(local):
         ("raise", r"RuntimeError: rank 2 \(node1\) failed:\n\nTraceback.*KeyError: 'no such col"),
         ("kill", r"RuntimeError: rank 2 \(node1\) was killed by signal 9"),
         ("kill parent", r"RuntimeError: rank 2 \(node1\) was lost with its Spark task"),
+        ("linger", r"RuntimeError: rank 1 \(node1\) failed:\n\nTraceback.*KeyError: 'no such col"),
+        ("translated", r"RuntimeError: rank 2 \(node1\) was killed by signal 9"),
         ("exit", r"RuntimeError: rank 0 \(node1\) exited without returning a result"),
-        ("no python", r"RuntimeError: rank 0 \(node1\) exited with status 127.*/absent/python"),
+        ("no python", r"RuntimeError: rank 0 \(node1\) failed:.*No such file.*/absent/python"),
+        ("no roundel", r"RuntimeError: rank 0 \(node1\) exited with status 1$"),
         ("no network", r"RuntimeError: .*node1 has no IPv4 address on the interfaces absent0"),
         ("no session", r"RuntimeError: there is no active SparkContext"),
         ("too many", r"TimeoutError: 0 of 4 Spark tasks .* must run all of them at once"),
@@ -164,6 +202,18 @@ def test_the_driver_hears_only_those_who_know_its_key():
         with Client(("127.0.0.1", server.port), authkey=server.key) as task:
             task.send(("stdout", [b"line"]))
             assert server.events.get()[1:] == ("stdout", [b"line"])
+
+
+def test_a_task_names_the_driver_that_it_cannot_reach(monkeypatch):
+    monkeypatch.setattr(pyspark, "BarrierTaskContext", Mock())
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        task = Task(unheard.getsockname(), b"", b"", None, ())
+        raised(ConnectionError, task, (), match="cannot reach the driver at 127.0.0.1:")
+
+
+def test_run_elastic_says_what_to_use():
+    raised(NotImplementedError, horovod.spark.run_elastic, int, match="horovod.spark.run runs")
 
 
 @pytest.mark.parametrize("module", ["keras", "torch", "lightning", "common.store"])

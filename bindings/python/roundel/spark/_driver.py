@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-import pickle
 import queue
 import secrets
-import signal
 import socket
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing import AuthenticationError
@@ -22,12 +18,10 @@ from typing import Any, TextIO, TypeVar
 import cloudpickle
 
 from roundel import _placement
-from roundel._compat import zip_strict
+from roundel.spark._job import Event, Job
 from roundel.spark._task import Task
 
 Result = TypeVar("Result")
-_Event = tuple[Any, ...]
-"""A task's connection or None, then the kind of event, then its details."""
 
 _DEFAULT_START_SECONDS = 600
 _STOP_SECONDS = 10
@@ -111,7 +105,7 @@ def run(
             server.events.put((None, "spark", error))
 
     stage = pyspark.InheritableThread(run_stage, daemon=True)
-    job = _Job(server.events, streams, prefix_output_with_timestamp)
+    job = Job(server.events, streams, prefix_output_with_timestamp)
     try:
         stage.start()
         job.start(size, start_timeout, variables)
@@ -135,7 +129,7 @@ class _Server:
         self._listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
         self.port: int = self._listener.getsockname()[1]
         self.key = secrets.token_bytes(32)
-        self.events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._tasks: list[Connection] = []
         self._is_closed = False
@@ -173,95 +167,3 @@ class _Server:
         finally:
             with self._lock:
                 task.close()
-
-
-class _Job:
-    def __init__(
-        self, events: queue.SimpleQueue[_Event], streams: Mapping[str, TextIO], has_time: bool
-    ) -> None:
-        self._events, self._streams, self._has_time = events, streams, has_time
-        self._ranks: dict[Connection, int] = {}
-        self.names: list[str] = []
-
-    def start(self, size: int, seconds: float, variables: Mapping[str, str]) -> None:
-        deadline = time.monotonic() + seconds
-        arrived: dict[int, tuple[Connection, _placement.Location]] = {}
-        while len(arrived) < size:
-            if (event := self._next(deadline)) is None:
-                raise TimeoutError(
-                    f"{len(arrived)} of {size} Spark tasks have reached the driver within the "
-                    f"start_timeout of {seconds:g} s. The cluster must run all of them at once"
-                )
-            task, kind, *details = event
-            if kind == "spark":
-                raise RuntimeError(f"Spark cannot run {size} ranks: {details[0]}") from details[0]
-            if kind == "location":
-                arrived[details[0]] = (task, details[1])
-        tasks, locations = zip_strict(*(arrived[partition] for partition in range(size)))
-        order = _placement.rank_order(locations)
-        ranks = _placement.job_variables([locations[index] for index in order])
-        for rank, (index, own) in enumerate(zip_strict(order, ranks)):
-            self._ranks[tasks[index]] = rank
-            self.names.append(f"rank {rank} ({own['ROUNDEL_HOSTNAME']})")
-            with contextlib.suppress(OSError):  # `wait` reports the lost task.
-                tasks[index].send({**variables, **own})
-
-    def wait(self) -> list[Any]:
-        """Returns the results, or raises for the rank that failed first."""
-        outcomes: dict[int, bytes] = {}
-        last_error = [""] * len(self.names)
-        failure, deadline = None, math.inf
-        while len(outcomes) < len(self.names) and (event := self._next(deadline)):
-            task, kind, *details = event
-            rank = self._ranks.get(task)
-            if kind == "spark":
-                raise RuntimeError(failure or f"Spark ended the job: {details[0]}") from details[0]
-            if rank is None or rank in outcomes:
-                continue
-            if kind in self._streams:
-                line = self._print(rank, kind, details[0])
-                last_error[rank] = line if kind == "stderr" else last_error[rank]
-                continue
-            if kind == "lost":
-                raise RuntimeError(f"{self.names[rank]} was lost with its Spark task")
-            status, outcomes[rank] = details
-            if status == 0 and outcomes[rank]:
-                continue
-            message = f"{self.names[rank]} {_describe(status, outcomes[rank], last_error[rank])}"
-            if "exceptions.PeerError: " not in message:
-                raise RuntimeError(message)
-            failure = failure or message
-            deadline = min(deadline, time.monotonic() + _placement.GRACE_SECONDS)
-        if failure:
-            raise RuntimeError(failure)
-        return [self._result(rank, outcomes[rank]) for rank in range(len(self.names))]
-
-    def _result(self, rank: int, outcome: bytes) -> Any:
-        if outcome.startswith(b"Traceback"):  # From sys.exit(0).
-            raise RuntimeError(f"{self.names[rank]} exited without returning a result")
-        return pickle.loads(outcome)
-
-    def _next(self, deadline: float) -> _Event | None:
-        left = None if deadline == math.inf else max(deadline - time.monotonic(), 0)
-        try:
-            return self._events.get(timeout=left)
-        except queue.Empty:
-            return None
-
-    def _print(self, rank: int, stream: str, lines: list[bytes]) -> str:
-        """Returns the last line."""
-        prefix = f"{time.ctime() if self._has_time else ''}[{rank}]<{stream}>:"
-        texts = [line.decode(errors="replace") for line in lines]
-        for text in texts:
-            self._streams[stream].write(prefix + text + "\n" * (not text.endswith(("\n", "\r"))))
-        self._streams[stream].flush()
-        return texts[-1].strip()
-
-
-def _describe(status: int, outcome: bytes, last_error: str) -> str:
-    if status < 0:
-        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
-    if b"Traceback (most recent call last)" in outcome:
-        return f"failed:\n\n{outcome.decode(errors='replace').rstrip()}"
-    said = f"; its last line on stderr was: {last_error}" if last_error else ""
-    return f"exited with status {status} and no result{said}"

@@ -1,29 +1,27 @@
 """A Spark task, which runs one rank in a process of its own.
 
 Spark reuses its Python processes, so a rank must leave no state in one. The task sends the driver
-tuples: its `location`, the lines of `stdout` and `stderr`, and at the `end` the rank's outcome.
+tuples: its `location`, the lines of `stdout` and `stderr`, what the function `returned` or
+`raised`, and at the `end` the rank's exit status.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
-from typing import IO, Any
+from multiprocessing.connection import Connection, Pipe, answer_challenge, deliver_challenge, wait
+from typing import Any
 
 from roundel._placement import Location
+from roundel._rendezvous import tcp_address
 
 _DEVICES_VARIABLE = "_ROUNDEL_SPARK_DEVICES"
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.1
 _MAX_LINE_BYTES = 1 << 16
 
@@ -47,7 +45,13 @@ class Task:
 
         context = BarrierTaskContext.get()
         gpu = context.resources().get("gpu")
-        with socket.create_connection(self.driver) as link:
+        try:
+            link = socket.create_connection(self.driver)
+        except OSError as error:
+            where = tcp_address(*self.driver)
+            message = f"{socket.gethostname()} cannot reach the driver at {where}: {error}"
+            raise ConnectionError(message) from None
+        with link:
             link.settimeout(None)
             address = link.getsockname()[0]
             driver = Connection(link.detach())
@@ -65,66 +69,83 @@ class Task:
         visible = variables.get("CUDA_VISIBLE_DEVICES", "").split(",")
         devices = " ".join(str(visible.index(gpu)) for gpu in here.gpus if gpu in visible)
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, **variables}
-        # The files have no names, so none is left if Spark kills this process.
-        with tempfile.TemporaryFile() as task, tempfile.TemporaryFile() as result:
-            folders = [] if self.executable else sys.path
-            call: object = (_call_until_orphaned, (os.getpid(), self.call), {})
-            task.write(pickle.dumps(folders) + pickle.dumps(call))
-            task.flush()
-            files = f"/proc/{os.getpid()}/fd"
-            redirections = f"3<{files}/{task.fileno()} 4>{files}/{result.fileno()}"
-            script = f'exec "$0" -m roundel._task {redirections}'
-            with subprocess.Popen(
-                ["/bin/sh", "-c", script, self.executable or sys.executable],
-                env=environment | {_DEVICES_VARIABLE: devices},
+        try:
+            status = self._supervise(driver, environment | {_DEVICES_VARIABLE: devices})
+        except OSError as error:
+            driver.send(("raised", False, f"Its task could not run it: {error}"))
+            status = 1
+        driver.send(("end", status))
+        # A failed task makes Spark kill the others, so wait until the driver has heard from them.
+        driver.recv()
+        return status
+
+    def _supervise(self, driver: Connection, environment: Mapping[str, str]) -> int:
+        ours, theirs = Pipe()
+        program = [self.executable or sys.executable, "-m", "roundel.spark._rank"]
+        with ours, theirs:
+            rank = subprocess.Popen(
+                [*program, str(os.getpid()), str(theirs.fileno())],
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
                 start_new_session=True,
-            ) as rank:
+            )
+            theirs.close()
+            with rank:
                 try:
-                    _relay_output(rank, driver)
+                    with contextlib.suppress(ConnectionError):  # The exit status says why.
+                        ours.send(([] if self.executable else sys.path, self.call))
+                    _relay(rank, ours, driver)
                 finally:
                     # The rank has not been reaped, so its number still names its group.
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(rank.pid, signal.SIGKILL)
-            driver.send(("end", rank.returncode, result.read()))
-        # A failed task makes Spark kill the others, so wait until the driver has heard from them.
-        driver.recv()
         return rank.returncode
 
 
-def _relay_output(rank: subprocess.Popen[bytes], driver: Connection) -> None:
-    """Returns when the rank has exited and its output is sent, or the driver says to stop."""
+def _relay(rank: subprocess.Popen[bytes], outcome: Connection, driver: Connection) -> None:
+    """Returns when the rank has exited and all it said is sent, or the driver says to stop."""
     assert rank.stdout is not None
     assert rank.stderr is not None
-    names: dict[IO[bytes], str] = {rank.stdout: "stdout", rank.stderr: "stderr"}
-    partial = dict.fromkeys(names, b"")
-    while True:
-        has_exited = os.waitid(os.P_PID, rank.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        watched: list[Any] = [driver, *names]
+    streams = {rank.stdout: _Lines("stdout", driver), rank.stderr: _Lines("stderr", driver)}
+    watched: list[Any] = [driver, outcome, *streams]
+    has_exited = False
+    while not has_exited:
+        # After the exit, one read empties a pipe. A child of the rank may keep it open.
+        has_exited = bool(os.waitid(os.P_PID, rank.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
         ready: list[Any] = wait(watched, 0 if has_exited else _POLL_SECONDS)
         if driver in ready:
-            return
-        for pipe in list(names) if has_exited else ready:
-            # After the exit, one read empties the pipe. A child of the rank may keep it open.
-            data = os.read(pipe.fileno(), 1 << 20) if pipe in ready else b""
-            lines = (partial[pipe] + data).splitlines(keepends=True)
-            is_open = bool(data) and not has_exited
-            may_grow = is_open and not lines[-1].endswith((b"\n", b"\r"))
-            partial[pipe] = lines.pop() if may_grow and len(lines[-1]) < _MAX_LINE_BYTES else b""
-            if lines:
-                driver.send((names[pipe], lines))
-            if not is_open:
-                del names[pipe]
-        if has_exited:
-            return
+            break
+        if outcome in ready:
+            watched.remove(outcome)
+            with contextlib.suppress(EOFError, OSError):
+                driver.send_bytes(outcome.recv_bytes())
+        for pipe in streams.keys() & ready:
+            if data := os.read(pipe.fileno(), 1 << 20):
+                streams[pipe].add(data)
+            else:
+                watched.remove(pipe)
+    for lines in streams.values():
+        lines.finish()
 
 
-def _call_until_orphaned(parent: int, call: bytes) -> Any:
-    """Runs in the rank, which must end even if Spark kills the task without warning."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        raise SystemExit("Spark has ended this rank's task")
-    function, args, kwargs = pickle.loads(call)
-    return function(*args, **kwargs)
+@dataclass
+class _Lines:
+    """Sends the driver whole lines of a stream, so that those of different ranks do not mix."""
+
+    stream: str
+    driver: Connection
+    rest: bytes = b""
+
+    def add(self, data: bytes) -> None:
+        lines = (self.rest + data).splitlines(keepends=True)
+        may_grow = not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < _MAX_LINE_BYTES
+        self.rest = lines.pop() if may_grow else b""
+        if lines:
+            self.driver.send((self.stream, lines))
+
+    def finish(self) -> None:
+        if self.rest:
+            self.driver.send((self.stream, [self.rest]))
