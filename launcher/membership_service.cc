@@ -3,6 +3,7 @@
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <string>
 
 #include "base/non_movable.h"
@@ -43,7 +44,7 @@ class MembershipService : NonMovable {
  private:
   void apply(const Json& event) {
     const std::string kind = event.at("kind");
-    if (kind == "advance") return membership_.advance(now_, event.at("expects_more"));
+    if (kind == "advance") return advance(event.at("unwanted"), event.at("expects_more"));
     const WorkerId id = event.at("worker");
     const std::string text = event.at("text");
     if (kind == "add") {
@@ -59,6 +60,13 @@ class MembershipService : NonMovable {
           {"success", success}, {"error", error}, {"killed", killed}};
       membership_.remove_worker(id, outcomes.at(kind), text);
     }
+  }
+
+  void advance(const std::set<WorkerId>& unwanted, bool expects_more) {
+    for (const auto& [id, host] : host_of_) {
+      if (membership_.has(id)) membership_.set_wanted(id, !unwanted.contains(id));
+    }
+    membership_.advance(now_, expects_more);
   }
 
   void perform(const Membership::Action& action, Json& actions) {

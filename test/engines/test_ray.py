@@ -147,8 +147,11 @@ def test_the_chosen_network_carries_roundel_and_torch_distributed(cluster, on_ra
 
 def test_workers_use_the_callers_placement_group(on_ray):
     def trial():
-        with started(num_workers=3) as executor:
-            return [each[4] for each in executor.run(describe_rank)]
+        totals = []
+        for shape in ({"num_workers": 3}, {"num_hosts": 1, "num_workers_per_host": 2}):
+            with started(**shape) as executor:
+                totals += [each[4] for each in executor.run(describe_rank)]
+        return totals
 
     def driver():
         import ray
@@ -161,7 +164,7 @@ def test_workers_use_the_callers_placement_group(on_ray):
         ray.util.remove_placement_group(group)
         return totals
 
-    assert on_ray(driver) == [3, 3, 3]
+    assert on_ray(driver) == [3, 3, 3, 1, 1]
 
 
 def test_a_failure_names_its_rank_and_stops_the_others(on_ray):
@@ -277,6 +280,102 @@ def test_an_elastic_job_replaces_a_failed_worker_after_the_cooldown(on_ray):
     assert sorted(replaced) == [(2, 1), (2, 2)]
     assert re.search(r"reset_limit of 0. Last, worker 0 \(rank 0 on node.\) raised KeyEr", limited)
     assert re.match(r"RuntimeError: worker \d \(node.\) raised ValueError: invalid literal", early)
+
+
+def test_what_cannot_be_unpickled_is_named(on_ray):
+    class Unreadable:
+        def __reduce__(self):
+            return __import__, ("absent_module",)
+
+    def driver():
+        errors = []
+        for shape in ({"num_workers": 1}, {"min_workers": 1, "max_workers": 1}):
+            for call in ([id, [Unreadable()]], [Unreadable]):
+                with started(**shape) as executor:
+                    errors.append(error_of(executor.run, *call))
+        return errors
+
+    whats = ["failed", "returned a result that the driver cannot read"] * 2
+    for error, what in zip(on_ray(driver), whats):
+        assert re.search(rf"0 \(node.\) {what}: ModuleNotFoundError.*absent_module", error), error
+
+
+def test_an_elastic_job_asks_only_for_what_is_free(on_ray):
+    """An autoscaler would add a node for each request that waits, without end."""
+
+    def count_actors():
+        import ray
+
+        describe_rank()
+        return sum(each["State"] != "DEAD" for each in ray._private.state.actors().values())
+
+    def driver():
+        import ray
+
+        group = ray.util.placement_group([{"CPU": 1}])
+        ray.get(group.ready())
+        with started(min_workers=1) as executor:
+            counts = executor.run(count_actors)
+        with started(min_workers=2, max_workers=2) as executor:
+            without_init = executor.run(abs, [-7])
+        ray.util.remove_placement_group(group)
+        return counts, without_init
+
+    counts, without_init = on_ray(driver)
+    assert (len(counts), max(counts)) == (3, 3)
+    assert without_init == [7, 7]
+
+
+def test_a_discovery_of_the_users_moves_the_job_to_another_node(on_ray):
+    def pause(state):
+        import horovod.torch as hvd
+        from horovod.ray import ray_logger
+
+        step = len(state.sizes)
+        assert os.environ["WORD"] == "given"
+        if step < 10:
+            assert socket.gethostname() == "node2"
+        while (step == 10 and hvd.size() < 3) or (step == 20 and hvd.size() > 2):
+            ray_logger.log(step)
+            time.sleep(0.1)
+            state.check_host_updates()
+
+    def driver():
+        from horovod.ray.elastic import ElasticRayExecutor, RayHostDiscovery
+
+        class Moving(RayHostDiscovery):
+            step, has_failed = 0, False
+
+            def find_available_hosts_and_slots(self):
+                slots = super().find_available_hosts_and_slots()
+                assert slots == {"10.1.0.1": 2, "10.1.0.2": 2}
+                if self.step == 10 and not self.has_failed:
+                    self.has_failed = True
+                    raise OSError("the cloud is busy")
+                lists = {0: {"node2": 1, "absent": 1}, 10: slots | {"10.1.0.2": 1}}
+                return lists.get(self.step, {"10.1.0.1": 2})
+
+        settings = ElasticRayExecutor.create_settings(max_np=3, timeout_s=120, verbose=True)
+        executor = ElasticRayExecutor(
+            settings, env_vars={"WORD": "given"}, override_discovery=False
+        )
+        executor.start()
+        assert "needs an object in settings.discovery" in error_of(executor.run, int)
+        settings.discovery = Moving()
+        return executor.run(
+            lambda: (socket.gethostname(), *train_elastically(pause)),
+            callbacks=[lambda step: setattr(settings.discovery, "step", step)],
+        )
+
+    sizes = [1] * 10 + [3] * 10 + [2] * 10
+    assert on_ray(driver) == [("node1", pytest.approx(on_workers.alone(), abs=1e-12), sizes)] * 2
+
+
+def test_horovods_other_modules_have_the_classes():
+    from horovod.ray import elastic_v2, runner
+
+    assert runner.RayExecutor is RayExecutor
+    assert elastic_v2.RayHostDiscovery(cpus_per_worker=3).cpus_per_slot == 3
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import math
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -20,11 +20,11 @@ from roundel._compat import zip_strict
 from roundel._placement import Location
 from roundel._run import find_launcher
 from roundel.ray._logs import Logs
-from roundel.ray._worker import EXITED, ElasticWorker, Function, Settings, Setup, describe_failure
+from roundel.ray._requests import Requests
+from roundel.ray._settings import Limits, Settings
+from roundel.ray._worker import EXITED, Function, Setup, describe_failure
 
 _POLL_SECONDS = 0.1
-_COUNT_SECONDS = 1.0
-"""How often the cluster's nodes are counted."""
 _SAVE_SECONDS = 5.0
 """How long the workers of a failed job may go on, to save their last commit."""
 _ARGUMENTS = {
@@ -34,36 +34,11 @@ _ARGUMENTS = {
 }
 
 
-@dataclass(frozen=True)
-class Limits:
-    min_workers: int
-    max_workers: int | None
-    reset_limit: int | None
-    cooldown_range: tuple[float, ...]
-    timeout: float
-
-    def flags(self) -> list[str]:
-        flags = [f"--{name}={self.min_workers}" for name in ("num-proc", "min-np")]
-        flags.append(f"--elastic-timeout={self.timeout}")
-        if self.reset_limit is not None:
-            flags.append(f"--reset-limit={self.reset_limit}")
-        if self.cooldown_range:
-            flags += ["--blacklist-cooldown-range", *map(str, self.cooldown_range)]
-        return flags
-
-
-@dataclass
-class _Request:
-    """An actor that has no worker yet. Ray may still be looking for a node."""
-
-    actor: Any
-    since: float = field(default_factory=time.monotonic)
-
-
 @dataclass
 class _Worker:
     actor: Any
     location: Location
+    node: str
     host: str
     slot: int
     result: Any = None
@@ -74,18 +49,9 @@ class _Worker:
 class ElasticJob:
     """Runs one function once. Its workers end with that call."""
 
-    def __init__(
-        self, settings: Settings, resources: Mapping[str, float], limits: Limits, setup: Setup
-    ) -> None:
-        self._settings, self._resources = settings, resources
-        self._limits, self._setup = limits, setup
-        self._actor = ray.remote(
-            num_cpus=resources["CPU"],
-            num_gpus=resources["GPU"],
-            max_concurrency=ElasticWorker.THREADS,
-        )(ElasticWorker)
-        self._requests: dict[Any, _Request] = {}
-        """By the call that returns the actor's location."""
+    def __init__(self, settings: Settings, limits: Limits, requests: Requests, logs: Logs) -> None:
+        self._settings, self._limits = settings, limits
+        self._requests, self._logs = requests, logs
         self._workers: dict[int, _Worker] = {}
         self._ids = itertools.count()
         self._host_names = _placement.HostNames()
@@ -95,12 +61,9 @@ class ElasticJob:
         self._results: dict[int, Any] = {}
         self._errors: dict[int, Exception] = {}
         self._state: dict[str, Any] = {"blacklisted": [], "accepts_workers": True, "is_over": False}
-        self._excluded_nodes: set[str] = set()
-        self._capacity = 0
-        self._next_count = 0.0
 
-    def run(self, function: Function, logs: Logs) -> list[Any]:
-        self._function, self._logs = function, logs
+    def run(self, setup: Setup, function: Function) -> list[Any]:
+        self._task = ray.put((setup, function, self._logs.queue))
         with self._running_service():
             self._wait_for_resources()
             deadline = math.inf
@@ -110,7 +73,9 @@ class ElasticJob:
                     deadline = min(deadline, time.monotonic() + _SAVE_SECONDS)
         if failure := self._state["failure"]:
             raise RuntimeError(_reworded(failure)) from self._errors.get(self._state["culprit"])
-        return [self._results[each] for each in self._state["members"] if each in self._results]
+        # There are no members if the function never called `init`.
+        order = self._state["members"] or sorted(self._results)
+        return [self._results[each] for each in order if each in self._results]
 
     @contextlib.contextmanager
     def _running_service(self) -> Iterator[None]:
@@ -122,7 +87,7 @@ class ElasticJob:
             try:
                 yield
             finally:
-                self._cancel_requests()
+                self._requests.cancel()
                 for worker in self._workers.values():
                     ray.kill(worker.actor)
 
@@ -130,82 +95,57 @@ class ElasticJob:
         needed = self._limits.min_workers
         deadline = time.monotonic() + (self._limits.timeout or math.inf)
         while True:
-            self._request_actors()
-            calls = list(self._requests)
-            placed = len(ray.wait(calls, num_returns=needed, timeout=_POLL_SECONDS)[0])
+            self._requests.update([], set())
+            placed = len(_ready(list(self._requests.pending)))
             if placed >= needed:
                 return
             if time.monotonic() > deadline:
                 raise TimeoutError(
-                    f"min_workers is {needed}, but Ray has placed only {placed} with "
-                    f"{dict(self._resources)} each within the elastic_timeout of "
-                    f"{self._limits.timeout} s. The cluster has {ray.cluster_resources()}"
+                    f"min_workers is {needed}, but Ray has placed only {placed} within the "
+                    f"elastic_timeout of {self._limits.timeout} s. {self._requests.describe()}"
                 )
+            time.sleep(_POLL_SECONDS)
 
     def _step(self) -> None:
-        self._request_actors()
+        # A function that returns without calling `init` must not be run again and again.
+        if self._state["accepts_workers"] and not (self._results and not self._state["members"]):
+            hosts = self._state["blacklisted"]
+            banned = {node for node, host in self._hosts_of_nodes.items() if host in hosts}
+            self._requests.update(self._nodes(), banned)
+        else:
+            self._requests.cancel()
         reports = {each.next_report: number for number, each in self._workers.items()}
-        calls = [*self._requests, *reports]
-        if not calls:
-            time.sleep(_POLL_SECONDS)
-        elif ray.wait(calls, timeout=_POLL_SECONDS)[0]:
-            for call in ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
-                if call in self._requests:
-                    self._start_worker(call)
-                elif reports.get(call) in self._workers:
-                    self._take_report(reports[call])
+        for call in _ready([*self._requests.pending, *reports]):
+            if call in self._requests.pending:
+                self._start_worker(call)
+            elif reports.get(call) in self._workers:
+                self._take_report(reports[call])
         self._logs.deliver()
-        # Other programs may hold the resources that a request needs, so it counts only for a while.
-        newest = max((each.since for each in self._requests.values()), default=-math.inf)
-        is_recent = time.monotonic() - newest < self._settings.timeout_s
-        self._tell("advance", expects_more=is_recent and len(self._workers) < self._capacity)
+        nodes = self._nodes()
+        verdicts = zip_strict(self._workers, self._requests.allows(nodes))
+        unwanted = [number for number, may_stay in verdicts if not may_stay]
+        self._tell("advance", unwanted=unwanted, expects_more=self._requests.expects_more(nodes))
 
-    def _request_actors(self) -> None:
-        """Asks for all that fit. Asking for at least `min_workers` lets an autoscaler add nodes."""
-        if not self._state["accepts_workers"]:
-            return self._cancel_requests()
-        blacklisted = self._state["blacklisted"]
-        excluded = {node for node, host in self._hosts_of_nodes.items() if host in blacklisted}
-        if excluded != self._excluded_nodes:
-            self._cancel_requests()
-            self._excluded_nodes, self._next_count = excluded, 0.0
-        if time.monotonic() < self._next_count:
-            return None
-        self._next_count = time.monotonic() + _COUNT_SECONDS
-        self._capacity = sum(each.host in blacklisted for each in self._workers.values())
-        for node in ray.nodes():
-            if node["Alive"] and node["NodeID"] not in excluded:
-                needs = [(name, amount) for name, amount in self._resources.items() if amount]
-                self._capacity += int(min(node["Resources"].get(n, 0) / a for n, a in needs))
-        wanted = max(self._capacity, self._limits.min_workers)
-        wanted = min(wanted, self._limits.max_workers or wanted)
-        selector = {"ray.io/node-id": f"!in({','.join(excluded)})"} if excluded else {}
-        for _ in range(wanted - len(self._workers) - len(self._requests)):
-            actor = self._actor.options(label_selector=selector).remote()
-            self._requests[actor.locate.remote(self._settings.nics)] = _Request(actor)
-        return None
-
-    def _cancel_requests(self) -> None:
-        while self._requests:
-            ray.kill(self._requests.popitem()[1].actor)
+    def _nodes(self) -> list[str]:
+        return [each.node for each in self._workers.values()]
 
     def _start_worker(self, call: Any) -> None:
         try:
             location, node = ray.get(call)
-        except ray.exceptions.RayActorError as error:
+        except ray.exceptions.RayError as error:
             message = f"a new worker {describe_failure(error)}"
             if not self._hosts_of_nodes:
                 raise RuntimeError(message) from error
             _print(message)
-            del self._requests[call]
+            self._requests.give_up(call)
             return
-        actor = self._requests.pop(call).actor
+        actor = self._requests.pending.pop(call).actor
         host = self._hosts_of_nodes[node] = self._host_names.of(location)
         if host in self._state["blacklisted"] or not self._state["accepts_workers"]:
             ray.kill(actor)
             return
         number = next(self._ids)
-        worker = _Worker(actor, location, host, self._choose_slot(host, location.gpus))
+        worker = _Worker(actor, location, node, host, self._choose_slot(host, location.gpus))
         self._workers[number] = worker
         # Programs may read their rank before `init`, which corrects this guess.
         variables = _placement.rank_variables([each.host for each in self._workers.values()])[-1]
@@ -214,9 +154,7 @@ class ElasticJob:
         if location.gpus:
             gpus = dict.fromkeys(gpu for slot in self._gpus[host] for gpu in slot)
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        worker.result = actor.run.remote(
-            f"worker {number} ({host})", variables, self._setup, self._function, self._logs.queue
-        )
+        worker.result = actor.run.remote(f"worker {number} ({host})", variables, [self._task])
         worker.next_report = actor.next_report.remote()
         self._tell("add", worker=number, text=host, slot=worker.slot)
 
@@ -242,7 +180,8 @@ class ElasticJob:
             outcome, what = "success", "returned"
         except ray.exceptions.RayError as error:
             self._errors[number] = error
-            outcome = "error" if isinstance(error, ray.exceptions.RayTaskError) else "killed"
+            errors = (ray.exceptions.RayTaskError, ray.exceptions.RaySystemError)
+            outcome = "error" if isinstance(error, errors) else "killed"
             what = describe_failure(error)
         self._stop(number)
         self._tell(outcome, worker=number, text=what)
@@ -280,6 +219,15 @@ class ElasticJob:
         ranks = _placement.rank_variables([each.host for each in members])
         for number, own in zip_strict(self._state["members"], ranks):
             self._notify(number, json.dumps({"kind": "place", "variables": shared | own}))
+
+
+def _ready(calls: list[Any]) -> list[Any]:
+    """Waits a moment for any of the calls, and returns all that have ended."""
+    if not calls:
+        time.sleep(_POLL_SECONDS)
+        return []
+    ray.wait(calls, timeout=_POLL_SECONDS)
+    return list(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
 
 
 def _reworded(message: str) -> str:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
 
 from roundel import _placement
-from roundel.ray._elastic import ElasticJob, Limits
+from roundel.ray._elastic import ElasticJob
 from roundel.ray._fixed import FixedJob, Shape
 from roundel.ray._logs import Logs
-from roundel.ray._worker import Function, Settings, Setup
+from roundel.ray._requests import Requests
+from roundel.ray._settings import Limits, Settings
+from roundel.ray._worker import Function, Setup
 
 Callbacks = Sequence[Callable[[Any], object]]
 
@@ -30,15 +33,16 @@ class RayExecutor:
         cpus_per_worker: The CPUs that Ray reserves for each worker.
         use_gpu: Whether Ray also reserves GPUs.
         gpus_per_worker: How many it reserves for each worker. The default is 1.
-        use_current_placement_group: With `num_workers`, uses the caller's placement group if it
-            has one, as in a trial of Ray Tune.
+        use_current_placement_group: Uses the caller's placement group if it has one, as in a trial
+            of Ray Tune. That group then decides the nodes. An elastic job ignores this.
         min_workers: Makes the job elastic, and lets it train with as few workers as this.
         max_workers: The most workers of an elastic job. The default is all that fit the cluster.
         reset_limit: An elastic job fails rather than change its workers more often than this.
         cooldown_range: The shortest and longest wait, in seconds, before a node on which a worker
             has failed gets a new one. By default it never does.
-        elastic_timeout: How many seconds an elastic job waits for enough workers.
-        override_discovery: Must be true, because Ray finds the nodes.
+        elastic_timeout: How many seconds an elastic job waits for enough workers. None stands for
+            the variable `HOROVOD_ELASTIC_TIMEOUT`, or 600.
+        override_discovery: If false, `settings.discovery` chooses the nodes of an elastic job.
     """
 
     @classmethod
@@ -76,7 +80,7 @@ class RayExecutor:
         max_workers: int | None = None,
         reset_limit: int | None = None,
         cooldown_range: Sequence[float] | None = None,
-        elastic_timeout: float = 600,
+        elastic_timeout: float | None = 600,
         override_discovery: bool = True,
     ) -> None:
         if not isinstance(settings, Settings):
@@ -95,21 +99,23 @@ class RayExecutor:
             _check_positive(gpus_per_worker=gpus)
         if not use_gpu or cpus_per_worker != 0:
             _check_positive(cpus_per_worker=cpus_per_worker)
-        if not override_discovery:
-            raise ValueError("override_discovery must be true, because Ray finds the nodes")
 
         self.settings = settings
         self._resources = {"CPU": cpus_per_worker, "GPU": gpus if use_gpu else 0}
+        self._uses_discovery = not override_discovery
         self._setup: Setup | None = None
         self._job: FixedJob | Limits
         if min_workers is not None:
+            if elastic_timeout is None:
+                elastic_timeout = float(os.getenv("HOROVOD_ELASTIC_TIMEOUT") or 600)
             cooldown = tuple(cooldown_range or ())
             self._job = Limits(min_workers, max_workers, reset_limit, cooldown, elastic_timeout)
-            _check_limits(self._job)
         elif max_workers is not None:
             raise ValueError("max_workers needs min_workers, which makes the job elastic")
         elif num_hosts is not None:
-            shape = Shape(num_hosts, num_workers_per_host, "STRICT_SPREAD", False)
+            shape = Shape(
+                num_hosts, num_workers_per_host, "STRICT_SPREAD", use_current_placement_group
+            )
             self._job = FixedJob(settings, self._resources, shape)
         elif num_workers is not None:
             shape = Shape(num_workers, 1, "PACK", use_current_placement_group)
@@ -140,7 +146,7 @@ class RayExecutor:
         if not any(f"{each}_START_TIMEOUT" in variables for each in ("ROUNDEL", "HOROVOD")):
             variables["ROUNDEL_START_TIMEOUT"] = str(self.settings.timeout_s)
         self._setup = Setup(
-            _placement.interface_variables(self.settings.nics) | variables,
+            _placement.interface_variables(self.settings.interfaces) | variables,
             _bound(executable_cls or (lambda *_, **__: None), executable_args, executable_kwargs),
         )
         if isinstance(self._job, FixedJob):
@@ -167,8 +173,12 @@ class RayExecutor:
                 return job.call(fn, logs)
         if self._setup is None:
             raise RuntimeError("call start() first")
+        if self._uses_discovery and self.settings.discovery is None:
+            raise ValueError("override_discovery=False needs an object in settings.discovery")
+        discovery = self.settings.discovery if self._uses_discovery else None
+        requests = Requests(self.settings, self._resources, self._job, discovery)
         with Logs(callbacks) as logs:
-            return ElasticJob(self.settings, self._resources, self._job, self._setup).run(fn, logs)
+            return ElasticJob(self.settings, self._job, requests, logs).run(self._setup, fn)
 
     def run(
         self,
@@ -224,16 +234,3 @@ def _check_positive(**values: float) -> None:
     for name, value in values.items():
         if not value > 0:
             raise ValueError(f"{name} must be above 0, not {value!r}")
-
-
-def _check_limits(limits: Limits) -> None:
-    if limits.max_workers is not None and limits.max_workers < limits.min_workers:
-        raise ValueError(f"max_workers is {limits.max_workers}, which is less than min_workers")
-    resets = limits.reset_limit
-    if resets is not None and (not isinstance(resets, int) or resets < 0):
-        raise ValueError(f"reset_limit must be a whole number, 0 or more, not {resets!r}")
-    if not limits.timeout >= 0:
-        raise ValueError(f"elastic_timeout must be 0 or more, not {limits.timeout!r}")
-    cooldown = limits.cooldown_range
-    if cooldown and not (len(cooldown) == 2 and 0 < cooldown[0] <= cooldown[1]):
-        raise ValueError(f"cooldown_range must be two rising numbers of seconds, not {cooldown!r}")

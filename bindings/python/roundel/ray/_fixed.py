@@ -15,7 +15,8 @@ from roundel import _placement
 from roundel._compat import zip_strict
 from roundel.common.exceptions import PeerError
 from roundel.ray._logs import Logs
-from roundel.ray._worker import Function, Settings, Setup, Worker, describe_failure
+from roundel.ray._settings import Settings
+from roundel.ray._worker import Function, Setup, Worker, describe_failure
 
 _POLL_SECONDS = 0.1
 
@@ -40,7 +41,7 @@ class FixedJob:
 
     def start(self, setup: Setup) -> None:
         self._place()
-        located = [each.locate.remote(self._settings.nics) for each in self.workers]
+        located = [each.locate.remote(self._settings.interfaces) for each in self.workers]
         seconds = self._settings.placement_group_timeout_s
         if ray.wait(located, num_returns=len(located), timeout=seconds)[1]:
             raise TimeoutError(

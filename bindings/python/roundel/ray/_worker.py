@@ -25,13 +25,6 @@ _CREDENTIALS = struct.Struct("3i")
 
 
 @dataclass(frozen=True)
-class Settings:
-    timeout_s: float
-    placement_group_timeout_s: float
-    nics: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Setup:
     """What each worker gets before its first call."""
 
@@ -91,11 +84,11 @@ class ElasticWorker(Worker):
         self._listener = socket.create_server(f"\0{address}", family=socket.AF_UNIX)
         self._connection: socket.socket | None = None
 
-    def run(
-        self, name: str, variables: Mapping[str, str], setup: Setup, function: Function, queue: Any
-    ) -> Any:
+    def run(self, name: str, variables: Mapping[str, str], task: list[Any]) -> Any:
+        """`task` holds a reference, since Ray would skip this call if it could not unpickle it."""
         os.environ.update(variables)
         try:
+            setup, function, queue = ray.get(task[0])
             self.set_up(name, variables, setup)
             result = self.call(function, queue)
             self.leave(waits_for_others=True)
@@ -124,6 +117,10 @@ class ElasticWorker(Worker):
 
 def describe_failure(error: Exception) -> str:
     """Returns what happened to a worker, to follow its name."""
-    if isinstance(error, ray.exceptions.RayTaskError):
-        return f"raised {type(error.cause).__name__}: {error.cause}"
+    cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+    if isinstance(cause, ray.exceptions.RaySystemError):
+        what = "returned a result that the driver cannot read" if cause is error else "failed"
+        return f"{what}: {cause.client_exc!r}"
+    if cause is not error:
+        return f"raised {type(cause).__name__}: {cause}"
     return f"was lost: {' '.join(str(error).split())}"

@@ -1,0 +1,1 @@
+from roundel.ray import RayExecutor as RayExecutor
