@@ -282,6 +282,14 @@ def test_an_elastic_job_replaces_a_failed_worker_after_the_cooldown(on_ray):
     assert re.match(r"RuntimeError: worker \d \(node.\) raised ValueError: invalid literal", early)
 
 
+def test_an_elastic_job_that_always_fails_before_init_ends_despite_a_cooldown(on_ray):
+    def driver():
+        with started(min_workers=1, max_workers=1, cooldown_range=[0.1, 0.1]) as executor:
+            return error_of(executor.run, int, ["x"])
+
+    assert re.match(r"RuntimeError: worker 0 \(node.\) raised ValueError", on_ray(driver))
+
+
 def test_what_cannot_be_unpickled_is_named(on_ray):
     class Unreadable:
         def __reduce__(self):

@@ -25,6 +25,7 @@ from roundel.ray._settings import Limits, Settings
 from roundel.ray._worker import EXITED, Function, Setup, describe_failure
 
 _POLL_SECONDS = 0.1
+_TRIES_PER_SLOT = 3
 _SAVE_SECONDS = 5.0
 """How long the workers of a failed job may go on, to save their last commit."""
 _ARGUMENTS = {
@@ -60,7 +61,8 @@ class ElasticJob:
         """The GPUs of each slot of each host."""
         self._results: dict[int, Any] = {}
         self._errors: dict[int, Exception] = {}
-        self._state: dict[str, Any] = {"blacklisted": [], "accepts_workers": True, "is_over": False}
+        self._state: dict[str, Any] = {"blacklisted": [], "members": []}
+        self._state |= {"accepts_workers": True, "is_over": False}
 
     def run(self, setup: Setup, function: Function) -> list[Any]:
         self._task = ray.put((setup, function, self._logs.queue))
@@ -107,8 +109,7 @@ class ElasticJob:
             time.sleep(_POLL_SECONDS)
 
     def _step(self) -> None:
-        # A function that returns without calling `init` must not be run again and again.
-        if self._state["accepts_workers"] and not (self._results and not self._state["members"]):
+        if self._wants_workers():
             hosts = self._state["blacklisted"]
             banned = {node for node, host in self._hosts_of_nodes.items() if host in hosts}
             self._requests.update(self._nodes(), banned)
@@ -125,6 +126,13 @@ class ElasticJob:
         verdicts = zip_strict(self._workers, self._requests.allows(nodes))
         unwanted = [number for number, may_stay in verdicts if not may_stay]
         self._tell("advance", unwanted=unwanted, expects_more=self._requests.expects_more(nodes))
+
+    def _wants_workers(self) -> bool:
+        """A function that returns or fails before `init` must not be run again and again."""
+        slots = sum(map(len, self._gpus.values()))
+        has_tried_enough = self._results or len(self._errors) >= _TRIES_PER_SLOT * max(slots, 1)
+        may_begin = self._state["members"] or not has_tried_enough
+        return bool(self._state["accepts_workers"] and may_begin)
 
     def _nodes(self) -> list[str]:
         return [each.node for each in self._workers.values()]
