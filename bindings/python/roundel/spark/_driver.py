@@ -18,6 +18,7 @@ from typing import Any, TextIO, TypeVar
 import cloudpickle
 
 from roundel import _placement
+from roundel._versions import require
 from roundel.spark._job import Event, Job
 from roundel.spark._task import Task
 
@@ -71,6 +72,7 @@ def run(
         TimeoutError: Spark did not start all tasks in time.
         RuntimeError: The job failed. The message has the first rank to fail, and its traceback.
     """
+    require("pyspark")
     import pyspark  # A rank imports this module, and need not have it.
 
     context = pyspark.SparkContext._active_spark_context

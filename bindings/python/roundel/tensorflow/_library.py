@@ -1,7 +1,7 @@
 """Loads the kernels into TensorFlow."""
 
 import ctypes
-import re
+import functools
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from roundel import _native
+from roundel._versions import release_of
 
-OLDEST, NEWEST = (2, 15), (2, 22)
+NEWEST = (2, 22)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,11 +24,7 @@ def no_autograph(function: Function) -> Function:
 
 
 def _is_tested(version: str) -> bool:
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    if release < OLDEST:
-        raise ImportError(
-            f"Roundel needs TensorFlow {OLDEST[0]}.{OLDEST[1]} or later, not {version}"
-        )
+    release = release_of(version)
     if release > NEWEST:
         warnings.warn(
             f"Roundel {_native.version()} is untested on TensorFlow {version}. To be safe, each "
@@ -51,3 +48,14 @@ if _problem := _functions.roundel_tensorflow_problem():
 
 # Call after a CancelledError. Re-raises the signal handler's exception, if one caused it.
 raise_interrupt = _functions.roundel_tensorflow_raise_interrupt
+
+
+@functools.cache
+def register_xla_targets() -> None:
+    """Runs on first use, so that a TensorFlow that lacks what it needs can still run graphs."""
+    _functions.roundel_tensorflow_register_xla_targets.restype = ctypes.c_char_p
+    if problem := _functions.roundel_tensorflow_register_xla_targets():
+        raise ValueError(
+            f"Roundel cannot use XLA in TensorFlow {tf.__version__}: {problem.decode()}. "
+            "Pass jit_compile=False to tf.function or Model.compile"
+        )
