@@ -379,6 +379,12 @@ def test_a_discovery_of_the_users_moves_the_job_to_another_node(on_ray):
     assert on_ray(driver) == [("node1", pytest.approx(on_workers.alone(), abs=1e-12), sizes)] * 2
 
 
+def test_an_elastic_job_names_the_ray_that_it_needs(monkeypatch):
+    monkeypatch.setattr("ray.__version__", "2.9.3")
+    with started(min_workers=1) as executor:
+        raised(RuntimeError, executor.run, int, match="needs Ray 2.49 or later, not 2.9.3")
+
+
 def test_horovods_other_modules_have_the_classes():
     from horovod.ray import elastic_v2, runner
 

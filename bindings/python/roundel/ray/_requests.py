@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from roundel._versions import release_of
 from roundel.ray._discovery import Discovery, live_nodes, slots_in
 from roundel.ray._settings import Limits, Settings
 from roundel.ray._worker import ElasticWorker
@@ -40,6 +41,8 @@ class Requests:
         limits: Limits,
         discovery: Discovery | None,
     ) -> None:
+        if release_of(ray.__version__) < (2, 49):  # It needs label selectors.
+            raise RuntimeError(f"an elastic job needs Ray 2.49 or later, not {ray.__version__}")
         self._settings, self._resources = settings, resources
         self._limits, self._discovery = limits, discovery
         self._actor = ray.remote(
