@@ -38,7 +38,4 @@ if(SKBUILD)
   add_link_options(-static-libstdc++ LINKER:--exclude-libs,libstdc++.a)
   # With a RUNPATH, dlopen would ignore the RPATH of conda's Python, and miss conda's Open MPI.
   add_link_options(LINKER:--disable-new-dtags)
-  # Libraries find each other beside themselves. conda's compiler would add its own folder.
-  set(CMAKE_INSTALL_RPATH $ORIGIN)
-  set(CMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH ON)
 endif()

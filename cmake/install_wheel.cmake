@@ -2,6 +2,7 @@
 
 # A wheel cannot hold the links of a versioned library.
 set_property(TARGET roundel PROPERTY SOVERSION)
+set_target_properties(roundel PROPERTIES INSTALL_RPATH $ORIGIN)
 set_target_properties(roundel_python PROPERTIES INSTALL_RPATH $ORIGIN/_lib)
 
 install(TARGETS roundel_python DESTINATION roundel)
