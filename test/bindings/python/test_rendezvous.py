@@ -2,6 +2,7 @@
 
 import datetime
 import importlib
+import inspect
 import os
 import time
 from unittest import mock
@@ -68,8 +69,19 @@ def with_rank_0_late(function):
     return function()
 
 
+needs_one_store = pytest.mark.skipif(
+    "RESTART_COUNT" in inspect.getsource(inspect.getmodule(dist.rendezvous)),
+    reason="this PyTorch gives a back end, Gloo too, a store for each count of restarts",
+)
+
+
 @pytest.mark.parametrize(
-    "find_size", [size_from_init, size_from_init_in_older_pytorch, size_from_backend]
+    "find_size",
+    [
+        size_from_init,
+        size_from_init_in_older_pytorch,
+        pytest.param(size_from_backend, marks=needs_one_store),
+    ],
 )
 def test_ranks_meet_whatever_their_restart_counts(job, store, find_size):
     # A host counts a restart only if one of its own ranks has failed.
