@@ -77,7 +77,6 @@ class Round:
                 op=op,
                 prescale=factors[0],
                 postscale=factors[1],
-                compression=self._dtype,
                 guard=guard,
                 is_loss_scaled=is_loss_scaled,
                 gradients=self._layout(dict.fromkeys(self._positions, DENSE)),
@@ -88,7 +87,9 @@ class Round:
             )
 
         dense = [_as_dense(results[i], self._sources[i]) for i in self._positions]
-        for i, each in zip_strict(self._positions, run_compressed(reduce, dense, self._compressor)):
+        # XLA casts, because on a GPU the reducer does not.
+        outputs = run_compressed(reduce, dense, self._policy.compression)
+        for i, each in zip_strict(self._positions, outputs):
             results[i] = each
         return results
 
