@@ -54,7 +54,7 @@ def configure_for_torchrun() -> None:
         port, token = _broadcast(store, key, rank, lambda: str(_native.reserve_port()))
     except PeerError:
         raise
-    except RuntimeError as error:
+    except (RuntimeError, TimeoutError) as error:  # The second is PyTorch 2.1's.
         server = f"{host}:{os.environ['MASTER_PORT']}"
         message = (
             f"init: rank 0 did not call init, or its store at {server} is out of reach: {error}"

@@ -92,7 +92,7 @@ def test_ranks_meet_whatever_their_restart_counts(job, store, find_size):
 
 @pytest.mark.parametrize("absent", [0, 1])
 def test_an_attempt_that_lacked_a_rank_does_not_disturb_the_next(job, store, absent):
-    job.run(restart, store.port, (0, 0), 0.3)
+    job.run(restart, store.port, (0, 0), 1)  # PyTorch 2.1 takes only whole seconds.
     [error] = job.run(lambda: raised(hvd.PeerError, hvd.init), ranks=[1 - absent])
     assert error.ranks == [absent]
     assert f"rank {absent} did not call init" in str(error)

@@ -1,5 +1,6 @@
 """A framework that is too old. Each is a package that has nothing but its version."""
 
+import importlib.util
 import sys
 
 import pytest
@@ -32,6 +33,8 @@ def last_error(program, folder, **variables):
     ],
 )
 def test_the_message_has_the_version_needed(program, package, version, needed, tmp_path):
+    if package == "optax" and not importlib.util.find_spec("jax"):
+        pytest.skip("it needs JAX")
     (tmp_path / f"{package}.py").write_text(f'__version__ = "{version}"')
     error = last_error(program, tmp_path)
     assert error == f"ImportError: Roundel needs {needed} or later, not {version}"

@@ -270,10 +270,11 @@ def embedding_network(seed):
         [
             keras.layers.Embedding(20, 4),
             keras.layers.Dense(6, "tanh"),
-            hvd.SyncBatchNormalization(),
+            hvd.SyncBatchNormalization(name="norm"),
             keras.layers.GlobalAveragePooling1D(),
             keras.layers.Dense(2),
-        ]
+        ],
+        name="network",  # It is in the op's name, and earlier tests made models on only one rank.
     )
 
 
