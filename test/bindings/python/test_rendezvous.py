@@ -2,6 +2,7 @@
 
 import datetime
 import importlib
+import inspect
 import os
 import time
 from unittest import mock
@@ -68,8 +69,19 @@ def with_rank_0_late(function):
     return function()
 
 
+needs_one_store = pytest.mark.skipif(
+    "RESTART_COUNT" in inspect.getsource(inspect.getmodule(dist.rendezvous)),
+    reason="this PyTorch gives a back end, Gloo too, a store for each count of restarts",
+)
+
+
 @pytest.mark.parametrize(
-    "find_size", [size_from_init, size_from_init_in_older_pytorch, size_from_backend]
+    "find_size",
+    [
+        size_from_init,
+        size_from_init_in_older_pytorch,
+        pytest.param(size_from_backend, marks=needs_one_store),
+    ],
 )
 def test_ranks_meet_whatever_their_restart_counts(job, store, find_size):
     # A host counts a restart only if one of its own ranks has failed.
@@ -80,7 +92,7 @@ def test_ranks_meet_whatever_their_restart_counts(job, store, find_size):
 
 @pytest.mark.parametrize("absent", [0, 1])
 def test_an_attempt_that_lacked_a_rank_does_not_disturb_the_next(job, store, absent):
-    job.run(restart, store.port, (0, 0), 0.3)
+    job.run(restart, store.port, (0, 0), 1)  # PyTorch 2.1 takes only whole seconds.
     [error] = job.run(lambda: raised(hvd.PeerError, hvd.init), ranks=[1 - absent])
     assert error.ranks == [absent]
     assert f"rank {absent} did not call init" in str(error)
