@@ -40,7 +40,8 @@ def _is_exported(module: Module, name: str) -> bool:
         return name in module.exports
     member = module.members[name]
     is_foreign = isinstance(member, Alias) and not member.target_path.startswith("roundel.")
-    return not name.startswith("_") and not is_foreign
+    # A star import also passes on the name that `from __future__ import annotations` binds.
+    return not name.startswith("_") and not is_foreign and name != "annotations"
 
 
 def _resolve(member: Object | Alias) -> Object:

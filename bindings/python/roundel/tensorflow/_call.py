@@ -12,6 +12,8 @@ _NO_TIMEOUT = -1.0
 
 
 class Call(NamedTuple):
+    """How the ranks match one collective, and how long it may take."""
+
     process_set_id: int
     name: str | None = None
     ignore_name_scope: bool = False
