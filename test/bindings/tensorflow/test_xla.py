@@ -124,7 +124,22 @@ def test_a_tape_outside_differentiates_a_compiled_function(on_ranks):
             return as_lists(tape.gradient(loss, x))
 
         expected = slopes(loss_of)
-        assert slopes(compiled(loss_of) if hvd.rank() else loss_of) == expected
+        assert slopes(compiled(loss_of)) == expected
+
+    on_ranks(use)
+
+
+@pytest.mark.long
+def test_a_compiled_gradient_does_not_pair_with_an_eager_one(on_ranks):
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = hvd.allreduce(x)
+        return tape.gradient(y, x)
+
+    def use():
+        run = compiled(slope) if hvd.rank() else slope
+        raised(tf.errors.OpError, run, tf.ones(2), match="(?s)deadlock.*compiled gradient")
 
     on_ranks(use)
 

@@ -110,7 +110,8 @@ def _compiled_gradients(kind: str, op: Any, *upstream: Any) -> list[Any]:
     attributes, timeout, factors, *tensors = op.inputs
     begin_gradient(attributes.graph)
     process_set_id, reduce_op, root_rank = tf.get_static_value(attributes).tolist()
-    call = Call(process_set_id, timeout=_here(timeout))
+    # The label keeps a rank in eager mode, which orders gradients otherwise, from pairing with it.
+    call = Call(process_set_id, timeout=_here(timeout), label="compiled gradient")
     group = _Group(call, _here(factors), {"reduce_op": reduce_op, "root_rank": root_rank}.get)
     count = len(tensors) // 2
     gradients = _gradients(kind, group, tensors[:count], tensors[count:], upstream[-count:])
