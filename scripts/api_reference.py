@@ -40,7 +40,8 @@ def _is_exported(module: Module, name: str) -> bool:
         return name in module.exports
     member = module.members[name]
     is_foreign = isinstance(member, Alias) and not member.target_path.startswith("roundel.")
-    return not name.startswith("_") and not is_foreign
+    # A star import passes on the `annotations` of `__future__` as if it were Roundel's.
+    return not name.startswith("_") and not is_foreign and name != "annotations"
 
 
 def _resolve(member: Object | Alias) -> Object:

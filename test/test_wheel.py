@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-import roundel
 from jobs import environment, run
+from package import PACKAGE, copy_package
 
-PACKAGE = Path(roundel.__file__).parent
 LIBRARIES = [PACKAGE / "_native.abi3.so", *sorted(PACKAGE.glob("_lib/libroundel*.so"))]
 LAUNCHER = Path(shutil.which("roundelrun", path=environment()["PATH"]))
 
@@ -65,8 +64,7 @@ def test_the_wheel_has_the_notices_of_its_libraries():
 
 
 def test_without_its_mpi_plugin_the_wheel_works_and_says_what_is_missing(tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "roundel", ignore=shutil.ignore_patterns("*_mpi.so"))
-    (tmp_path / "roundel.libs").symlink_to(PACKAGE.with_name("roundel.libs"))  # auditwheel's.
+    copy_package(tmp_path, "*_mpi.so")
     program = "import roundel.numpy as hvd; hvd.init(); print(hvd.mpi_built(), hvd.allreduce(2))"
     job = ["-np", 2, sys.executable, "-c", program]
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe"]

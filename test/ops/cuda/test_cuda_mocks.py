@@ -3,7 +3,6 @@
 import ctypes
 import importlib.util
 import math
-import shutil
 import signal
 import sys
 import threading
@@ -17,6 +16,7 @@ import pytest
 import roundel
 import roundel.numpy as hvd
 from jobs import ROOT, Job, environment, kept, raised, run
+from package import copy_package
 from roundel import _native
 from roundel._collectives import Collectives
 from roundel._native import DTYPE_NAMES
@@ -294,12 +294,6 @@ FIRST_CUDA_TENSOR = """if True:
     except Exception as error:
         print(error, _native.nccl_built() > 0, hvd.allreduce(2), sep="; ")
 """
-
-
-def copy_package(folder, *without):
-    """A program that runs in the folder then sees none of the libraries that pip has installed."""
-    ignore = shutil.ignore_patterns(*without)
-    shutil.copytree(Path(roundel.__file__).parent, folder / "roundel", ignore=ignore)
 
 
 @pytest.mark.parametrize(
