@@ -40,7 +40,7 @@ def _is_exported(module: Module, name: str) -> bool:
         return name in module.exports
     member = module.members[name]
     is_foreign = isinstance(member, Alias) and not member.target_path.startswith("roundel.")
-    # A star import passes on the `annotations` of `__future__` as if it were Roundel's.
+    # A star import also passes on the name that `from __future__ import annotations` binds.
     return not name.startswith("_") and not is_foreign and name != "annotations"
 
 
