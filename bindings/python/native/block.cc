@@ -22,15 +22,7 @@ Buffer& buffer_of(PyObject* object) {
 }
 
 int get_buffer(PyObject* self, later_abi::BufferView* view, int flags) {
-  *view = {.data = buffer_of(self).memory,
-           .owner = share(self).release(),
-           .size = buffer_of(self).size,
-           .item_size = 1,
-           .ndim = 1,
-           .format = (flags & later_abi::kBufferWantsFormat) != 0 ? "B" : nullptr,
-           .shape = (flags & later_abi::kBufferWantsShape) != 0 ? &view->size : nullptr,
-           .strides = (flags & later_abi::kBufferWantsStrides) != 0 ? &view->item_size : nullptr};
-  return 0;
+  return later_abi::fill_buffer(view, self, buffer_of(self).memory, buffer_of(self).size, 0, flags);
 }
 
 void destroy(PyObject* self) {

@@ -5,6 +5,7 @@
 #include "bindings/common/interrupt.h"
 #include "bindings/python/native/framework.h"
 #include "bindings/python/native/functions.h"
+#include "bindings/python/native/later_abi.h"
 
 namespace roundel::python {
 namespace {
@@ -301,22 +302,14 @@ Ref framework(Module& /*module*/, Arguments arguments) {
 }
 
 Ref address(Module& /*module*/, Arguments arguments) {
-  // NumPy's `PyArrayInterface`. The stable ABI can ask for a buffer only from Python 3.11.
-  struct ArrayInterface {
-    int two;
-    int ndim;
-    char kind;
-    int item_size;
-    int flags;
-    Py_ssize_t* shape;
-    Py_ssize_t* strides;
-    void* data;
-  };
-  static const Attribute array_struct("__array_struct__");
-  const Ref capsule = array_struct.of(arguments[0]);
-  const auto* array = static_cast<ArrayInterface*>(PyCapsule_GetPointer(capsule.get(), nullptr));
-  if (array == nullptr) throw PythonError();
-  return own(PyLong_FromVoidPtr(array->data));
+  later_abi::BufferView view{};
+  // Without a format, which NumPy cannot give for bfloat16.
+  if (later_abi::get_buffer(arguments[0], &view, later_abi::kBufferWithStrides) != 0) {
+    throw PythonError();
+  }
+  void* const data = view.data;
+  later_abi::release_buffer(&view);
+  return own(PyLong_FromVoidPtr(data));
 }
 
 Ref run(Module& module, Arguments arguments) {

@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "bindings/python/native/later_abi.h"
+
 namespace roundel::python {
 namespace {
 
@@ -89,8 +91,9 @@ double to_double(PyObject* object, const char* argument) {
 const char* to_text(PyObject* object, const char* argument) {
   if (object == Py_None) return nullptr;
   if (PyUnicode_Check(object) == 0) reject(PyExc_TypeError, argument, "a str", object);
-  const char* text = nullptr;
-  if (PyArg_Parse(object, "s", &text) == 0) {
+  Py_ssize_t size = 0;
+  const char* const text = later_abi::as_utf8(object, &size);
+  if (text == nullptr || std::strlen(text) != static_cast<std::size_t>(size)) {
     reject(PyExc_ValueError, argument, "valid Unicode without NUL", object);
   }
   return text;
