@@ -22,7 +22,7 @@ def test_the_membership_service_begins_an_epoch_after_a_loss():
     def waiting(worker):
         return {"kind": "report", "worker": worker, "text": json.dumps({"kind": "waiting"})}
 
-    advance = {"kind": "advance", "expects_more": False}
+    advance = {"kind": "advance", "unwanted": [], "expects_more": False}
     events = [{"kind": "add", "worker": n, "text": host, "slot": 0} for n, host in enumerate("ab")]
     events += [waiting(0), waiting(1), advance]
     events += [{"kind": "killed", "worker": 0, "text": "was lost"}, waiting(1), advance]
