@@ -61,6 +61,7 @@ SetId SetRegistry::take_group_id(std::size_t size) {
 }
 
 SharedSet SetRegistry::add_group(SetId id, std::vector<Rank> ranks) {
+  if (!is_group(id)) throw invalid_argument("a group has the id of a process set");
   return by_id_[id] = std::make_shared<const ProcessSet>(
              ProcessSet{.id = id,
                         .public_id = kFirstGroupId | static_cast<std::int32_t>(id),

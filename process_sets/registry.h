@@ -26,6 +26,7 @@ class SetRegistry {
 
   /// Returns an id that no group has had, for a group of this size.
   SetId take_group_id(std::size_t size);
+  /// Throws unless `id`, which comes from a message, is of the kind that `take_group_id` returns.
   SharedSet add_group(SetId id, std::vector<Rank> ranks);
   void remove_group(SetId id) { by_id_.erase(id); }
 

@@ -29,6 +29,7 @@ TEST(SetRegistry, RejectsInvalidAndDuplicateSets) {
   EXPECT_THAT([&] { sets.add({2, 1, 0}); }, fails_with("already process set 0"));
   EXPECT_THAT([&] { sets.remove({0, 1, 2}); }, fails_with("cannot be removed"));
   EXPECT_THAT([&] { return sets.at(1); }, fails_with("no process set has id 1"));
+  EXPECT_THAT([&] { sets.add_group(SetId::world, {1}); }, fails_with("the id of a process set"));
 }
 
 TEST(Topology, PlacesRanksOnUnevenHosts) {
