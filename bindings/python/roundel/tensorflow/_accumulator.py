@@ -10,19 +10,8 @@ import tensorflow as tf
 from roundel._compat import zip_strict
 from roundel._policy import ReductionPolicy
 from roundel._variables import Access
+from roundel.tensorflow._local_variable import local_variable
 from roundel.tensorflow._reductions import is_sparse
-
-
-def local_variable(shape: Any, dtype: Any, name: str) -> Any:
-    """Creates zeros that are not checkpointed. A v1 session initialises them as local variables."""
-    with tf.init_scope():
-        return tf.compat.v1.Variable(
-            tf.zeros(shape, tf.as_dtype(dtype).base_dtype),
-            trainable=False,
-            collections=[tf.compat.v1.GraphKeys.LOCAL_VARIABLES],
-            name=name,
-            use_resource=True,
-        )
 
 
 class GradientAccumulator:

@@ -12,8 +12,9 @@ from roundel._compression import Compressor, NoneCompressor
 from roundel._native import Adasum, Average
 from roundel._policy import Groups, ReductionPolicy
 from roundel._process_sets import ProcessSet, global_process_set
-from roundel.tensorflow._accumulator import GradientAccumulator, local_variable
+from roundel.tensorflow._accumulator import GradientAccumulator
 from roundel.tensorflow._library import no_autograph
+from roundel.tensorflow._local_variable import local_variable
 from roundel.tensorflow._reducer import Reducer
 from roundel.tensorflow._updater import cond_op
 

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from roundel.tensorflow import _stablehlo
 from roundel.tensorflow._library import register_xla_targets
+from roundel.tensorflow._local_variable import local_variable
 
 
 @dataclasses.dataclass
@@ -126,13 +127,7 @@ def _token_variable() -> Any:
         zero = tf.zeros([], tf.int64)
         key = (None if tf.executing_eagerly() else zero.graph, zero.device)
         if key not in _tokens:
-            _tokens[key] = tf.compat.v1.Variable(
-                zero,
-                trainable=False,
-                collections=[tf.compat.v1.GraphKeys.LOCAL_VARIABLES],
-                name="roundel_token",
-                use_resource=True,
-            )
+            _tokens[key] = local_variable([], tf.int64, "roundel_token")
         return _tokens[key]
 
 
